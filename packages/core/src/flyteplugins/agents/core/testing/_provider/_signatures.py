@@ -8,6 +8,12 @@ from ._transcript import Transcript
 # Not UTF-8, and different in the two base64 alphabets, so careless storage damages it.
 _PREFIX = b"\xff\xfe\xfb\xef\xbe\x80"
 _MAC_SIZE = 16
+# SDKs send these for a signature that they lack. Gemini lets them pass, which here would hide that one was lost.
+_PLACEHOLDERS = {
+    form
+    for word in (b"skip_thought_signature_validator", b"context_engineering_is_the_way_to_go")
+    for form in (word.decode(), base64.b64encode(word).decode())
+}
 
 
 def _seal(payload: bytes) -> bytes:
@@ -31,7 +37,7 @@ def verify(signature: str) -> str | None:
 
 def check_thought_signature(transcript: Transcript, name: str, signature: str | None, *, first: bool) -> None:
     """Gemini's rule: the first of parallel calls is signed, and no other."""
-    if not signature:
+    if not signature or signature in _PLACEHOLDERS:
         if first:
             transcript.unsigned(name)
     elif not first:

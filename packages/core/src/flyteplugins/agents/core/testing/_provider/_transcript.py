@@ -29,7 +29,9 @@ def media_type(*locations: str | None) -> str:
 
 
 def _without_reminders(texts: Iterable[str]) -> str:
-    return "\n".join(filter(None, (_REMINDER.sub("", text) for text in texts)))
+    # Joined first, because Claude's CLI adds a line break to the block before a reminder.
+    joined = "\n".join(filter(None, texts))
+    return "\n".join(filter(None, _REMINDER.split(joined)))
 
 
 @dataclass
