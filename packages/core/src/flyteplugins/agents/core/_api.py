@@ -1,0 +1,67 @@
+"""Where the public names live. `__init__` loads this on first use."""
+
+from ._codec import fingerprint, jsonable
+from ._errors import (
+    AgentError,
+    ConfigError,
+    DriftError,
+    JournalError,
+    RunConflictError,
+    ToolError,
+    ToolTaskError,
+    UnstorableResultError,
+)
+from ._events import AgentEvent
+from ._flyte.memory_store import resolve_memory
+from ._flyte.sync import run_coro_sync, sync_variant
+from ._instrumentation import (
+    apply_call_wrapper,
+    apply_instrumentation,
+    instrumented_frameworks,
+    register_call_wrapper,
+    register_instrumentor,
+    unregister_call_wrapper,
+    unregister_instrumentor,
+)
+from ._report import ReportTimeline, abbrev, duration_ms, flush_report
+from ._run.durable_step import durable_step
+from ._tools.generic import coerce_tool_args, task_json_schema, tool
+from ._tools.resolver import ToolTaskResolver, attach_tool_resolver
+from ._usage import RunResult, Tokens, Usage
+
+__all__ = [
+    "AgentError",
+    "AgentEvent",
+    "ConfigError",
+    "DriftError",
+    "JournalError",
+    "ReportTimeline",
+    "RunConflictError",
+    "RunResult",
+    "Tokens",
+    "ToolError",
+    "ToolTaskError",
+    "ToolTaskResolver",
+    "UnstorableResultError",
+    "Usage",
+    "abbrev",
+    "apply_call_wrapper",
+    "apply_instrumentation",
+    "attach_tool_resolver",
+    "coerce_tool_args",
+    "durable_step",
+    "duration_ms",
+    "fingerprint",
+    "flush_report",
+    "instrumented_frameworks",
+    "jsonable",
+    "register_call_wrapper",
+    "register_instrumentor",
+    "resolve_memory",
+    "run_coro_sync",
+    "sync_variant",
+    "task_json_schema",
+    "tool",
+    "unregister_call_wrapper",
+    "unregister_instrumentor",
+]

@@ -1,0 +1,94 @@
+"""Values as JSON, and digests of them that hold across processes."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping, Set
+from typing import Any, TypeAlias
+
+import pydantic
+import pydantic_core
+
+# A recursive alias would be exact, but every reader of a record would need a cast.
+Json: TypeAlias = Any
+
+
+class NotJsonError(TypeError):
+    """A value has no JSON form. The message is the type at fault."""
+
+
+def to_json(value: object) -> Json:
+    """The JSON shape of a value. Bytes become base64; nothing is pickled or turned into a `repr`."""
+    if type(value) is str:
+        return value
+    culprits = [type(value)]
+
+    def refuse(part: object) -> None:
+        culprits.append(type(part))
+        raise TypeError
+
+    try:
+        return pydantic_core.to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", fallback=refuse)
+    except (TypeError, ValueError) as error:
+        raise NotJsonError(culprits[-1].__qualname__) from error
+
+
+def dumps(value: Json) -> str:
+    """Compact JSON that UTF-8 can always hold: a lone surrogate is written as its JSON escape."""
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "backslashreplace").decode()
+
+
+def jsonable(obj: Any) -> Any:
+    """Convert an SDK object to something that `json.dumps` takes, falling back on `str` for parts that resist."""
+    try:
+        return pydantic_core.to_jsonable_python(obj, bytes_mode="base64", fallback=_plain)
+    except (TypeError, ValueError):
+        return str(obj)
+
+
+def _plain(obj: object) -> object:
+    for name in ("model_dump", "to_json_dict", "to_dict"):
+        if callable(convert := getattr(obj, name, None)):
+            return convert()
+    return str(obj)
+
+
+def fingerprint(payload: Mapping[str, Any]) -> str:
+    """The sha256, in hex, of a request's identifying fields.
+
+    The same in every process: the order of keys and of set members does not count, at any depth, in dataclasses and
+    pydantic models too. Anything else that JSON lacks counts as its `str`.
+    """
+    return hashlib.sha256(_canonical(payload).encode()).hexdigest()
+
+
+def digest(value: object, length: int = 12) -> str:
+    return hashlib.sha256(_canonical(value).encode()).hexdigest()[:length]
+
+
+def _canonical(value: object) -> str:
+    return json.dumps(_ordered(value), sort_keys=True)
+
+
+def _ordered(value: object, inside: tuple[int, ...] = ()) -> Json:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if id(value) in inside:
+        return "<cycle>"
+    inside = (*inside, id(value))
+    if isinstance(value, Mapping):
+        return {k if isinstance(k, str) else f"\0{_canonical(k)}": _ordered(v, inside) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [_ordered(item, inside) for item in value]
+    if isinstance(value, Set):
+        return sorted((_ordered(item, inside) for item in value), key=_canonical)
+    if isinstance(value, pydantic.BaseModel):
+        return _ordered(dict(value), inside)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {f.name: _ordered(getattr(value, f.name), inside) for f in dataclasses.fields(value)}
+    text, address = str(value), f" at {id(value):#x}"
+    if address not in text:
+        return text
+    # A default `repr` holds a memory address, which no other process shares, and hides what the object holds.
+    public = {k: v for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("_")}
+    return [text.replace(address, ""), _ordered(public, inside)]

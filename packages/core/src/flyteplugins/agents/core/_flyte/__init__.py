@@ -1,0 +1,1 @@
+"""Everything that touches Flyte's runtime. Only `private` imports from `flyte._*`."""

@@ -1,0 +1,37 @@
+"""The Flyte task that the current code runs in."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import flyte
+
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskAttempt:
+    """One attempt of a task. `data` is the same dict all through the attempt, and a new one in the next."""
+
+    run_name: str
+    action_name: str
+    on_cluster: bool
+    data: dict[str, Any]
+
+    @property
+    def unnamed(self) -> bool:
+        """Whether Flyte made up this local run's name, so that typing the command again would start another run."""
+        return not self.on_cluster and _UUID.fullmatch(self.run_name) is not None
+
+
+def current_task() -> TaskAttempt | None:
+    ctx = flyte.ctx()
+    if not ctx:
+        return None
+    action = ctx.task_action or ctx.action  # Inside a trace, `action` is the trace's.
+    return TaskAttempt(
+        run_name=action.run_name or action.name,
+        action_name=action.name,
+        on_cluster=ctx.mode == "remote",
+        data=ctx.data,
+    )

@@ -1,0 +1,61 @@
+"""The one bridge from sync code to async code, and the one back."""
+
+import asyncio
+import functools
+import inspect
+from collections.abc import Callable, Coroutine
+from typing import Any, ParamSpec, TypeVar
+
+from .private import loop_manager, run_sync_in_thread
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def run_coro_sync(coro: Coroutine[Any, Any, R]) -> R:
+    """Run a coroutine on the calling thread's persistent background loop, and return or raise what it does."""
+    tasks: list[asyncio.Task[Any]] = []
+
+    async def main() -> R:
+        if task := asyncio.current_task():
+            tasks.append(task)
+        return await coro
+
+    try:
+        return loop_manager.run_sync(main)
+    except KeyboardInterrupt:
+        # Otherwise the agent would go on spending in the background of a notebook.
+        for task in tasks:
+            task.get_loop().call_soon_threadsafe(task.cancel)
+        raise
+
+
+def sync_variant(afunc: Callable[P, Coroutine[Any, Any, R]]) -> Callable[P, R]:
+    """The blocking twin of an async function, with its signature and docstring."""
+
+    @functools.wraps(afunc)
+    def blocking(*args: P.args, **kwargs: P.kwargs) -> R:
+        return run_coro_sync(afunc(*args, **kwargs))
+
+    blocking.__name__ += "_sync"
+    blocking.__qualname__ += "_sync"
+    return blocking
+
+
+def is_async(func: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(func) or inspect.iscoroutinefunction(type(func).__call__)
+
+
+async def call_any(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a user's function, sync or async. A sync one gets a thread, so that it cannot stall the loop."""
+    if is_async(func):
+        return await func(*args, **kwargs)
+
+    def call() -> Any:
+        try:
+            return func(*args, **kwargs)
+        except StopIteration as error:  # A future cannot carry this one, and its waiter would hang.
+            raise RuntimeError("the function raised StopIteration") from error
+
+    result = await run_sync_in_thread(call)
+    return await result if inspect.isawaitable(result) else result

@@ -1,0 +1,1 @@
+"""Where runs are recorded. A journal keeps one append-only log per run, and knows nothing of what the entries mean."""

@@ -1,0 +1,168 @@
+"""The SQLite file behind the local journal: one connection per process, on a thread of its own."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import sqlite3
+import threading
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+from .._errors import JournalError
+from . import schema
+from .claims import Claims
+
+T = TypeVar("T")
+Job: TypeAlias = Callable[[sqlite3.Connection], T]
+
+FILE_NAME = "journal.db"
+DAMAGED = "is damaged ({}). Restore it from a backup, or move it away to start with an empty journal."
+_BUSY_SECONDS = 60
+
+
+class Database:
+    """Runs jobs in the order given, off the event loop. It is connected only while somebody is `using` it."""
+
+    def __init__(self, home: Path) -> None:
+        self.path = home / FILE_NAME
+        self._thread = ThreadPoolExecutor(1, "flyte-agents-journal")
+        self._writes: deque[tuple[Job[Any], Future[Any]]] = deque()
+        self._users = 0
+        self._open: tuple[sqlite3.Connection, Claims] | None = None
+
+    @property
+    def claims(self) -> Claims:
+        """For jobs only."""
+        return self._connect()[1]
+
+    @contextlib.asynccontextmanager
+    async def using(self) -> AsyncIterator[None]:
+        self._thread.submit(self._count_user, 1)
+        try:
+            yield
+        finally:
+            await _uncancellable(self._thread.submit(self._count_user, -1))
+
+    async def run(self, job: Job[T]) -> T:
+        """Run a job outside any transaction."""
+
+        def explained() -> T:
+            with self._explaining():
+                return job(self._connect()[0])
+
+        return await _uncancellable(self._thread.submit(explained))
+
+    async def write(self, job: Job[T]) -> T:
+        """Run a job in a transaction, and return once that is synced. Jobs that wait together share one sync."""
+        done: Future[T] = Future()
+        self._writes.append((job, done))
+        self._thread.submit(self._commit_waiting)
+        return await _uncancellable(done)
+
+    def _commit_waiting(self) -> None:
+        batch = [self._writes.popleft() for _ in range(len(self._writes))]
+        if batch:
+            self._commit(batch)
+
+    def _commit(self, batch: list[tuple[Job[Any], Future[Any]]]) -> None:
+        try:
+            with self._explaining(), schema.transaction(db := self._connect()[0]):
+                results = [job(db) for job, _ in batch]
+        except Exception as error:  # noqa: BLE001 - raised again where the job was given
+            if len(batch) == 1:
+                batch[0][1].set_exception(error)
+            else:
+                for write in batch:  # One run's bad write must not fail another's.
+                    self._commit([write])
+        else:
+            for (_, done), result in zip(batch, results, strict=True):
+                done.set_result(result)
+
+    def _count_user(self, change: int) -> None:
+        self._users += change
+        if not self._users and self._open:
+            (db, claims), self._open = self._open, None
+            claims.close()
+            db.close()
+
+    def _connect(self) -> tuple[sqlite3.Connection, Claims]:
+        if self._open is None:
+            self._create_file()
+            db = sqlite3.connect(self.path, timeout=_BUSY_SECONDS, isolation_level=None)
+            try:
+                _prepare(db)
+                self._open = db, Claims(self.path.with_name("claims.lock"))
+            except BaseException:
+                db.close()
+                raise
+        return self._open
+
+    def _create_file(self) -> None:
+        # SQLite gives its side files the mode of this one.
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            self.path.touch(mode=0o600, exist_ok=False)
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError, schema.UnusableError) as error:
+            raise JournalError(f"The journal {self.path} {_cause(error)}") from error
+
+
+def _prepare(db: sqlite3.Connection) -> None:
+    current = schema.version(db) == len(schema.MIGRATIONS)
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            db.execute("PRAGMA journal_mode = WAL")
+            break
+        except sqlite3.OperationalError as error:
+            # The switch to WAL ignores the busy timeout when two processes try it at once.
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+    db.execute("PRAGMA synchronous = FULL")
+    db.execute("PRAGMA fullfsync = ON")  # On macOS, a plain fsync stops at the drive's cache.
+    db.execute("PRAGMA foreign_keys = ON")
+    if not current:
+        schema.migrate(db)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, schema.UnusableError):
+        return str(error)
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    number = getattr(error, "errno", None)
+    if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+        return DAMAGED.format(error)
+    if code == sqlite3.SQLITE_FULL or number in (errno.ENOSPC, errno.EDQUOT):
+        return f"is on a full disk ({error}). Free some space and run again: what was recorded is kept."
+    if code == sqlite3.SQLITE_READONLY or number in (errno.EACCES, errno.EPERM, errno.EROFS):
+        return f"is read-only ({error}). Make it and its folder writable, or set FLYTE_AGENTS_HOME to one that is."
+    if code == sqlite3.SQLITE_BUSY:
+        return f"stayed locked for {_BUSY_SECONDS} s. Close the program that holds it, and run again."
+    return f"cannot be used ({error}). Check its disk and permissions, or set FLYTE_AGENTS_HOME to another folder."
+
+
+async def _uncancellable(future: Future[T]) -> T:
+    return await asyncio.shield(asyncio.wrap_future(future))
+
+
+_databases: dict[tuple[int, Path], Database] = {}
+_lock = threading.Lock()
+
+
+def database(home: Path) -> Database:
+    """This process's one `Database` for a folder. A forked child gets its own."""
+    key = os.getpid(), home.expanduser().resolve()
+    with _lock:
+        if key not in _databases:
+            _databases[key] = Database(key[1])
+        return _databases[key]

@@ -1,0 +1,55 @@
+"""What the steps of one attempt share."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._events import AgentEvent, EventType, Listener, publish
+from .._usage import Tokens, Usage, counts
+from .options import RunOptions
+from .recorder import Recorder
+
+
+@dataclass(kw_only=True)
+class Attempt:
+    """`stopped_by` is a fault that ends the attempt whatever the SDK makes of it."""
+
+    name: str
+    options: RunOptions
+    recorder: Recorder
+    listeners: tuple[Listener, ...]
+    depth: int
+    streaming: bool
+    paid: Tokens = field(default_factory=Tokens)
+    stopped_by: BaseException | None = None
+    drift_seen: set[str] = field(default_factory=set)
+
+    @property
+    def run_id(self) -> str:
+        return self.recorder.identity.run_id
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(**counts(self.recorder.history.tokens), paid=self.paid)
+
+    def emit(self, type: EventType, path: str = "", *, replayed: bool = False, **data: Any) -> None:
+        event = AgentEvent(
+            type=type,
+            data=data,
+            agent=self.name,
+            run_id=self.run_id,
+            path=path,
+            attempt=self.recorder.history.attempts,
+            replayed=replayed,
+            depth=self.depth,
+        )
+        publish(event, self.listeners)
+
+    def stop(self, fault: BaseException) -> None:
+        self.stopped_by = self.stopped_by or fault
+
+    def check(self) -> None:
+        """Raise whatever has stopped this attempt."""
+        if (holder := self.recorder.identity.holder) and holder.rival:
+            self.stop(holder.rival)
+        if self.stopped_by:
+            raise self.stopped_by

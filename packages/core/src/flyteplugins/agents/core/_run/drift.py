@@ -1,0 +1,41 @@
+"""Telling how a retry's request differs from the recorded one."""
+
+from collections.abc import Iterable
+
+from .._codec import Json, digest
+from .steps import Call, Prompt
+
+
+def configuration(prompt: Prompt) -> dict[str, Json]:
+    return {
+        "model": prompt.model,
+        "instructions": digest(prompt.instructions),
+        "settings": digest(prompt.settings),
+        "tools": {name: digest(definition) for name, definition in prompt.tools.items()},
+    }
+
+
+def new_messages(prompt: Prompt, seen: int) -> str:
+    """A digest of the messages after the first `seen`, or of them all if the history was trimmed or is a delta."""
+    messages = prompt.messages[seen:] if len(prompt.messages) > seen else prompt.messages
+    return digest([prompt.normalise(message) for message in messages])
+
+
+def changes(recorded: dict[str, Json], current: dict[str, Json]) -> list[str]:
+    """What differs between two configurations, in words."""
+    found = []
+    if recorded["model"] != current["model"]:
+        found.append(f"the model (was {recorded['model']!r}, is {current['model']!r})")
+    found += [f"the {part}" for part in ("instructions", "settings") if recorded[part] != current[part]]
+    before, after = recorded["tools"], current["tools"]
+    for name in sorted(before.keys() | after.keys()):
+        if name not in before or name not in after:
+            found.append(f"the tool `{name}` ({'added' if name in after else 'removed'})")
+        elif before[name] != after[name]:
+            found.append(f"the schema or description of the tool `{name}`")
+    return found
+
+
+def lost_tools(calls: Iterable[Call], recorded: dict[str, Json], current: dict[str, Json]) -> list[str]:
+    """The tools that a recorded turn called and that are gone. A name that the model made up is not one."""
+    return sorted({call.name for call in calls} & recorded["tools"].keys() - current["tools"].keys())

@@ -1,0 +1,165 @@
+"""One attempt of an agent run, from its claim on the journal to its result."""
+
+import contextlib
+from collections.abc import AsyncIterator, Mapping
+from typing import Any, TypeAlias, TypeVar
+from urllib.parse import quote
+
+from .._codec import Json, digest, jsonable
+from .._errors import AgentError, DriftError, find_fault, mark_fault
+from .._events import Listener
+from .._journal.protocol import Entry
+from .._report import flush_report, listeners_for
+from .._text import logger
+from .._usage import RunResult
+from .attempt import Attempt
+from .branch import Branch, asking_failed, reject_last_answer
+from .identity import identify
+from .options import RunOptions
+from .recorder import Recorder, explain_start, recording, warn_unstored
+from .scope import current_call, current_stream, holding
+
+T = TypeVar("T")
+Errors: TypeAlias = tuple[type[BaseException], ...]
+
+
+class Run:
+    """An open run. The adapter sends each model call and tool call through a `branch`, and ends with `finish`."""
+
+    def __init__(self, attempt: Attempt, generation: int) -> None:
+        self._attempt = attempt
+        self._generation = generation
+        self._branches: dict[tuple[str, ...], Branch] = {}
+        self._result: RunResult[Any] | None = None
+
+    @property
+    def id(self) -> str:
+        return self._attempt.run_id
+
+    @property
+    def options(self) -> RunOptions:
+        return self._attempt.options
+
+    @property
+    def streaming(self) -> bool:
+        """Whether somebody is waiting for text as it arrives."""
+        return self._attempt.streaming
+
+    def branch(self, *names: str) -> Branch:
+        """The run's main conversation or, with names that are the same in every attempt, one that runs beside it."""
+        if names not in self._branches:
+            prefix = "".join(f"@{quote(name, safe='')}/" for name in names)
+            self._branches[names] = Branch(self._attempt, prefix, self._generation)
+        return self._branches[names]
+
+    def finish(self, output: T, native: object) -> RunResult[T]:
+        """The run's result. It counts once the `open_run` block has ended."""
+        self._result = RunResult(output=output, usage=self._attempt.usage, run_id=self.id, native=native)
+        return self._result
+
+
+@contextlib.asynccontextmanager
+async def open_run(
+    *,
+    sdk: str,
+    name: str,
+    input: object,
+    options: RunOptions,
+    arguments: Mapping[str, object] | None = None,
+    bad_answer: Errors = (),
+    no_answer: Errors = (),
+) -> AsyncIterator[Run]:
+    """Start or resume a run.
+
+    Args:
+        sdk: The adapter's name. Another adapter cannot replay the records.
+        name: The agent's name.
+        input: The prompt, with any history that the caller supplied, less timestamps and made-up ids.
+        options: How to record the run.
+        arguments: The call's other arguments, to catch two overlapping runs that only these tell apart.
+        bad_answer: The exceptions with which the SDK refuses a model's answer. After one, a retry asks again.
+        no_answer: The SDK's provider errors that arise outside `Branch.turn`, such as its own timeout.
+    """
+    input_digest, parent, stream = digest([sdk, input], 20), current_call.get(), current_stream.get()
+    listeners: tuple[Listener, ...] = parent.listeners if parent else listeners_for(options.observability)
+    key = digest([name, input_digest])
+    try:
+        with identify(name, input_digest, arguments or {}, options) as identity:
+            async with recording(identity) as recorder:
+                if identity.stored:
+                    await explain_start(recorder, name)
+                elif options.durable:
+                    warn_unstored()
+                attempt = Attempt(
+                    name=name,
+                    options=options,
+                    recorder=recorder,
+                    listeners=(*listeners, stream) if stream else listeners,
+                    depth=parent.depth + 1 if parent else 0,
+                    streaming=bool(stream or (parent and parent.streaming)),
+                )
+                data = {"sdk": sdk, "agent": name, "input": input_digest}
+                run = Run(attempt, await _begin(recorder, options, data, input))
+                with holding(current_stream, None):
+                    async with _attempting(run, bad_answer, no_answer):
+                        yield run
+    except Exception as error:
+        if parent and (fault := find_fault(error)):
+            parent.faults[key] = fault
+        raise
+    else:
+        if parent:
+            parent.faults.pop(key, None)
+    finally:
+        if options.observability and not parent:
+            await flush_report()
+
+
+async def _begin(recorder: Recorder, options: RunOptions, data: dict[str, Json], input: object) -> int:
+    """Record the attempt, and return the lowest generation that it may replay."""
+    last, run_id = recorder.history.last_attempt, recorder.identity.run_id
+    if last and last.data["input"] == data["input"]:
+        await recorder.begin(data, generation=last.generation)
+        return last.generation
+    if last:
+        changed = "another input" if last.data["sdk"] == data["sdk"] else f"the {last.data['sdk']} adapter"
+        if options.on_drift != "rerun":
+            raise DriftError(
+                f"Run {run_id!r} was recorded with {changed}. Use a new run_id= for a new request, or pass "
+                'on_drift="rerun" to redo this one from the start.'
+            )
+        logger.warning("Run %r was recorded with %s: redoing it, finished tools included.", run_id, changed)
+    generation = recorder.history.next_generation() if last else 0
+    await recorder.begin(data, generation=generation, value=jsonable(input))
+    return generation
+
+
+@contextlib.asynccontextmanager
+async def _attempting(run: Run, bad_answer: Errors, no_answer: Errors) -> AsyncIterator[None]:
+    attempt, parent = run._attempt, current_call.get()
+    attempt.emit("agent_start")
+    try:
+        try:
+            yield
+        except Exception as error:
+            if attempt.stopped_by is None:
+                branches = list(run._branches.values())
+                if isinstance(error, no_answer) or any(map(asking_failed, branches)):
+                    mark_fault(error)
+                elif isinstance(error, bad_answer):
+                    await reject_last_answer(branches)
+                raise
+        attempt.check()  # In place of whatever the SDK made of the fault, be it another exception or a result.
+        if run._result is None:
+            raise AgentError("The adapter left `open_run` without calling `finish`.")
+        await attempt.recorder.write(Entry(kind="end"), finished=True)
+    except BaseException as error:
+        attempt.stop(error)
+        await attempt.recorder.fail(error)
+        attempt.emit("agent_end", error=error, usage=attempt.usage)
+        raise
+    else:
+        attempt.emit("agent_end", result=run._result, usage=attempt.usage)
+    finally:
+        if parent:
+            parent.report_usage(run.id, attempt.usage)

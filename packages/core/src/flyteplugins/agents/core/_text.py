@@ -1,0 +1,14 @@
+"""Text for people: the logger, and other people's words made safe for a terminal."""
+
+import logging
+
+logger = logging.getLogger("flyteplugins.agents")
+
+
+def printable(text: str) -> str:
+    """Escape control and invisible characters, so that a terminal shows them and does not obey them."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[:limit]}... (+{len(text) - limit:,} characters)"

@@ -1,0 +1,1 @@
+"""Functions and Flyte tasks as tools."""

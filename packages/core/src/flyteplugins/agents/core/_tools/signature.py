@@ -1,0 +1,165 @@
+"""A function's parameters as a schema for the model, and the model's arguments as values for the function."""
+
+import copy
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+import docstring_parser
+import pydantic
+from docstring_parser import DocstringStyle
+from pydantic.json_schema import GenerateJsonSchema
+
+from .._codec import Json
+from .._errors import ConfigError, ToolError
+
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+_STYLES: dict[bool | str, DocstringStyle] = {
+    "google": DocstringStyle.GOOGLE,
+    "numpy": DocstringStyle.NUMPYDOC,
+    "sphinx": DocstringStyle.REST,
+}
+
+
+class ArgumentError(ToolError):
+    """The model's arguments do not fit the tool."""
+
+
+class Signature:
+    """`context_types` are the SDK's run-context classes: a parameter of one of them is the adapter's to fill."""
+
+    def __init__(self, name: str, func: Callable[..., Any], context_types: tuple[type, ...], style: bool | str) -> None:
+        self._name = name
+        hints = type_hints(name, func)
+        doc = docstring_parser.parse(docstring(func) if style else "", _STYLES.get(style, DocstringStyle.AUTO))
+        self.description = (doc.description or "").strip()
+        self.returns = hints.get("return", Any)
+        self.context_parameters: list[str] = []
+
+        described = {param.arg_name: param.description for param in doc.params}
+        fields: dict[str, Any] = {}
+        for parameter in _parameters(name, func):
+            hint = hints.get(parameter.name, Any)
+            origin = typing.get_origin(hint) or hint
+            if isinstance(origin, type) and issubclass(origin, context_types):
+                self.context_parameters.append(parameter.name)
+            else:
+                # Under an alias, since a parameter may have a name that pydantic keeps for itself.
+                fields[f"p{len(fields)}"] = _field(parameter, hint, described.get(parameter.name))
+        try:
+            config = pydantic.ConfigDict(extra="forbid")
+            self._model: type[pydantic.BaseModel] = pydantic.create_model(name, __config__=config, **fields)
+            self.schema: dict[str, Json] = self._model.model_json_schema(schema_generator=_Untitled)
+        except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
+            raise ConfigError(
+                f"The tool `{name}` has a parameter that a model cannot supply as JSON. Give it a JSON-like type, "
+                f"a dataclass or a pydantic model. ({str(error).splitlines()[0]})"
+            ) from error
+        self.schema.pop("title", None)
+
+    def bind(self, args: Json) -> dict[str, Any]:
+        """The function's keyword arguments, validated and converted. Raises `ArgumentError`."""
+        if not isinstance(args, Mapping):
+            raise ArgumentError(f"Invalid arguments for `{self._name}`: send one JSON object.")
+        fields = self._model.model_fields
+        defaulted = {field.alias for field in fields.values() if not field.is_required()}
+        # A strict model cannot leave an argument out, so it sends null.
+        given = {key: value for key, value in args.items() if value is not None or key not in defaulted}
+        try:
+            values = self._validate(given)
+        except pydantic.ValidationError as error:
+            problems = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            raise ArgumentError(f"Invalid arguments for `{self._name}`: {problems}.") from None
+        return {str(field.alias): getattr(values, key) for key, field in fields.items()}
+
+    def _validate(self, given: dict[str, Json]) -> pydantic.BaseModel:
+        try:
+            return self._model.model_validate(given)
+        except pydantic.ValidationError as error:
+            nulls = [e["loc"] for e in error.errors() if e["input"] is None and len(e["loc"]) > 1]
+            if not nulls:
+                raise
+        given = copy.deepcopy(given)
+        for location in nulls:
+            _drop_null(given, location)
+        return self._model.model_validate(given)
+
+
+def _drop_null(value: Json, location: tuple[int | str, ...]) -> None:
+    """Remove a nested null that was refused, so that the field's default, if it has one, applies."""
+    for part in location[:-1]:
+        # A location also names the members of unions, which are not in the value.
+        if (isinstance(value, dict) and part in value) or (isinstance(value, list) and isinstance(part, int)):
+            value = value[part]  # type: ignore[index]
+    if isinstance(value, dict) and value.get(location[-1], ...) is None:
+        del value[location[-1]]
+
+
+def _parameters(name: str, func: Callable[..., Any]) -> list[inspect.Parameter]:
+    try:
+        parameters = inspect.signature(func).parameters.values()
+    except ValueError as error:
+        raise ConfigError(f"The tool `{name}` has no signature to read. Wrap it in a function of your own.") from error
+    if only := [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY]:
+        raise ConfigError(f"The tool `{name}` has the positional-only parameter `{only[0]}`. Remove the `/`.")
+    fixed = func.keywords if isinstance(func, functools.partial) else {}
+    return [p for p in parameters if p.kind not in _VARIADIC and p.name not in fixed]
+
+
+def _field(parameter: inspect.Parameter, hint: Any, description: str | None) -> tuple[Any, Any]:
+    default = parameter.default
+    if default is parameter.empty:
+        default = None if type(None) in typing.get_args(_bare(hint)) and _is_union(hint) else ...
+    if description:
+        hint = Annotated[hint, pydantic.Field(description=description)]
+    return Annotated[hint, pydantic.Field(alias=parameter.name)], default
+
+
+def _bare(hint: Any) -> Any:
+    return typing.get_args(hint)[0] if typing.get_origin(hint) is Annotated else hint
+
+
+def _is_union(hint: Any) -> bool:
+    return typing.get_origin(_bare(hint)) in (typing.Union, type(int | None))
+
+
+def _declaration(func: Callable[..., Any]) -> Callable[..., Any]:
+    """The function that carries a callable's annotations and docstring."""
+    while isinstance(func, functools.partial):
+        func = func.func
+    func = inspect.unwrap(func)
+    if inspect.isclass(func):
+        return func.__init__
+    return func if inspect.isroutine(func) else type(func).__call__
+
+
+def type_hints(name: str, func: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(_declaration(func), include_extras=True)
+    except NameError as error:
+        raise ConfigError(
+            f"The annotations of the tool `{name}` cannot be read: {error}. Define or import that type at module level."
+        ) from error
+
+
+def return_type(func: Callable[..., Any]) -> Any:
+    """The type that a callable declares it returns, or `Any` if that cannot be read."""
+    try:
+        return type_hints("", func).get("return", Any)
+    except ConfigError:
+        return Any
+
+
+def docstring(func: Callable[..., Any]) -> str:
+    own = None if isinstance(func, functools.partial) else func.__doc__
+    declared = _declaration(func).__doc__
+    is_object = not inspect.isroutine(func) and "__doc__" not in getattr(func, "__dict__", {})
+    return inspect.cleandoc(((declared or own) if is_object else (own or declared)) or "")
+
+
+class _Untitled(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False

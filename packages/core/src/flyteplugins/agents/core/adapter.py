@@ -1,0 +1,31 @@
+"""The API that adapters are written against. `docs/adapters.md` shows how the pieces fit."""
+
+from ._codec import Json, to_json
+from ._entrypoints import Entrypoints, Request
+from ._errors import unrecordable
+from ._run.branch import Branch
+from ._run.options import RunOptions
+from ._run.outcome import Outcome
+from ._run.run import Run, open_run
+from ._run.steps import Answer, Call, Prompt
+from ._tools.signature import return_type
+from ._tools.tool import Tool, check_names
+
+__all__ = [
+    "Answer",
+    "Branch",
+    "Call",
+    "Entrypoints",
+    "Json",
+    "Outcome",
+    "Prompt",
+    "Request",
+    "Run",
+    "RunOptions",
+    "Tool",
+    "check_names",
+    "open_run",
+    "return_type",
+    "to_json",
+    "unrecordable",
+]

@@ -1,0 +1,42 @@
+"""The test kit: a scripted provider, a clean environment, and the checks that every adapter passes."""
+
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+from ._driver import Driver
+from ._isolation import clean_environment, loopback_only
+from ._provider import Call, Conversation, Failure, Hangup, Reply, ScriptedProvider
+from ._surface import assert_adapter_conforms
+
+if TYPE_CHECKING:
+    from ._suite import ConformanceSuite
+    from ._world import World
+
+__all__ = [
+    "Call",
+    "ConformanceSuite",
+    "Conversation",
+    "Driver",
+    "Failure",
+    "Hangup",
+    "Reply",
+    "ScriptedProvider",
+    "World",
+    "assert_adapter_conforms",
+    "clean_environment",
+    "loopback_only",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "World":
+        return importlib.import_module("._world", __name__).World
+    if name != "ConformanceSuite":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if not all(map(importlib.util.find_spec, ("pytest", "pytest_asyncio"))):
+        raise ImportError(
+            "The conformance suite needs the `testing` extra. In a clone of the repository: "
+            'pip install "./packages/core[testing]"'
+        )
+    importlib.import_module("pytest").register_assert_rewrite(f"{__name__}._suite")
+    return importlib.import_module("._suite", __name__).ConformanceSuite

@@ -1,0 +1,151 @@
+"""The SDK's requests and responses, to and from what core records."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import agents
+import pydantic
+from agents import FunctionTool, ItemHelpers, ModelResponse, ModelSettings, Usage
+from agents.usage import deserialize_usage, serialize_usage
+
+from flyteplugins.agents.core import Tokens, fingerprint
+from flyteplugins.agents.core.adapter import Answer, Call, Json, Prompt, to_json
+from openai.types.responses import (
+    Response,
+    ResponseCompletedEvent,
+    ResponseFunctionToolCall,
+    ResponseOutputItem,
+    ResponseUsage,
+)
+
+# How a request travels, rather than what it asks. Credentials live here too.
+_TRANSPORT = {"extra_headers", "extra_query", "retry", "timeout", "preserve_raw_usage"}
+_UNCOMPARED = {"prompt_cache_key", "api_key", "headers", "authorization", "server_url"}
+
+
+def to_prompt(model: str, request: Mapping[str, Any]) -> Prompt:
+    tools = dict(map(_definition, request["tools"]))
+    tools |= {h.tool_name: [h.tool_description, h.input_json_schema] for h in request["handoffs"]}
+    schema, messages = request["output_schema"], request["input"]
+    return Prompt(
+        model=model,
+        instructions=[request["system_instructions"], request.get("prompt")],
+        tools=tools,
+        settings=[_settings(request["model_settings"]), schema and not schema.is_plain_text() and schema.json_schema()],
+        messages=[messages] if isinstance(messages, str) else messages,
+    )
+
+
+def _definition(tool: agents.Tool) -> tuple[str, object]:
+    if isinstance(tool, FunctionTool):
+        return tool.qualified_name, [tool.description, tool.params_json_schema]
+    if isinstance(tool, agents.HostedMCPTool):
+        return f"{tool.name}:{tool.tool_config['server_label']}", _compared(tool.tool_config)
+    return tool.name, tool
+
+
+def _settings(settings: ModelSettings) -> dict[str, object]:
+    values = {f.name: getattr(settings, f.name) for f in dataclasses.fields(settings) if f.name not in _TRANSPORT}
+    values["extra_args"] = _compared(settings.extra_args or {}) or None
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _compared(values: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in values.items() if name not in _UNCOMPARED}
+
+
+def cache_key(run_id: str) -> str:
+    return fingerprint({"run": run_id})[:32]
+
+
+def to_answer(response: ModelResponse) -> Answer:
+    usage = response.usage
+    payload = {
+        "output": [_dump(item) for item in response.output],
+        "usage": serialize_usage(usage),
+        "response_id": response.response_id,
+        "request_id": response.request_id,
+        "raw_usage": response.raw_usage,
+    }
+    return Answer(
+        payload={name: value for name, value in payload.items() if value is not None},
+        text="".join(ItemHelpers.extract_text(item) or "" for item in response.output),
+        calls=[to_call(item) for item in response.output if isinstance(item, ResponseFunctionToolCall)],
+        tokens=Tokens(
+            requests=usage.requests or 1,
+            input_tokens=usage.input_tokens or 0,
+            output_tokens=usage.output_tokens or 0,
+            cached_tokens=usage.input_tokens_details.cached_tokens or 0,
+        ),
+    )
+
+
+def to_call(item: ResponseFunctionToolCall) -> Call:
+    namespaced = item.namespace and item.namespace != item.name
+    return Call(item.call_id, f"{item.namespace}.{item.name}" if namespaced else item.name, item.arguments)
+
+
+def _dump(item: object) -> Json:
+    # Only the fields that were set, since the SDK sends exactly those back to the provider.
+    if isinstance(item, pydantic.BaseModel):
+        return item.model_dump(mode="json", exclude_unset=True, by_alias=True, warnings=False)
+    return to_json(item)
+
+
+def from_answer(answer: Answer) -> ModelResponse:
+    payload = answer.payload
+    response = ModelResponse(
+        output=[],
+        usage=deserialize_usage(payload["usage"]),
+        response_id=payload.get("response_id"),
+        request_id=payload.get("request_id"),
+        raw_usage=payload.get("raw_usage"),
+    )
+    # Built as the OpenAI client builds them: without validation, so that fields and items it does not know survive.
+    response.output = Response.construct(output=payload["output"]).output
+    return response
+
+
+def from_stream(response: Response, finished: Sequence[ResponseOutputItem]) -> ModelResponse:
+    """The whole response of a stream. `finished` are the items of its `output_item.done` events."""
+    reasoning = {item.id: item for item in finished if item.type == "reasoning" and item.encrypted_content}
+    usage = Usage(requests=1)
+    if response.usage:
+        usage = deserialize_usage({"requests": 1, **response.usage.model_dump(warnings=False)})
+    whole = ModelResponse(output=[], usage=usage, response_id=response.id)
+    whole.request_id = getattr(response, "_request_id", None)
+    # The last event may lack the encrypted reasoning, or every item.
+    whole.output = [
+        reasoning.get(item.id, item) if item.type == "reasoning" and not item.encrypted_content else item
+        for item in response.output or finished
+    ]
+    return whole
+
+
+def completed_event(response: ModelResponse) -> ResponseCompletedEvent:
+    usage = response.usage
+    whole = Response.construct(id=response.response_id, object="response", status="completed")
+    whole.output = response.output
+    whole.usage = ResponseUsage(
+        input_tokens=usage.input_tokens,
+        input_tokens_details=usage.input_tokens_details,
+        output_tokens=usage.output_tokens,
+        output_tokens_details=usage.output_tokens_details,
+        total_tokens=usage.total_tokens,
+    )
+    event = ResponseCompletedEvent.construct(type="response.completed", sequence_number=0)
+    event.response = whole
+    return event
+
+
+def to_sdk_usage(tokens: Tokens) -> Usage:
+    return deserialize_usage(
+        {
+            "requests": tokens.requests,
+            "input_tokens": tokens.input_tokens,
+            "input_tokens_details": {"cached_tokens": tokens.cached_tokens},
+            "output_tokens": tokens.output_tokens,
+            "total_tokens": tokens.total_tokens,
+        }
+    )

@@ -1,0 +1,133 @@
+"""Copies of the user's agents in which every model call and every tool call is a step."""
+
+import copy
+import functools
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import agents
+from agents import Agent, FunctionTool, Handoff, Model, RunConfig, RunContextWrapper
+from agents.exceptions import ModelRefusalError, ModelTimeoutError
+from agents.tool_context import ToolContext
+
+from flyteplugins.agents.core.adapter import Run, open_run
+
+from . import _refusals, _sdk
+from ._model import RecordedModel, RecordedProvider
+from ._tools import is_recorded, recorded
+
+T = TypeVar("T")
+
+SDK = "openai"
+BAD_ANSWER = (agents.ModelBehaviorError, ModelRefusalError, agents.OutputGuardrailTripwireTriggered)
+NO_ANSWER = (ModelTimeoutError,)
+
+
+class Graph:
+    """One run's copies. Handoffs go on in the same run; an agent called as a tool gets a run of its own."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        # Each original is held beside its copy, so that no other object can take over its id.
+        self._copies: dict[int, tuple[object, Any]] = {}
+        self._originals: dict[int, Any] = {}
+
+    def original(self, item: T) -> T:
+        found: T = self._originals.get(id(item), item)
+        return found
+
+    def config(self, config: RunConfig) -> RunConfig:
+        copied = self._remember(config, copy.copy(config))
+        copied.model = self._model(config.model)
+        copied.model_provider = RecordedProvider(config.model_provider, self._run)
+        return copied
+
+    def agent(self, agent: Agent[Any]) -> Agent[Any]:
+        if known := self._known(agent):
+            return known
+        if self._run.options.durable:
+            _refusals.check_agent(agent, set())
+        copied = self._remember(agent, copy.copy(agent))
+        copied.tools = list(agent.tools)
+        vars(copied)["get_all_tools"] = functools.partial(self._all_tools, copied)
+        if not any(callable(getattr(server, "tool_filter", None)) for server in agent.mcp_servers):
+            vars(copied)["get_mcp_tools"] = _listed_once(copied)
+        return copied
+
+    async def _all_tools(self, agent: Agent[Any], context: RunContextWrapper[Any]) -> list[agents.Tool]:
+        # The SDK asks for tools as each turn starts, after the hooks that may have changed the agent.
+        agent.model = self._model(agent.model)
+        agent.handoffs = [self._handoff(item) for item in agent.handoffs]
+        agent.tools[:] = map(self._tool, agent.tools)
+        return [self._tool(tool) for tool in await type(agent).get_all_tools(agent, context)]
+
+    def _model(self, model: str | Model | None) -> str | Model | None:
+        # A name stays a name, because the SDK picks default settings by it. The provider records that one.
+        if isinstance(model, Model) and not (isinstance(model, RecordedModel) and model.run is self._run):
+            return RecordedModel(model, self._run)
+        return model
+
+    def _handoff(self, item: Agent[Any] | Handoff[Any, Any]) -> Agent[Any] | Handoff[Any, Any]:
+        if isinstance(item, Agent):
+            return self.agent(item)
+        if known := self._known(item):
+            return known
+
+        async def hand_off(context: RunContextWrapper[Any], arguments: str) -> Agent[Any]:
+            return self.agent(await item.on_invoke_handoff(context, arguments))
+
+        copied = self._remember(item, copy.copy(item))
+        copied.on_invoke_handoff = hand_off
+        return copied
+
+    def _tool(self, tool: agents.Tool) -> agents.Tool:
+        if isinstance(tool, FunctionTool) and is_recorded(tool, self._run):
+            return tool
+        if known := self._known(tool):
+            return known
+        if self._run.options.durable:
+            _refusals.check_tool(tool)
+        if not isinstance(tool, FunctionTool):
+            return tool
+        inner = tool
+        if sub_agent := _sdk.agent_behind(tool):
+            inner = _sdk.with_implementation(tool, functools.partial(self._run_sub_agent, tool, sub_agent))
+        return self._remember(tool, recorded(inner, self._run, self.original))
+
+    async def _run_sub_agent(
+        self, tool: FunctionTool, agent: Agent[Any], context: ToolContext[Any], arguments: str
+    ) -> object:
+        options = self._run.options.for_sub_agent()
+        async with open_run(
+            sdk=SDK, name=agent.name, input=arguments, options=options, bad_answer=BAD_ANSWER, no_answer=NO_ANSWER
+        ) as run:
+            graph = Graph(run)
+            output = await _sdk.agent_tool_runner(tool, graph.agent(agent), graph.config)(context, arguments)
+            return run.finish(output, None).output
+
+    def _known(self, item: T) -> T | None:
+        if id(item) in self._originals:
+            return item
+        found: T | None = self._copies.get(id(item), (None, None))[1]
+        return found
+
+    def _remember(self, original: T, copied: T) -> T:
+        self._copies[id(original)] = original, copied
+        self._originals[id(copied)] = original
+        return copied
+
+
+def _listed_once(agent: Agent[Any]) -> object:
+    """`get_mcp_tools` for one run. By default the SDK would ask every server again before each turn."""
+    listings: list[list[agents.Tool]] = []
+
+    async def get_mcp_tools(context: RunContextWrapper[Any]) -> list[agents.Tool]:
+        if not listings:
+            listings.append(await type(agent).get_mcp_tools(agent, context))
+        return listings[0]
+
+    return get_mcp_tools
+
+
+def function_names(tools: Iterable[agents.Tool]) -> list[str]:
+    return [tool.qualified_name for tool in tools if isinstance(tool, FunctionTool)]

@@ -1,0 +1,107 @@
+"""Model calls as steps."""
+
+import asyncio
+import dataclasses
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from agents import Model, ModelBehaviorError, ModelProvider, ModelResponse, ModelSettings
+from agents.items import TResponseStreamEvent
+from agents.retry import ModelRetryAdvice, ModelRetryAdviceRequest
+
+from flyteplugins.agents.core.adapter import Answer, Run
+
+from . import _codec
+
+_POSITIONAL = ("system_instructions", "input", "model_settings", "tools", "output_schema", "handoffs", "tracing")
+_GENERATED_CACHE_KEY = "agents-sdk:run:"
+
+
+class RecordedProvider(ModelProvider):
+    def __init__(self, provider: ModelProvider, run: Run) -> None:
+        self._provider = provider
+        self._run = run
+
+    def get_model(self, model_name: str | None) -> Model:
+        return RecordedModel(self._provider.get_model(model_name), self._run)
+
+
+class RecordedModel(Model):
+    def __init__(self, model: Model, run: Run) -> None:
+        self._inner: Model = model._inner if isinstance(model, RecordedModel) else model
+        self.run = run
+
+    async def get_response(self, *args: Any, **kwargs: Any) -> ModelResponse:
+        request = dict(zip(_POSITIONAL, args, strict=False), **kwargs)
+        return await self._turn(request, (lambda _: None) if self.run.streaming else None)
+
+    async def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[TResponseStreamEvent]:
+        """Events as they arrive, but for the last. The SDK starts tools on that one, so it waits for the record."""
+        request = dict(zip(_POSITIONAL, args, strict=False), **kwargs)
+        events: asyncio.Queue[TResponseStreamEvent | None] = asyncio.Queue()
+        turn = asyncio.ensure_future(self._turn(request, events.put_nowait))
+        turn.add_done_callback(lambda _: events.put_nowait(None))
+        try:
+            while event := await events.get():
+                yield event
+            yield _codec.completed_event(await turn)
+        finally:
+            turn.cancel()
+
+    async def _turn(
+        self, request: dict[str, Any], on_event: Callable[[TResponseStreamEvent], None] | None
+    ) -> ModelResponse:
+        request["model_settings"] = self._with_stable_cache_key(request["model_settings"])
+
+        async def ask() -> Answer:
+            response = await (self._stream(request, on_event) if on_event else self._inner.get_response(**request))
+            return _codec.to_answer(response)
+
+        name = getattr(self._inner, "model", None)
+        prompt = _codec.to_prompt(name if isinstance(name, str) else type(self._inner).__name__, request)
+        return _codec.from_answer(await self.run.branch().turn(prompt, ask))
+
+    async def _stream(self, request: dict[str, Any], on_event: Callable[[TResponseStreamEvent], None]) -> ModelResponse:
+        finished, response = [], None
+        async for event in self._inner.stream_response(**request):
+            if event.type == "response.completed":
+                response = event.response
+                continue
+            if event.type == "response.output_text.delta":
+                self.run.branch().text(event.delta)
+            elif event.type == "response.output_item.done":
+                finished.append(event.item)
+            on_event(event)
+        if response is None:
+            raise ModelBehaviorError("The model's stream ended before its answer was complete.")
+        return _codec.from_stream(response, finished)
+
+    def _with_stable_cache_key(self, settings: ModelSettings) -> ModelSettings:
+        """The SDK makes up a prompt cache key for each of its runs, so a retry would miss the provider's cache."""
+        extra = settings.extra_args or {}
+        if not str(extra.get("prompt_cache_key")).startswith(_GENERATED_CACHE_KEY):
+            return settings
+        key = _GENERATED_CACHE_KEY + _codec.cache_key(self.run.id)
+        return dataclasses.replace(settings, extra_args={**extra, "prompt_cache_key": key})
+
+    # The rest is the wrapped model's. `Model` has defaults for these, so `__getattr__` would never see them.
+
+    def get_default_model_settings(self) -> ModelSettings | None:
+        return self._inner.get_default_model_settings()
+
+    def get_retry_advice(self, request: ModelRetryAdviceRequest) -> ModelRetryAdvice | None:
+        return self._inner.get_retry_advice(request)
+
+    def _get_request_settings(self, *args: Any, **kwargs: Any) -> ModelSettings:
+        return self._inner._get_request_settings(*args, **kwargs)
+
+    async def _cleanup_on_run_end(self, owner: object) -> None:
+        await self._inner._cleanup_on_run_end(owner)
+
+    async def close(self) -> None:
+        await self._inner.close()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_inner":  # Asked of a half-made copy.
+            raise AttributeError(name)
+        return getattr(self._inner, name)

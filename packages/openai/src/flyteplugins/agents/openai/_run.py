@@ -1,0 +1,83 @@
+"""Build or adopt the agent, and run it."""
+
+import copy
+import inspect
+from typing import Any, TypeAlias
+
+from agents import Agent, RunConfig, Runner, TResponseInputItem
+
+from flyteplugins.agents.core import ConfigError, RunResult, apply_call_wrapper, apply_instrumentation
+from flyteplugins.agents.core.adapter import Entrypoints, Request, check_names, open_run
+
+from . import _graph, _refusals, _sdk
+from ._tools import as_sdk_tool
+
+Input: TypeAlias = str | list[TResponseInputItem]
+
+_RUN_KEYWORDS = inspect.signature(Runner.run).parameters.keys() - {"starting_agent", "input", "max_turns"}
+
+
+async def _run(request: Request[Input, Agent[Any]]) -> RunResult[Any]:
+    request.check_extra(_RUN_KEYWORDS)
+    agent, keywords = _agent(request), dict(request.extra)
+    if request.max_turns is not None:
+        keywords["max_turns"] = request.max_turns
+    keywords = apply_instrumentation(_graph.SDK, keywords)
+    given = keywords.pop("run_config", None)
+    config = given if isinstance(given, RunConfig) else RunConfig(**(given or {}))
+    if request.options.durable:
+        _refusals.check_run(agent, request.input, config, keywords)
+    elif not isinstance(request.input, str | list):
+        raise ConfigError(f"The input is text or a list of input items, not a {type(request.input).__name__}.")
+
+    previous = keywords.get("previous_response_id")
+    try:
+        async with open_run(
+            sdk=_graph.SDK,
+            name=request.name or agent.name,
+            input=[previous, request.input] if previous else request.input,
+            options=request.options,
+            arguments=request.arguments,
+            bad_answer=_graph.BAD_ANSWER,
+            no_answer=_graph.NO_ANSWER,
+        ) as run:
+            graph = _graph.Graph(run)
+            start = apply_call_wrapper(_graph.SDK, Runner.run)
+            result = await start(graph.agent(agent), request.input, run_config=graph.config(config), **keywords)
+            _sdk.set_last_agent(result, graph.original(result.last_agent))
+            return run.finish(result.final_output, result)
+    finally:
+        # The SDK closes a provider only if it made the config.
+        if given is None or (isinstance(given, dict) and "model_provider" not in given):
+            await config.model_provider.aclose()
+
+
+def _agent(request: Request[Input, Agent[Any]]) -> Agent[Any]:
+    tools = [as_sdk_tool(item) for item in request.tools]
+    if request.agent is None:
+        check_names(_graph.function_names(tools))
+        return Agent(
+            name=request.name or "agent",
+            model=request.model,
+            instructions=request.instructions,
+            output_type=request.output_type,
+            tools=tools,
+        )
+    if not isinstance(request.agent, Agent):
+        raise ConfigError(
+            f"agent= takes an `agents.Agent`, not a {type(request.agent).__name__}. Realtime sessions and voice "
+            "pipelines have no turns to record: run them with the SDK itself."
+        )
+    if not tools:
+        return request.agent
+    agent = copy.copy(request.agent)
+    agent.tools = [*agent.tools, *tools]
+    check_names(_graph.function_names(agent.tools))
+    return agent
+
+
+_entrypoints = Entrypoints(_run)
+run_agent = _entrypoints.run_agent
+run_agent_sync = _entrypoints.run_agent_sync
+run_agent_result = _entrypoints.run_agent_result
+stream_agent = _entrypoints.stream_agent

@@ -1,0 +1,170 @@
+"""Functions and tasks as the SDK's tools, and tool calls as steps."""
+
+import copy
+import dataclasses
+import functools
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Any, overload
+
+import agents
+from agents import FunctionTool, RunContextWrapper, ToolOutputFileContent, ToolOutputImage, ToolOutputText
+from agents.tool_context import ToolContext
+
+from flyteplugins.agents.core import ConfigError, UnstorableResultError
+from flyteplugins.agents.core.adapter import Call, Json, Outcome, Run, Tool, return_type
+
+from . import _codec, _sdk
+from ._schema import strict_schema
+
+_SDK_TOOLS = tuple(typing.get_origin(kind) or kind for kind in typing.get_args(agents.Tool))
+_PARTS = (ToolOutputText, ToolOutputImage, ToolOutputFileContent)
+_RECORDED_IN = "_flyte_run"
+
+
+@overload
+def tool(
+    func: Callable[..., Any], *, name: str | None = ..., description: str | None = ..., **options: Any
+) -> FunctionTool: ...
+@overload
+def tool(
+    func: None = None, *, name: str | None = ..., description: str | None = ..., **options: Any
+) -> Callable[[Callable[..., Any]], FunctionTool]: ...
+def tool(
+    func: Callable[..., Any] | None = None, *, name: str | None = None, description: str | None = None, **options: Any
+) -> Any:
+    """Make a `FunctionTool` from a Flyte task or any callable. Use it bare, with options, or as a call.
+
+    Args:
+        func: A task runs as a child action, with its own container, resources and retries.
+        name: By default, the function's.
+        description: By default, from the docstring.
+        options: Those of the SDK's `function_tool`, such as `is_enabled`, `timeout` and `failure_error_function`.
+    """
+    if func is None:
+        return functools.partial(tool, name=name, description=description, **options)
+    if isinstance(func, _SDK_TOOLS):
+        raise ConfigError(f"This {type(func).__name__} is a tool already. Pass it in tools= as it is.")
+    ours = Tool(
+        func,
+        name=name or options.pop("name_override", None),
+        description=description or options.pop("description_override", None),
+        docstring=options.pop("use_docstring_info", True) and (options.pop("docstring_style", None) or True),
+        context_types=(RunContextWrapper,),
+        model_errors=(agents.ModelBehaviorError,),
+    )
+    strict = strict_schema(ours.parameters) if options.get("strict_mode", True) else None
+    if strict is None and options.get("strict_mode"):
+        raise ConfigError(f"The parameters of `{ours.name}` have no strict schema. Drop strict_mode=True.")
+
+    # The SDK's own factory takes the options, so that each is checked and kept. Only the function is ours.
+    async def placeholder() -> None: ...
+
+    placeholder.__annotations__["return"] = ours.returns
+    made = agents.function_tool(placeholder, name_override=ours.name, description_override=ours.description, **options)
+    made.params_json_schema, made.strict_json_schema = strict or ours.parameters, strict is not None
+    made.on_invoke_tool = _Invoker(ours, options)
+    ours.expose(made)
+    return made
+
+
+def as_sdk_tool(item: Any) -> agents.Tool:
+    made: agents.Tool = item if isinstance(item, _SDK_TOOLS) else tool(item)
+    return made
+
+
+class _Invoker:
+    """The `on_invoke_tool` of a tool that `tool` made. It also works under the SDK's own `Runner`."""
+
+    def __init__(self, ours: Tool, options: dict[str, Any]) -> None:
+        self.tool = ours
+        self._options = options
+
+    async def __call__(self, context: ToolContext[Any], arguments: str) -> object:
+        return _for_sdk(await self.outcome(context, arguments), context, self.tool.returns, as_text=True)
+
+    async def outcome(self, context: ToolContext[Any], arguments: str) -> Outcome:
+        async def on_error(error: Exception) -> str:
+            if (handler := self._options["failure_error_function"]) is None:
+                raise error
+            text = handler(context, error)
+            return str(await text if inspect.isawaitable(text) else text)
+
+        args, custom = Call("", self.tool.name, arguments).args, "failure_error_function" in self._options
+        return await self.tool.invoke(args, context=context, on_error=on_error if custom else None)
+
+
+def is_recorded(tool: FunctionTool, run: Run) -> bool:
+    return vars(tool).get(_RECORDED_IN) is run
+
+
+def recorded(tool: FunctionTool, run: Run, original: Callable[[Any], Any]) -> FunctionTool:
+    """A copy of `tool` whose calls are steps of `run`. `original` gives the user's object behind one of our copies."""
+    inner, sub_agent = copy.copy(tool), _sdk.agent_behind(tool)
+    ours = tool.on_invoke_tool if isinstance(tool.on_invoke_tool, _Invoker) else None
+    if ours:
+        inner.on_invoke_tool, returns = ours.outcome, ours.tool.returns
+    elif sub_agent:
+        returns = sub_agent.output_type
+    else:
+        returns = return_type(wrapped) if (wrapped := getattr(tool, "__wrapped__", None)) else Any
+
+    async def invoke(context: ToolContext[Any], arguments: str) -> object:
+        async def execute() -> Outcome:
+            # With our config, a `Runner.run` in the tool's body would add its turns to this run.
+            context.run_config = original(context.run_config)
+            output, failed = await _sdk.invoke(inner, context, arguments)
+            outcome = output if isinstance(output, Outcome) else _outcome(tool.name, output, run)
+            extra = Outcome.of(tool.name, _sdk.custom_data(context)).value
+            return dataclasses.replace(outcome, failed=outcome.failed or failed, extra=extra)
+
+        outcome = await run.branch().call(Call(context.tool_call_id, tool.qualified_name, arguments), execute)
+        _sdk.set_custom_data(context, outcome.extra)
+        if outcome.replayed and sub_agent:
+            context.usage.add(_codec.to_sdk_usage(outcome.tokens))
+        return _for_sdk(outcome, context, returns, as_text=ours is not None)
+
+    outer = copy.copy(tool)
+    # The timeout is the inner tool's, so that running out of time is an outcome like any other.
+    outer.on_invoke_tool, outer.timeout_seconds = invoke, None
+    vars(outer)[_RECORDED_IN] = run
+    return outer
+
+
+def _outcome(name: str, output: object, run: Run) -> Outcome:
+    try:
+        return Outcome.of(name, output)
+    except UnstorableResultError:
+        if run.options.durable:
+            raise
+        return Outcome(value=str(output))
+
+
+def _for_sdk(outcome: Outcome, context: ToolContext[Any], returns: object, *, as_text: bool) -> object:
+    """What the SDK gets from a call. It would show the model a `repr` of anything but text and content parts."""
+    if outcome.failed:
+        _sdk.mark_failed(context)
+    if outcome.is_image:
+        return ToolOutputImage(image_url=f"data:{outcome.media_type};base64,{outcome.value}")
+    if outcome.failed or outcome.media_type:
+        return outcome.text
+    value = outcome.as_type(returns)
+    parts = value if isinstance(value, list) else [value]
+    if parts and all(isinstance(part, _PARTS) or (not as_text and _is_part(part)) for part in parts):
+        fitted = [_fitted(part) for part in parts]
+        return fitted if isinstance(value, list) else fitted[0]
+    return outcome.text if as_text or isinstance(value, str) or not outcome.is_plain else value
+
+
+def _is_part(value: Json) -> bool:
+    content = {"text", "image_url", "file_id", "file_data", "file_url"}
+    return isinstance(value, dict) and value.get("type") in ("text", "image", "file") and bool(content & value.keys())
+
+
+def _fitted(part: Any) -> Any:
+    if isinstance(part, ToolOutputText):
+        return ToolOutputText(text=Outcome(value=part.text).text)
+    if isinstance(part, dict) and isinstance(part.get("text"), str):
+        return {**part, "text": Outcome(value=part["text"]).text}
+    return part
