@@ -1,6 +1,7 @@
 """A journal that lives and dies with its process."""
 
 import contextlib
+import copy
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 
@@ -17,6 +18,8 @@ class _Run:
 
 
 class MemoryJournal:
+    location = "in memory"
+
     def __init__(self) -> None:
         self._runs: dict[str, _Run] = {}
 
@@ -32,7 +35,8 @@ class MemoryJournal:
             run.writer = None
 
     async def unfinished(self, origin: str) -> Sequence[str]:
-        return [key for key, run in self._runs.items() if run.origin == origin and not (run.finished or run.writer)]
+        started = {key: run for key, run in self._runs.items() if run.origin == origin and run.entries}
+        return [key for key, run in started.items() if not (run.finished or run.writer)]
 
 
 class _MemoryLog:
@@ -40,10 +44,10 @@ class _MemoryLog:
         self._run = run
 
     async def read(self) -> Sequence[Entry]:
-        return list(self._run.entries)
+        return copy.deepcopy(self._run.entries)
 
     async def append(self, entry: Entry, *, finished: bool = False) -> None:
         if self._run.writer is not self:
             raise JournalError("This attempt has ended, so it can record nothing more.")
-        self._run.entries.append(entry)
+        self._run.entries.append(copy.deepcopy(entry))
         self._run.finished |= finished

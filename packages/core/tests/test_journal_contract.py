@@ -1,0 +1,144 @@
+"""What every journal promises. A new kind of journal joins by adding itself to `JOURNALS`."""
+
+import asyncio
+
+import pytest
+
+from flyteplugins.agents.core import JournalError, RunConflictError
+from flyteplugins.agents.core._journal.memory import MemoryJournal
+from flyteplugins.agents.core._journal.protocol import Entry
+from flyteplugins.agents.core._journal.sqlite import SqliteJournal
+
+JOURNALS = {"sqlite": SqliteJournal, "memory": lambda folder: MemoryJournal()}
+
+
+@pytest.fixture(params=JOURNALS)
+def journal(request, tmp_path):
+    return JOURNALS[request.param](tmp_path / "journal")
+
+
+def entry(value=None):
+    return Entry(kind="value", value=value)
+
+
+async def write(journal, run_id, *entries, origin="origin", finished=False):
+    async with journal.open(run_id, origin) as log:
+        for item in entries:
+            await log.append(item, finished=finished)
+
+
+async def read(journal, run_id):
+    async with journal.open(run_id, "origin") as log:
+        return list(await log.read())
+
+
+async def values(journal, run_id):
+    return [item.value for item in await read(journal, run_id)]
+
+
+class TestJournalContract:
+    async def test_new_run_is_empty(self, journal):
+        assert await read(journal, "run") == []
+
+    async def test_entries_keep_their_order_across_writers_whatever_the_clock_says(self, journal):
+        entries = [Entry(kind="turn", path=f"turn-{n}", generation=n, time=99 - n, data={"n": n}) for n in range(12)]
+        await write(journal, "run", *entries[:5])
+        await write(journal, "run", *entries[5:])
+        assert await read(journal, "run") == entries
+
+    async def test_writer_reads_its_own_entries(self, journal):
+        async with journal.open("run", "origin") as log:
+            await log.append(written := entry("new"))
+            assert list(await log.read()) == [written]
+
+    async def test_runs_do_not_share_entries(self, journal):
+        run_ids = ["run", "Run", "run/1", "../run", "r%", "run'; --", "注文"]
+        for run_id in run_ids:
+            await write(journal, run_id, entry(run_id))
+        assert [await values(journal, run_id) for run_id in run_ids] == [[run_id] for run_id in run_ids]
+
+    @pytest.mark.parametrize(
+        "value",
+        [None, False, 0, "", [], {}, 2**70, 0.1, "é\0\n😀", "\ud800", {"z": 1, "blob": {"a": [None]}}],
+        ids=ascii,
+    )
+    async def test_value_comes_back_exactly(self, journal, value):
+        await write(journal, "run", entry(value))
+        assert repr(await values(journal, "run")) == repr([value])
+
+    async def test_large_values_come_back_whole_and_in_place(self, journal):
+        large = {"text": "é😀\ud800" * 300_000}
+        written = ["before", large, "between", large, {"text": large["text"] + "!"}]
+        await write(journal, "run", *map(entry, written))
+        assert await values(journal, "run") == written
+
+    async def test_changing_a_value_afterwards_does_not_change_the_record(self, journal):
+        await write(journal, "run", entry(given := ["recorded"]))
+        given.append("by the writer")
+        (await values(journal, "run"))[0].append("by a reader")
+        assert await values(journal, "run") == [["recorded"]]
+
+    async def test_second_writer_is_refused_and_the_first_keeps_the_run(self, journal):
+        async with journal.open("order-42", "origin") as log:
+            for _ in range(2):  # A refusal must not release the first writer's claim.
+                with pytest.raises(RunConflictError, match="'order-42' is already running"):
+                    await write(journal, "order-42", entry("second"))
+            await log.append(entry("first"))
+        assert await values(journal, "order-42") == ["first"]
+
+    async def test_writer_that_raised_frees_the_run(self, journal):
+        async def fail():
+            async with journal.open("run", "origin") as log:
+                await log.append(entry("kept"))
+                raise KeyError
+
+        with pytest.raises(KeyError):
+            await fail()
+        assert await values(journal, "run") == ["kept"]
+
+    async def test_closed_log_refuses_writes_even_once_the_run_is_open_again(self, journal):
+        async with journal.open("run", "origin") as stale:
+            await stale.append(entry("kept"))
+        with pytest.raises(JournalError, match="has ended"):
+            await stale.append(entry("late"))
+        async with journal.open("run", "origin"):
+            with pytest.raises(JournalError, match="has ended"):
+                await stale.append(entry("later"))
+        assert await values(journal, "run") == ["kept"]
+
+    async def test_unfinished_lists_only_the_abandoned_runs_of_one_origin(self, journal):
+        await write(journal, "abandoned", entry())
+        await write(journal, "finished", entry(), finished=True)
+        await write(journal, "elsewhere", entry(), origin="other")
+        await write(journal, "empty")
+        async with journal.open("live", "origin") as log:
+            await log.append(entry())
+            assert list(await journal.unfinished("origin")) == ["abandoned"]
+        assert sorted(await journal.unfinished("origin")) == ["abandoned", "live"]
+
+    async def test_replaying_a_finished_run_leaves_it_finished(self, journal):
+        await write(journal, "run", entry(), finished=True)
+        await write(journal, "run", entry())
+        assert list(await journal.unfinished("origin")) == []
+
+    async def test_concurrent_appends_are_all_kept_once_in_each_senders_order(self, journal):
+        async def send(log, sender):
+            for number in range(5):
+                await log.append(entry([sender, number]))
+
+        async def run(run_id):
+            async with journal.open(run_id, "origin") as log:
+                await asyncio.gather(*(send(log, f"{run_id}{n}") for n in range(10)))
+
+        await asyncio.gather(*map(run, "abc"))
+        for run_id in "abc":
+            by_sender = sorted(await values(journal, run_id), key=lambda value: value[0])
+            assert by_sender == [[f"{run_id}{n}", number] for n in range(10) for number in range(5)]
+
+    async def test_cancelling_the_wait_does_not_stop_the_write(self, journal):
+        async with journal.open("run", "origin") as log:
+            append = asyncio.create_task(log.append(entry("paid for")))
+            await asyncio.sleep(0)
+            append.cancel()
+            await asyncio.wait([append])
+        assert await values(journal, "run") == ["paid for"]
