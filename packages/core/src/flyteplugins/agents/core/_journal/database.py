@@ -95,7 +95,7 @@ class Database:
             self._create_file()
             db = sqlite3.connect(self.path, timeout=_BUSY_SECONDS, isolation_level=None)
             try:
-                _prepare(db)
+                _prepare(db, self.path)
                 self._open = db, Claims(self.path.with_name("claims.lock"))
             except BaseException:
                 db.close()
@@ -116,8 +116,9 @@ class Database:
             raise JournalError(f"The journal {self.path} {_cause(error)}") from error
 
 
-def _prepare(db: sqlite3.Connection) -> None:
+def _prepare(db: sqlite3.Connection, path: Path) -> None:
     current = schema.version(db) == len(schema.MIGRATIONS)
+    _check_length(db, path)
     deadline = time.monotonic() + _BUSY_SECONDS
     while True:
         try:
@@ -135,6 +136,15 @@ def _prepare(db: sqlite3.Connection) -> None:
         schema.migrate(db)
 
 
+def _check_length(db: sqlite3.Connection, path: Path) -> None:
+    """SQLite reads the lost end of a page as zeros, and takes a file of one byte for an empty one."""
+    wal = path.with_name(f"{path.name}-wal")
+    if wal.exists() and wal.stat().st_size:
+        return  # A checkpoint may have stopped mid-page, and the next one completes it.
+    if path.stat().st_size % db.execute("PRAGMA page_size").fetchone()[0]:
+        raise schema.UnusableError(DAMAGED.format("it ends in the middle of a page"))
+
+
 def _cause(error: Exception) -> str:
     if isinstance(error, schema.UnusableError):
         return str(error)
@@ -146,6 +156,8 @@ def _cause(error: Exception) -> str:
         return f"is on a full disk ({error}). Free some space and run again: what was recorded is kept."
     if code == sqlite3.SQLITE_READONLY or number in (errno.EACCES, errno.EPERM, errno.EROFS):
         return f"is read-only ({error}). Make it and its folder writable, or set FLYTE_AGENTS_HOME to one that is."
+    if code == sqlite3.SQLITE_IOERR:  # SQLite reports a quota and a file size limit as it does a failing disk.
+        return f"cannot be read or written ({error}). Check its disk, your quota and the file size limit (ulimit -f)."
     if code == sqlite3.SQLITE_BUSY:
         return f"stayed locked for {_BUSY_SECONDS} s. Close the program that holds it, and run again."
     return f"cannot be used ({error}). Check its disk and permissions, or set FLYTE_AGENTS_HOME to another folder."

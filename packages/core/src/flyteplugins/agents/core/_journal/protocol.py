@@ -35,6 +35,9 @@ class Log(Protocol):
 
 
 class Journal(Protocol):
+    location: str
+    """Where the journal is, for error messages."""
+
     def open(self, run_id: str, origin: str) -> AbstractAsyncContextManager[Log]:
         """Become the run's one writer, or raise `RunConflictError`. `origin` groups runs for `unfinished`."""
 

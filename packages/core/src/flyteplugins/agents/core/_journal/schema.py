@@ -49,13 +49,13 @@ def version(db: sqlite3.Connection) -> int:
     owner, found, tables = db.execute(
         "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
     ).fetchone()
+    if owner != APPLICATION_ID and (owner or found or tables):
+        raise UnusableError("is another program's database. Point FLYTE_AGENTS_HOME at another folder.")
     if found > len(MIGRATIONS):
         raise UnusableError(
             f"has format version {found}, newer than the {len(MIGRATIONS)} that this release reads. "
             "Upgrade flyteplugins-agents-core from where you installed it."
         )
-    if owner != APPLICATION_ID and (owner or found or tables):
-        raise UnusableError("is another program's database. Point FLYTE_AGENTS_HOME at another folder.")
     return int(found)
 
 

@@ -22,6 +22,7 @@ def default_home() -> Path:
 class SqliteJournal:
     def __init__(self, home: Path | None = None) -> None:
         self._db = database(home or default_home())
+        self.location = str(self._db.path)
 
     @contextlib.asynccontextmanager
     async def open(self, run_id: str, origin: str) -> AsyncIterator[Log]:
@@ -94,8 +95,8 @@ class _SqliteLog:
 
 def read_entries(db: sqlite3.Connection, run_id: str) -> list[Entry]:
     rows = db.execute(
-        "SELECT position, CAST(body AS BLOB), checksum, content FROM runs JOIN entries ON run = key "
-        "LEFT JOIN blobs ON digest = blob WHERE id = ? ORDER BY position",
+        "SELECT position, CAST(body AS BLOB), checksum, CAST(content AS BLOB) "
+        "FROM runs JOIN entries ON run = key LEFT JOIN blobs ON digest = blob WHERE id = ? ORDER BY position",
         (run_id,),
     ).fetchall()
     entries = []

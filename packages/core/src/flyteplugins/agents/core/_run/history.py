@@ -23,8 +23,9 @@ class Step:
 
 
 class History:
-    def __init__(self, run_id: str, entries: Iterable[Entry]) -> None:
+    def __init__(self, run_id: str, location: str, entries: Iterable[Entry]) -> None:
         self._run_id = run_id
+        self._location = location
         self._steps: dict[str, Step] = {}
         self._newest = 0
         self.attempts = 0
@@ -36,8 +37,6 @@ class History:
 
     def add(self, entry: Entry) -> None:
         self._newest = max(self._newest, entry.generation)
-        if "tokens" in entry.data:
-            self.tokens += Tokens(**entry.data["tokens"])
         match entry.kind:
             case "attempt" if entry.data.get("format") == FORMAT:
                 self.attempts += 1
@@ -52,9 +51,11 @@ class History:
                 self._steps[entry.path] = Step(entry.generation, started=entry.data.get("started", False))
             case _:
                 raise JournalError(
-                    f"Run {self._run_id!r} was recorded in a newer format than this release reads. "
-                    "Upgrade flyteplugins-agents-core from where you installed it."
+                    f"Run {self._run_id!r} in the journal {self._location} was recorded in a newer format than this "
+                    "release reads. Upgrade flyteplugins-agents-core from where you installed it."
                 )
+        if "tokens" in entry.data:
+            self.tokens += Tokens(**entry.data["tokens"])
 
     def step(self, path: str) -> Step:
         return self._steps.get(path, Step())

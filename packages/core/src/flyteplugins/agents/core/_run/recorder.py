@@ -54,7 +54,7 @@ class Recorder:
 async def recording(identity: Identity) -> AsyncIterator[Recorder]:
     journal = _choose_journal(identity)
     async with journal.open(identity.run_id, identity.origin) as log:
-        yield Recorder(identity, journal, log, History(identity.run_id, await log.read()))
+        yield Recorder(identity, journal, log, History(identity.run_id, journal.location, await log.read()))
 
 
 def _choose_journal(identity: Identity) -> Journal:
