@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 import pydantic
 import pydantic_core
 
+from ._text import logger
+
 # A recursive alias would be exact, but every reader of a record would need a cast.
 Json: TypeAlias = Any
 
@@ -42,7 +44,8 @@ def jsonable(obj: Any) -> Any:
     """Convert an SDK object to something that `json.dumps` takes, falling back on `str` for parts that resist."""
     try:
         return pydantic_core.to_jsonable_python(obj, bytes_mode="base64", fallback=_plain)
-    except (TypeError, ValueError):
+    except Exception:  # noqa: BLE001 - best effort, and an object's own `to_dict` may raise anything
+        logger.debug("A %s has no JSON form, so its text stands in.", type(obj).__qualname__, exc_info=True)
         return str(obj)
 
 
