@@ -1,5 +1,6 @@
 """Helpers for SDKs that take plain functions as tools."""
 
+import dataclasses
 import functools
 import typing
 from collections.abc import Callable
@@ -97,10 +98,13 @@ def _coerce(value: Any, hint: Any) -> Any:
 def _keep_bools(given: Any, coerced: Any) -> Any:
     if isinstance(given, bool):
         return given
-    if isinstance(given, list) and isinstance(coerced, list) and len(given) == len(coerced):
-        return list(map(_keep_bools, given, coerced))
+    if isinstance(given, list) and type(coerced) in (list, tuple) and len(given) == len(coerced):
+        return type(coerced)(map(_keep_bools, given, coerced))
     if isinstance(given, dict) and isinstance(coerced, dict):
         return {key: _keep_bools(given.get(key), value) for key, value in coerced.items()}
+    if isinstance(given, dict) and (isinstance(coerced, pydantic.BaseModel) or dataclasses.is_dataclass(coerced)):
+        fields = getattr(coerced, "__dict__", {})
+        fields.update(_keep_bools(given, fields))
     return coerced
 
 
