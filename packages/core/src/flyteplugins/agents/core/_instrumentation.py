@@ -64,6 +64,15 @@ def apply_call_wrapper(framework: str, call: Any) -> Any:
 
 def _scratch_copy(payload: Any) -> Any:
     """A copy that an instrumentor can half-edit. Clients and other live objects in it stay shared."""
-    if type(payload) is dict:
-        return {key: _scratch_copy(v) if type(v) in (dict, list) else v for key, v in payload.items()}
-    return copy.copy(payload)
+    if type(payload) in (dict, list):
+        return _copy_containers(payload)
+    scratch = copy.copy(payload)
+    if scratch is not payload and hasattr(scratch, "__dict__"):
+        vars(scratch).update(_copy_containers(vars(scratch)))
+    return scratch
+
+
+def _copy_containers(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _copy_containers(item) for key, item in value.items()}
+    return list(map(_copy_containers, value)) if type(value) is list else value
