@@ -19,6 +19,13 @@ os.environ.clear()
 os.environ.update(_kept, **clean_environment(Path(_home)))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("second_wire") and "crash_at_every_step" not in item.name:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path):
     with mock.patch.dict(os.environ, HOME=str(tmp_path)), loopback_only():

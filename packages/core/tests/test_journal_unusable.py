@@ -180,3 +180,16 @@ async def test_full_disk_refuses_the_write_and_takes_it_once_there_is_room(file)
         assert str(file) in str(caught.value)
         assert await log.read() == before
     assert await append(entry) == [*before, entry]
+
+
+async def test_no_flipped_bit_in_a_table_or_index_is_read_as_a_shorter_run(file):
+    expected, content = await append(), file.read_bytes()
+    used = [offset for offset in range(4096, len(content)) if content[offset]]
+    refused = 0
+    for offset in used[::5]:
+        file.write_bytes(content[:offset] + bytes([content[offset] ^ 1]) + content[offset + 1 :])
+        try:
+            assert await append() == expected, f"byte {offset}"
+        except JournalError:
+            refused += 1
+    assert refused > len(used) / 10

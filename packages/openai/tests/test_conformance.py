@@ -1,5 +1,8 @@
+import asyncio
+
 import agents
 import openai
+import pytest
 
 from flyteplugins.agents import openai as adapter
 from flyteplugins.agents.core.testing import ConformanceSuite, Driver
@@ -34,7 +37,8 @@ class ChatCompletions(Responses):
 
     def model(self, name):
         client = openai.AsyncOpenAI(max_retries=0)
-        return self._models.setdefault((name, client.base_url), agents.OpenAIChatCompletionsModel(name, client))
+        key = name, client.base_url, asyncio.get_running_loop()  # A client works on one loop only.
+        return self._models.setdefault(key, agents.OpenAIChatCompletionsModel(name, client))
 
     def built(self, model):
         return {"model": self.model(model)}
@@ -44,5 +48,6 @@ class TestResponses(ConformanceSuite):
     driver = Responses()
 
 
+@pytest.mark.second_wire
 class TestChatCompletions(ConformanceSuite):
     driver = ChatCompletions()

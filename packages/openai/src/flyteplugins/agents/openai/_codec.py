@@ -8,9 +8,6 @@ import agents
 import pydantic
 from agents import FunctionTool, ItemHelpers, ModelResponse, ModelSettings, Usage
 from agents.usage import deserialize_usage, serialize_usage
-
-from flyteplugins.agents.core import Tokens, fingerprint
-from flyteplugins.agents.core.adapter import Answer, Call, Json, Prompt, to_json
 from openai.types.responses import (
     Response,
     ResponseCompletedEvent,
@@ -18,6 +15,9 @@ from openai.types.responses import (
     ResponseOutputItem,
     ResponseUsage,
 )
+
+from flyteplugins.agents.core import Tokens, fingerprint
+from flyteplugins.agents.core.adapter import Answer, Call, Json, Prompt, to_json
 
 # How a request travels, rather than what it asks. Credentials live here too.
 _TRANSPORT = {"extra_headers", "extra_query", "retry", "timeout", "preserve_raw_usage"}

@@ -11,7 +11,7 @@ from agents.retry import ModelRetryAdvice, ModelRetryAdviceRequest
 
 from flyteplugins.agents.core.adapter import Answer, Run
 
-from . import _codec
+from . import _codec, _sdk
 
 _POSITIONAL = ("system_instructions", "input", "model_settings", "tools", "output_schema", "handoffs", "tracing")
 _GENERATED_CACHE_KEY = "agents-sdk:run:"
@@ -23,7 +23,7 @@ class RecordedProvider(ModelProvider):
         self._run = run
 
     def get_model(self, model_name: str | None) -> Model:
-        return RecordedModel(self._provider.get_model(model_name), self._run)
+        return RecordedModel(_sdk.on_this_loop(self._provider.get_model(model_name)), self._run)
 
 
 class RecordedModel(Model):

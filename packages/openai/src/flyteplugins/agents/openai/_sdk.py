@@ -1,16 +1,42 @@
 """All that we use of the SDK's internals. The bound on its version, and the tests, keep this file true."""
 
+import asyncio
 import copy
 import inspect
 import types
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
-from agents import Agent, FunctionTool, Handoff, RunConfig, RunResult
+import httpx2
+from agents import Agent, FunctionTool, Handoff, Model, OpenAIResponsesWSModel, RunConfig, RunResult
+from agents.models import openai_provider
 from agents.tool import _DEFAULT_FAILURE_HANDLED_ATTR, _invoke_function_tool_with_metadata
 from agents.tool_context import ToolContext
+from openai import AsyncOpenAI, DefaultAsyncHttpx2Client
 
 Invoke: TypeAlias = Callable[[ToolContext[Any], str], Awaitable[Any]]
+
+_pools: dict[asyncio.AbstractEventLoop, httpx2.AsyncClient] = {}
+
+
+def on_this_loop(model: Model) -> Model:
+    """A model that does not use the SDK's one connection pool, which breaks on any event loop but its first.
+
+    Each attempt of a sync task has a loop of its own.
+    """
+    client = getattr(model, "_client", None)
+    if not isinstance(client, AsyncOpenAI) or client._client is not openai_provider._http_client:
+        return model
+    if isinstance(model, OpenAIResponsesWSModel):  # The SDK keeps one of these per loop.
+        return model
+    loop = asyncio.get_running_loop()
+    if loop not in _pools:
+        for closed in [other for other in list(_pools) if other.is_closed()]:
+            _pools.pop(closed, None)
+        _pools[loop] = DefaultAsyncHttpx2Client()
+    copied = copy.copy(model)
+    vars(copied)["_client"] = client.with_options(http_client=_pools[loop])
+    return copied
 
 
 async def invoke(tool: FunctionTool, context: ToolContext[Any], arguments: str) -> tuple[Any, bool]:

@@ -12,6 +12,7 @@ MIGRATIONS = (
             key INTEGER PRIMARY KEY,
             id TEXT NOT NULL UNIQUE,
             origin TEXT NOT NULL,
+            length INTEGER NOT NULL DEFAULT 0,
             finished INTEGER NOT NULL DEFAULT 0
         )""",
         "CREATE INDEX unfinished_runs ON runs (origin) WHERE NOT finished",

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import os
 import sqlite3
 import zlib
@@ -77,16 +78,14 @@ class _SqliteLog:
         body, blob = encoding.encode(entry)
 
         def insert(db: sqlite3.Connection) -> None:
-            row = db.execute("SELECT key FROM runs WHERE id = ?", (self._run_id,)).fetchone()
-            new_run = "INSERT INTO runs (id, origin) VALUES (?, ?)"
-            key = row[0] if row else db.execute(new_run, (self._run_id, self._origin)).lastrowid
+            key = _key(self._run_id)
+            if not db.execute("UPDATE runs SET length = length + 1 WHERE key = ?", (key,)).rowcount:
+                db.execute("INSERT INTO runs VALUES (?, ?, ?, 1, 0)", (key, self._run_id, self._origin))
+            (position,) = db.execute("SELECT length FROM runs WHERE key = ?", (key,)).fetchone()
             if blob:
                 db.execute("INSERT OR IGNORE INTO blobs VALUES (?, ?)", (blob.digest, blob.content))
-            db.execute(
-                "INSERT INTO entries SELECT :run, coalesce(max(position), 0) + 1, :body, :checksum, :blob "
-                "FROM entries WHERE run = :run",
-                {"run": key, "body": body, "checksum": zlib.crc32(body.encode()), "blob": blob and blob.digest},
-            )
+            row = key, position, body, _checksum(key, position, body.encode()), blob and blob.digest
+            db.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", row)
             if finished:
                 db.execute("UPDATE runs SET finished = 1 WHERE key = ?", (key,))
 
@@ -94,18 +93,34 @@ class _SqliteLog:
 
 
 def read_entries(db: sqlite3.Connection, run_id: str) -> list[Entry]:
+    """SQLite notices a broken page, but not a changed byte in a row or an index. So all that is read is checked."""
+    key = _key(run_id)
+    # One statement, so that a writer in another process cannot come between its parts.
     rows = db.execute(
-        "SELECT position, CAST(body AS BLOB), checksum, CAST(content AS BLOB) "
-        "FROM runs JOIN entries ON run = key LEFT JOIN blobs ON digest = blob WHERE id = ? ORDER BY position",
-        (run_id,),
+        "SELECT (SELECT length FROM runs WHERE key = :key), (SELECT key FROM runs WHERE id = :id), "
+        "CAST(body AS BLOB), checksum, CAST(content AS BLOB) "
+        "FROM (SELECT 1) LEFT JOIN entries ON run = :key LEFT JOIN blobs ON digest = blob ORDER BY position",
+        {"key": key, "id": run_id},
     ).fetchall()
-    entries = []
-    for expected, (position, body, checksum, blob) in enumerate(rows, 1):
-        try:
-            # SQLite notices a broken page, but not a changed byte inside a row.
-            if position != expected or zlib.crc32(body or b"") != checksum:
+    if rows == [(None,) * 5]:
+        return []
+    entries: list[Entry] = []
+    try:
+        for position, (_, _, body, checksum, blob) in enumerate(rows, 1):
+            if body is None or _checksum(key, position, body) != checksum:
                 raise ValueError("it is missing or altered")
             entries.append(encoding.decode(body, blob))
-        except ValueError as error:
-            raise UnusableError(DAMAGED.format(f"entry {expected} of run {run_id!r}: {error}")) from error
+        if rows[0][:2] != (len(entries), key):
+            raise ValueError("it is missing, or the list of runs is altered")
+    except ValueError as error:
+        raise UnusableError(DAMAGED.format(f"entry {len(entries) + 1} of run {run_id!r}: {error}")) from error
     return entries
+
+
+def _key(run_id: str) -> int:
+    """Derived from the id, so that a run can be found in two ways, and one damaged index cannot hide it."""
+    return int.from_bytes(hashlib.sha256(run_id.encode()).digest()[:8], signed=True)
+
+
+def _checksum(key: int, position: int, body: bytes) -> int:
+    return zlib.crc32(body, zlib.crc32(b"%d/%d" % (key, position)))

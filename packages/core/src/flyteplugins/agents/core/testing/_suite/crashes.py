@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import signal
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeAlias
 
 import pytest
@@ -85,13 +85,16 @@ class Crashes(Scenarios):
         with pytest.raises(AssertionError, match="a finished step was repeated after a crash at step 1"):
             await crash_at_every_step(worlds, scenario, ALL_FOUR, durable=False, run_id=None)
 
-    async def test_sigkill_at_every_step_of_flyte_run(self, worlds: Worlds) -> None:
-        """`flyte run --local --name X`, killed at each step in turn, repeats nothing"""
+    @pytest.mark.parametrize(
+        "steps", [pytest.param([5, 6], id="twice"), pytest.param(range(9), id="every_step", marks=pytest.mark.slow)]
+    )
+    async def test_sigkill_of_flyte_run(self, worlds: Worlds, steps: Sequence[int]) -> None:
+        """`flyte run --local --name X`, killed and typed again, repeats nothing"""
         with worlds() as world:
             output, expected = (await world.run(run_id="uncrashed")).output, world.transcript()
         with worlds() as world:
             command = ("flyte", "run", "--local", "--name", world.run_name, "app.py", "main")
-            for step in range(9):
+            for step in steps:
                 world.crash_at(step)
                 status, printed = await world.process(*command)
                 assert (status, world.steps) == (-signal.SIGKILL, step), printed
