@@ -1,11 +1,14 @@
 import asyncio
+import base64
+import contextlib
 
 import agents
+import agents.mcp
 import openai
 import pytest
 
 from flyteplugins.agents import openai as adapter
-from flyteplugins.agents.core.testing import ConformanceSuite, Driver
+from flyteplugins.agents.core.testing import Call, ConformanceSuite, Driver
 
 
 class Responses(Driver):
@@ -18,15 +21,63 @@ class Responses(Driver):
     def model(self, name):
         return agents.OpenAIResponsesModel(name, openai.AsyncOpenAI(max_retries=0))
 
+    def agent(self, name, **options):
+        return agents.Agent(name, model=self.model(self.model_names[0]), **options)
+
     def prebuilt(self, *, name, instructions, tools):
-        model = self.model(self.model_names[0])
-        return {"agent": agents.Agent(name=name, instructions=instructions, tools=list(tools), model=model)}
+        return {"agent": self.agent(name, instructions=instructions, tools=list(tools))}
 
     def native_tool(self, func):
         return agents.function_tool(func)
 
     def model_error(self, text):
         return agents.ModelBehaviorError(text)
+
+    def routes(self, func):
+        made = agents.function_tool(func)
+
+        class HasTool(agents.Agent):
+            async def get_all_tools(self, run_context):
+                return [made]
+
+        by_hand = agents.FunctionTool(made.name, "", made.params_json_schema, lambda *call: made.on_invoke_tool(*call))
+        return {
+            "by hand": {"agent": self.agent("a", tools=[by_hand])},
+            "subclass": {"agent": HasTool("a", model=self.model(self.model_names[0]))},
+        }
+
+    def with_sub_agent(self, *, tools, instructions, its_tools):
+        specialist = self.agent("specialist", instructions=instructions, tools=list(its_tools))
+        return {"agent": self.agent("support", tools=[*tools, specialist.as_tool("specialist", "Ask for help.")])}
+
+    def ask_specialist(self, request):
+        return Call("specialist", {"input": request})
+
+    def with_handoff(self, *, tools, instructions, its_tools):
+        specialist = self.agent("specialist", instructions=instructions, tools=list(its_tools))
+        return {"agent": self.agent("support", tools=list(tools), handoffs=[specialist])}
+
+    def hand_off(self):
+        return Call("transfer_to_specialist")
+
+    @contextlib.asynccontextmanager
+    async def with_mcp(self, server):
+        if server.url:
+            connection = agents.mcp.MCPServerStreamableHttp({"url": server.url, "headers": dict(server.headers)})
+        else:
+            params = {"command": server.command, "args": server.args}
+            connection = agents.mcp.MCPServerStdio(params, client_session_timeout_seconds=60)
+        async with connection:
+            yield {"agent": self.agent("support", mcp_servers=[connection])}
+
+    def media_input(self, text, *, png, pdf):
+        image, file = (base64.b64encode(content).decode() for content in (png, pdf))
+        content = [
+            {"type": "input_text", "text": text},
+            {"type": "input_image", "image_url": f"data:image/png;base64,{image}", "detail": "auto"},
+            {"type": "input_file", "filename": "invoice.pdf", "file_data": f"data:application/pdf;base64,{file}"},
+        ]
+        return [{"role": "user", "content": content}]
 
 
 class ChatCompletions(Responses):

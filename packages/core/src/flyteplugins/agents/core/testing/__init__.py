@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ._driver import Driver
 from ._isolation import clean_environment, loopback_only
+from ._mcp import McpServer
 from ._provider import Call, Conversation, Failure, Hangup, Reply, ScriptedProvider
 from ._surface import assert_adapter_conforms
 
@@ -19,6 +20,7 @@ __all__ = [
     "Driver",
     "Failure",
     "Hangup",
+    "McpServer",
     "Reply",
     "ScriptedProvider",
     "World",
@@ -33,7 +35,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("._world", __name__).World
     if name != "ConformanceSuite":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if not all(map(importlib.util.find_spec, ("pytest", "pytest_asyncio"))):
+    if not all(map(importlib.util.find_spec, ("mcp", "pytest", "pytest_asyncio"))):
         raise ImportError(
             "The conformance suite needs the `testing` extra. In a clone of the repository: "
             'pip install "./packages/core[testing]"'

@@ -2,8 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from types import ModuleType
 from typing import Any, ClassVar, TypeAlias
+
+from ._mcp import McpServer
+from ._provider import Call
 
 Keywords: TypeAlias = dict[str, Any]
 
@@ -36,6 +40,34 @@ class Driver(ABC):
     @abstractmethod
     def model_error(self, text: str) -> Exception:
         """The exception with which a tool tells this SDK's model what went wrong."""
+
+    @abstractmethod
+    def routes(self, func: Callable[..., Any]) -> Mapping[str, Keywords]:
+        """Agents that have `func` as a tool, by the name of each other way in which the SDK registers one."""
+
+    @abstractmethod
+    def with_sub_agent(self, *, tools: Sequence[Any], instructions: str, its_tools: Sequence[Any]) -> Keywords:
+        """A prebuilt agent that can call a "specialist", which has these `instructions`. Tools are the SDK's type."""
+
+    @abstractmethod
+    def ask_specialist(self, request: str) -> Call:
+        """The call with which a model has the specialist of `with_sub_agent` answer a request."""
+
+    def with_handoff(self, *, tools: Sequence[Any], instructions: str, its_tools: Sequence[Any]) -> Keywords:
+        """As `with_sub_agent`, but the specialist takes over, and its answer is the run's."""
+        raise NotImplementedError
+
+    def hand_off(self) -> Call:
+        """The call with which a model hands over to the specialist of `with_handoff`."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def with_mcp(self, server: McpServer) -> AbstractAsyncContextManager[Keywords]:
+        """A prebuilt agent with the tools of an MCP server, for one attempt."""
+
+    @abstractmethod
+    def media_input(self, text: str, *, png: bytes, pdf: bytes) -> Any:
+        """An input with an image and a file."""
 
     def comparable(self, body: dict[str, Any]) -> object:
         """A request's body, less whatever differs between two equal uncrashed runs."""

@@ -12,7 +12,8 @@ import sqlite3
 import threading
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+import zlib
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -22,6 +23,7 @@ from unittest import mock
 import flyte
 import flyte.errors
 
+from .._events import AgentEvent
 from .._journal.database import FILE_NAME
 from .._usage import RunResult
 from . import _ledger
@@ -119,6 +121,12 @@ class World:
     def journal(self) -> Path:
         return Path(os.environ["FLYTE_AGENTS_HOME"], FILE_NAME)
 
+    def stored(self) -> bytes:
+        """All that the journal holds, with its blobs unpacked."""
+        with _connect(self.journal) as db:
+            blobs = [zlib.decompress(content) for (content,) in db.execute("SELECT content FROM blobs")]
+        return b"".join([*blobs, *(file.read_bytes() for file in self.journal.parent.glob(f"{FILE_NAME}*"))])
+
     def recorded(self, kind: str) -> int:
         """How many entries of a kind the journal has."""
         with _connect(self.journal) as db:
@@ -146,6 +154,13 @@ class World:
         keywords = keywords | self._keywords
         result: RunResult[Any] = await self.driver.adapter.run_agent_result(prompt, **keywords)
         return result
+
+    def stream(self, prompt: Any = PROMPT, **keywords: Any) -> AsyncGenerator[AgentEvent, None]:
+        return self.stream_with(self.built(**keywords), prompt)
+
+    def stream_with(self, keywords: dict[str, Any], prompt: Any = PROMPT) -> AsyncGenerator[AgentEvent, None]:
+        events: AsyncGenerator[AgentEvent, None] = self.driver.adapter.stream_agent(prompt, **keywords | self._keywords)
+        return events
 
     async def in_task(self, body: Callable[[], Awaitable[T]], *, name: str | None = "", retries: int = 0) -> T:
         """Await `body()` in a task of a local Flyte run, by default the world's own. Raises what the task raised."""
@@ -220,15 +235,15 @@ class World:
             await self.attempt(work)
             raise AssertionError(f"The run ended after {self.steps} steps, before the crash at step {step}.")
 
-    async def process(self, *command: str, **environment: str) -> tuple[int, str]:
+    async def process(self, *command: str, cwd: Path | None = None, **environment: str) -> tuple[int, str]:
         """Run a command in a folder that has the suite's `app.py`. A crash is a SIGKILL. Gives status and output."""
-        shutil.copy(Path(__file__).with_name("_app.py"), self.folder / "app.py")
+        shutil.copy(Path(__file__).with_name("_app.py"), (cwd or self.folder) / "app.py")
         kind = type(self.driver)
         environment = {**os.environ, "CONFORMANCE_DRIVER": f"{inspect.getfile(kind)}:{kind.__name__}", **environment}
         with (self.folder / "output.txt").open("w+") as output:
             child = await asyncio.create_subprocess_exec(
                 *command,
-                cwd=self.folder,
+                cwd=cwd or self.folder,
                 env=environment,
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=output,

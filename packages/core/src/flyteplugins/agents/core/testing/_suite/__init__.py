@@ -1,12 +1,16 @@
 """The behaviour that every adapter shows, tested through its real SDK."""
 
 from .crashes import Crashes
+from .delegation import Delegation
 from .drift import Drift
 from .errors import Errors
 from .identity import Identity
+from .mcp import Mcp
+from .media import Media
 from .running import Running
+from .streaming import Streaming
 from .tools import Tools
 
 
-class ConformanceSuite(Running, Crashes, Identity, Drift, Tools, Errors):
+class ConformanceSuite(Running, Crashes, Identity, Drift, Tools, Errors, Streaming, Delegation, Mcp, Media):
     """Subclass this as `Test...` in an adapter's tests, and set `driver`."""

@@ -12,7 +12,7 @@ import pytest
 from ..._usage import RunResult
 from .. import _ledger
 from .._provider import Call, Conversation, Reply
-from .._world import CrashedError, World
+from .._world import PROMPT, CrashedError, World
 from .base import ALL_FOUR, Scenarios, Worlds, in_turns
 
 # Runs a scenario to its end in a world, resuming it after the crash that the world may have been told to cause.
@@ -118,6 +118,32 @@ class Crashes(Scenarios):
         assert [len(exchange.conversation.results) for exchange in world.provider.answered] == [0, 1, 2, 3, 4]
         before, after = world.provider.exchanges[interrupted], world.provider.answered[3]
         assert self.driver.comparable(after.body) == self.driver.comparable(before.body)
+
+    async def test_pending_call_resumes_with_another_home_and_folder(self, world: World) -> None:
+        """A call that was pending at the kill completes once, with an empty home and in another folder"""
+        command = (sys.executable, "app.py", "order-42")
+        world.crash_when(lambda what: what == "refund")
+        status, printed = await world.process(*command)
+        assert (status, world.ran) == (-signal.SIGKILL, ALL_FOUR[:2]), printed
+        (elsewhere := world.folder / "elsewhere").mkdir()
+        status, printed = await world.process(*command, cwd=elsewhere, HOME=str(elsewhere))
+        assert status == 0, printed
+        assert "differs from its record" not in printed
+        assert (world.ran, len(world.provider.answered), world.provider.refused) == (ALL_FOUR, 5, [])
+        assert world.last.prompts == [PROMPT]
+
+    async def test_signed_parallel_calls_replay_exactly(self, worlds: Worlds) -> None:
+        """After parallel calls and a crash, the next request has each signature, byte for byte, where it was"""
+        requests = []
+        for crash in (False, True):
+            with worlds() as world:
+                world.script = in_turns([Call("lookup", {"order": "1"}), Call("reserve", {"order": "2"})])
+                if crash:
+                    await world.crash(3, world.run(run_id="order-42"))
+                await world.run(run_id="order-42")
+                assert (world.provider.refused, sorted(world.ran)) == ([], ["lookup", "reserve"])
+                requests.append(world.transcript()["requests"])
+        assert requests[0] == requests[1]
 
     async def test_resumes_after_the_provider_forgets_its_ids(self, world: World) -> None:
         """Recorded reasoning is complete, so recovery needs nothing that the provider stored"""

@@ -58,7 +58,7 @@ class Errors(Scenarios):
         world.script = lambda c: outages.pop() if outages and len(c.results) == 3 else script(c)
         result = await world.in_task(world.run, retries=1)
         assert (len(world.provider.answered), world.ran, result.usage.replayed.requests) == (5, ALL_FOUR, 3)
-        assert b"sk-secret" not in world.journal.read_bytes()
+        assert b"sk-secret" not in world.stored()
 
     async def test_lost_task_fails_the_attempt_and_lets_others_finish(self, world: World) -> None:
         """An infrastructure fault fails the attempt, after the calls beside it have finished"""

@@ -1,5 +1,6 @@
 """What can be a tool, and what goes in and comes out."""
 
+import asyncio
 import functools
 import json
 import threading
@@ -90,6 +91,32 @@ class Tools(Scenarios):
         assert world.ran == ["traced", "Caller", "method", "partial", "refund", "notify", "lookup"]
         assert list(world.last.tools["partial"]["properties"]) == ["order"]
         assert "Send a mail." in json.dumps(world.provider.exchanges[0].body)
+
+    async def test_every_route_to_a_tool_is_recorded(self, world: World) -> None:
+        """A tool is recorded however the SDK came to have it"""
+        world.script = calling("lookup")
+        routes = list(self.driver.routes(_ledger.lookup))
+        assert routes
+        for count, route in enumerate(routes, 1):
+            await world.crash(
+                world.steps + 2, world.run_with({**self.driver.routes(_ledger.lookup)[route], "run_id": route})
+            )
+            await world.run_with({**self.driver.routes(_ledger.lookup)[route], "run_id": route})
+            assert (world.ran, len(world.provider.answered)) == (["lookup"] * count, 2 * count), route
+
+    @pytest.mark.slow
+    async def test_long_tool_and_another_after_it(self, world: World) -> None:
+        """A task that lasts 90 seconds, and the call after it, each reach the model once"""
+
+        @env.task
+        async def grind(order: str) -> str:
+            """Work for a long time."""
+            await asyncio.sleep(90)
+            return await _ledger.act_async("grind", order=order)
+
+        world.script = calling("grind", "lookup")
+        await world.in_task(lambda: world.run(tools=[grind, _ledger.lookup]))
+        assert [result.text.split()[0] for result in world.last.results] == world.ran == ["grind", "lookup"]
 
     async def test_rich_parameters_and_results(self, world: World) -> None:
         """Nested models, defaults, `Literal` and open dicts pass a strict provider, and results arrive as JSON"""

@@ -1,0 +1,1 @@
+"""Durable runs of Google ADK agents."""

@@ -1,0 +1,1 @@
+"""Durable runs of Claude Agent SDK agents."""

@@ -1,0 +1,1 @@
+"""Durable runs of Pydantic AI agents."""
