@@ -74,6 +74,8 @@ async def crash_at_every_step(worlds: Worlds, scenario: Scenario, tools: list[st
 
 
 class Crashes(Scenarios):
+    """Crashes"""
+
     @pytest.mark.parametrize("scenario", [with_run_id, with_task_retries, with_run_name, prebuilt])
     async def test_crash_at_every_step(self, worlds: Worlds, scenario: Scenario) -> None:
         """A crash before any step of a five-turn run repeats nothing"""

@@ -55,6 +55,8 @@ async def run_in_a_tool(world: World) -> RunResult[Any]:
 
 
 class Delegation(Scenarios):
+    """Sub-agents and handoffs"""
+
     @pytest.mark.parametrize("scenario", [sub_agent, handoff, run_in_a_tool])
     async def test_delegating_crash_at_every_step(self, worlds: Worlds, scenario: Any) -> None:
         """A crash before any step of either agent repeats nothing, and the totals are the uncrashed run's"""

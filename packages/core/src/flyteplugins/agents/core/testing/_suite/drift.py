@@ -31,6 +31,8 @@ changes = pytest.mark.parametrize("change", ["instructions", "model", "schema"])
 
 
 class Drift(Scenarios):
+    """Drift"""
+
     @changes
     async def test_drift_continue(self, world: World, change: str, caplog: pytest.LogCaptureFixture) -> None:
         """`on_drift="continue"` keeps the record, names the change and applies it from there"""

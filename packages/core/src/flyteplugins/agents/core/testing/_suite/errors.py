@@ -20,6 +20,8 @@ retrying = env.task(retries=flyte.RetryStrategy(count=3, backoff=flyte.Backoff(b
 
 
 class Errors(Scenarios):
+    """Errors"""
+
     @pytest.mark.parametrize("kind", ["sdk", "ours"])
     async def test_error_meant_for_the_model_is_not_retried(self, world: World, kind: str) -> None:
         """An error meant for the model runs a task with retries once, and replays as the same text"""

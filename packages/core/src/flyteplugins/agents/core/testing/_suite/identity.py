@@ -26,6 +26,8 @@ def delegating(conversation: Conversation) -> Reply:
 
 
 class Identity(Scenarios):
+    """Finding the run again"""
+
     async def test_finished_run_replays_and_says_so(self, world: World, caplog: pytest.LogCaptureFixture) -> None:
         """A finished run replays to the same answer, and says so"""
         first = await world.in_task(world.run)

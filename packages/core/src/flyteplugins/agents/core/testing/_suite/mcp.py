@@ -30,6 +30,8 @@ async def http(world: World) -> RunResult[Any]:
 
 
 class Mcp(Scenarios):
+    """MCP servers"""
+
     @pytest.mark.parametrize(
         ("scenario", "tools"),
         [pytest.param(stdio, ["ship"], id="stdio"), pytest.param(http, ["ship", "track"], id="http")],

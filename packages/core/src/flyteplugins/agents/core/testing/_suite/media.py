@@ -25,6 +25,8 @@ def png(shade: int) -> bytes:
 
 
 class Media(Scenarios):
+    """Images, files and large values"""
+
     async def test_images_and_files_in_the_input(self, world: World) -> None:
         """An input with an image and a file is resumed whole, and another image is another input"""
 

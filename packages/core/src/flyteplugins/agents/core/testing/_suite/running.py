@@ -26,6 +26,8 @@ class Verdict(pydantic.BaseModel):
 
 
 class Running(Scenarios):
+    """Running"""
+
     async def test_surface(self) -> None:
         """The five names, with the shared keywords"""
         assert_adapter_conforms(self.driver.adapter)

@@ -43,6 +43,8 @@ def shown(events: Iterable[AgentEvent]) -> str:
 
 
 class Streaming(Scenarios):
+    """Streaming"""
+
     async def test_streamed_crash_at_every_step(self, worlds: Worlds) -> None:
         """A crash before any step of a streamed run repeats nothing"""
         await crash_at_every_step(worlds, streamed, ALL_FOUR)

@@ -74,6 +74,8 @@ def partial(order: str, tenant: str) -> str:
 
 
 class Tools(Scenarios):
+    """Tools"""
+
     async def test_every_kind_of_callable_is_recorded(self, world: World) -> None:
         """Traced helpers, objects, methods, partials, and tools from `tool` and the SDK are all recorded"""
         tools = [

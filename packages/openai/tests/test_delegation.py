@@ -1,0 +1,61 @@
+import agents
+import pytest
+
+from flyteplugins.agents.core import ConfigError
+from flyteplugins.agents.core.testing import Call, Reply
+
+
+def outer_then_inner(call):
+    def script(conversation):
+        if "Specialist" in conversation.instructions or conversation.results:
+            return Reply(text=f"Answer {conversation.nonce}.")
+        return Reply(calls=[call])
+
+    return script
+
+
+async def test_agent_made_during_a_handoff_is_recorded(world):
+    async def make(context, arguments):
+        return world.driver.agent("specialist", instructions="Specialist")
+
+    schema = {"type": "object", "properties": {}, "required": [], "additionalProperties": False}
+    agent = world.driver.agent("support", handoffs=[agents.Handoff("pass_on", "Pass on.", schema, make, "specialist")])
+    world.script = outer_then_inner(Call("pass_on"))
+    first, second = [await world.run_with({"agent": agent, "run_id": "r"}) for _ in range(2)]
+    assert (first.output, len(world.provider.answered)) == (second.output, 2)
+
+
+async def test_last_agent_is_the_users_own(world):
+    specialist = world.driver.agent("specialist", instructions="Specialist")
+    world.script = outer_then_inner(Call("transfer_to_specialist"))
+    result = await world.run_with({"agent": world.driver.agent("support", handoffs=[specialist]), "run_id": "r"})
+    assert result.native.last_agent is specialist
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_agent_tool_keeps_its_options_and_is_recorded(world, streamed):
+    async def extract(result):
+        return f"<{result.final_output}>"
+
+    events = []
+    tool = agents.Agent("specialist", instructions="Specialist").as_tool(
+        "ask",
+        "Ask.",
+        custom_output_extractor=extract,
+        run_config=agents.RunConfig(model=world.driver.model("gpt-4.1")),
+        on_stream=events.append if streamed else None,
+    )
+    keywords = {"agent": world.driver.agent("support", tools=[tool]), "run_id": "r"}
+    world.script = outer_then_inner(Call("ask", {"input": "Well?"}))
+    await world.crash(2, world.run_with(keywords))
+    result = await world.run_with(keywords)
+    assert [exchange.conversation.model for exchange in world.provider.answered] == ["gpt-5", "gpt-4.1", "gpt-5"]
+    assert (world.last.results[0].text[:7], bool(events)) == ("<Answer", streamed)
+    assert result.native.context_wrapper.usage.total_tokens == result.usage.total_tokens == 330
+
+
+async def test_realtime_agent_is_refused_by_name(world):
+    from agents.realtime import RealtimeAgent
+
+    with pytest.raises(ConfigError, match="RealtimeAgent"):
+        await world.run_with({"agent": RealtimeAgent("voice")})
