@@ -1,8 +1,9 @@
 import agents
 import pytest
 
-from flyteplugins.agents.core import ConfigError
+from flyteplugins.agents.core import ConfigError, durable_step
 from flyteplugins.agents.core.testing import Call, Reply
+from flyteplugins.agents.openai import run_agent
 
 
 def outer_then_inner(call):
@@ -59,3 +60,23 @@ async def test_realtime_agent_is_refused_by_name(world):
 
     with pytest.raises(ConfigError, match="RealtimeAgent"):
         await world.run_with({"agent": RealtimeAgent("voice")})
+
+
+async def test_guardrails_run_and_hooks_step_are_recorded_under_the_run(world):
+    @agents.input_guardrail(run_in_parallel=False)
+    async def screen(context, agent, text):
+        verdict = await run_agent(text, name="screen", model="gpt-4.1")
+        return agents.GuardrailFunctionOutput(verdict, tripwire_triggered=False)
+
+    class Hooks(agents.RunHooks):
+        async def on_agent_end(self, context, agent, output):
+            await durable_step("bill", bill)
+
+    async def bill():
+        bills.append(True)
+
+    bills, world.script = [], lambda conversation: Reply(text=conversation.nonce)
+    keywords = {"agent": world.driver.agent("support", input_guardrails=[screen]), "hooks": Hooks(), "run_id": "r"}
+    first, second = [await world.run_with(keywords) for _ in range(2)]
+    assert (len(world.provider.answered), bills) == (2, [True])
+    assert first.usage.paid.requests == second.usage.replayed.requests == 2

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Mapping, Set
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import pydantic
@@ -85,6 +86,8 @@ def _ordered(value: object, inside: tuple[int, ...] = ()) -> Json:
         return [_ordered(item, inside) for item in value]
     if isinstance(value, Set):
         return sorted((_ordered(item, inside) for item in value), key=_canonical)
+    if isinstance(value, SimpleNamespace):
+        return _ordered(vars(value), inside)
     if isinstance(value, pydantic.BaseModel):
         return _ordered(dict(value), inside)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -7,6 +7,7 @@ from .._events import AgentEvent, EventType, Listener, publish
 from .._usage import Tokens, Usage, counts
 from .options import RunOptions
 from .recorder import Recorder
+from .scope import CallScope, Place
 
 
 @dataclass(kw_only=True)
@@ -23,13 +24,30 @@ class Attempt:
     stopped_by: BaseException | None = None
     drift_seen: set[str] = field(default_factory=set)
 
+    def __post_init__(self) -> None:
+        # For the user's code between steps: a guardrail's own run, or a `durable_step` in a hook.
+        self.between_steps = self.scope("")
+
+    def scope(self, path: str, generation: int = 0) -> CallScope:
+        return CallScope(
+            run_id=self.run_id,
+            path=path,
+            generation=generation,
+            place=Place(("call", self.run_id, path)) if self.recorder.identity.stored else None,
+            options=self.options,
+            depth=self.depth,
+            listeners=self.listeners,
+            streaming=self.streaming,
+        )
+
     @property
     def run_id(self) -> str:
         return self.recorder.identity.run_id
 
     @property
     def usage(self) -> Usage:
-        return Usage(**counts(self.recorder.history.tokens), paid=self.paid)
+        total, paid = self.between_steps.totals()
+        return Usage(**counts(self.recorder.history.tokens + total), paid=self.paid + paid)
 
     def emit(self, type: EventType, path: str = "", *, replayed: bool = False, **data: Any) -> None:
         event = AgentEvent(

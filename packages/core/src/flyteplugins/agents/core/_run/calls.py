@@ -10,7 +10,7 @@ from .._journal.protocol import Entry
 from . import history
 from .attempt import Attempt
 from .outcome import Outcome
-from .scope import CallScope, Place, current_call, holding
+from .scope import current_call, holding
 from .steps import Call
 
 Execute: TypeAlias = Callable[[], Awaitable[Outcome]]
@@ -90,16 +90,7 @@ class TurnCalls:
 
     async def _execute(self, path: str, generation: int, call: Call, execute: Execute) -> Entry:
         attempt, recorder = self._attempt, self._attempt.recorder
-        scope = CallScope(
-            run_id=attempt.run_id,
-            path=path,
-            generation=generation,
-            place=Place(("call", attempt.run_id, path)) if recorder.identity.stored else None,
-            options=attempt.options,
-            depth=attempt.depth,
-            listeners=attempt.listeners,
-            streaming=attempt.streaming,
-        )
+        scope = attempt.scope(path, generation)
         self.started = True
         await recorder.write(Entry(kind="start", path=path, generation=generation, data={"tool": call.name}))
         try:

@@ -102,7 +102,8 @@ async def open_run(
                 run = Run(attempt, await _begin(recorder, options, data, input))
                 with holding(current_stream, None):
                     async with _attempting(run, bad_answer, no_answer):
-                        yield run
+                        with holding(current_call, attempt.between_steps):
+                            yield run
     except Exception as error:
         if parent and (fault := find_fault(error)):
             parent.faults[key] = fault

@@ -39,7 +39,10 @@ class Place:
 
 @dataclass(frozen=True, kw_only=True)
 class CallScope:
-    """A tool call in progress, as the runs that it starts see it. They report their usage and faults here."""
+    """A tool call in progress, as the runs that it starts see it. They report their usage and faults here.
+
+    With an empty `path`, it is the part of a run that is in no call.
+    """
 
     run_id: str
     path: str
