@@ -27,6 +27,7 @@ class Branch:
         self._messages_seen = 0
         self._recorded_configuration: dict[str, Json] = {}
         self._calls: TurnCalls | None = None
+        self._before_first = TurnCalls(attempt, f"{prefix}turn-0", generation, ())
         self._asking_failed = False
         self._answered_at = 0.0
 
@@ -92,6 +93,14 @@ class Branch:
         """
         calls = self._calls or TurnCalls(self._attempt, self._next_path, self._generation, ())
         return await calls.run(call, execute)
+
+    async def step(self, call: Call, execute: Execute) -> Outcome:
+        """As `call`, for work that the model did not ask for by id, such as a function that makes the run's output.
+
+        It is found by the latest turn, its name, its id, and how many such steps came before it in that turn.
+        """
+        calls = self._calls or self._before_first
+        return await calls.run(calls.add(call), execute)
 
     async def _ask(
         self, generation: int, configuration: dict[str, Json], messages: str, ask: Callable[[], Awaitable[Answer]]

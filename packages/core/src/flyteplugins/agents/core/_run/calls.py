@@ -1,10 +1,12 @@
 """The tool calls of one turn."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
+from .._codec import digest
 from .._errors import AgentError, UnstorableResultError, find_fault
 from .._journal.protocol import Entry
 from . import history
@@ -20,9 +22,11 @@ class TurnCalls:
     def __init__(self, attempt: Attempt, turn: str, generation: int, calls: Sequence[Call]) -> None:
         self.turn = turn
         self._attempt = attempt
-        self._calls = calls
+        self._calls = list(calls)
+        self._asked = len(calls)
+        self._added: Counter[str] = Counter()
         # The turn's generation is in its calls' paths, so a turn that is redone has none of the old outcomes.
-        prefix = f"{turn}.{generation}" if generation else turn
+        self._prefix = prefix = f"{turn}.{generation}" if generation else turn
         self._paths = [f"{prefix}/call-{number}" for number in range(1, len(calls) + 1)]
         self._taken: set[int] = set()
         self._running: set[asyncio.Future[None]] = set()
@@ -31,6 +35,14 @@ class TurnCalls:
 
     def find(self, call_id: str) -> Call | None:
         return next((call for call in self._calls if call.id == call_id), None)
+
+    def add(self, call: Call) -> Call:
+        """Make room for a call that the model did not ask for. Gives it an id that no other has."""
+        key = digest([call.name, call.id], 8)
+        self._added[key] += 1
+        self._paths.append(f"{self._prefix}/step-{key}-{self._added[key]}")
+        self._calls.append(replace(call, id=self._paths[-1]))
+        return self._calls[-1]
 
     async def run(self, call: Call, execute: Execute) -> Outcome:
         running = asyncio.get_running_loop().create_future()
@@ -60,6 +72,7 @@ class TurnCalls:
             entry, generation = None, generation + 1
         replayed = entry is not None
         attempt.emit("tool_start", path, replayed=replayed, tool=call.name, args=call.args)
+        self.started |= index < self._asked and not replayed
         try:
             entry = entry or await self._execute(path, generation, call, execute)
         except BaseException:
@@ -91,7 +104,6 @@ class TurnCalls:
     async def _execute(self, path: str, generation: int, call: Call, execute: Execute) -> Entry:
         attempt, recorder = self._attempt, self._attempt.recorder
         scope = attempt.scope(path, generation)
-        self.started = True
         await recorder.write(Entry(kind="start", path=path, generation=generation, data={"tool": call.name}))
         try:
             with holding(current_call, scope):
@@ -107,6 +119,8 @@ class TurnCalls:
                 await recorder.write(Entry(kind="redo", path=path, generation=generation + 1, data={"started": True}))
             raise
         else:
-            entry = history.outcome_entry(path, generation, call.name, replace(outcome, tokens=scope.totals()[0]))
+            attempt.paid += outcome.tokens
+            outcome = replace(outcome, tokens=outcome.tokens + scope.totals()[0])
+            entry = history.outcome_entry(path, generation, call.name, outcome)
         attempt.paid += scope.totals()[1]
         return await recorder.write(entry)

@@ -22,7 +22,7 @@ class Outcome:
     """The result of a tool call, or with `failed` the text of its error.
 
     With a `media_type`, `value` is bytes in base64. `extra` is the adapter's own, for what else replay must restore.
-    `tokens` is what the runs that the tool started have used.
+    `tokens` is what the call has used: the adapter gives any that no nested run has counted, and theirs are added.
     """
 
     value: Json

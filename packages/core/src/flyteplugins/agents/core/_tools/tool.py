@@ -71,12 +71,20 @@ class Tool:
             attach_tool_resolver(self.task)
             vars(native)["__wrapped_task__"] = self.task
 
+    def arguments(self, args: Json) -> dict[str, Any]:
+        """The model's arguments as the function gets them. Raises `ToolError` if they do not fit."""
+        return self._signature.bind(args)
+
     async def invoke(
-        self, args: Json, *, context: object = None, on_error: Callable[[Exception], Awaitable[str]] | None = None
+        self,
+        args: Json,
+        *,
+        context: object = None,
+        on_error: Callable[[Exception], Awaitable[str | None]] | None = None,
     ) -> Outcome:
         """Validate the model's arguments and run the tool, as a child action if it is a task and we are in one.
 
-        Bad arguments and an exception from the body become a failed outcome, worded by `on_error` if that is given.
+        Bad arguments and an exception from the body become a failed outcome, worded by `on_error` if it gives text.
         """
         try:
             kwargs = self._signature.bind(args) | dict.fromkeys(self._signature.context_parameters, context)
@@ -85,7 +93,8 @@ class Tool:
             return await run_body(self.name, self._func, kwargs, self._model_errors)
         except (ArgumentError, BodyError) as error:
             text, cause = str(error), error.cause if isinstance(error, BodyError) else error
-        return Outcome(value=await on_error(cause) if on_error else text, failed=True)
+        worded = await on_error(cause) if on_error else None
+        return Outcome(value=text if worded is None else worded, failed=True)
 
     @functools.cached_property
     def _child(self) -> FunctionTask | None:
