@@ -1,7 +1,7 @@
 """One attempt of an agent run, from its claim on the journal to its result."""
 
 import contextlib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 from urllib.parse import quote
 
@@ -44,6 +44,22 @@ class Run:
     def streaming(self) -> bool:
         """Whether somebody is waiting for text as it arrives."""
         return self._attempt.streaming
+
+    @property
+    def revision(self) -> int:
+        """A number that stays the same over replays, and rises whenever a recorded step is redone."""
+        return self._attempt.recorder.history.next_generation() - 1
+
+    async def once(self, name: str, read: Callable[[], Awaitable[Json]]) -> Json:
+        """What `read` gave the first time that this run asked for `name`: for something that a retry must see alike."""
+        self._attempt.check()
+        recorder, path = self._attempt.recorder, f"${quote(name, safe='')}"
+        entry = recorder.history.step(path).result
+        if entry is None or entry.generation < self._generation:
+            entry = await recorder.write(
+                Entry(kind="value", path=path, generation=self._generation, value=await read())
+            )
+        return entry.value
 
     def branch(self, *names: str) -> Branch:
         """The run's main conversation or, with names that are the same in every attempt, one that runs beside it."""
