@@ -1,0 +1,116 @@
+"""ADK's requests, responses and values, to and from what core records."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import pydantic
+from google.adk.models.llm_request import LlmRequest
+from google.adk.models.llm_response import LlmResponse
+from google.genai import types
+
+from flyteplugins.agents.core import Tokens
+from flyteplugins.agents.core.adapter import Answer, Call, Json, Prompt
+
+from . import _sdk
+
+ModelT = TypeVar("ModelT", bound=pydantic.BaseModel)
+
+# These are compared on their own, or say how a request travels. Credentials live there too.
+_NOT_SETTINGS = {"tools", "system_instruction", "http_options", "labels"}
+_GENAI_TYPE = "$genai"
+
+
+def to_prompt(model: str, request: LlmRequest) -> Prompt:
+    config = request.config
+    settings = {name: value for name, value in config if value is not None and name not in _NOT_SETTINGS}
+    if isinstance(schema := config.response_schema, type) and issubclass(schema, pydantic.BaseModel):
+        settings["response_schema"] = schema.model_json_schema()
+    return Prompt(
+        model=request.model or model,
+        instructions=config.system_instruction,
+        tools=dict(_definitions(config)),
+        settings=settings,
+        messages=tuple(request.contents),  # A model may add to the list as it sends it.
+        normalise=dump,
+    )
+
+
+def _definitions(config: types.GenerateContentConfig) -> Iterator[tuple[str, object]]:
+    for tool in config.tools or ():
+        if isinstance(tool, types.Tool):
+            for function in tool.function_declarations or ():
+                yield function.name or "", function.model_dump(exclude_none=True)
+            # The provider's own tools count by name only, since their options may hold tokens.
+            yield from ((kind, None) for kind, options in tool if options and kind != "function_declarations")
+
+
+def to_answer(responses: Sequence[LlmResponse], *, paid: bool = True) -> Answer:
+    """The whole responses of one model call. A call without an id gets one, which later attempts then share."""
+    calls = [call for response in responses for call in response.get_function_calls()]
+    for call in calls:
+        call.id = call.id or _sdk.new_call_id()
+    return Answer(
+        payload=[dump(response) for response in responses],
+        text="".join(text(response.content) for response in responses),
+        calls=[Call(call.id or "", call.name or "", dump(call).get("args", {})) for call in calls],
+        tokens=_tokens(responses) if paid else Tokens(),
+    )
+
+
+def from_answer(answer: Answer) -> list[LlmResponse]:
+    return [load(LlmResponse, response) for response in answer.payload]
+
+
+def _tokens(responses: Sequence[LlmResponse]) -> Tokens:
+    usage = next((r.usage_metadata for r in reversed(responses) if r.usage_metadata), None)
+    if usage is None:
+        return Tokens(requests=1)
+    sent = (usage.prompt_token_count or 0) + (usage.tool_use_prompt_token_count or 0)
+    # Gemini counts thoughts beside the answer and LiteLLM within it, so only the total means the same in both.
+    received = (usage.candidates_token_count or 0) + (usage.thoughts_token_count or 0)
+    return Tokens(
+        requests=1,
+        input_tokens=sent,
+        output_tokens=usage.total_token_count - sent if usage.total_token_count else received,
+        cached_tokens=usage.cached_content_token_count or 0,
+    )
+
+
+def text(content: types.Content | None) -> str:
+    return "".join(part.text or "" for part in (content and content.parts) or () if not part.thought)
+
+
+def dump(model: pydantic.BaseModel) -> Json:
+    return model.model_dump(mode="json", exclude_none=True)
+
+
+def load(kind: type[ModelT], value: Json) -> ModelT:
+    # As JSON text, which turns base64 back into bytes and shares nothing with the record.
+    return kind.model_validate_json(json.dumps(value))
+
+
+def tagged(value: object) -> object:
+    """`value` with its `google.genai` objects marked, since ADK acts on their type: a `Part` is sent as media."""
+    if isinstance(value, pydantic.BaseModel) and getattr(types, type(value).__name__, None) is type(value):
+        return {_GENAI_TYPE: type(value).__name__, "value": dump(value)}
+    if isinstance(value, Mapping):
+        items = {key: tagged(item) for key, item in value.items()}
+        return {_GENAI_TYPE: None, "value": items} if _GENAI_TYPE in items else items
+    return [tagged(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def untagged(value: Json) -> Any:
+    if isinstance(value, list):
+        return [untagged(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if kind := value.get(_GENAI_TYPE):
+        return load(getattr(types, kind), value["value"])
+    return {key: untagged(item) for key, item in (value["value"] if _GENAI_TYPE in value else value).items()}
+
+
+def has_media(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(has_media, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, types.Part) and bool(value.inline_data)

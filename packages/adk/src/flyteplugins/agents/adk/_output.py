@@ -1,0 +1,36 @@
+"""A run's output, from its events."""
+
+import json
+from typing import Any
+
+import pydantic
+from google.adk.agents import BaseAgent
+from google.adk.events import Event
+from google.adk.workflow import BaseNode
+from google.genai import types
+
+from flyteplugins.agents.core import jsonable
+
+from . import _codec, _sdk
+from ._refusals import nodes
+from ._scope import NoAnswerError
+
+
+def output(root: BaseNode | None, events: list[Event]) -> object:
+    """The last thing that an agent said or, if none said anything, the last result of a tool."""
+    said = [event for event in events if event.author != "user" and not event.partial]
+    last = next((event for event in reversed(said) if event.content or event.error_code), None)
+    if last and last.error_code and not _codec.text(last.content):
+        reason = ": ".join(filter(None, [last.error_code, last.error_message]))
+        raise NoAnswerError(f"The model of {last.author!r} gave no answer ({reason}). A retry asks it again.")
+    if not isinstance(root, BaseAgent) and (outputs := [event.output for event in said if event.output is not None]):
+        return outputs[-1]  # A workflow's.
+    answer = next((e for e in reversed(said) if e.is_final_response() and _codec.text(e.content)), None)
+    if answer is None:
+        results = [result.response for event in said for result in event.get_function_responses()]
+        return json.dumps(jsonable(results[-1]), ensure_ascii=False) if results else ""
+    author = next((node for node in nodes(root) if node.name == answer.author), None)
+    if (schema := getattr(author, "output_schema", None)) is None:
+        return _codec.text(answer.content)
+    kind = Any if isinstance(schema, dict | types.Schema) else schema
+    return pydantic.TypeAdapter(kind).validate_json(_sdk.without_code_fence(_codec.text(answer.content)))

@@ -1,0 +1,177 @@
+"""Build or adopt the agent, and run it."""
+
+import contextlib
+import copy
+import re
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from google.adk.agents import LlmAgent, RunConfig
+from google.adk.apps import App
+from google.adk.artifacts import InMemoryArtifactService
+from google.adk.events import Event
+from google.adk.sessions import InMemorySessionService, Session
+from google.adk.tools.base_tool import BaseTool
+from google.adk.workflow import BaseNode
+from google.genai import types
+
+from flyteplugins.agents.core import (
+    AgentError,
+    ConfigError,
+    RunResult,
+    apply_call_wrapper,
+    apply_instrumentation,
+    fingerprint,
+)
+from flyteplugins.agents.core.adapter import Entrypoints, Request, Run, check_names, open_run
+
+from . import _codec, _refusals, _sdk
+from ._closing import closing
+from ._output import output
+from ._plugin import Recording
+from ._scope import BAD_ANSWER, SDK, Scope
+from ._session import Draft, Store
+from ._tools import as_sdk_tool
+
+Input: TypeAlias = str | types.Content | list[str | types.Part]
+Agent: TypeAlias = BaseNode | App
+
+_SERVICES = ("artifact_service", "memory_service", "credential_service")
+_SESSION = ("app_name", "user_id", "session_id")
+_KEYWORDS = {*_SERVICES, *_SESSION, "session_service", "auto_create_session", "plugins", "state_delta", "run_config"}
+
+
+async def _run(request: Request[Input, Agent]) -> RunResult[Any]:
+    request.check_extra(_KEYWORDS)
+    message = _message(request.input)
+    keywords = apply_instrumentation(SDK, dict(request.extra))
+    app, config = _app(request, keywords), _config(request, keywords)
+    if keywords.get("session_service") is not None and not keywords.get("session_id"):
+        raise ConfigError("session_service= needs session_id=, and user_id= and app_name= if the session has them.")
+    if request.options.durable:
+        _refusals.check_run(app, config)
+
+    # As a digest, since the input is stored and state may hold a token.
+    context = {key: keywords[key] for key in (*_SESSION, "state_delta") if keywords.get(key)}
+    async with open_run(
+        sdk=SDK,
+        name=request.name or _root(app).name,
+        input=[_codec.dump(message), fingerprint(context)] if context else _codec.dump(message),
+        options=request.options,
+        arguments=request.arguments,
+        bad_answer=BAD_ANSWER,
+    ) as run:
+        return run.finish(*await _invoke(run, app, message, config, keywords))
+
+
+async def _invoke(
+    run: Run, app: App, message: types.Content, config: RunConfig, keywords: Mapping[str, Any]
+) -> tuple[object, Session]:
+    service = keywords.get("session_service")
+    store = Store(
+        service=InMemorySessionService() if service is None else service,
+        app_name=keywords.get("app_name") or app.name,
+        user_id=keywords.get("user_id") or "user",
+        session_id=keywords.get("session_id") or fingerprint({"run": run.id})[:32],
+        create=service is None or bool(keywords.get("auto_create_session")),
+    )
+    draft = await Draft.open(store, run, config.get_session_config) if run.options.durable else None
+    services: dict[str, Any] = {key: keywords[key] for key in _SERVICES if key in keywords}
+    services.setdefault("artifact_service", InMemoryArtifactService())
+    runner = _sdk.Runner(
+        app=app,
+        app_name=store.app_name,
+        session_service=draft or store.service,
+        auto_create_session=store.create,
+        **services,
+    )
+    runner.invocation_id = draft.invocation_id if draft else None
+    stream = apply_call_wrapper(SDK, runner.run_async)(
+        user_id=store.user_id,
+        session_id=store.session_id,
+        new_message=message,
+        state_delta=copy.deepcopy(keywords.get("state_delta")) if draft else keywords.get("state_delta"),
+        run_config=config,
+    )
+    events: list[Event] = []
+    try:
+        with Scope(run, root=_root(app).name).entered():
+            async with closing(app), contextlib.aclosing(stream):
+                async for event in stream:
+                    if draft:
+                        _refusals.check_event(event)
+                    events.append(event)
+    except RuntimeError as error:
+        if isinstance(cause := error.__cause__, AgentError):  # ADK wraps what a plug-in raises.
+            raise cause from cause.__cause__
+        raise
+    if draft is None:
+        await store.service.flush()
+        return output(app.root_agent, events), await store.read()
+    answer = output(app.root_agent, draft.added)
+    return answer, await draft.commit()
+
+
+def _message(input: object) -> types.Content:
+    if isinstance(input, types.Content):
+        return input.model_copy(deep=True)
+    items = [input] if isinstance(input, str) else input
+    if not (isinstance(items, list) and items and all(isinstance(item, str | types.Part) for item in items)):
+        raise ConfigError(
+            f"The input is text, a `types.Content` or a list of parts, not a {type(input).__name__}. "
+            "A live session has no turns to record: run it with ADK's `Runner.run_live`."
+        )
+    parts = [types.Part(text=item) if isinstance(item, str) else item.model_copy(deep=True) for item in items]
+    return types.Content(role="user", parts=parts)
+
+
+def _config(request: Request[Input, Agent], keywords: Mapping[str, Any]) -> RunConfig:
+    config = RunConfig.model_validate(keywords.get("run_config") or {})
+    return config.model_copy(update={"max_llm_calls": request.max_turns}) if request.max_turns else config
+
+
+def _app(request: Request[Input, Agent], keywords: Mapping[str, Any]) -> App:
+    given = request.agent
+    agent = _agent(request, given.root_agent if isinstance(given, App) else given)
+    app = given if isinstance(given, App) else App.model_construct(name=agent.name)
+    changes = {
+        "root_agent": agent,
+        "plugins": [Recording(), *app.plugins, *(keywords.get("plugins") or ())],
+        "events_compaction_config": copy.copy(app.events_compaction_config),  # ADK writes its summariser there.
+    }
+    return app.model_copy(update=changes)
+
+
+def _agent(request: Request[Input, Agent], agent: BaseNode | None) -> BaseNode:
+    tools = [as_sdk_tool(item) for item in request.tools]
+    if agent is None:
+        name = re.sub(r"\W|^(?=\d|user$)", "_", request.name or "agent", flags=re.ASCII)  # ADK takes identifiers only.
+        agent = LlmAgent(
+            name=name,
+            model=request.model or "",
+            instruction=request.instructions or "",
+            output_schema=None if request.output_type is str else request.output_type,
+            tools=tools,
+        )
+    elif not isinstance(agent, BaseNode):
+        raise ConfigError(f"agent= takes an ADK agent or an `App`, not a {type(agent).__name__}.")
+    elif tools:
+        if not isinstance(agent, LlmAgent):
+            raise ConfigError(f"A {type(agent).__name__} has no tools to add tools= to. Give them to its sub-agents.")
+        agent = agent.clone({"tools": [*agent.tools, *tools]})
+    if isinstance(agent, LlmAgent):
+        names = (t.name if isinstance(t, BaseTool) else getattr(t, "__name__", None) for t in agent.tools)
+        check_names(filter(None, names))
+    return agent
+
+
+def _root(app: App) -> BaseNode:
+    assert app.root_agent is not None
+    return app.root_agent
+
+
+_entrypoints = Entrypoints(_run)
+run_agent = _entrypoints.run_agent
+run_agent_sync = _entrypoints.run_agent_sync
+run_agent_result = _entrypoints.run_agent_result
+stream_agent = _entrypoints.stream_agent

@@ -1,0 +1,78 @@
+"""Everything private to ADK that this adapter relies on. Check these first when ADK is upgraded."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from google.adk import runners
+from google.adk.agents import Context, InvocationContext
+from google.adk.flows.llm_flows.functions import generate_client_function_call_id as new_call_id
+from google.adk.plugins import BasePlugin, PluginManager
+from google.adk.sessions import Session
+from google.adk.tools._forwarding_artifact_service import ForwardingArtifactService
+from google.adk.tools._node_tool import NodeTool
+from google.adk.tools.base_tool import BaseTool
+from google.adk.tools.function_tool import FunctionTool
+from google.adk.utils._schema_utils import _strip_json_code_fence as without_code_fence
+from google.genai import types
+
+__all__ = ["new_call_id", "without_code_fence"]
+
+
+class Runner(runners.Runner):
+    """A runner whose invocation has a given id. Passing one to `run_async` would ask ADK to resume it."""
+
+    invocation_id: str | None = None
+
+    def _new_invocation_context(self, session: Session, **keywords: Any) -> InvocationContext:
+        keywords["invocation_id"] = keywords.get("invocation_id") or self.invocation_id
+        return super()._new_invocation_context(session, **keywords)
+
+
+class DeclaredTool(FunctionTool):
+    """A function tool whose schema is given, and not read from its function."""
+
+    parameters: dict[str, Any]
+
+    def _get_declaration(self) -> types.FunctionDeclaration:
+        # A copy, since some models rewrite the schemas of a request in place.
+        schema = copy.deepcopy(self.parameters)
+        return types.FunctionDeclaration(name=self.name, description=self.description, parameters_json_schema=schema)
+
+
+def invocation(context: Context) -> InvocationContext:
+    """The invocation itself. `get_invocation_context` gives a copy."""
+    return context._invocation_context
+
+
+@contextlib.contextmanager
+def only_plugin(context: Context, plugin: BasePlugin) -> Iterator[None]:
+    """Have an `AgentTool` that is called with `context` find just this plug-in to pass on."""
+    original = context._invocation_context
+    context._invocation_context = original.model_copy(update={"plugin_manager": PluginManager([plugin])})
+    try:
+        yield
+    finally:
+        context._invocation_context = original
+
+
+def artifact_route(context: Context) -> Iterator[Context]:
+    """`context`, and those of the `AgentTool` calls around it, through which its artifacts are saved."""
+    yield context
+    if isinstance(service := context._invocation_context.artifact_service, ForwardingArtifactService):
+        yield from artifact_route(service.tool_context)
+
+
+def needs_confirmation(tool_or_toolset: object) -> bool:
+    return bool(getattr(tool_or_toolset, "_require_confirmation", False))
+
+
+def runs_as_node(tool: BaseTool) -> bool:
+    """Whether a call adds events of its own to the session."""
+    return isinstance(tool, NodeTool) or (isinstance(tool, FunctionTool) and tool._spec.is_generator)
+
+
+def reports_error(tool: BaseTool, response: object) -> bool:
+    detect = getattr(tool, "_detect_error_in_response", None)
+    return bool(detect and detect(response))

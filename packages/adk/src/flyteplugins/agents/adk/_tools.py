@@ -1,0 +1,90 @@
+"""Functions and tasks as ADK's tools."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, overload
+
+from google.adk.tools.base_tool import BaseTool
+from google.adk.tools.base_toolset import BaseToolset
+from google.adk.tools.function_tool import FunctionTool
+from google.adk.tools.tool_context import ToolContext
+from google.adk.workflow import BaseNode
+from google.genai import types
+
+from flyteplugins.agents.core import ConfigError
+from flyteplugins.agents.core.adapter import Outcome, Tool
+
+from . import _codec, _sdk
+
+_SDK_TOOLS = (BaseTool, BaseToolset, BaseNode)
+_ATTRIBUTES = ("title", "is_long_running", "custom_metadata", "behavior", "response_scheduling")
+# These models refuse media in a function response.
+_TEXT_ONLY = re.compile(r"gemini-[12]\b")
+
+
+@overload
+def tool(
+    func: Callable[..., Any], *, name: str | None = ..., description: str | None = ..., **options: Any
+) -> FunctionTool: ...
+@overload
+def tool(
+    func: None = None, *, name: str | None = ..., description: str | None = ..., **options: Any
+) -> Callable[[Callable[..., Any]], FunctionTool]: ...
+def tool(
+    func: Callable[..., Any] | None = None, *, name: str | None = None, description: str | None = None, **options: Any
+) -> Any:
+    """Make a `FunctionTool` from a Flyte task or any callable. Use it bare, with options, or as a call.
+
+    Args:
+        func: A task runs as a child action, with its own container, resources and retries.
+        name: By default, the function's.
+        description: By default, from the docstring.
+        options: Those of ADK's `FunctionTool` and `BaseTool`, such as `is_long_running` and `custom_metadata`.
+    """
+    if func is None:
+        return functools.partial(tool, name=name, description=description, **options)
+    if isinstance(func, _SDK_TOOLS):
+        raise ConfigError(f"This {type(func).__name__} is a tool already. Pass it in tools= as it is.")
+    ours = Tool(func, name=name, description=description, context_types=(ToolContext,))
+    if "tool_context" in ours.parameters.get("properties", {}):
+        raise ConfigError(f"The model would be asked for `tool_context` of `{ours.name}`. Annotate it: ToolContext.")
+    attributes = {key: options.pop(key) for key in _ATTRIBUTES if key in options}
+    made = FlyteTool(ours.task.func if ours.task else func, **options)
+    made.tool, made.name, made.description, made.parameters = ours, ours.name, ours.description, ours.parameters
+    vars(made).update(attributes)
+    ours.expose(made)
+    return made
+
+
+def as_sdk_tool(item: Any) -> Any:
+    return item if isinstance(item, _SDK_TOOLS) else tool(item)
+
+
+class FlyteTool(_sdk.DeclaredTool):
+    """What `tool` makes. It also works under ADK's own `Runner`."""
+
+    tool: Tool
+
+    async def check_require_confirmation(self, args: dict[str, Any], tool_context: ToolContext) -> bool:
+        # ADK's gate stops a call only for `True` itself, and leaves other true values to the `run_async` replaced here.
+        return bool(await super().check_require_confirmation(args, tool_context))
+
+    async def run_async(self, *, args: dict[str, Any], tool_context: ToolContext) -> Any:
+        return for_sdk(await self.outcome(args, tool_context))
+
+    async def outcome(self, args: dict[str, Any], context: ToolContext) -> Outcome:
+        return await self.tool.invoke(args, context=context)
+
+
+def for_sdk(outcome: Outcome, model: str = "") -> object:
+    """What ADK gets from a call, and shows to `model`."""
+    if outcome.failed and isinstance(outcome.value, str):
+        return {"error": outcome.text}
+    if outcome.is_image and not _TEXT_ONLY.search(model):
+        blob = {"inline_data": {"mime_type": outcome.media_type, "data": outcome.value}}
+        return _codec.load(types.Part, blob)
+    if outcome.media_type or isinstance(outcome.value, str):
+        return outcome.text
+    value = _codec.untagged(outcome.value)
+    return value if outcome.is_plain or _codec.has_media(value) else outcome.text

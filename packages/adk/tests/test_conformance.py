@@ -1,0 +1,121 @@
+import contextlib
+
+import pytest
+from google.adk.agents import BaseAgent, LlmAgent, SequentialAgent
+from google.adk.models import Gemini
+from google.adk.tools import AgentTool, BaseTool, FunctionTool
+from google.adk.tools.base_toolset import BaseToolset
+from google.genai import types
+
+from flyteplugins.agents import adk as adapter
+from flyteplugins.agents.core import ToolError
+from flyteplugins.agents.core.testing import Call, ConformanceSuite, Driver
+
+
+class GeminiApi(Driver):
+    """Models by name, on the Gemini API with a key."""
+
+    adapter = adapter
+    instrumentation_name = "google"
+    model_names = ("gemini-3.5-flash", "gemini-3-pro")
+
+    def model(self, name):
+        return Gemini(model=name)
+
+    def agent(self, name, **options):
+        return LlmAgent(name=name, model=self.model(self.model_names[0]), **options)
+
+    def prebuilt(self, *, name, instructions, tools):
+        return {"agent": self.agent(name, instruction=instructions, tools=list(tools))}
+
+    def native_tool(self, func):
+        return FunctionTool(func)
+
+    def model_error(self, text):
+        return ToolError(text)  # ADK has no such exception: its own tools return {"error": ...}.
+
+    def routes(self, func):
+        made, driver = FunctionTool(func), self
+
+        class Toolset(BaseToolset):
+            async def get_tools(self, readonly_context=None):
+                return [made]
+
+        class ByHand(BaseTool):
+            def _get_declaration(self):
+                return made._get_declaration()
+
+            async def run_async(self, *, args, tool_context):
+                return await func(**args)
+
+        class MakesItsAgent(BaseAgent):
+            async def _run_async_impl(self, ctx):
+                async for event in driver.agent("late", tools=[made]).run_async(ctx):
+                    yield event
+
+        def add_tool(callback_context, llm_request):
+            llm_request.append_tools([made])
+
+        agents = {
+            "function": self.agent("a", tools=[func]),
+            "toolset": self.agent("a", tools=[Toolset()]),
+            "subclass": self.agent("a", tools=[ByHand(name=made.name, description="")]),
+            "callback": self.agent("a", before_model_callback=add_tool),
+            "sub-agent": SequentialAgent(name="a", sub_agents=[self.agent("b", tools=[made])]),
+            "agent made during the run": MakesItsAgent(name="a"),
+        }
+        return {route: {"agent": agent} for route, agent in agents.items()}
+
+    def with_sub_agent(self, *, tools, instructions, its_tools):
+        specialist = self.agent("specialist", instruction=instructions, tools=list(its_tools))
+        return {"agent": self.agent("support", tools=[*tools, AgentTool(specialist)])}
+
+    def ask_specialist(self, request):
+        return Call("specialist", {"request": request})
+
+    def with_handoff(self, *, tools, instructions, its_tools):
+        specialist = self.agent("specialist", instruction=instructions, tools=list(its_tools))
+        return {"agent": self.agent("support", tools=list(tools), sub_agents=[specialist])}
+
+    def hand_off(self):
+        return Call("transfer_to_agent", {"agent_name": "specialist"})
+
+    @contextlib.asynccontextmanager
+    async def with_mcp(self, server):
+        # Here, since the suite's killed processes load this file and would each pay for the import.
+        from google.adk.tools import mcp_tool
+        from mcp import StdioServerParameters
+
+        if server.url:
+            connection = mcp_tool.StreamableHTTPConnectionParams(url=server.url, headers=dict(server.headers))
+        else:
+            command = StdioServerParameters(command=server.command, args=server.args)
+            connection = mcp_tool.StdioConnectionParams(server_params=command, timeout=60)
+        yield {"agent": self.agent("support", tools=[mcp_tool.McpToolset(connection_params=connection)])}
+
+    def media_input(self, text, *, png, pdf):
+        image = types.Part.from_bytes(data=png, mime_type="image/png")
+        return [text, image, types.Part.from_bytes(data=pdf, mime_type="application/pdf")]
+
+
+class LiteLlmChat(GeminiApi):
+    """`LiteLlm` objects, on Chat Completions. With these names the provider signs calls, as Gemini does there."""
+
+    model_names = ("openai/gemini-3.5-flash", "openai/gemini-3-pro")
+
+    def model(self, name):
+        from google.adk.models.lite_llm import LiteLlm
+
+        return LiteLlm(name, max_retries=0)
+
+    def built(self, model):
+        return {"model": self.model(model)}
+
+
+class TestGemini(ConformanceSuite):
+    driver = GeminiApi()
+
+
+@pytest.mark.second_wire
+class TestLiteLlm(ConformanceSuite):
+    driver = LiteLlmChat()

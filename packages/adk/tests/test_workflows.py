@@ -1,0 +1,128 @@
+"""Sequential, parallel and loop agents."""
+
+import asyncio
+
+import pytest
+from google.adk.agents import LoopAgent, ParallelAgent, SequentialAgent
+from google.adk.tools import ToolContext, exit_loop
+
+from flyteplugins.agents.core.testing import Call, Reply, _ledger
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated in favor of Workflow")
+
+
+def role(conversation):
+    return conversation.instructions.split("Role: ")[1].split()[0]
+
+
+def by_role(**tools):
+    """Each agent calls its tool, if it has one, and then answers."""
+
+    def script(conversation):
+        name = role(conversation)
+        if name in tools and not conversation.results:
+            return Reply(calls=[Call(tools[name], {} if tools[name] == "exit_loop" else {"order": name})])
+        return Reply(text=f"{name} is done")
+
+    return script
+
+
+def agent(world, name, *tools, instruction="", **options):
+    return world.driver.agent(name, instruction=f"Role: {name} {instruction}", tools=list(tools), **options)
+
+
+async def test_sequential_agent_crash_at_every_step(crash_everywhere):
+    def keywords(world):
+        world.script = by_role(finder="lookup", payer="refund")
+        finder = agent(world, "finder", _ledger.lookup, output_key="found")
+        payer = agent(world, "payer", _ledger.refund, instruction="({found})")  # A bare task.
+        return {"agent": SequentialAgent(name="line", sub_agents=[finder, payer])}
+
+    world, result = await crash_everywhere(keywords)
+    assert (world.ran, world.steps, result.output) == (["lookup", "refund"], 6, "payer is done")
+    assert "(finder is done)" in world.last.instructions
+
+
+async def test_loop_agent_crash_at_every_step(crash_everywhere):
+    async def review(tool_context: ToolContext):
+        await _ledger.act_async("review")
+        tool_context.state["rounds"] = tool_context.state.get("rounds", 0) + 1
+        tool_context.actions.escalate = tool_context.state["rounds"] == 2
+        tool_context.actions.skip_summarization = True
+        return "read"
+
+    def keywords(world):
+        world.script = lambda c: Reply(calls=[Call("review")]) if role(c) == "critic" else Reply(text=c.nonce)
+        steps = [agent(world, "writer"), agent(world, "critic", review)]
+        return {"agent": LoopAgent(name="loop", sub_agents=steps, max_iterations=5)}
+
+    world, result = await crash_everywhere(keywords)
+    assert (world.ran, world.steps, result.native.state) == (["review"] * 2, 6, {"rounds": 2})
+    assert result.output == world.provider.answered[2].reply.text
+
+
+def fan_out(world, first, tools=(_ledger.lookup, _ledger.reserve), **options):
+    """Two branches and an agent after them. The branch `first` ends before the other starts."""
+    world.script, ended = by_role(left=tools[0].__name__, right=tools[1].__name__), asyncio.Event()
+
+    async def wait(callback_context):
+        if callback_context.agent_name != first:
+            await ended.wait()
+
+    options |= {"before_agent_callback": wait, "after_agent_callback": lambda callback_context: ended.set()}
+    branches = [agent(world, name, tool, **options) for name, tool in zip(("left", "right"), tools, strict=True)]
+    both = ParallelAgent(name="both", sub_agents=branches)
+    return {"agent": SequentialAgent(name="line", sub_agents=[both, agent(world, "summary", instruction="{last?}")])}
+
+
+async def test_parallel_agent_crash_at_every_step(crash_everywhere):
+    world, result = await crash_everywhere(lambda world: fan_out(world, "right", output_key="last"))
+    assert (world.ran, world.steps, result.output) == (["reserve", "lookup"], 7, "summary is done")
+
+
+async def test_order_of_branches_does_not_change_the_next_request(worlds):
+    requests = []
+    for live, replayed in (("left", "right"), ("right", "left")):
+        with worlds() as world:
+            await world.crash(6, world.run_with({**fan_out(world, live, output_key="last"), "run_id": "r"}))
+            await world.run_with({**fan_out(world, replayed, output_key="last"), "run_id": "r", "on_drift": "raise"})
+            assert world.steps == 7
+            requests += [exchange.body for exchange in world.provider.exchanges[-2:]]
+    assert all(request == requests[0] for request in requests)
+    assert "Role: summary right is done" in world.last.instructions
+
+
+async def test_branches_that_build_on_one_key_lose_nothing(world):
+    async def add(order: str, tool_context: ToolContext):
+        tool_context.state["last"] = [*tool_context.state.get("last", []), order]
+        return await _ledger.act_async("add")
+
+    for first in ("right", "left"):
+        result = await world.run_with({**fan_out(world, first, (add, add)), "run_id": "r", "on_drift": "raise"})
+        assert result.native.state == {"last": ["right", "left"]}
+    assert world.steps == 7
+
+
+async def test_branches_really_run_side_by_side(world):
+    barrier = asyncio.Barrier(2)
+
+    async def meet(order: str):
+        await barrier.wait()
+        return await _ledger.act_async("meet", order=order)
+
+    world.script = by_role(left="meet", right="meet")
+    both = ParallelAgent(name="both", sub_agents=[agent(world, name, meet) for name in ("left", "right")])
+    for _ in range(2):
+        assert (await world.run_with({"agent": both, "run_id": "r"})).output == "right is done"
+    assert (world.ran, len(world.provider.answered)) == (["meet"] * 2, 4)
+
+
+async def test_branch_that_escalates_leaves_the_same_history_on_replay(world):
+    def keywords(first):
+        return {**fan_out(world, first, (_ledger.lookup, exit_loop)), "run_id": "r", "on_drift": "raise"}
+
+    await world.crash(4, world.run_with(keywords("left")))
+    await world.run_with(keywords("right"))  # This time, the escalation cancels a branch that had finished.
+    interrupted, resumed = world.provider.exchanges[-2:]
+    assert "left is done" in str(resumed.body)
+    assert (resumed.body, world.steps) == (interrupted.body, 5)
