@@ -1,0 +1,138 @@
+"""The SDK's requests and responses, to and from what core records."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pydantic
+from pydantic_ai import ModelMessage, ModelRequest, ModelResponse, RequestUsage, RunUsage, TextPart, UserContent
+from pydantic_ai.durable_exec import JSON_CODEC
+from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.settings import ModelSettings
+
+from flyteplugins.agents.core import Tokens, jsonable
+from flyteplugins.agents.core.adapter import Answer, Call, Json, Prompt
+
+# How a request travels, rather than what it asks. Credentials live here too.
+_TRANSPORT = {"extra_headers", "timeout", "authorization_token", "headers", "url"}
+# What differs between two equal runs, or never reaches the model.
+_UNSTEADY = {"timestamp", "tool_call_id", "id", "metadata"}
+_RESPONSE_DEFAULTS = {"kind": "response", "state": "complete"}
+_USAGE = pydantic.TypeAdapter(RunUsage)
+
+
+def to_input(prompt: str | Sequence[UserContent] | None, history: Sequence[ModelMessage] | None) -> object:
+    """What a run is asked, as it counts for the run's identity."""
+    asked = jsonable(prompt)
+    return {"history": [steady(message) for message in history], "prompt": asked} if history else asked
+
+
+def steady(value: object) -> Json:
+    """A value as JSON, with any message in it reduced to what it says."""
+    if isinstance(value, ModelRequest | ModelResponse):
+        return [_without(jsonable(part), _UNSTEADY) for part in value.parts]
+    return [steady(item) for item in value] if isinstance(value, list | tuple) else jsonable(value)
+
+
+def to_prompt(
+    model: Model, messages: Sequence[ModelMessage], settings: ModelSettings | None, parameters: ModelRequestParameters
+) -> Prompt:
+    tools: dict[str, object] = {
+        name: [tool.description, tool.parameters_json_schema] for name, tool in parameters.tool_defs.items()
+    }
+    tools |= {tool.unique_id: _without(vars(tool), _TRANSPORT) for tool in parameters.native_tools}
+    return Prompt(
+        model=model.model_name,
+        instructions=[part.content for part in parameters.instruction_parts or ()],
+        tools=tools,
+        settings=[
+            _without({**(model.settings or {}), **(settings or {})}, _TRANSPORT),
+            parameters.output_object and parameters.output_object.json_schema,
+        ],
+        messages=messages,
+        normalise=steady,
+    )
+
+
+def _without(values: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in names and value is not None}
+
+
+def to_answer(encoded: Json) -> Answer:
+    """`encoded` is the SDK's JSON for a response. The text and the calls move out of it, to be stored only once."""
+    payload = _without(encoded.get("response", encoded), set())
+    summary = summarise(JSON_CODEC.load(ModelResponse, payload))
+    payload = {name: value for name, value in payload.items() if _RESPONSE_DEFAULTS.get(name) != value}
+    payload["usage"] = {name: count for name, count in payload["usage"].items() if count}
+    payload["parts"] = parts = [_without(part, set()) for part in payload["parts"]]
+    calls = iter(summary.calls)
+    for part in parts:
+        if part["part_kind"] == "text" and part["content"] == summary.text:
+            del part["content"]
+        elif part["part_kind"] == "tool-call":
+            _drop_call(part, next(calls))
+    if "provider_url" in payload:
+        payload["provider_url"] = re.sub(r"//[^/]*@", "//", payload["provider_url"])
+    for attempt in payload.get("failed_attempts", ()):  # A provider's message may quote a key.
+        attempt["error"] = attempt["error"] and attempt["error"].partition(":")[0]
+    if "response" in encoded:
+        payload["output_mode"] = encoded["output_mode"]
+    return Answer(payload=payload, text=summary.text, calls=summary.calls, tokens=summary.tokens)
+
+
+def _drop_call(part: dict[str, Json], call: Call) -> None:
+    del part["tool_name"], part["tool_call_id"]
+    # The provider gets its own text back, byte for byte, so any other spelling of the arguments has to be kept.
+    args = part.pop("args", None)
+    if args == _compact(call.args):
+        part["as_text"] = True
+    elif args != call.args:
+        part["args"] = args
+
+
+def _compact(args: Json) -> str:
+    return json.dumps(args, ensure_ascii=False, separators=(",", ":"))
+
+
+def from_answer(answer: Answer, *, streamed: bool) -> Json:
+    """The SDK's JSON again. A turn replays whether or not it was streamed when it was recorded."""
+    payload, calls = dict(answer.payload), iter(answer.calls)
+    payload["parts"] = parts = [dict(part) for part in payload["parts"]]
+    for part in parts:
+        if part["part_kind"] == "text":
+            part.setdefault("content", answer.text)
+        elif part["part_kind"] == "tool-call":
+            call = next(calls)
+            part.setdefault("args", _compact(call.args) if part.pop("as_text", False) else call.args)
+            part.update(tool_name=call.name, tool_call_id=call.id)
+    mode = payload.pop("output_mode", None)
+    return {"response": payload, "output_mode": mode} if streamed and mode else payload
+
+
+def summarise(response: ModelResponse) -> Answer:
+    """What core needs to know of a response, without the payload."""
+    billed = [response.usage, *(attempt.usage for attempt in response.failed_attempts or () if attempt.usage)]
+    return Answer(
+        payload=None,
+        text="".join(part.content for part in response.parts if isinstance(part, TextPart)),
+        calls=[Call(call.tool_call_id, call.tool_name, call.args or {}) for call in response.tool_calls],
+        tokens=sum(map(to_tokens, billed), Tokens(requests=1)),
+    )
+
+
+def to_tokens(usage: RunUsage | RequestUsage) -> Tokens:
+    return Tokens(
+        requests=usage.requests if isinstance(usage, RunUsage) else 0,
+        input_tokens=usage.input_tokens,
+        output_tokens=usage.output_tokens,
+        cached_tokens=usage.cache_read_tokens,
+    )
+
+
+def dump_usage(usage: RunUsage) -> dict[str, Json]:
+    return {name: count for name, count in _USAGE.dump_python(usage, mode="json").items() if count}
+
+
+def load_usage(counts: Json) -> RunUsage:
+    return _USAGE.validate_python(counts)

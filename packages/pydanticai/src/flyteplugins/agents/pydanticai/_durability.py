@@ -1,0 +1,135 @@
+"""The capability that makes a run durable."""
+
+from collections.abc import AsyncIterable, Sequence
+from typing import Any, Literal, final
+
+from pydantic_ai import AgentStreamEvent, RunContext
+from pydantic_ai.agent import AbstractAgent, EventStreamHandler, WrapperAgent
+from pydantic_ai.capabilities import AbstractCapability, CombinedCapability
+from pydantic_ai.durable_exec import JSON_CODEC, DurabilityEngineSpec
+from pydantic_ai.models import Model
+from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
+
+from flyteplugins.agents.core import ConfigError
+from flyteplugins.agents.core.adapter import RunOptions
+
+from ._model import Backend
+from ._recording import Engine, Recording, find, passing_on_text, steps_of
+from ._sdk import InProcessDurability
+from ._toolset import ToolCall, carrier
+
+
+@final
+class FlyteDurability(InProcessDurability, Engine):
+    """Makes Pydantic AI's own `run`, `run_sync`, `run_stream` and `iter` durable.
+
+    Put it in `capabilities=[...]`, on the agent or on one run.
+
+    Args:
+        run_id: The run's identity, in place of the one that a Flyte task gives it.
+        on_drift: What to do when a retry differs from the record: "continue", "raise" or "rerun".
+        durable: Record each step, and replay recorded ones.
+        observability: Write the "Agent" tab of the task's report.
+        name: By default, the agent's. It is part of the run's identity.
+        event_stream_handler: Gets a model's events as they arrive. Other handlers get them once the turn is recorded.
+    """
+
+    engine_spec = DurabilityEngineSpec(
+        engine_name="Flyte",
+        durable_unit_noun="step",
+        durable_container_noun="run",
+        codec=JSON_CODEC,
+        wrapped_toolset_kinds=frozenset({"function"}),
+        accepts_cancellation_token=True,  # A cancelled run is an unfinished one, which the next attempt resumes.
+    )
+
+    def __init__(
+        self,
+        *,
+        run_id: str | None = None,
+        on_drift: Literal["continue", "raise", "rerun"] = "continue",
+        durable: bool = True,
+        observability: bool = True,
+        name: str | None = None,
+        event_stream_handler: EventStreamHandler[Any] | None = None,
+    ) -> None:
+        if name is not None and not (isinstance(name, str) and name):
+            raise ConfigError(f"name= takes text, not {name!r}.")
+        super().__init__(name=name, event_stream_handler=self._on_events)
+        self._options = RunOptions(durable=durable, observability=observability, run_id=run_id, on_drift=on_drift)
+        self._given_name = name
+        self._handler = event_stream_handler
+        self._durable = durable
+        self._backend = Backend(name or "agent")
+        self._carrier = carrier()
+        self._carrying: tuple[AbstractToolset[Any], ToolsetTool[Any]] | None = None
+
+    @property
+    def in_durable_context(self) -> bool:
+        return self._durable
+
+    def get_durable_operation_backend(self) -> Backend:
+        return self._backend
+
+    def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
+        bound = super().for_agent(_AsTheEngineSeesIt(agent, self._carrier))
+        return CombinedCapability([Recording(self._options, self._given_name), bound])
+
+    async def for_run(self, ctx: RunContext[Any]) -> AbstractCapability[Any]:
+        """An engine of the run's own, since it holds the run's models."""
+        assert ctx.agent is not None
+        fresh = FlyteDurability(**vars(self._options), name=self._given_name, event_stream_handler=self._handler)
+        engine = find(fresh.for_agent(ctx.agent), FlyteDurability)
+        assert engine is not None
+        if isinstance(ctx.model, Model):
+            engine.register_model(ctx.model_id or "flyte:run", ctx.model)
+        return engine
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> None:
+        """Nothing: `Recording` wraps the tools, and sends each call through `_carry`."""
+
+    async def _carry(self, ctx: RunContext[Any], call: ToolCall) -> object:
+        if self._carrying is None:
+            durable = super().get_wrapper_toolset(self._carrier)
+            assert durable is not None
+            (tool,) = (await self._carrier.get_tools(ctx)).values()
+            self._carrying = durable, tool
+        durable, tool = self._carrying
+        return await durable.call_tool(tool.tool_def.name, {"call": call}, ctx, tool)
+
+    @property
+    def has_wrap_run_event_stream(self) -> bool:
+        return self._handler is not None
+
+    def wrap_run_event_stream(
+        self, ctx: RunContext[Any], *, stream: AsyncIterable[AgentStreamEvent]
+    ) -> AsyncIterable[AgentStreamEvent]:
+        return super().wrap_run_event_stream(ctx, stream=stream) if self._handler else stream
+
+    async def _on_events(self, ctx: RunContext[Any], events: AsyncIterable[AgentStreamEvent]) -> None:
+        if (run := steps_of(ctx).run).options.durable:
+            events = passing_on_text(run, events)
+        if self._handler:
+            await self._handler(ctx, events)
+        async for _ in events:
+            pass
+
+
+class _AsTheEngineSeesIt(WrapperAgent[Any, Any]):
+    """An agent with a name, a model and toolsets with ids, all of which the SDK's engine insists on."""
+
+    def __init__(self, agent: AbstractAgent[Any, Any], toolset: AbstractToolset[Any]) -> None:
+        super().__init__(agent)
+        self._toolset = toolset
+
+    @property  # type: ignore[misc]
+    def name(self) -> str:
+        return self.wrapped.name or "agent"
+
+    @property
+    def model(self) -> str:
+        return "flyte:run"
+
+    @property
+    def toolsets(self) -> Sequence[AbstractToolset[Any]]:
+        return [self._toolset]

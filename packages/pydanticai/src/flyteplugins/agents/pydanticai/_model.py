@@ -1,0 +1,109 @@
+"""Model calls as steps: the backend that the SDK's engine hands each durable operation to."""
+
+import dataclasses
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from pydantic_ai import ModelResponse, RunContext
+from pydantic_ai.durable_exec import (
+    JSON_CODEC,
+    BoundDurableOperation,
+    CapabilityOperationId,
+    CapabilityOperationParams,
+    DurableOperation,
+    DurableOperationId,
+    JournalCallableOperationBackend,
+    ModelCompactMessagesId,
+    ModelRequestContextProjection,
+    ModelRequestId,
+    ModelRequestParams,
+    RoleBasedOperationConfig,
+    ToolsetCallToolId,
+)
+
+from flyteplugins.agents.core import fingerprint
+from flyteplugins.agents.core.adapter import Answer, Call, Json, Outcome, Prompt
+
+from . import _codec, _refusals
+from ._recording import steps_of
+from ._steps import Steps
+
+Encoded = Callable[[], Awaitable[Json]]
+
+
+class _Parameters:
+    """Has `execute` get an operation's typed parameters as its `cache_key`."""
+
+    def project(self, params: object) -> tuple[object, ...]:
+        return (params,)
+
+
+class Backend(JournalCallableOperationBackend[dict[str, object]]):
+    def __init__(self, agent_name: str) -> None:
+        config = RoleBasedOperationConfig[dict[str, object]](model={}, event={}, capability={}, tool={})
+        super().__init__(agent_name=agent_name, config=config)
+        self._unanswered: Prompt | None = None
+
+    def bind(self, operation: DurableOperation[Any, Any, Any]) -> BoundDurableOperation[Any, Any, Any]:
+        return super().bind(dataclasses.replace(operation, cache_identity=_Parameters()))
+
+    async def execute(
+        self, *, operation_id: DurableOperationId, name: str, body: Encoded, cache_key: tuple[Any, ...], config: object
+    ) -> object:
+        (params,) = cache_key
+        match operation_id:
+            case ModelRequestId():
+                return await self._turn(params, body, streamed=operation_id.streaming)
+            case ToolsetCallToolId():
+                return await params.tool_args["call"].record(steps_of(params.ctx), params.ctx, body)
+            case ModelCompactMessagesId():
+                return await _compact(steps_of(params.run_context), body)
+            case CapabilityOperationId():
+                call = Call(_key(params), f"{operation_id.capability_id}.{operation_id.operation}", {})
+                return await _operate(steps_of(params.run_context), call, body)
+            case _:  # Counting tokens, cancelling a job and handling an event cost nothing, and are safe to repeat.
+                return await body()
+
+    async def _turn(self, params: ModelRequestParams, body: Encoded, *, streamed: bool) -> Json:
+        async def ask() -> Answer:
+            return _codec.to_answer(await body())
+
+        # A turn is compared by its first request. A replay makes only that one, whichever fallback answered.
+        if self._unanswered is None or params.attempt == 1:
+            model: Any = params.run_context.model
+            _refusals.check_settings(model, params.model_settings)
+            self._unanswered = _codec.to_prompt(
+                model, params.messages, params.model_settings, params.model_request_parameters
+            )
+        answer = await steps_of(params.run_context).turn(self._unanswered, ask)
+        self._unanswered = None
+        return _codec.from_answer(answer, streamed=streamed)
+
+
+async def _compact(steps: Steps, body: Encoded) -> Json:
+    async def execute() -> Outcome:
+        encoded = await body()
+        return Outcome(value=encoded, tokens=_codec.summarise(JSON_CODEC.load(ModelResponse, encoded)).tokens)
+
+    return (await steps.run.branch().step(Call("", "compact_messages", {}), execute)).value
+
+
+async def _operate(steps: Steps, call: Call, body: Encoded) -> Json:
+    """A capability's `@durable_operation`. The SDK's own record of it restores its usage and its events."""
+
+    async def execute() -> Outcome:
+        return Outcome(value=await body())
+
+    return (await steps.run.branch().step(call, execute)).value
+
+
+def _key(params: Any) -> str:
+    """What tells apart the operations of one name in a turn, in whatever order they start."""
+    ctx: RunContext[Any] = params.run_context
+    arguments = params.arguments if isinstance(params, CapabilityOperationParams) else {"workspace": params.call}
+    steady = {
+        name: _codec.steady(value)
+        for name, value in arguments.items()
+        if not isinstance(value, ModelRequestContextProjection)
+    }
+    return fingerprint({"call": ctx.tool_call_id, "arguments": steady})

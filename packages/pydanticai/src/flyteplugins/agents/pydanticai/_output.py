@@ -1,0 +1,76 @@
+"""Output functions as steps. One that runs another agent is this SDK's handoff."""
+
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Any
+
+import pydantic
+from pydantic_ai import ModelRetry, NativeOutput, PromptedOutput, RunContext, TextOutput, ToolOutput
+from pydantic_ai.exceptions import ToolRetryError
+
+from flyteplugins.agents.core import UnstorableResultError
+from flyteplugins.agents.core.adapter import Call, Outcome, return_type
+
+from ._steps import Steps
+
+
+async def record_output(steps: Steps, ctx: RunContext[Any], call: Call, work: Callable[[], Awaitable[object]]) -> object:
+    """The value that an output function gave, as the type that it had."""
+    declared = {_name(function): return_type(function) for function in _functions(ctx.agent and ctx.agent.output_type)}
+
+    async def execute() -> Outcome:
+        try:
+            result = await work()
+        except (ModelRetry, ToolRetryError, pydantic.ValidationError) as error:
+            return Outcome(value=str(error), failed=True)
+        outcome = Outcome.of(call.name, result)
+        for name in (None, *declared, f"{type(result).__module__}:{type(result).__qualname__}"):
+            restored = _restore(outcome, _resolve(name, declared))
+            if type(restored) is type(result) and restored == result:
+                return dataclasses.replace(outcome, extra={"type": name} if name else None)
+        raise UnstorableResultError(
+            f"`{call.name}` returned a `{type(result).__qualname__}` that would not come back the same from its JSON. "
+            "Annotate what it returns, with a type that pydantic can rebuild, and set output_type on the agent. "
+            'The call did run, so a retry stops here; on_drift="rerun" runs it again.'
+        )
+
+    outcome = await steps.call(call, execute, ctx.usage)
+    if outcome.failed:
+        raise ModelRetry(outcome.text)
+    return _restore(outcome, _resolve((outcome.extra or {}).get("type"), declared))
+
+
+def _restore(outcome: Outcome, kind: Any) -> object:
+    if outcome.media_type:
+        return pydantic.TypeAdapter(pydantic.Base64Bytes).validate_python(outcome.value)
+    return outcome.as_type(kind)
+
+
+def _resolve(name: str | None, declared: dict[str, Any]) -> Any:
+    """A function's return type, or a class that is loaded already. A record never causes an import."""
+    if name is None or name in declared:
+        return declared.get(name or "", Any)
+    module, _, path = name.partition(":")
+    found = functools.reduce(lambda owner, part: getattr(owner, part, None), path.split("."), sys.modules.get(module))
+    return found if isinstance(found, type) else Any
+
+
+def _name(function: Callable[..., Any]) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _functions(spec: object) -> Iterator[Callable[..., Any]]:
+    if isinstance(spec, ToolOutput):
+        yield from _functions(spec.output)
+    elif isinstance(spec, NativeOutput | PromptedOutput):
+        yield from _functions(spec.outputs)
+    elif isinstance(spec, TextOutput):
+        yield spec.output_function
+    elif isinstance(spec, Sequence) and not isinstance(spec, str):
+        for item in spec:
+            yield from _functions(item)
+    elif inspect.isroutine(spec):
+        yield spec

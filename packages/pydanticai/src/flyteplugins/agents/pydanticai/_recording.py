@@ -1,0 +1,209 @@
+"""The capability around all others, which holds the run open and sends its tools and outputs to the record."""
+
+import contextlib
+import dataclasses
+from collections.abc import AsyncIterable, Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from pydantic_ai import (
+    AgentRunResult,
+    AgentStreamEvent,
+    ModelResponse,
+    PartDeltaEvent,
+    PartStartEvent,
+    RunContext,
+    TextPart,
+    TextPartDelta,
+    ToolDefinition,
+    UserPromptNode,
+)
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    AgentNode,
+    CapabilityOrdering,
+    WrapModelRequestHandler,
+    WrapOutputProcessHandler,
+    WrapRunHandler,
+)
+from pydantic_ai.exceptions import FallbackExceptionGroup, ModelAPIError, UnexpectedModelBehavior
+from pydantic_ai.models import ModelRequestContext
+from pydantic_ai.output import OutputContext
+from pydantic_ai.toolsets import AbstractToolset
+
+from flyteplugins.agents.core import jsonable
+from flyteplugins.agents.core.adapter import Answer, Call, Run, RunOptions, open_run
+
+from . import _codec, _refusals, _sdk, _toolset
+from ._output import record_output
+from ._steps import Steps, current_step
+
+C = TypeVar("C")
+
+SDK = "pydantic_ai"
+
+
+def opened(
+    name: str, input: object, options: RunOptions, arguments: Mapping[str, object]
+) -> AbstractAsyncContextManager[Run]:
+    return open_run(
+        sdk=SDK,
+        name=name,
+        input=input,
+        options=options,
+        arguments=arguments,
+        bad_answer=(UnexpectedModelBehavior,),
+        no_answer=(ModelAPIError, FallbackExceptionGroup),
+    )
+
+
+def with_defaults(options: RunOptions, defaults: RunOptions) -> RunOptions:
+    """`options`, with `defaults` wherever it has the usual value."""
+    given = {name: value for name, value in vars(options).items() if value != getattr(RunOptions, name)}
+    if "run_id" in given or "durable" in given:  # The two contradict each other, so they come from one side.
+        given |= {"run_id": options.run_id, "durable": options.durable}
+    return dataclasses.replace(defaults, **given)
+
+
+def find(root: AbstractCapability[Any] | None, kind: type[C]) -> C | None:
+    leaves: list[Any] = []
+    if root:
+        root.apply(leaves.append)
+    for leaf in leaves:
+        while not isinstance(leaf, kind) and hasattr(leaf, "wrapped"):
+            leaf = leaf.wrapped
+        if isinstance(leaf, kind):
+            return leaf
+    return None
+
+
+def steps_of(ctx: RunContext[Any]) -> Steps:
+    recording = find(ctx.root_capability, Recording)
+    assert recording is not None
+    return recording.steps
+
+
+@dataclass
+class Opened(AbstractCapability[Any]):
+    """How `run_agent` hands over the run that it has opened, so that no capability opens a second."""
+
+    run: Run
+
+
+class Engine:
+    """What a `Recording` needs of the run's `FlyteDurability`."""
+
+    _durable: bool
+
+    async def _carry(self, ctx: RunContext[Any], call: _toolset.ToolCall) -> object:
+        raise NotImplementedError
+
+
+@dataclass
+class Recording(AbstractCapability[Any]):
+    """With `durable=False` it only watches, for events and usage, and the SDK behaves as it does alone."""
+
+    options: RunOptions
+    name: str | None = None
+    steps: Steps = field(init=False, repr=False, compare=False)
+    _engine: Engine | None = field(init=False, default=None)
+    _tools: AbstractToolset[Any] | None = field(init=False, default=None)
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(position="outermost", wraps=[AbstractCapability])
+
+    async def for_run(self, ctx: RunContext[Any]) -> "Recording":
+        return Recording(self.options, self.name)
+
+    async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
+        given = find(ctx.root_capability, Opened)
+        async with contextlib.nullcontext(given.run) if given else self._open(ctx) as run:
+            self.steps = Steps(run, ctx.usage)
+            if engine := find(ctx.root_capability, Engine):
+                engine._durable = run.options.durable
+            self._engine = engine if run.options.durable else None
+            if self._engine and self._tools:
+                _refusals.check_toolset(self._tools)
+            with _sdk.outside_any_step() if self._engine else contextlib.nullcontext():
+                result = await handler()
+            run.finish(result.output, result)
+            return result
+
+    def _open(self, ctx: RunContext[Any]) -> AbstractAsyncContextManager[Run]:
+        options = self.options
+        if step := current_step.get():
+            options = with_defaults(options, step.steps.run.options.for_sub_agent())
+        name = self.name or (ctx.agent and ctx.agent.name) or "agent"
+        return opened(name, _codec.to_input(ctx.prompt, ctx.messages), options, {"agent": ctx.agent, "deps": ctx.deps})
+
+    async def before_node_run(self, ctx: RunContext[Any], *, node: "AgentNode[Any]") -> "AgentNode[Any]":
+        if self._engine and isinstance(node, UserPromptNode) and node.deferred_tool_results is not None:
+            raise _refusals.deferred_results()
+        return node
+
+    # Tools
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        self._tools = toolset
+        return _toolset.RecordedToolset(toolset, self._call)
+
+    async def _call(self, ctx: RunContext[Any], call: Call, body: _toolset.Body) -> object:
+        if self.steps.in_step:  # One tool calls another.
+            return await body(ctx)
+        if self._engine:
+            return await _toolset.through_engine(self._engine._carry, ctx, call, body)
+        return await _toolset.observed(self.steps, ctx, call, lambda: body(ctx))
+
+    async def prepare_output_tools(self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]) -> list[ToolDefinition]:
+        # An output function spends from the run's own tally, so nothing else may while it runs.
+        return [dataclasses.replace(tool, sequential=True) for tool in tool_defs] if self._engine else tool_defs
+
+    async def wrap_output_process(
+        self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any, handler: WrapOutputProcessHandler
+    ) -> Any:
+        if not output_context.has_function or ctx.partial_output or self.steps.in_step:
+            return await handler(output)
+        name = output_context.function_name or ctx.tool_name or "output"
+        call = Call(f"output:{ctx.tool_call_id}", name, jsonable(output))
+        if self._engine:
+            return await record_output(self.steps, ctx, call, lambda: handler(output))
+        return await _toolset.observed(self.steps, ctx, call, lambda: handler(output))
+
+    # Turns
+
+    async def wrap_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: WrapModelRequestHandler
+    ) -> ModelResponse:
+        request, responses = request_context, []
+        if self._engine:
+            _refusals.check_tools(request.model_request_parameters.function_tools)
+            return await handler(request)
+
+        async def ask() -> Answer:
+            responses.append(await handler(request))
+            return _codec.summarise(responses[0])
+
+        await self.steps.turn(_codec.to_prompt(request.model, (), None, request.model_request_parameters), ask)
+        return responses[0]
+
+    @property
+    def has_wrap_run_event_stream(self) -> bool:
+        """The SDK streams its requests if any capability says so."""
+        return hasattr(self, "steps") and self.steps.run.streaming
+
+    async def wrap_run_event_stream(
+        self, ctx: RunContext[Any], *, stream: AsyncIterable[AgentStreamEvent]
+    ) -> AsyncIterable[AgentStreamEvent]:
+        # An engine sees the live stream, and passes on the text itself.
+        async for event in stream if self._engine else passing_on_text(self.steps.run, stream):
+            yield event
+
+
+async def passing_on_text(run: Run, events: AsyncIterable[AgentStreamEvent]) -> AsyncIterable[AgentStreamEvent]:
+    async for event in events:
+        if isinstance(event, PartStartEvent) and isinstance(event.part, TextPart) and event.part.content:
+            run.branch().text(event.part.content)
+        elif isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta):
+            run.branch().text(event.delta.content_delta)
+        yield event

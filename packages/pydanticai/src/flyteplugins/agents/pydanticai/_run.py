@@ -1,0 +1,93 @@
+"""Build or adopt the agent, and run it."""
+
+import dataclasses
+import inspect
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from pydantic_ai import Agent, ModelRequest, ModelResponse, Tool, UsageLimits, UserContent
+from pydantic_ai.agent import AbstractAgent
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
+
+from flyteplugins.agents.core import ConfigError, RunResult, apply_call_wrapper, apply_instrumentation
+from flyteplugins.agents.core.adapter import Entrypoints, Request, check_names
+
+from . import _codec
+from ._durability import FlyteDurability
+from ._recording import SDK, Opened, Recording, find, opened, with_defaults
+from ._tools import tool
+
+Input: TypeAlias = str | Sequence[UserContent] | None
+_Request: TypeAlias = Request[Input, AbstractAgent[Any, Any]]
+
+_OURS = {"self", "user_prompt", "model", "instructions", "output_type", "run_id"}
+_RUN_KEYWORDS = inspect.signature(Agent.run).parameters.keys() - _OURS
+
+
+async def _run(request: _Request) -> RunResult[Any]:
+    request.check_extra(_RUN_KEYWORDS)
+    agent = _agent(request)
+    keywords = apply_instrumentation(SDK, _keywords(request))
+    capabilities = list(keywords.pop("capabilities", None) or ())
+    roots = [agent.root_capability, *(item for item in capabilities if isinstance(item, AbstractCapability))]
+    own = next((found for root in roots if (found := find(root, FlyteDurability))), None)
+    options = with_defaults(request.options, own._options) if own else request.options
+    if own is None:
+        capabilities.append(FlyteDurability() if options.durable else Recording(options))
+
+    name = request.name or (own and own._given_name) or agent.name or "agent"
+    async with opened(name, _input(request.input, keywords), options, request.arguments) as run:
+        start = apply_call_wrapper(SDK, agent.run)
+        result = await start(request.input, capabilities=[*capabilities, Opened(run)], **keywords)
+        return run.finish(result.output, result)
+
+
+def _agent(request: _Request) -> AbstractAgent[Any, Any]:
+    if request.agent is None:
+        if request.model is None and not (request.extra.get("capabilities") or request.extra.get("spec")):
+            raise ConfigError('Pydantic AI has no default model. Pass model=, such as "openai:gpt-5", or agent=.')
+        return Agent(
+            request.model,
+            name=request.name or "agent",
+            instructions=request.instructions,
+            output_type=str if request.output_type is None else request.output_type,
+        )
+    if not isinstance(request.agent, AbstractAgent):
+        raise ConfigError(f"agent= takes a `pydantic_ai.Agent`, not a {type(request.agent).__name__}.")
+    return request.agent
+
+
+def _keywords(request: _Request) -> dict[str, Any]:
+    # The SDK would name a nameless agent after one of our variables.
+    keywords: dict[str, Any] = {"infer_name": False, **request.extra}
+    toolsets = [item for item in request.tools if isinstance(item, AbstractToolset)]
+    if tools := [_as_tool(item) for item in request.tools if not isinstance(item, AbstractToolset)]:
+        check_names(item.name for item in tools)
+        toolsets.append(FunctionToolset(tools))
+    if toolsets:
+        keywords["toolsets"] = [*(keywords.get("toolsets") or ()), *toolsets]
+    if request.max_turns is not None:
+        limits = keywords.get("usage_limits") or UsageLimits()
+        keywords["usage_limits"] = dataclasses.replace(limits, request_limit=request.max_turns)
+    return keywords
+
+
+def _as_tool(item: Any) -> Tool[Any]:
+    return item if isinstance(item, Tool) else tool(item)
+
+
+def _input(prompt: Input, keywords: dict[str, Any]) -> object:
+    if not (prompt is None or isinstance(prompt, str | list | tuple)):
+        raise ConfigError(f"The input is text or a list of text and files, not a {type(prompt).__name__}.")
+    if isinstance(prompt, list | tuple) and any(isinstance(item, ModelRequest | ModelResponse) for item in prompt):
+        raise ConfigError("The input is the user's new message. Pass earlier messages as message_history=.")
+    conversation = keywords.get("conversation")
+    return _codec.to_input(prompt, conversation.messages if conversation else keywords.get("message_history"))
+
+
+_entrypoints = Entrypoints(_run)
+run_agent = _entrypoints.run_agent
+run_agent_sync = _entrypoints.run_agent_sync
+run_agent_result = _entrypoints.run_agent_result
+stream_agent = _entrypoints.stream_agent

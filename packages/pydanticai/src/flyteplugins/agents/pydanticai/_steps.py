@@ -1,0 +1,93 @@
+"""One run's tool calls and other work as steps, with what each spends."""
+
+import copy
+import dataclasses
+import logging
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from pydantic_ai import RunUsage
+
+from flyteplugins.agents.core import Tokens
+from flyteplugins.agents.core.adapter import Answer, Call, Outcome, Prompt, Run
+
+from . import _codec
+
+_logger = logging.getLogger("flyteplugins.agents")
+
+
+@dataclass
+class Step:
+    """A step in progress. `counted` is the part of what was added to `usage` that nested runs have recorded."""
+
+    steps: "Steps"
+    usage: RunUsage
+    counted: Tokens = field(default_factory=Tokens)
+
+
+current_step: ContextVar[Step | None] = ContextVar("flyteplugins.agents.pydanticai.step", default=None)
+
+
+class Steps:
+    """`usage` is the SDK's own tally for the run, which its limits are checked against."""
+
+    def __init__(self, run: Run, usage: RunUsage) -> None:
+        self.run = run
+        self._usage = usage
+        self._enclosing = current_step.get()
+        self._warned: set[str] = set()
+
+    @property
+    def in_step(self) -> bool:
+        """Whether the current code is part of one of this run's steps already."""
+        step = current_step.get()
+        return step is not None and step.steps is self
+
+    async def turn(self, prompt: Prompt, ask: Callable[[], Awaitable[Answer]]) -> Answer:
+        answer = await self.run.branch().turn(prompt, ask)
+        self._count(answer.tokens)
+        return answer
+
+    async def call(self, call: Call, execute: Callable[[], Awaitable[Outcome]], usage: RunUsage) -> Outcome:
+        """Record `execute`, and what it adds to `usage`, which is the run's tally or a copy of it."""
+
+        async def measured() -> Outcome:
+            step, before = Step(self, usage), copy.deepcopy(usage)
+            token = current_step.set(step)
+            try:
+                outcome = await execute()
+            finally:
+                current_step.reset(token)
+                spent = usage - before
+                if usage is not self._usage:
+                    self._usage.incr(spent)
+            if not (counts := _codec.dump_usage(spent)):
+                return outcome
+            tokens = outcome.tokens + self._uncounted(call, _codec.to_tokens(spent) - step.counted)
+            return dataclasses.replace(outcome, tokens=tokens, extra={**(outcome.extra or {}), "usage": counts})
+
+        branch = self.run.branch()
+        outcome = await (branch.call if branch.asked_for(call.id) else branch.step)(call, measured)
+        if counts := (outcome.extra or {}).get("usage"):
+            spent = _codec.load_usage(counts)
+            self._count(_codec.to_tokens(spent))
+            if outcome.replayed:
+                self._usage.incr(spent)
+        return outcome
+
+    def _count(self, tokens: Tokens) -> None:
+        if self._enclosing and self._enclosing.usage is self._usage:
+            self._enclosing.counted += tokens
+
+    def _uncounted(self, call: Call, tokens: Tokens) -> Tokens:
+        if tokens.requests <= 0:
+            return Tokens()
+        if self.run.options.durable and call.name not in self._warned:
+            self._warned.add(call.name)
+            _logger.warning(
+                "%r ran an agent whose own steps are not recorded, so a crash in that call would repeat them. "
+                "Give that agent capabilities=[FlyteDurability()].",
+                call.name,
+            )
+        return tokens

@@ -1,0 +1,124 @@
+"""Functions and tasks as the SDK's tools."""
+
+import base64
+import dataclasses
+import functools
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Any, overload
+
+import pydantic
+import pydantic_ai
+from pydantic_ai import BinaryContent, BinaryImage, FileUrl, ModelRetry, RunContext, ToolFailed, ToolReturn
+from pydantic_ai.exceptions import AgentRunError, ApprovalRequired, CallDeferred, FallbackExceptionGroup
+from pydantic_ai.messages import UploadedFile
+
+from flyteplugins.agents.core import ConfigError, ToolError
+from flyteplugins.agents.core.adapter import Json, Outcome, Tool
+
+# Results that the SDK does not send to the model as JSON.
+PARTS = (ToolReturn, BinaryContent, FileUrl, UploadedFile)
+# A sub-agent's provider error or spent budget is the run's business, and so is a request to pause it.
+_NOT_FOR_THE_MODEL = (AgentRunError, FallbackExceptionGroup, ApprovalRequired, CallDeferred)
+_ANY_OBJECT = pydantic.TypeAdapter(dict[str, Any])
+
+
+@overload
+def tool(
+    func: Callable[..., Any], *, name: str | None = ..., description: str | None = ..., **options: Any
+) -> pydantic_ai.Tool[Any]: ...
+@overload
+def tool(
+    func: None = None, *, name: str | None = ..., description: str | None = ..., **options: Any
+) -> Callable[[Callable[..., Any]], pydantic_ai.Tool[Any]]: ...
+def tool(
+    func: Callable[..., Any] | None = None, *, name: str | None = None, description: str | None = None, **options: Any
+) -> Any:
+    """Make a `pydantic_ai.Tool` from a Flyte task or any callable. Use it bare, with options, or as a call.
+
+    Args:
+        func: A task runs as a child action, with its own container, resources and retries.
+        name: By default, the function's.
+        description: By default, from the docstring.
+        options: Those of the SDK's `Tool`, such as `prepare`, `timeout`, `sequential` and `max_retries`.
+    """
+    if func is None:
+        return functools.partial(tool, name=name, description=description, **options)
+    if isinstance(func, pydantic_ai.Tool):
+        raise ConfigError(f"`{func.name}` is a Tool already. Pass it in tools= as it is.")
+    if given := sorted(options.keys() & {"function_schema", "schema_generator", "takes_ctx"}):
+        raise ConfigError(f"tool() reads the function's signature itself. For {given[0]}=, use `pydantic_ai.Tool`.")
+    style = options.get("docstring_format", "auto")
+    ours = Tool(
+        func,
+        name=name,
+        description=description,
+        docstring=style == "auto" or style,
+        context_types=(RunContext,),
+        model_errors=(ModelRetry, ToolFailed),
+    )
+    if options.get("require_parameter_descriptions"):
+        _check_described(ours)
+    if validator := options.get("args_validator"):
+        options["args_validator"] = _with_typed_arguments(ours, validator)
+
+    call = _caller(ours, counts_errors=options.get("max_retries") is not None)
+    schema = pydantic_ai.Tool.from_schema(call, ours.name, ours.description, ours.parameters, True).function_schema
+    schema = dataclasses.replace(schema, validator=_ANY_OBJECT.validator, return_schema=_return_schema(ours.returns))  # type: ignore[arg-type]
+    made = pydantic_ai.Tool[Any](call, name=ours.name, function_schema=schema, **options)
+    ours.expose(made)
+    return made
+
+
+def for_model(outcome: Outcome) -> object:
+    """A result in a form that every provider takes."""
+    if outcome.is_image and outcome.media_type:
+        return BinaryImage(base64.b64decode(outcome.value), media_type=outcome.media_type)
+    return outcome.value if outcome.is_plain and not isinstance(outcome.value, str) else outcome.text
+
+
+def _caller(ours: Tool, *, counts_errors: bool) -> Callable[..., Any]:
+    has_parts = _mentions_parts(ours.returns)
+
+    async def on_error(error: Exception) -> None:
+        if isinstance(error, (ModelRetry, *_NOT_FOR_THE_MODEL)):
+            raise error
+
+    async def call(ctx: RunContext[Any], /, **args: Json) -> object:
+        outcome = await ours.invoke(args, context=ctx, on_error=on_error)
+        if outcome.failed:
+            raise ModelRetry(outcome.text) if counts_errors else ToolFailed(outcome.text)
+        # By the declared type only: data that merely looks like a file's URL must not be fetched.
+        return outcome.as_type(ours.returns) if has_parts and not outcome.media_type else for_model(outcome)
+
+    return call
+
+
+def _mentions_parts(declared: Any) -> bool:
+    kind = typing.get_origin(declared) or declared
+    return (isinstance(kind, type) and issubclass(kind, PARTS)) or any(map(_mentions_parts, typing.get_args(declared)))
+
+
+def _return_schema(declared: Any) -> dict[str, Json]:
+    try:
+        return {} if _mentions_parts(declared) else pydantic.TypeAdapter(declared).json_schema(mode="serialization")
+    except pydantic.PydanticUserError:
+        return {}
+
+
+def _check_described(ours: Tool) -> None:
+    if bare := [name for name, schema in ours.parameters["properties"].items() if "description" not in schema]:
+        raise ConfigError(f"The parameter `{bare[0]}` of `{ours.name}` has no description. Add one to the docstring.")
+
+
+def _with_typed_arguments(ours: Tool, validator: Callable[..., Any]) -> Callable[..., Any]:
+    async def validate(ctx: RunContext[Any], /, **args: Json) -> None:
+        try:
+            typed = ours.arguments(args)
+        except ToolError as error:
+            raise ModelRetry(str(error)) from error
+        if inspect.isawaitable(checked := validator(ctx, **typed)):
+            await checked
+
+    return validate

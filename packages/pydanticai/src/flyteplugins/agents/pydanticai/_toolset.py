@@ -1,0 +1,131 @@
+"""Tool calls as steps, by whatever route the tool came."""
+
+import copy
+import dataclasses
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import pydantic
+from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, ToolFailed, ToolReturn
+from pydantic_ai.toolsets import FunctionToolset, ToolsetTool, WrapperToolset
+
+from flyteplugins.agents.core import jsonable
+from flyteplugins.agents.core.adapter import Call, Json, Outcome
+
+from . import _refusals
+from ._steps import Steps
+from ._tools import PARTS, for_model
+
+Body: TypeAlias = Callable[[RunContext[Any]], Awaitable[object]]
+Carry: TypeAlias = Callable[[RunContext[Any], "ToolCall"], Awaitable[object]]
+
+_RETURNED = "tool_return"
+
+
+@dataclass
+class RecordedToolset(WrapperToolset[Any]):
+    """Around all of a run's tools. `record` makes a call a step."""
+
+    record: Callable[[RunContext[Any], Call, Body], Awaitable[object]]
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> object:
+        async def body(ctx: RunContext[Any]) -> object:
+            return await self.wrapped.call_tool(name, tool_args, ctx, tool)
+
+        # Loading a capability changes the run itself, so every attempt has to do it.
+        if tool.tool_def.tool_kind == "capability-load" or tool.tool_def.durable is False:
+            return await body(ctx)
+        return await self.record(ctx, Call(ctx.tool_call_id or "", name, jsonable(tool_args)), body)
+
+
+@dataclass
+class ToolCall:
+    """A call on its way through the SDK's engine, which encodes its signals, files, events and enqueued messages.
+
+    A plain result goes round the engine, in `plain`, so that it is stored once and under core's rules.
+    """
+
+    call: Call
+    body: Body
+    plain: Outcome | None = None
+
+    async def run(self, ctx: RunContext[Any]) -> object:
+        try:
+            result = await self.body(ctx)
+        except (ApprovalRequired, CallDeferred) as signal:
+            raise _refusals.deferral(self.call.name, signal) from signal
+        outcome = Outcome.of(self.call.name, result)  # Also names any result that cannot be stored.
+        if not _has_parts(result):
+            self.plain = outcome
+            return None
+        if isinstance(result, ToolReturn) and not _has_parts(result.return_value):
+            return dataclasses.replace(result, return_value=for_model(Outcome.of(self.call.name, result.return_value)))
+        return result
+
+    async def record(self, steps: Steps, ctx: RunContext[Any], encoded: Callable[[], Awaitable[Json]]) -> Json:
+        """The SDK's JSON for the call's result: the recorded one, or else that of `encoded`."""
+
+        async def execute() -> Outcome:
+            rest = {name: value for name, value in (await encoded()).items() if value is not None}
+            if self.plain:
+                effects = rest.get("side_effects")
+                return dataclasses.replace(self.plain, extra=effects and {"side_effects": effects})
+            failed = "result" not in rest and "message" in rest
+            value = rest.pop("message" if failed else "result", None)
+            outcome = Outcome(value=value, failed=failed or "errors" in rest, extra=rest)
+            return dataclasses.replace(outcome, value=outcome.text) if failed else outcome
+
+        outcome = await steps.call(self.call, execute, ctx.usage)
+        rest = {name: value for name, value in (outcome.extra or {}).items() if name != "usage"}
+        self.plain = None if "kind" in rest else outcome
+        if self.plain:
+            return {"kind": _RETURNED, "result": None, **rest}
+        return {"message" if outcome.failed else "result": outcome.value, **rest}
+
+
+def carrier() -> FunctionToolset[Any]:
+    """The one toolset that the SDK's engine knows of. Its only tool runs any other.
+
+    Left to itself, the engine wraps just the agent's own toolsets, of three kinds, and needs an id on each.
+    """
+
+    async def carry(ctx: RunContext[Any], call: Any) -> Any:
+        return await call.run(ctx)
+
+    return FunctionToolset[Any]([carry], id="flyte")
+
+
+async def through_engine(carry: Carry, ctx: RunContext[Any], call: Call, body: Body) -> object:
+    # On a tally of its own, what a call spends can be told from what the calls beside it do.
+    pending = ToolCall(call, body)
+    result = await carry(dataclasses.replace(ctx, usage=copy.deepcopy(ctx.usage)), pending)
+    return for_model(pending.plain) if pending.plain else result
+
+
+async def observed(steps: Steps, ctx: RunContext[Any], call: Call, work: Callable[[], Awaitable[object]]) -> object:
+    """With `durable=False`: the call's own result or exception, and its events."""
+    results: list[object] = []
+    errors: list[Exception] = []
+
+    async def execute() -> Outcome:
+        try:
+            results.append(await work())
+        except (ModelRetry, ToolFailed, ApprovalRequired, CallDeferred, pydantic.ValidationError) as error:
+            errors.append(error)
+            return Outcome(value=str(error) or type(error).__name__, failed=True)
+        return Outcome(value=jsonable(results[0]))
+
+    branch = steps.run.branch()
+    await branch.step(call, execute) if ctx.tool_call_approved else await steps.call(call, execute, ctx.usage)
+    if errors:
+        raise errors[0]
+    return results[0]
+
+
+def _has_parts(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return any(map(_has_parts, value.values()))
+    return any(map(_has_parts, value)) if isinstance(value, list | tuple) else isinstance(value, PARTS)

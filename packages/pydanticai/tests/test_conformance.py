@@ -1,0 +1,132 @@
+import contextlib
+
+import pydantic_ai
+import pytest
+from pydantic_ai import Agent, BinaryContent, RunContext
+from pydantic_ai.capabilities import AbstractCapability, Toolset
+from pydantic_ai.toolsets import AbstractToolset, CombinedToolset, FunctionToolset
+
+from flyteplugins.agents import pydanticai as adapter
+from flyteplugins.agents.core.testing import Call, ConformanceSuite, Driver
+
+
+class HandMade(AbstractToolset):
+    """A toolset of none of the SDK's own kinds."""
+
+    id = None
+
+    def __init__(self, func):
+        self._inner = FunctionToolset([func])
+
+    async def get_tools(self, ctx):
+        return await self._inner.get_tools(ctx)
+
+    async def call_tool(self, name, tool_args, ctx, tool):
+        return await self._inner.call_tool(name, tool_args, ctx, tool)
+
+
+class Responses(Driver):
+    """Models by name, on OpenAI's Responses API."""
+
+    adapter = adapter
+    instrumentation_name = "pydantic_ai"
+    model_names = ("openai:gpt-5", "openai:gpt-4.1")
+
+    def agent(self, name="support", **options):
+        return Agent(pydantic_ai.models.infer_model(self.model_names[0]), name=name, **options)
+
+    def prebuilt(self, *, name, instructions, tools):
+        return {"agent": self.agent(name, instructions=instructions, tools=tools)}
+
+    def native_tool(self, func):
+        return pydantic_ai.Tool(func)
+
+    def model_error(self, text):
+        return pydantic_ai.ModelRetry(text)
+
+    def routes(self, func):
+        class AddsTool(AbstractCapability):
+            def get_wrapper_toolset(self, toolset):
+                return CombinedToolset([toolset, FunctionToolset([func])])
+
+        def decorated():
+            agent = self.agent()
+            agent.tool_plain(func)
+            return {"agent": agent}
+
+        def dynamic(ctx):
+            return FunctionToolset([func])
+
+        return LazyRoutes(
+            {
+                "list": lambda: {"agent": self.agent(tools=[func])},
+                "decorator": decorated,
+                "toolset": lambda: {"agent": self.agent(toolsets=[FunctionToolset([func]).filtered(lambda *_: True)])},
+                "hand-made toolset": lambda: {"agent": self.agent(toolsets=[HandMade(func)])},
+                "dynamic toolset": lambda: {"agent": self.agent(toolsets=[dynamic])},
+                "run's toolset": lambda: {"agent": self.agent(), "toolsets": [FunctionToolset([func])]},
+                "capability": lambda: {"agent": self.agent(capabilities=[Toolset(FunctionToolset([func]))])},
+                "run's capability": lambda: {"agent": self.agent(), "capabilities": [lambda _: Toolset(dynamic)]},
+                "capability's wrapper": lambda: {"agent": self.agent(capabilities=[AddsTool()])},
+            }
+        )
+
+    def specialist(self, instructions, tools):
+        helper = self.agent(
+            "specialist", instructions=instructions, tools=tools, capabilities=[adapter.FlyteDurability()]
+        )
+
+        async def specialist(ctx: RunContext, request: str) -> str:
+            """Ask for help."""
+            return (await helper.run(request, usage=ctx.usage)).output
+
+        return specialist
+
+    def with_sub_agent(self, *, tools, instructions, its_tools):
+        return {"agent": self.agent(tools=[*tools, self.specialist(instructions, its_tools)])}
+
+    def ask_specialist(self, request):
+        return Call("specialist", {"request": request})
+
+    def with_handoff(self, *, tools, instructions, its_tools):
+        output = pydantic_ai.ToolOutput(self.specialist(instructions, its_tools), name="specialist")
+        return {"agent": self.agent(tools=tools, output_type=output)}
+
+    def hand_off(self):
+        return self.ask_specialist("Refund it.")
+
+    @contextlib.asynccontextmanager
+    async def with_mcp(self, server):
+        from fastmcp.client.transports import StdioTransport
+        from pydantic_ai.mcp import MCPToolset
+
+        if server.url:
+            toolset = MCPToolset(server.url, headers=dict(server.headers))
+        else:
+            toolset = MCPToolset(StdioTransport(server.command, server.args, keep_alive=False), init_timeout=60)
+        yield {"agent": self.agent(toolsets=[toolset])}
+
+    def media_input(self, text, *, png, pdf):
+        return [text, BinaryContent(png, media_type="image/png"), BinaryContent(pdf, media_type="application/pdf")]
+
+
+class LazyRoutes(dict):
+    """Builds only the agent that is asked for, since each has an HTTP client."""
+
+    def __getitem__(self, route):
+        return super().__getitem__(route)()
+
+
+class Gemini(Responses):
+    """Models by name, on the Gemini API."""
+
+    model_names = ("google:gemini-3-pro-preview", "google:gemini-2.5-flash")
+
+
+class TestResponses(ConformanceSuite):
+    driver = Responses()
+
+
+@pytest.mark.second_wire
+class TestGemini(ConformanceSuite):
+    driver = Gemini()

@@ -1,0 +1,219 @@
+"""The SDK's tool options, results and signals, and what is refused."""
+
+import asyncio
+import datetime
+import json
+
+import flyte
+import pytest
+from pydantic_ai import (
+    Agent,
+    ApprovalRequired,
+    BinaryImage,
+    DeferredToolRequests,
+    DeferredToolResults,
+    ModelRetry,
+    RunContext,
+    Tool,
+    ToolDefinition,
+    ToolReturn,
+    UnexpectedModelBehavior,
+)
+from pydantic_ai.toolsets import ExternalToolset, FunctionToolset
+
+from flyteplugins.agents.core import ConfigError
+from flyteplugins.agents.core.testing import Call, Reply, _ledger
+from flyteplugins.agents.core.testing._suite.media import png
+from flyteplugins.agents.pydanticai import tool
+
+MODEL = "openai:gpt-5"
+LOOKUP = Call("lookup", {"order": "7"})
+env = flyte.TaskEnvironment("pydanticai_tools")
+kinds = pytest.mark.parametrize("make", [Tool, tool, env.task], ids=["native", "function", "task"])
+
+
+async def live_and_replayed(world, **keywords):
+    """Crash after one call. Gives the resumed result, having checked that the next request was the same."""
+    world.crash_at(2)
+    result = await world.in_task(lambda: world.attempt(world.run(on_drift="raise", **keywords)), retries=1)
+    live, replayed = world.provider.exchanges[1:3]
+    assert live.body == replayed.body
+    return result
+
+
+@kinds
+async def test_tool_return_keeps_its_content_and_metadata(world, make):
+    async def photograph() -> ToolReturn:
+        await _ledger.act_async("photograph")
+        image = BinaryImage(png(3), media_type="image/png")
+        return ToolReturn({"taken": True}, content=["The parcel:", image], metadata={"camera": 2})
+
+    world.script = lambda c: Reply(text="Seen.") if c.results else Reply(calls=[Call("photograph")])
+    result = await live_and_replayed(world, tools=[make(photograph)])
+    assert (world.ran, json.loads(world.last.results[0].text)) == (["photograph"], {"taken": True})
+    assert (world.last.media, result.native.all_messages()[2].parts[0].metadata) == (["image/png"], {"camera": 2})
+
+
+@kinds
+async def test_image_reaches_the_model_as_an_image(world, turns, make):
+    async def photograph() -> list[BinaryImage]:
+        await _ledger.act_async("photograph")
+        return [BinaryImage(png(3), media_type="image/png")]
+
+    turns("photograph")
+    result = await live_and_replayed(world, tools=[make(photograph)])
+    assert (world.ran, world.last.results[0].media) == (["photograph"], ["image/png"])
+    assert result.native.all_messages()[2].parts[0].content[0].data == png(3)
+
+
+@pytest.mark.parametrize("make", [Tool, tool])
+async def test_data_shaped_like_a_file_stays_data(world, turns, make):
+    data = {"kind": "image-url", "url": "http://127.0.0.1/a.png", "media_type": "image/png"}
+
+    async def fetch() -> dict:
+        await _ledger.act_async("fetch")
+        return data
+
+    turns("fetch")
+    await live_and_replayed(world, tools=[make(fetch)])
+    assert json.loads(world.last.results[0].text) == data
+
+
+@kinds
+async def test_model_retry_is_replayed_and_counts_against_max_retries(world, turns, make):
+    async def pay() -> str:
+        await _ledger.act_async("pay")
+        raise ModelRetry("Ask for the IBAN.")
+
+    def paying(max_retries):
+        return [make(pay, max_retries=max_retries) if make in (Tool, tool) else tool(make(pay), max_retries=max_retries)]
+
+    turns("pay", "pay", "pay")
+    with pytest.raises(UnexpectedModelBehavior, match="exceeded max retries count of 2"):
+        await live_and_replayed(world, tools=paying(2))
+    await world.in_task(lambda: world.run(tools=paying(3)))
+    assert (world.ran, len(world.provider.answered)) == (["pay"] * 3, 4)
+    assert all("Ask for the IBAN." in result.text for result in world.last.results)
+
+
+async def test_native_tools_exception_fails_the_run_and_is_not_recorded(world, turns):
+    async def pay() -> str:
+        if "#1" in await _ledger.act_async("pay"):
+            raise KeyError("account")
+        return "Paid."
+
+    turns("pay")
+    with pytest.raises(KeyError):
+        await world.run(tools=[Tool(pay)], run_id="r")
+    await world.run(tools=[Tool(pay)], run_id="r")
+    assert (world.last.results[0].text, len(world.provider.answered)) == ("Paid.", 2)
+
+
+async def test_enqueued_message_is_sent_again_after_a_crash(world):
+    async def remind(ctx: RunContext) -> str:
+        ctx.enqueue("Mind the deadline.")
+        return await _ledger.act_async("remind")
+
+    world.script = lambda c: Reply(text="Noted.") if c.results else Reply(calls=[Call("remind")])
+    await live_and_replayed(world, tools=[remind])
+    assert (world.ran, world.last.prompts[1:]) == (["remind"], ["Mind the deadline."])
+
+
+async def test_timeout_is_an_outcome(world, turns):
+    async def stall() -> str:
+        await _ledger.act_async("stall")
+        return await asyncio.Future()
+
+    turns("stall")
+    for _ in range(2):
+        await world.run(tools=[tool(stall, timeout=1)], run_id="r")
+    assert world.ran == ["stall"]
+    assert "Timed out" in world.last.results[0].text
+
+
+async def test_prepare_and_args_validator_are_honoured(world, turns):
+    seen = []
+
+    async def book(day: datetime.date) -> str:
+        return await _ledger.act_async("book")
+
+    def validator(ctx, day):
+        seen.append(day)
+        raise ModelRetry("Closed that day.")
+
+    turns(Call("book", {"day": "2026-01-02"}))
+    await world.run(tools=[tool(book, args_validator=validator), tool(_ledger.lookup, prepare=lambda *_: None)])
+    assert (seen, world.ran, set(world.last.tools)) == ([datetime.date(2026, 1, 2)], [], {"book"})
+    assert "Closed that day." in world.last.results[0].text
+
+
+async def test_tool_that_opts_out_runs_in_every_attempt(world, turns):
+    turns(LOOKUP)
+    for _ in range(2):
+        await world.run(tools=[tool(_ledger.lookup, durable=False)], run_id="r")
+    assert (world.ran, len(world.provider.answered)) == (["lookup"] * 2, 2)
+
+
+async def test_tool_works_in_an_agent_that_is_not_durable(world, turns):
+    turns(Call("refund", {"order": "7"}))
+    await Agent(MODEL, tools=[tool(_ledger.refund)]).run("Go.")
+    assert (world.ran, world.journal.exists()) == (["refund"], False)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"timout": 1}, TypeError, "timout"),
+        ({"takes_ctx": True}, ConfigError, "takes_ctx"),
+        ({"require_parameter_descriptions": True}, ConfigError, "`order` of `pay`"),
+    ],
+)
+def test_bad_option_is_refused_by_name(options, error, message):
+    def pay(order: str) -> None: ...
+
+    with pytest.raises(error, match=message):
+        tool(pay, **options)
+
+
+@pytest.mark.parametrize(
+    ("toolset", "message"),
+    [
+        (FunctionToolset([tool(_ledger.lookup, requires_approval=True)]), "approval that `lookup` needs"),
+        (FunctionToolset([_ledger.lookup]).approval_required(), "ApprovalRequiredToolset"),
+        (ExternalToolset([ToolDefinition(name="lookup")]), "external tool `lookup`"),
+    ],
+    ids=["flag", "toolset", "external"],
+)
+async def test_deferred_tools_are_refused_unless_not_durable(world, turns, toolset, message):
+    turns(LOOKUP)
+    agent = Agent(MODEL, toolsets=[toolset], output_type=[str, DeferredToolRequests])
+    with pytest.raises(ConfigError, match=f"{message}.*durable=False"):
+        await world.run_with({"agent": agent, "run_id": "r"})
+    assert world.provider.exchanges == []
+
+    paused = await world.run_with({"agent": agent, "durable": False})
+    (call,) = paused.output.approvals + paused.output.calls
+    answer = {"approvals": {call.tool_call_id: True}} if paused.output.approvals else {"calls": {call.tool_call_id: "x"}}
+    assert world.ran == []
+    resuming = {"message_history": paused.native.all_messages(), "deferred_tool_results": DeferredToolResults(**answer)}
+    with pytest.raises(ConfigError, match="cannot be recorded"):
+        await world.run_with({"agent": agent, "run_id": "other", **resuming}, None)
+    assert (await world.run_with({"agent": agent, "durable": False, **resuming}, None)).output.startswith("Done")
+    assert world.ran == ["lookup"] * len(paused.output.approvals)
+
+
+@pytest.mark.parametrize("make", [Tool, tool])
+async def test_approval_asked_from_a_tools_body_stops_the_run(world, turns, make):
+    async def pay() -> str:
+        raise ApprovalRequired
+
+    turns("pay")
+    with pytest.raises(ConfigError, match="ApprovalRequired that `pay` raised"):
+        await world.run(tools=[make(pay)], run_id="r")
+    assert world.recorded("outcome") == 0
+
+
+async def test_conversation_kept_by_the_provider_is_refused(world):
+    with pytest.raises(ConfigError, match=r"openai_conversation_id.*durable=False"):
+        await world.run(model_settings={"openai_conversation_id": "conv_1"})
+    assert world.provider.exchanges == []
