@@ -1,0 +1,52 @@
+"""What we rely on in the CLI that the SDK does not promise. `tests/test_canary.py` holds the CLI to it."""
+
+import re
+
+from flyteplugins.agents.core.adapter import Json
+
+# Makes the CLI say what each request is for.
+HINTS = {"CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1"}
+SESSION_HEADER = "x-claude-code-session-id"
+AGENT_HEADER = "x-claude-code-agent-id"
+PURPOSE_HEADER = "x-claude-code-request-class"
+TURN_PURPOSES = ("main", "subagent")
+COMPACTION = "compaction"
+
+CALL_ID = "claudecode/toolUseId"
+RESULT_LIMIT = "anthropic/maxResultSizeChars"
+OUTPUT_TOOL = "StructuredOutput"
+
+# These ask a model themselves, and make a tool error of the provider's.
+ASKING_TOOLS = ("WebFetch", "WebSearch")
+# These change only what the CLI remembers, and later calls need that: it edits no file that it has not read.
+LOADING_TOOLS = ("Read", "Skill", "TaskCreate", "TaskUpdate", "TodoWrite", "ToolSearch")
+# These work on past their call, or move the session to where a new CLI would not be.
+LASTING_TOOLS = ("CronCreate", "EnterPlanMode", "EnterWorktree", "Monitor", "ScheduleWakeup", "SendMessage", "Workflow")
+
+_OPENING = "<system-reminder>"
+_TRAILING_REMINDERS = re.compile(r"\n\n<system-reminder>\n.*</system-reminder>\s*\Z", re.DOTALL)
+
+
+def split_reminders(content: Json) -> tuple[Json, list[str]]:
+    """A tool result's own content, and the notes that the CLI has added to its end."""
+    if isinstance(content, str):
+        found = _TRAILING_REMINDERS.search(content)
+        return (content[: found.start()], [found[0][2:]]) if found else (content, [])
+    own, reminders = list(content), list[str]()
+    while own and own[-1].get("text", "").startswith(_OPENING):
+        reminders.insert(0, own.pop()["text"])
+    if reminders and own and own[-1]["type"] == "text":
+        own[-1] = {**own[-1], "text": own[-1]["text"].removesuffix("\n")}
+    return own, reminders
+
+
+def with_reminders(content: Json, reminders: list[str]) -> Json:
+    """The inverse of `split_reminders`."""
+    if not reminders:
+        return content
+    if isinstance(content, str):
+        return "\n\n".join([content.strip(), *reminders])
+    own = list(content)
+    if own and own[-1]["type"] == "text":
+        own[-1] = {**own[-1], "text": own[-1]["text"] + "\n"}
+    return [*own, *({"type": "text", "text": text} for text in reminders)]

@@ -1,0 +1,106 @@
+"""Model calls as steps."""
+
+import asyncio
+import collections
+from collections.abc import Callable
+
+from flyteplugins.agents.core.adapter import Answer, Json, Prompt, Run
+
+from . import _cli, _codec
+from ._calls import Step
+from ._gateway import Exchange, ProviderError
+from ._history import History, digest
+
+
+class Conversation:
+    """The requests of one agent: the main one, or one call of a sub-agent.
+
+    `failure` is the error of its latest turn, if that got no answer. `side_failures` are those of its other requests.
+    """
+
+    def __init__(self, run: Run, instructions: object, settings: object, on_step: Callable[[Step], None]) -> None:
+        self.run = run
+        self.failure: ProviderError | None = None
+        self.side_failures: dict[str, ProviderError] = {}
+        self.steps: list[Step] = []
+        self._instructions = instructions
+        self._settings = settings
+        self._on_step = on_step
+        self._history = History()
+        self._restored: dict[str, Json] = {}
+        self._turns = 0
+        self._latest: Json = None
+        self._delivered = True
+        self._locks = collections.defaultdict[str, asyncio.Lock](asyncio.Lock)
+
+    async def answer(self, exchange: Exchange) -> None:
+        purpose = exchange.headers.get(_cli.PURPOSE_HEADER, "main")
+        try:
+            if purpose in _cli.TURN_PURPOSES:
+                async with self._locks[""]:
+                    await self._turn(exchange)
+            else:
+                await self._side_request(exchange, purpose)
+        except ProviderError as error:
+            exchange.fail(error)
+
+    async def _turn(self, exchange: Exchange) -> None:
+        # A CLI that gave up waiting asks again, for an answer that has been recorded in the meantime.
+        if self._delivered:
+            self._latest = await self._next_message(exchange)
+        await exchange.finish(self._latest)
+        self._delivered = not exchange.abandoned
+
+    async def _next_message(self, exchange: Exchange) -> Json:
+        body, branch = exchange.body, self.run.branch()
+        results = _codec.latest_results(body["messages"])
+        for step in self.steps:
+            if recorded := await step.settle(results.get(step.call.id)):
+                self._restored[step.call.id] = recorded
+        self.steps = []
+        prompt = _codec.to_prompt(body, self._instructions, self._settings)
+
+        async def ask() -> Answer:
+            request = self._history.pin(body, prompt, self._restored)
+            return _codec.to_answer(await exchange.forward(request, branch.text), self._history.change(request, prompt))
+
+        try:
+            answer = await branch.turn(prompt, ask)
+        except ProviderError as error:
+            self.failure = error
+            raise
+        self._history.advance(body, answer.payload["sent"])
+        self.failure, self._turns = None, self._turns + 1
+        self.side_failures.clear()
+        self.steps = [Step(branch, call) for call in answer.calls]
+        for step in self.steps:
+            self._on_step(step)
+        return answer.payload["message"]
+
+    async def _side_request(self, exchange: Exchange, purpose: str) -> None:
+        """A summary for compaction, or a built-in tool's own question. A retry may have no need of it.
+
+        So it is no turn of the conversation, but a branch named after where it arose. Nothing ties a tool's question
+        to its call, which leaves the question itself to tell those of one turn apart.
+        """
+        body = exchange.body
+        if purpose == _cli.COMPACTION:
+            await asyncio.gather(*(step.durable() for step in self.steps))
+            restored = self._restored | {step.call.id: step.restored for step in self.steps if step.restored}
+            body = self._history.pin(body, _codec.to_prompt(body, self._instructions, self._settings), restored)
+        subject = self._latest if purpose == _cli.COMPACTION else body["messages"]
+        name = f"{purpose}-{self._turns}-{digest(subject)[:8]}"
+
+        async def ask() -> Answer:
+            # Its text is for the CLI, and no part of what the agent says.
+            message = await exchange.forward(body, lambda _: None)
+            return Answer(payload=message, tokens=_codec.to_answer(message).tokens)
+
+        async with self._locks[name]:
+            try:
+                answer = await self.run.branch(name).turn(Prompt(model=body["model"]), ask)
+            except ProviderError as error:
+                self.side_failures[name] = error
+                raise
+            self.side_failures.pop(name, None)
+        await exchange.finish(answer.payload)

@@ -1,0 +1,141 @@
+"""Building or adopting `ClaudeAgentOptions`, and the copy of them that the CLI gets."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from claude_agent_sdk import ClaudeAgentOptions, HookMatcher, SdkMcpTool, create_sdk_mcp_server
+
+from flyteplugins.agents.core import ConfigError
+from flyteplugins.agents.core.adapter import Json, Request, unrecordable
+
+from . import _cli, _codec, _gateway, _provider, _settings, _tools
+
+_KEYWORDS = {"options", *(field.name for field in dataclasses.fields(ClaudeAgentOptions))} - {
+    "tools",
+    "model",
+    "max_turns",
+}
+_SETTINGS = ("betas", "effort", "max_thinking_tokens", "output_format", "task_budget", "thinking")
+# The SDK fails on a longer message from the CLI, and by default that is 1 MiB: less than one image.
+_BUFFER = 256 * 2**20
+_RECORDING = {
+    **_cli.HINTS,
+    "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",
+    # A retry does not repeat a finished `cd`, so the commands after it would run in another folder.
+    "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR": "1",
+}
+
+
+def from_request(request: Request[Any, ClaudeAgentOptions]) -> ClaudeAgentOptions:
+    request.check_extra(_KEYWORDS)
+    keywords = dict(request.extra)
+    prebuilt = keywords.pop("options", None)
+    if prebuilt is not None and request.agent is not None:
+        raise ConfigError("options= and agent= are two names for a prebuilt agent. Pass one of them.")
+    prebuilt = request.agent if prebuilt is None else prebuilt
+    if request.max_turns is not None:
+        keywords["max_turns"] = request.max_turns
+    if prebuilt is None:
+        return _build(request, keywords)
+    if not isinstance(prebuilt, ClaudeAgentOptions):
+        raise ConfigError(f"A prebuilt agent is a `ClaudeAgentOptions`, not a {type(prebuilt).__name__}.")
+    if building := [key for key in ("model", "instructions") if getattr(request, key) is not None]:
+        raise ConfigError(f"{building[0]}= builds an agent, and options= is one already. Set it in your options.")
+    return replace(prebuilt, **keywords)
+
+
+def _build(request: Request[Any, ClaudeAgentOptions], keywords: dict[str, Any]) -> ClaudeAgentOptions:
+    """An agent with nothing but what was asked for. The SDK's has a shell, and reads this machine's settings."""
+    if request.instructions is not None and "system_prompt" in keywords:
+        raise ConfigError("instructions= and system_prompt= are two names for one thing. Pass one of them.")
+    if not isinstance(request.model, str | None):
+        raise ConfigError(f"model= takes a model's name, not a {type(request.model).__name__}.")
+    if not isinstance(request.instructions, str | dict | None):
+        raise ConfigError(f"instructions= takes text or a preset, not a {type(request.instructions).__name__}.")
+    defaults: dict[str, Any] = {
+        "system_prompt": request.instructions,
+        "setting_sources": [],
+        "strict_mcp_config": True,
+        "verbatim_prompts": True,
+    }
+    options = ClaudeAgentOptions(model=request.model, **defaults | keywords)
+    built_in = [rule.partition("(")[0] for rule in options.allowed_tools if not rule.startswith("mcp__")]
+    built_in += [name for name, wanted in (("Agent", options.agents), ("Skill", options.skills)) if wanted]
+    return replace(options, tools=sorted(set(built_in)), env={"CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1", **options.env})
+
+
+def instructions(options: ClaudeAgentOptions) -> Json:
+    prompt = options.system_prompt
+    if not isinstance(prompt, dict) or prompt["type"] != "file":
+        return prompt
+    try:
+        return Path(options.cwd or "", prompt["path"]).read_text(errors="replace")
+    except OSError as error:
+        raise ConfigError(f"Cannot read the system prompt: {error}.") from error
+
+
+def settings(options: ClaudeAgentOptions) -> dict[str, Json]:
+    return {name: getattr(options, name) for name in _SETTINGS}
+
+
+def with_tools(
+    options: ClaudeAgentOptions, tools: Mapping[str, SdkMcpTool[Any]], run_here: _tools.RunHere
+) -> ClaudeAgentOptions:
+    """Options that also have `tools`, and whose in-process servers call through `run_here`."""
+    flags, given = dict(options.extra_args), options.mcp_servers
+    servers: dict[str, Json] = dict(given) if isinstance(given, dict) else {}
+    if given and not isinstance(given, dict):
+        flags["mcp-config"] = str(given)
+    if tools and _codec.SERVER in servers:
+        raise ConfigError(f"tools= are served as the MCP server {_codec.SERVER!r}. Give yours another name.")
+    if tools:
+        servers[_codec.SERVER] = create_sdk_mcp_server(_codec.SERVER, tools=list(tools.values()))
+    for name, server in servers.items():
+        if server.get("type") == "sdk":
+            known = tools if name == _codec.SERVER else {}
+            servers[name] = {**server, "instance": _tools.recorded(server["instance"], run_here, known)}
+    return replace(
+        options,
+        mcp_servers=servers,
+        extra_args=flags,
+        allowed_tools=[*options.allowed_tools, *map(_codec.wire_name, tools)],
+        max_buffer_size=options.max_buffer_size or _BUFFER,
+    )
+
+
+def through_gateway(
+    options: ClaudeAgentOptions, url: str, session_id: str, hooks: Mapping[Any, list[HookMatcher]]
+) -> ClaudeAgentOptions:
+    """Options with which the CLI asks the gateway at `url` for its answers, and `hooks` before each call."""
+    environment, ours = _settings.environment(options), {**_RECORDING, "ANTHROPIC_BASE_URL": url}
+    if _provider.proxy(environment) and (exempt := _provider.unproxied(environment)) != ["*"]:
+        ours |= dict.fromkeys(("NO_PROXY", "no_proxy"), ",".join([*exempt, _gateway.HOST]))
+    merged = dict(options.hooks or {})
+    for event, matchers in hooks.items():
+        merged[event] = [*merged.get(event, ()), *matchers]
+    return replace(
+        _overruling_settings(options, ours),
+        env={**options.env, **ours},
+        hooks=merged,
+        session_id=session_id,
+        disallowed_tools=[*options.disallowed_tools, *_cli.LASTING_TOOLS],
+    )
+
+
+def _overruling_settings(options: ClaudeAgentOptions, ours: Mapping[str, str]) -> ClaudeAgentOptions:
+    """A settings file beats the environment, and `settings` beats the file. It is on the command line, so used last."""
+    theirs = _settings.variables(options)
+    contested = {name: value for name, value in ours.items() if theirs.get(name, value) != value}
+    if not contested:
+        return options
+    if (given := _settings.inline(options)) is None:
+        raise unrecordable(
+            f"A run whose settings set {next(iter(contested))}, with a file as settings=,",
+            "Set the variable in env=, or pass the settings as JSON text.",
+        )
+    text = json.dumps({**given, "env": {**given.get("env", {}), **contested}})
+    return replace(options, settings=text, extra_args={k: v for k, v in options.extra_args.items() if k != "settings"})

@@ -1,0 +1,137 @@
+"""Build or adopt the agent, and run it."""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import AsyncIterable, AsyncIterator, Callable
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import claude_agent_sdk as sdk
+
+from flyteplugins.agents.core import ConfigError, RunResult, Tokens, apply_call_wrapper, apply_instrumentation
+from flyteplugins.agents.core.adapter import Answer, Entrypoints, Json, Prompt, Request, Run, check_names, open_run
+
+from . import _gateway, _options, _provider, _refusals, _sdk, _settings
+from ._errors import BadAnswerError, NoAnswerError, sorted_error
+from ._output import Output
+from ._session import SDK, Session
+from ._tools import as_sdk_tool
+
+Input: TypeAlias = str | list[dict[str, Any]] | AsyncIterable[dict[str, Any]]
+
+
+async def _run(request: Request[Input, sdk.ClaudeAgentOptions]) -> RunResult[Any]:
+    _check_input(request.input)
+    output, tools = Output(request.output_type), [as_sdk_tool(item) for item in request.tools]
+    check_names(tool.name for tool in tools)
+    options = apply_instrumentation(SDK, output.asked_of(_options.from_request(request)))
+    refusal = _refusals.find(request.input, options)
+    if refusal and request.options.durable:
+        raise refusal
+
+    async with open_run(
+        sdk=SDK,
+        name=request.name or "agent",
+        input=request.input if isinstance(request.input, str | list) else None,
+        options=request.options,
+        arguments=request.arguments,
+        bad_answer=(BadAnswerError,),
+        no_answer=(NoAnswerError, sdk.CLIConnectionError),
+    ) as run:
+        session = Session(run, options)
+        options = _options.with_tools(options, {tool.name: tool for tool in tools}, session.run_here)
+        if refusal:
+            result = await _unrecorded(run, session, request.input, options)
+        else:
+            result = await _recorded(session, request.input, options)
+        return run.finish(output.read(result, options), result)
+
+
+async def _recorded(session: Session, input: Input, options: sdk.ClaudeAgentOptions) -> sdk.ResultMessage:
+    session_id = str(uuid.uuid4())
+    async with (
+        _provider.client(_settings.environment(options)) as provider,
+        contextlib.aclosing(session),
+        _gateway.serving(provider, session_id, session.answer) as url,
+    ):
+        options = _options.through_gateway(options, url, session_id, session.hooks())
+        return await session.conclude(await _query(session, input, options, session.hear))
+
+
+async def _unrecorded(run: Run, session: Session, input: Input, options: sdk.ClaudeAgentOptions) -> sdk.ResultMessage:
+    """With no gateway there are no turns to see, so the whole query counts as one."""
+    branch, answers, results = run.branch(), set[str | None](), list[sdk.ResultMessage]()
+
+    def hear(message: sdk.Message) -> None:
+        if isinstance(message, sdk.AssistantMessage):
+            answers.add(message.message_id)
+        elif isinstance(message, sdk.StreamEvent) and (text := message.event.get("delta", {}).get("text")):
+            branch.text(text)
+
+    async def ask() -> Answer:
+        partial = options.include_partial_messages or run.streaming
+        results.append(result := await _query(session, input, replace(options, include_partial_messages=partial), hear))
+        tokens = Tokens(requests=len(answers))
+        for used in (result.model_usage or {}).values():
+            read = used["cacheReadInputTokens"]
+            whole = used["inputTokens"] + used["cacheCreationInputTokens"] + read
+            tokens += Tokens(input_tokens=whole, output_tokens=used["outputTokens"], cached_tokens=read)
+        return Answer(payload=None, text=result.result or "", tokens=tokens)
+
+    await branch.turn(Prompt(model=options.model or "default"), ask)
+    return results[0]
+
+
+async def _query(
+    session: Session, input: Input, options: sdk.ClaudeAgentOptions, hear: Callable[[sdk.Message], None]
+) -> sdk.ResultMessage:
+    async def read() -> sdk.ResultMessage:
+        result, prompt = None, _one_message(input) if isinstance(input, list) else input
+        async for message in apply_call_wrapper(SDK, _sdk.query)(prompt=prompt, options=options):
+            hear(message)
+            result = message if isinstance(message, sdk.ResultMessage) else result
+        if result is None:
+            raise sdk.ProcessError("Claude Code ended without a result")
+        if result.is_error:
+            raise sdk.ResultError(
+                f"Claude Code returned an error result: {result.errors or result.result}", vars(result)
+            )
+        return result
+
+    reading = asyncio.ensure_future(read())
+    try:
+        either: list[asyncio.Future[Any]] = [reading, session.stopped]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        reading.cancel()
+        await asyncio.gather(reading, return_exceptions=True)
+    if session.stopped.done():
+        raise session.stopped.result()
+    error = reading.exception()
+    if isinstance(error, sdk.ProcessError):
+        raise sorted_error(error, answered=session.answered)
+    return reading.result()
+
+
+async def _one_message(content: list[Json]) -> AsyncIterator[Json]:
+    yield {"type": "user", "message": {"role": "user", "content": content}, "parent_tool_use_id": None}
+
+
+def _check_input(input: object) -> None:
+    if isinstance(input, list):
+        fits = bool(input) and all(isinstance(block, dict) and block.keys() & {"text", "source"} for block in input)
+    else:
+        fits = bool(input.strip()) if isinstance(input, str) else isinstance(input, AsyncIterable)
+    if not fits:
+        raise ConfigError(
+            'The input is text, or a list of content blocks such as {"type": "text", "text": ...}, and not empty. '
+            f"This {type(input).__name__} is neither."
+        )
+
+
+_entrypoints = Entrypoints(_run)
+run_agent = _entrypoints.run_agent
+run_agent_sync = _entrypoints.run_agent_sync
+run_agent_result = _entrypoints.run_agent_result
+stream_agent = _entrypoints.stream_agent

@@ -1,0 +1,66 @@
+"""All that we use of the SDK's private parts: its transport, which alone knows the CLI's process."""
+
+import contextlib
+import subprocess
+from collections.abc import AsyncIterable, AsyncIterator
+
+import claude_agent_sdk
+from claude_agent_sdk import ClaudeAgentOptions, Message
+from claude_agent_sdk._internal.permissions import configure_can_use_tool
+from claude_agent_sdk._internal.session_resume import apply_materialized_options, materialize_resume_session
+from claude_agent_sdk._internal.transport.subprocess_cli import SubprocessCLITransport
+
+from flyteplugins.agents.core.adapter import Json
+
+# Reads a pipe that only our death closes. SIGTERM comes first, because on that the CLI ends what it has started.
+_WATCHDOG = """
+read -r _
+kill -TERM "$1" || exit
+for _ in 1 2 3 4 5; do sleep 1; kill -0 "$1" || exit; done
+kill -KILL "$1"
+"""
+
+
+async def query(*, prompt: str | AsyncIterable[Json], options: ClaudeAgentOptions) -> AsyncIterator[Message]:
+    """The SDK's `query`, with a CLI that ends as soon as the query is cancelled or this process dies."""
+    async with contextlib.AsyncExitStack() as stack:
+        # The SDK takes these two steps only for a transport of its own.
+        if session := await materialize_resume_session(options):
+            stack.push_async_callback(session.cleanup)
+            options = apply_materialized_options(options, session)
+        transport = _Tethered(prompt, configure_can_use_tool(options))
+        stack.push_async_callback(transport.close)
+        async for message in claude_agent_sdk.query(prompt=prompt, options=options, transport=transport):
+            yield message
+
+
+class _Tethered(SubprocessCLITransport):
+    _watchdog: subprocess.Popen[bytes] | None = None
+
+    async def connect(self) -> None:
+        await super().connect()
+        if self._process:
+            self._watchdog = _watch(self._process.pid)
+
+    async def close(self) -> None:
+        # The SDK would close the CLI's input and let it work on for five seconds.
+        if self._process and self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                self._process.terminate()
+        try:
+            await super().close()
+        finally:
+            watchdog, self._watchdog = self._watchdog, None
+            if watchdog:
+                with watchdog:
+                    watchdog.kill()
+
+
+def _watch(pid: int) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        ["/bin/sh", "-c", _WATCHDOG, "claude-watchdog", str(pid)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )

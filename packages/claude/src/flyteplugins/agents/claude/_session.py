@@ -1,0 +1,200 @@
+"""One CLI process: each of its requests, hooks and messages, taken to the step that it belongs to."""
+
+import asyncio
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import claude_agent_sdk as sdk
+
+from flyteplugins.agents.core import AgentError
+from flyteplugins.agents.core.adapter import Json, Outcome, Run, open_run, unrecordable
+
+from . import _cli, _options
+from ._calls import Execute, Step
+from ._errors import NoAnswerError
+from ._gateway import Exchange
+from ._model import Conversation
+
+SDK = "claude"
+# The CLI announces a sub-agent on its output while that agent's first request comes in over HTTP.
+_ANNOUNCEMENT_WAIT = 60
+_FINISHED = "This call finished in an earlier attempt of the run."
+
+
+class Session:
+    """`stopped` gets the first exception that must end the attempt. The CLI would show it to the model, or retry."""
+
+    def __init__(self, run: Run, options: sdk.ClaudeAgentOptions) -> None:
+        loop = asyncio.get_running_loop()
+        self.stopped: asyncio.Future[Exception] = loop.create_future()
+        self._durable = run.options.durable
+        self._options = options
+        self._main = self._conversation(run, _options.instructions(options), _options.settings(options))
+        self._agents = collections.defaultdict[str, asyncio.Future[Conversation]](loop.create_future)
+        self._steps: dict[str, tuple[Conversation, Step]] = {}
+        self._withheld: set[str] = set()
+        self._asked = False
+
+    @property
+    def answered(self) -> bool:
+        """Whether the main agent's last request got an answer."""
+        return self._asked and not self._main.failure and not self._main.side_failures
+
+    def hooks(self) -> dict[Any, list[sdk.HookMatcher]]:
+        # A hook that fails, as it does once this process is dead, would otherwise let the call through.
+        before, after = sdk.HookMatcher(hooks=[self._before], on_failure="block"), sdk.HookMatcher(hooks=[self._after])
+        return {"PreToolUse": [before], "PostToolUse": [after], "PostToolUseFailure": [after]}
+
+    async def answer(self, exchange: Exchange) -> None:
+        """Deal with a request from the CLI."""
+        self._asked = True
+        with self._stopping():
+            if not self.stopped.done():
+                await (await self._asker(exchange.headers.get(_cli.AGENT_HEADER))).answer(exchange)
+
+    async def run_here(self, call_id: str, execute: Execute) -> Outcome:
+        """Run a call to an in-process server."""
+        with self._stopping():
+            step = self._step(call_id)
+            return await (step.run(execute) if step else execute())
+        # Any reply would be a result to the CLI. This wait is cancelled with the query.
+        return await asyncio.Future[Outcome]()
+
+    def hear(self, message: sdk.Message) -> None:
+        """Take note of a message from the CLI."""
+        if isinstance(message, sdk.UserMessage) and isinstance(message.content, list):
+            for block in message.content:
+                if isinstance(block, sdk.ToolResultBlock) and block.tool_use_id in self._steps:
+                    self._steps[block.tool_use_id][1].report(vars(block))
+        elif isinstance(message, sdk.TaskStartedMessage) and message.tool_use_id in self._steps:
+            announced = self._steps[message.tool_use_id][1].sub_agent
+            if message.task_type == "local_agent" and not announced.done():
+                announced.set_result(message.task_id)
+        elif isinstance(message, sdk.AssistantMessage) and not message.error and self._durable and not self._asked:
+            self._stop(_bypassed())
+
+    async def conclude(self, result: sdk.ResultMessage) -> sdk.ResultMessage:
+        """Check a run that the CLI calls a success, and take our own refusals out of its result."""
+        if self._durable and not self._asked:
+            raise _bypassed()
+        if self._durable and result.deferred_tool_use:
+            raise unrecordable(f"The deferred call of `{result.deferred_tool_use.name}`", "Allow or deny it.")
+        for step in self._main.steps:
+            await step.settle(None)
+        denials = [denial for denial in result.permission_denials or () if denial["tool_use_id"] not in self._withheld]
+        return dataclasses.replace(result, permission_denials=denials)
+
+    async def aclose(self) -> None:
+        """Keep the results that have arrived, and give up on the rest."""
+        tasks = {step.task: step for _, step in self._steps.values() if step.task}
+        for task, step in tasks.items():
+            if not step.result.done():
+                task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _conversation(self, run: Run, instructions: object, settings: object = None) -> Conversation:
+        made: Conversation = Conversation(
+            run, instructions, settings, lambda step: self._steps.update({step.call.id: (made, step)})
+        )
+        return made
+
+    async def _asker(self, agent_id: str | None) -> Conversation:
+        if agent_id is None:
+            return self._main
+        known = self._agents[agent_id]
+        await asyncio.wait([known], timeout=_ANNOUNCEMENT_WAIT)
+        if not known.done():
+            raise unrecordable("An agent that works outside any tool call", "Delegate with the Agent tool.")
+        return known.result()
+
+    def _step(self, call_id: str) -> Step | None:
+        if call_id in self._steps:
+            return self._steps[call_id][1]
+        if self._durable:
+            raise (
+                AgentError(f"The CLI made the call {call_id!r}, which is in no recorded turn.")
+                if self._asked
+                else _bypassed()
+            )
+        return None
+
+    async def _before(self, event: Json, call_id: str | None, _: sdk.HookContext) -> sdk.HookJSONOutput:
+        reason = "The run has stopped."
+        with self._stopping():
+            if not self.stopped.done():
+                if event["tool_name"] == _cli.OUTPUT_TOOL or await self._admit(event):
+                    return {}
+                self._withheld.add(event["tool_use_id"])
+                reason = _FINISHED
+        return {
+            "hookSpecificOutput": {
+                "hookEventName": "PreToolUse",
+                "permissionDecision": "deny",
+                "permissionDecisionReason": reason,
+            }
+        }
+
+    async def _admit(self, event: Json) -> bool:
+        if not (step := self._step(event["tool_use_id"])):
+            return True
+        conversation = self._steps[step.call.id][0]
+        for earlier in conversation.steps:
+            await earlier.durable()
+        if event.get("mcp_server", {}).get("source") == "sdk":
+            return True
+        return await step.open(lambda: self._follow(conversation, step))
+
+    async def _after(self, event: Json, call_id: str | None, _: sdk.HookContext) -> sdk.HookJSONOutput:
+        if event["tool_use_id"] in self._steps and not event.get("is_interrupt"):
+            self._steps[event["tool_use_id"]][1].end()
+        return {}
+
+    async def _follow(self, conversation: Conversation, step: Step) -> Outcome:
+        """The outcome of a call that the CLI runs. It hands a provider's error to the model, and we must not."""
+        await asyncio.wait([step.result, step.sub_agent], return_when=asyncio.FIRST_COMPLETED)
+        if step.sub_agent.done():
+            return await self._follow_sub_agent(conversation.run, step)
+        if step.call.name in _cli.ASKING_TOOLS and conversation.side_failures:
+            raise NoAnswerError(f"`{step.call.name}` got no answer. {next(iter(conversation.side_failures.values()))}")
+        return await step.outcome()
+
+    async def _follow_sub_agent(self, parent: Run, step: Step) -> Outcome:
+        name, agent_id = step.call.args.get("subagent_type") or step.call.name, step.sub_agent.result()
+        options = parent.options.for_sub_agent()
+        async with open_run(
+            sdk=SDK, name=name, input=step.call.args, options=options, no_answer=(NoAnswerError,)
+        ) as run:
+            definition = (self._options.agents or {}).get(name)
+            conversation = self._conversation(run, definition and definition.prompt)
+            self._agents[agent_id].set_result(conversation)
+            try:
+                outcome = await step.outcome()
+            finally:
+                del self._agents[agent_id]
+            if conversation.failure:
+                raise NoAnswerError(f"The sub-agent {name!r} got no answer. {conversation.failure}")
+            for last in conversation.steps:
+                await last.settle(None)
+            run.finish(outcome.value, None)
+        return outcome
+
+    @contextlib.contextmanager
+    def _stopping(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001 - the run raises it
+            self._stop(error)
+
+    def _stop(self, error: Exception) -> None:
+        if not self.stopped.done():
+            self.stopped.set_result(error)
+
+
+def _bypassed() -> AgentError:
+    return unrecordable(
+        "A run whose CLI sends no request through the recording gateway",
+        "Look for a managed setting that fixes ANTHROPIC_BASE_URL or picks another provider.",
+    )

@@ -1,0 +1,147 @@
+"""Functions and tasks as the SDK's tools, and in-process MCP servers whose calls are steps."""
+
+import copy
+import functools
+from collections.abc import Awaitable, Callable, Mapping
+from contextvars import ContextVar
+from typing import Any, TypeAlias, overload
+
+import mcp.types
+from claude_agent_sdk import SdkMcpTool
+from mcp.server import Server
+from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
+
+from flyteplugins.agents.core import ConfigError
+from flyteplugins.agents.core.adapter import Json, Outcome, Tool
+
+from . import _cli
+from ._calls import Execute
+
+RunHere: TypeAlias = Callable[[str, Execute], Awaitable[Outcome]]
+
+# Above the length at which core cuts a result. Beyond its limit, the CLI gives the model a file's path instead.
+_RESULT_LIMIT = 250_000
+_WHOLE_RESULT = "mcp"
+# The SDK's server makes a tool error of any exception. Here our tools leave one that must fail the attempt.
+_faults: ContextVar[list[Exception]] = ContextVar("flyteplugins.agents.claude.faults")
+
+
+@overload
+def tool(
+    func: Callable[..., Any],
+    *,
+    name: str | None = ...,
+    description: str | None = ...,
+    annotations: mcp.types.ToolAnnotations | None = ...,
+) -> SdkMcpTool[Any]: ...
+@overload
+def tool(
+    func: None = None,
+    *,
+    name: str | None = ...,
+    description: str | None = ...,
+    annotations: mcp.types.ToolAnnotations | None = ...,
+) -> Callable[[Callable[..., Any]], SdkMcpTool[Any]]: ...
+def tool(
+    func: Callable[..., Any] | None = None,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    annotations: mcp.types.ToolAnnotations | None = None,
+) -> Any:
+    """Make an `SdkMcpTool` from a Flyte task or any callable. Use it bare, with options, or as a call.
+
+    Args:
+        func: A task runs as a child action, with its own container, resources and retries.
+        name: By default, the function's.
+        description: By default, from the docstring.
+        annotations: As in the SDK's `tool`. Calls in one turn run side by side only with `readOnlyHint`.
+    """
+    if func is None:
+        return functools.partial(tool, name=name, description=description, annotations=annotations)
+    if isinstance(func, SdkMcpTool):
+        raise ConfigError(f"`{func.name}` is an SdkMcpTool already. Pass it in tools= as it is.")
+    ours = Tool(func, name=name, description=description)
+    # The SDK reads a schema that has no `properties` as a mapping of names to types.
+    made = SdkMcpTool(ours.name, ours.description, {"properties": {}, **ours.parameters}, _Handler(ours), annotations)
+    ours.expose(made)
+    return made
+
+
+def as_sdk_tool(item: Any) -> SdkMcpTool[Any]:
+    return item if isinstance(item, SdkMcpTool) else tool(item)
+
+
+class _Handler:
+    """The handler of a tool that `tool` made. It also works under the SDK's own `query`."""
+
+    def __init__(self, ours: Tool) -> None:
+        self.tool = ours
+
+    async def __call__(self, args: Json) -> dict[str, Json]:
+        try:
+            outcome = await self.tool.invoke(args)
+        except Exception as error:
+            _faults.get([]).append(error)
+            raise
+        return {"content": _to_result(outcome)["content"], "is_error": outcome.failed}
+
+
+def recorded(server: Server[Any], run_here: RunHere, tools: Mapping[str, SdkMcpTool[Any]]) -> Server[Any]:
+    """A copy of `server` whose calls go through `run_here`. `tools` are those of its tools that we know."""
+
+    async def execute(context: ServerRequestContext[Any, Any], call_next: CallNext) -> Outcome:
+        params = context.params or {}
+        if (known := tools.get(params["name"])) and isinstance(known.handler, _Handler):
+            # Core checks the arguments, as it does under every SDK.
+            return await known.handler.tool.invoke(params.get("arguments") or {})
+        _faults.set(faults := list[Exception]())
+        try:
+            outcome = _from_result(await call_next(context))
+        except Exception as error:  # noqa: BLE001 - the MCP server would send it to the model as well
+            outcome = Outcome(value=str(error), failed=True)
+        if faults:
+            raise faults[0]
+        return outcome
+
+    async def middleware(ctx: ServerRequestContext[Any, Any], call_next: CallNext) -> HandlerResult:
+        if ctx.method == "tools/call":
+            call_id = (ctx.params or {}).get("_meta", {}).get(_cli.CALL_ID, "")
+            return _to_result(await run_here(call_id, lambda: execute(ctx, call_next)))
+        result = await call_next(ctx)
+        return _with_result_limit(_as_json(result)) if ctx.method == "tools/list" else result
+
+    copied = copy.copy(server)
+    copied.middleware = [middleware, *server.middleware]
+    return copied
+
+
+def _with_result_limit(listing: Json) -> Json:
+    tools = [{**one, "_meta": {_cli.RESULT_LIMIT: _RESULT_LIMIT, **one.get("_meta", {})}} for one in listing["tools"]]
+    return {**listing, "tools": tools}
+
+
+def _as_json(result: HandlerResult) -> Json:
+    if result is None or isinstance(result, dict):
+        return result or {}
+    return result.model_dump(by_alias=True, mode="json", exclude_none=True)
+
+
+def _from_result(handled: HandlerResult) -> Outcome:
+    result = _as_json(handled)
+    content, failed = result.get("content", []), bool(result.get("isError"))
+    if [part["type"] for part in content] == ["text"] and "structuredContent" not in result:
+        return Outcome(value=content[0]["text"], failed=failed)
+    return Outcome(value=result, failed=failed, extra=_WHOLE_RESULT)
+
+
+def _to_result(outcome: Outcome) -> dict[str, Json]:
+    if outcome.extra == _WHOLE_RESULT:
+        return {**outcome.value, "content": list(map(_fitted, outcome.value.get("content", [])))}
+    image = {"type": "image", "data": outcome.value, "mimeType": outcome.media_type}
+    part = image if outcome.is_image else {"type": "text", "text": outcome.text}
+    return {"content": [part], "isError": outcome.failed}
+
+
+def _fitted(part: Json) -> Json:
+    return {**part, "text": Outcome(value=part["text"]).text} if part["type"] == "text" else part
