@@ -75,7 +75,7 @@ async def test_unrecorded_run_calls_a_single_turn_agent(world):
     def script(conversation):
         return (
             Reply(calls=[Call("b", {"request": "Go."})])
-            if conversation.tools and not conversation.results
+            if "b" in conversation.tools and not conversation.results
             else Reply(text="Hi.")
         )
 

@@ -81,9 +81,10 @@ class Claude(Driver):
         ]
 
     def comparable(self, body):
-        """Less the device and session ids, and a sub-agent's id and duration."""
+        """Less the device and session ids, the working folder, a saved image's path, a sub-agent's id and duration."""
         text = json.dumps({**body, "metadata": None}, sort_keys=True)
-        return json.loads(re.sub(r"(agentId|duration_ms): \w+", r"\1", text))
+        labels = "agentId|duration_ms|Image: source|Primary working directory|Is a git repository"
+        return json.loads(re.sub(rf"({labels}): [\w/.-]+", r"\1", text))
 
 
 class TestClaude(ConformanceSuite):

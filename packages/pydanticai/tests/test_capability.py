@@ -70,7 +70,9 @@ async def test_task_retry_resumes_without_a_run_id(world):
 @pytest.mark.parametrize("where", ["agent", "run"])
 async def test_run_agent_records_once_and_takes_the_capabilitys_options(world, where):
     durability = FlyteDurability(run_id="order-42")
-    keywords = {"agent": support(durability)} if where == "agent" else {"agent": support(), "capabilities": [durability]}
+    keywords = (
+        {"agent": support(durability)} if where == "agent" else {"agent": support(), "capabilities": [durability]}
+    )
     result = await run_agent_result("Refund it.", **keywords)
     assert (result.run_id, result.usage.requests) == ("order-42", 5)
     assert [world.recorded(kind) for kind in ("attempt", "turn", "outcome")] == [1, 5, 4]
@@ -109,7 +111,9 @@ async def test_concurrent_runs_of_one_agent_keep_their_own_records(world):
 async def test_overlapping_runs_that_differ_only_in_deps_raise(world, turns):
     turns()
     agent = support(FlyteDurability())
-    errors = await world.in_task(lambda: asyncio.gather(*(by_run(agent, deps=n) for n in (1, 2)), return_exceptions=True))
+    errors = await world.in_task(
+        lambda: asyncio.gather(*(by_run(agent, deps=n) for n in (1, 2)), return_exceptions=True)
+    )
     assert [type(error) for error in errors] == [RunConflictError] * 2
     assert "differ in deps" in str(errors[0])
 

@@ -1,4 +1,6 @@
 import contextlib
+import json
+import re
 
 import pydantic_ai
 import pytest
@@ -121,6 +123,11 @@ class Gemini(Responses):
     """Models by name, on the Gemini API."""
 
     model_names = ("google:gemini-3-pro-preview", "google:gemini-2.5-flash")
+
+    def comparable(self, body):
+        """With the ids that the SDK makes up for Gemini's calls numbered, so that they must still pair up."""
+        ids = {}
+        return re.sub(r"pyd_ai_\w+", lambda found: str(ids.setdefault(found[0], len(ids))), json.dumps(body))
 
 
 class TestResponses(ConformanceSuite):

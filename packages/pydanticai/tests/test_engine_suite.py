@@ -52,7 +52,9 @@ class Engine:
 
     def _units(self):
         with self._journal() as db:
-            entries = [(at, json.loads(body)) for at, body in db.execute("SELECT position, body FROM entries ORDER BY 1")]
+            entries = [
+                (at, json.loads(body)) for at, body in db.execute("SELECT position, body FROM entries ORDER BY 1")
+            ]
         return [(at, entry["path"]) for at, entry in entries if entry["kind"] in ("turn", "outcome")]
 
 

@@ -102,7 +102,9 @@ def team(world, *, recorded, width=1):
     def script(conversation):
         order = {"order": conversation.nonce}
         asking = [Call("ask", {"about": str(n)}) for n in range(width)]
-        steps = [[Call("reserve", order)]] if "Helper." in conversation.instructions else [asking, [Call("lookup", order)]]
+        steps = (
+            [[Call("reserve", order)]] if "Helper." in conversation.instructions else [asking, [Call("lookup", order)]]
+        )
         return Reply(calls=steps[conversation.turn - 1]) if conversation.turn <= len(steps) else Reply(text="Done.")
 
     world.script = script
@@ -205,12 +207,12 @@ async def test_output_that_would_change_on_replay_is_refused(world):
     assert output == Opaque(Ticket(number="1"))
 
 
-async def test_arguments_go_back_to_the_provider_as_it_spelt_them(world, turns):
+async def test_replayed_arguments_are_spelt_as_the_provider_spelt_them(world, turns):
     spellings = ['{ "order" :"\\u00e9" }', '{"order":"é"}']
     turns(*(Call("lookup", text) for text in spellings))
     await world.crash(4, world.run(run_id="r"))
-    await world.run(run_id="r")
-    assert [item["arguments"] for item in world.provider.answered[-1].body["input"] if "arguments" in item] == spellings
+    messages = (await world.run(run_id="r")).native.all_messages()
+    assert [part.args for message in messages for part in message.parts if part.part_kind == "tool-call"] == spellings
 
 
 async def test_unrecorded_run_still_streams_and_counts(world, turns):

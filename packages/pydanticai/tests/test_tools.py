@@ -86,7 +86,9 @@ async def test_model_retry_is_replayed_and_counts_against_max_retries(world, tur
         raise ModelRetry("Ask for the IBAN.")
 
     def paying(max_retries):
-        return [make(pay, max_retries=max_retries) if make in (Tool, tool) else tool(make(pay), max_retries=max_retries)]
+        return [
+            make(pay, max_retries=max_retries) if make in (Tool, tool) else tool(make(pay), max_retries=max_retries)
+        ]
 
     turns("pay", "pay", "pay")
     with pytest.raises(UnexpectedModelBehavior, match="exceeded max retries count of 2"):
@@ -193,7 +195,9 @@ async def test_deferred_tools_are_refused_unless_not_durable(world, turns, tools
 
     paused = await world.run_with({"agent": agent, "durable": False})
     (call,) = paused.output.approvals + paused.output.calls
-    answer = {"approvals": {call.tool_call_id: True}} if paused.output.approvals else {"calls": {call.tool_call_id: "x"}}
+    answer = (
+        {"approvals": {call.tool_call_id: True}} if paused.output.approvals else {"calls": {call.tool_call_id: "x"}}
+    )
     assert world.ran == []
     resuming = {"message_history": paused.native.all_messages(), "deferred_tool_results": DeferredToolResults(**answer)}
     with pytest.raises(ConfigError, match="cannot be recorded"):

@@ -1,5 +1,6 @@
 """The session of a recorded run: read once at its start, and written once when it succeeds."""
 
+import copy
 import time
 import uuid
 from dataclasses import dataclass
@@ -82,9 +83,12 @@ class Draft(BaseSessionService):
         return await service.get_session(app_name=app_name, user_id=user_id, session_id=session_id, config=config)
 
     async def append_event(self, session: Session, event: Event) -> Event:
-        if session is self.session:
-            return await super().append_event(session, event)
-        return await self._store.service.append_event(session, event)
+        if session is not self.session:
+            return await self._store.service.append_event(session, event)
+        event = await super().append_event(session, event)
+        # The state shares these values, and a later tool that edits one in place must not rewrite this event.
+        event.actions.state_delta = copy.deepcopy(event.actions.state_delta)
+        return event
 
     # The rest is for tools and callbacks that reach for other sessions.
 

@@ -83,7 +83,7 @@ def to_answer(encoded: Json) -> Answer:
 
 def _drop_call(part: dict[str, Json], call: Call) -> None:
     del part["tool_name"], part["tool_call_id"]
-    # The provider gets its own text back, byte for byte, so any other spelling of the arguments has to be kept.
+    # The SDK's messages hold the provider's own text, so any other spelling of the arguments has to be kept.
     args = part.pop("args", None)
     if args == _compact(call.args):
         part["as_text"] = True

@@ -17,7 +17,9 @@ from flyteplugins.agents.core.adapter import Call, Outcome, return_type
 from ._steps import Steps
 
 
-async def record_output(steps: Steps, ctx: RunContext[Any], call: Call, work: Callable[[], Awaitable[object]]) -> object:
+async def record_output(
+    steps: Steps, ctx: RunContext[Any], call: Call, work: Callable[[], Awaitable[object]]
+) -> object:
     """The value that an output function gave, as the type that it had."""
     declared = {_name(function): return_type(function) for function in _functions(ctx.agent and ctx.agent.output_type)}
 

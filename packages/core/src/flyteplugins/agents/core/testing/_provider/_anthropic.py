@@ -23,7 +23,7 @@ class Anthropic(Wire):
     def read(self) -> None:
         self.transcript.system(_texts(_blocks(self.body.get("system"))))
         for tool in self.body.get("tools") or ():
-            if "input_schema" in tool:
+            if "input_schema" in tool and not tool.get("defer_loading"):  # A model does not see a deferred tool.
                 self.transcript.tool(tool["name"], tool["input_schema"])
         for message in self.body["messages"]:
             blocks = _blocks(message["content"])

@@ -8,7 +8,7 @@ import flyte
 import flyte.errors
 import pytest
 
-from ... import DriftError, ToolError, ToolTaskError
+from ... import DriftError, RunResult, ToolError, ToolTaskError
 from .. import _ledger
 from .._provider import Call, Conversation, Failure, Reply
 from .._world import World
@@ -57,8 +57,15 @@ class Errors(Scenarios):
     async def test_provider_error_fails_the_attempt(self, world: World) -> None:
         """A provider's error fails the attempt, is not recorded, and the retry goes on from there"""
         script, outages = world.script, [Failure(400, "scripted failure with sk-secret")]
-        world.script = lambda c: outages.pop() if outages and len(c.results) == 3 else script(c)
-        result = await world.in_task(world.run, retries=1)
+        world.script = lambda c: outages[0] if outages and len(c.results) == 3 else script(c)
+
+        async def attempt() -> RunResult[Any]:
+            try:
+                return await world.run()
+            finally:
+                outages.clear()  # Only now, since an SDK may ask again by itself.
+
+        result = await world.in_task(attempt, retries=1)
         assert (len(world.provider.answered), world.ran, result.usage.replayed.requests) == (5, ALL_FOUR, 3)
         assert b"sk-secret" not in world.stored()
 

@@ -111,12 +111,13 @@ class Identity(Scenarios):
 
     async def test_try_loop_resumes(self, world: World) -> None:
         """A run that raised is resumed by calling it again"""
-        script, outages = world.script, [Failure(400)]
-        world.script = lambda c: outages.pop() if outages and len(c.results) == 2 else script(c)
+        script = world.script
+        world.script = lambda c: Failure(400) if len(c.results) == 2 else script(c)
 
         async def twice() -> None:
             with pytest.raises(Exception, match="scripted failure"):
                 await world.run()
+            world.script = script
             await world.run()
 
         await world.in_task(twice)
