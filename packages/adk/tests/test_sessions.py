@@ -101,7 +101,7 @@ async def test_another_session_is_another_input(world, service):
 async def test_missing_session_is_an_error_unless_it_may_be_made(world, service):
     with pytest.raises(ConfigError, match="needs session_id="):
         await run(world, service, session_id=None)
-    with pytest.raises(SessionNotFoundError, match="no session 'new'.*auto_create_session=True"):
+    with pytest.raises(SessionNotFoundError, match=r"no session 'new'.*auto_create_session=True"):
         await run(world, service, session_id="new")
     assert world.provider.exchanges == []
     await run(world, service, session_id="new", auto_create_session=True, state_delta={"count": 5}, run_id="r")
