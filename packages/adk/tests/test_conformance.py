@@ -93,6 +93,21 @@ class GeminiApi(Driver):
             connection = mcp_tool.StdioConnectionParams(server_params=command, timeout=60)
         yield {"agent": self.agent("support", tools=[mcp_tool.McpToolset(connection_params=connection)])}
 
+    approval_routes = ("FunctionTool", "our tool", "predicate", "mcp")
+
+    @contextlib.asynccontextmanager
+    async def flagged(self, route, func, server, approver):
+        from google.adk.tools import mcp_tool
+
+        connection = mcp_tool.StreamableHTTPConnectionParams(url=server.url)
+        tools = {
+            "FunctionTool": FunctionTool(func, require_confirmation=True),
+            "our tool": adapter.tool(func, require_confirmation=True, requires_approval=True),
+            "predicate": FunctionTool(func, require_confirmation=lambda order: order),
+            "mcp": mcp_tool.McpToolset(connection_params=connection, require_confirmation=True),
+        }
+        yield {"agent": self.agent("a", tools=[tools[route]])}
+
     def media_input(self, text, *, png, pdf):
         image = types.Part.from_bytes(data=png, mime_type="image/png")
         return [text, image, types.Part.from_bytes(data=pdf, mime_type="application/pdf")]

@@ -183,3 +183,14 @@ async def test_part_in_a_result_stays_media_on_replay(crash_everywhere):
     world, _ = await crash_everywhere(keywords)
     assert world.last.results[0].media == ["image/png"]
     assert '"$genai": "not ours"' in world.last.results[0].text
+
+
+async def test_state_outlasts_the_memory_window(world):
+    def promote(tool_context: ToolContext):
+        tool_context.state["tier"] = "gold"
+
+    agent = world.driver.agent("a", instruction="Tier: {tier?}", tools=[promote])
+    for prompt, names in (("a", ["promote"]), ("b", []), ("c", [])):
+        world.script = calls(*names)
+        await world.run_with({"agent": agent, "memory_key": "ann", "memory_window": 1, "run_id": prompt}, prompt)
+    assert (world.last.prompts, "Tier: gold" in world.last.instructions) == (["b", "c"], True)

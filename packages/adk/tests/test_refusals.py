@@ -6,19 +6,11 @@ from google.adk.agents.run_config import StreamingMode
 from google.adk.apps import App
 from google.adk.apps.app import EventsCompactionConfig
 from google.adk.code_executors import BuiltInCodeExecutor, UnsafeLocalCodeExecutor
-from google.adk.tools import AgentTool, FunctionTool, ToolContext
-from google.adk.tools.base_toolset import BaseToolset
+from google.adk.tools import AgentTool, ToolContext
 from google.adk.workflow import Workflow
 
-from flyteplugins.agents.adk import tool
 from flyteplugins.agents.core import ConfigError
-from flyteplugins.agents.core.testing import Call, Reply, _ledger
-from flyteplugins.agents.core.testing._world import calling
-
-
-class Gated(BaseToolset):
-    async def get_tools(self, readonly_context=None):
-        return [FunctionTool(_ledger.lookup, require_confirmation=True)]
+from flyteplugins.agents.core.testing import Call, Reply
 
 
 async def progress():
@@ -36,10 +28,6 @@ REFUSED = {
     "UnsafeLocalCodeExecutor of 'b'": lambda make: {
         "agent": make("a", tools=[AgentTool(make("b", code_executor=UnsafeLocalCodeExecutor()))])
     },
-    "confirmation that `refund`": lambda make: {
-        "agent": make("a", sub_agents=[make("b", tools=[tool(_ledger.refund, require_confirmation=True)])])
-    },
-    "confirmation that `lookup`": lambda make: {"agent": make("a", tools=[Gated()])},
     "generator behind `progress`": lambda make: {"agent": make("a", tools=[progress])},
     "mode='single_turn'": lambda make: {"agent": make("a", sub_agents=[make("b", mode="single_turn")])},
     "Workflow 'flow'": lambda make: {"agent": Workflow(name="flow", edges=[("START", make("a"))])},
@@ -84,30 +72,17 @@ async def test_unrecorded_run_calls_a_single_turn_agent(world):
     assert (world.last.results[0].text, result.usage.requests) == ("Hi.", 3)
 
 
-@pytest.mark.parametrize("rule", [True, lambda order: order], ids=["always", "truthy"])
-async def test_unrecorded_run_keeps_adks_confirmation(world, rule):
-    world.script = calling("refund")
-    session = (await world.run(tools=[tool(_ledger.refund, require_confirmation=rule)], durable=False)).native
-    assert "adk_request_confirmation" in [call.name for event in session.events for call in event.get_function_calls()]
-    assert world.ran == []
-
-
-async def test_confirmation_that_shows_only_during_the_run_stops_it(world):
-    def lookup(order: str, tool_context: ToolContext):
-        tool_context.request_confirmation(hint="Sure?")
-
-    class Careful(FunctionTool):
-        async def check_require_confirmation(self, args, tool_context):
-            return True
-
-    for number, gated in enumerate([lookup, Careful(_ledger.lookup)]):
-        with pytest.raises(ConfigError, match="confirmation that `lookup`"):
-            await world.run(tools=[gated], run_id=str(number))
-    assert (world.ran, world.recorded("outcome")) == ([], 0)
-
-
 async def test_built_in_code_executor_is_part_of_the_turn(world):
     world.script = lambda _: Reply(text="42")
     agent = world.driver.agent("a", code_executor=BuiltInCodeExecutor())
     assert [(await world.run_with({"agent": agent, "run_id": "r"})).output for _ in range(2)] == ["42", "42"]
     assert [exchange.body["tools"] for exchange in world.provider.exchanges] == [[{"codeExecution": {}}]]
+
+
+async def test_confirmation_that_a_tools_body_asks_for_stops_the_run(world):
+    def lookup(order: str, tool_context: ToolContext):
+        tool_context.request_confirmation(hint="Sure?")
+
+    with pytest.raises(ConfigError, match="confirmation that `lookup`"):
+        await world.run(tools=[lookup], run_id="r")
+    assert world.recorded("outcome") == 0

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import json
 import re
+from types import SimpleNamespace
 from typing import ClassVar
 
 import claude_agent_sdk as sdk
@@ -69,6 +70,28 @@ class Claude(Driver):
         if server.url:
             config = {"type": "http", "url": server.url, "headers": dict(server.headers)}
         yield {"options": self.options(mcp_servers={"own": config})}
+
+    approval_routes = ("in-process server", "tools=", "mcp")
+
+    @contextlib.asynccontextmanager
+    async def flagged(self, route, func, server, approver):
+        async def can_use_tool(name, args, context):
+            allowed = approver(SimpleNamespace(name=name), args)
+            return sdk.PermissionResultAllow() if allowed else sdk.PermissionResultDeny(message="It is denied.")
+
+        options = self.options([self.native_tool(func)], allowed_tools=[], can_use_tool=can_use_tool)
+        if route != "in-process server":
+            options.mcp_servers = {"own": {"type": "http", "url": server.url}} if route == "mcp" else {}
+        yield {"options": options, "tools": [func] if route == "tools=" else []}
+
+    def time_limit(self, seconds):
+        async def watch(*_):
+            return {}
+
+        return {}, {"hooks": {"PreToolUse": [sdk.HookMatcher(hooks=[watch], timeout=seconds)]}}
+
+    def side_by_side(self):
+        return {"annotations": sdk.ToolAnnotations(readOnlyHint=True)}
 
     def media_input(self, text, *, png, pdf):
         def source(media_type, content):

@@ -70,6 +70,28 @@ class Responses(Driver):
         async with connection:
             yield {"agent": self.agent("support", mcp_servers=[connection])}
 
+    approval_routes = ("function_tool", "our tool", "predicate", "mcp")
+
+    @contextlib.asynccontextmanager
+    async def flagged(self, route, func, server, approver):
+        async def always(context, args, call_id):
+            return args == {"order": "7"}
+
+        if route == "mcp":
+            async with agents.mcp.MCPServerStreamableHttp({"url": server.url}, require_approval="always") as connection:
+                yield {"agent": self.agent("a", mcp_servers=[connection])}
+        elif route == "our tool":
+            yield {"agent": self.agent("a", tools=[adapter.tool(func, needs_approval=True, requires_approval=True)])}
+        else:
+            rule = always if route == "predicate" else True
+            yield {"agent": self.agent("a", tools=[agents.function_tool(func, needs_approval=rule)])}
+
+    def time_limit(self, seconds):
+        return {"timeout": seconds}, {}
+
+    def user_context(self):
+        return {"context": object()}
+
     def media_input(self, text, *, png, pdf):
         image, file = (base64.b64encode(content).decode() for content in (png, pdf))
         content = [

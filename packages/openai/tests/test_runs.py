@@ -106,9 +106,9 @@ async def test_session_works_without_recording(world):
 @pytest.mark.parametrize(
     "keyword", ["memory_key", "approval_callback", "approval_timeout", "tool_context", "code_mode"]
 )
-async def test_keyword_that_does_not_work_yet_is_refused(world, keyword):
+async def test_keyword_of_the_wrong_type_is_refused(world, keyword):
     with pytest.raises(ConfigError, match=keyword):
-        await world.run(**{keyword: True})
+        await world.run(**{keyword: -1})
 
 
 def test_import_explains_the_other_products_core():

@@ -1,11 +1,12 @@
 import contextlib
 import json
 import re
+from types import SimpleNamespace
 
 import pydantic_ai
 import pytest
 from pydantic_ai import Agent, BinaryContent, RunContext
-from pydantic_ai.capabilities import AbstractCapability, Toolset
+from pydantic_ai.capabilities import AbstractCapability, HandleDeferredToolCalls, Toolset
 from pydantic_ai.toolsets import AbstractToolset, CombinedToolset, FunctionToolset
 
 from flyteplugins.agents import pydanticai as adapter
@@ -107,6 +108,45 @@ class Responses(Driver):
         else:
             toolset = MCPToolset(StdioTransport(server.command, server.args, keep_alive=False), init_timeout=60)
         yield {"agent": self.agent(toolsets=[toolset])}
+
+    approval_routes = ("flag", "toolset", "body", "validator", "handler", "mcp")
+
+    @contextlib.asynccontextmanager
+    async def flagged(self, route, func, server, approver):
+        from pydantic_ai.mcp import MCPToolset
+
+        def insist(ctx, **_):
+            if not ctx.tool_call_approved:
+                raise pydantic_ai.ApprovalRequired
+
+        async def ship(ctx: RunContext, order: str):
+            insist(ctx)
+            return await func(order)
+
+        def handle(ctx, requests):
+            answers = {
+                call.tool_call_id: approver(SimpleNamespace(name="ship"), call.args) for call in requests.approvals
+            }
+            return requests.build_results(approvals=answers)
+
+        flag = {"tools": [pydantic_ai.Tool(func, requires_approval=True)]}
+        options = {
+            "flag": flag,
+            "toolset": {
+                "toolsets": [FunctionToolset([adapter.tool(func, requires_approval=True)]).approval_required()]
+            },
+            "body": {"tools": [ship]},
+            "validator": {"tools": [pydantic_ai.Tool(func, args_validator=insist)]},
+            "handler": {**flag, "capabilities": [HandleDeferredToolCalls(handle)]},
+            "mcp": {"toolsets": [MCPToolset(server.url).approval_required()]},
+        }
+        yield {"agent": self.agent(**options[route])} | ({"approval_callback": None} if route == "handler" else {})
+
+    def time_limit(self, seconds):
+        return {"timeout": seconds}, {}
+
+    def user_context(self):
+        return {"deps": object()}
 
     def media_input(self, text, *, png, pdf):
         return [text, BinaryContent(png, media_type="image/png"), BinaryContent(pdf, media_type="application/pdf")]

@@ -10,9 +10,8 @@ from pydantic_ai.durable_exec.conformance import DurableEngineSuite, EngineRun
 
 from flyteplugins.agents.pydanticai import FlyteDurability
 
-UNSUPPORTED = {
-    "HandleDeferredToolCalls": "Pydantic AI's own approval flags are refused, because a decision would not be recorded.",
-}
+# Scenarios that fail, each with the reason. The support table shows them.
+UNSUPPORTED = {}
 
 RUN_ID = "engine-suite"
 

@@ -19,7 +19,7 @@ from pydantic_ai import (
     ToolReturn,
     UnexpectedModelBehavior,
 )
-from pydantic_ai.toolsets import ExternalToolset, FunctionToolset
+from pydantic_ai.toolsets import ExternalToolset
 
 from flyteplugins.agents.core import ConfigError
 from flyteplugins.agents.core.testing import Call, Reply, _ledger
@@ -177,47 +177,44 @@ def test_bad_option_is_refused_by_name(options, error, message):
         tool(pay, **options)
 
 
-@pytest.mark.parametrize(
-    ("toolset", "message"),
-    [
-        (FunctionToolset([tool(_ledger.lookup, requires_approval=True)]), "approval that `lookup` needs"),
-        (FunctionToolset([_ledger.lookup]).approval_required(), "ApprovalRequiredToolset"),
-        (ExternalToolset([ToolDefinition(name="lookup")]), "external tool `lookup`"),
-    ],
-    ids=["flag", "toolset", "external"],
-)
-async def test_deferred_tools_are_refused_unless_not_durable(world, turns, toolset, message):
-    turns(LOOKUP)
-    agent = Agent(MODEL, toolsets=[toolset], output_type=[str, DeferredToolRequests])
-    with pytest.raises(ConfigError, match=f"{message}.*durable=False"):
-        await world.run_with({"agent": agent, "run_id": "r"})
-    assert world.provider.exchanges == []
-
-    paused = await world.run_with({"agent": agent, "durable": False})
-    (call,) = paused.output.approvals + paused.output.calls
-    answer = (
-        {"approvals": {call.tool_call_id: True}} if paused.output.approvals else {"calls": {call.tool_call_id: "x"}}
-    )
-    assert world.ran == []
-    resuming = {"message_history": paused.native.all_messages(), "deferred_tool_results": DeferredToolResults(**answer)}
-    with pytest.raises(ConfigError, match="cannot be recorded"):
-        await world.run_with({"agent": agent, "run_id": "other", **resuming}, None)
-    assert (await world.run_with({"agent": agent, "durable": False, **resuming}, None)).output.startswith("Done")
-    assert world.ran == ["lookup"] * len(paused.output.approvals)
-
-
-@pytest.mark.parametrize("make", [Tool, tool])
-async def test_approval_asked_from_a_tools_body_stops_the_run(world, turns, make):
-    async def pay() -> str:
-        raise ApprovalRequired
-
-    turns("pay")
-    with pytest.raises(ConfigError, match="ApprovalRequired that `pay` raised"):
-        await world.run(tools=[make(pay)], run_id="r")
-    assert world.recorded("outcome") == 0
-
-
 async def test_conversation_kept_by_the_provider_is_refused(world):
     with pytest.raises(ConfigError, match=r"openai_conversation_id.*durable=False"):
         await world.run(model_settings={"openai_conversation_id": "conv_1"})
     assert world.provider.exchanges == []
+
+
+async def test_external_tool_is_refused_unless_not_durable(world, turns):
+    turns(LOOKUP)
+    toolset = ExternalToolset([ToolDefinition(name="lookup")])
+    agent = Agent(MODEL, toolsets=[toolset], output_type=[str, DeferredToolRequests])
+    with pytest.raises(ConfigError, match=r"external tool `lookup`.*durable=False"):
+        await world.run_with({"agent": agent, "run_id": "r"})
+    assert world.provider.exchanges == []
+
+    paused = await world.run_with({"agent": agent, "durable": False})
+    results = DeferredToolResults(calls={call.tool_call_id: "x" for call in paused.output.calls})
+    resuming = {"message_history": paused.native.all_messages(), "deferred_tool_results": results}
+    with pytest.raises(ConfigError, match="cannot be recorded"):
+        await world.run_with({"agent": agent, "run_id": "other", **resuming}, None)
+    assert (await world.run_with({"agent": agent, "durable": False, **resuming}, None)).output.startswith("Done")
+
+
+@pytest.mark.parametrize("make", [Tool, tool])
+async def test_approval_asked_from_a_tools_body_goes_to_the_gate(world, turns, make):
+    async def pay(ctx: RunContext) -> str:
+        if not ctx.tool_call_approved:
+            raise ApprovalRequired
+        return await _ledger.act_async("pay")
+
+    turns("pay")
+    for answer in (False, True):
+        await world.run(tools=[make(pay)], run_id=str(answer), approval_callback=lambda *_, answer=answer: answer)
+        assert world.ran == ["pay"] * answer
+
+
+async def test_system_prompt_outlasts_the_memory_window(world):
+    world.script = lambda _: Reply(text="Hello.")
+    for prompt in "abc":
+        agent = Agent(MODEL, system_prompt="Be brief.")
+        await world.run_with({"agent": agent, "memory_key": "ann", "memory_window": 1, "run_id": prompt}, prompt)
+    assert (world.last.prompts, world.last.instructions) == (["b", "c"], "Be brief.")

@@ -10,10 +10,11 @@ from google.adk.models.llm_request import LlmRequest
 from google.adk.plugins import BasePlugin
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.tools.base_tool import BaseTool
+from google.adk.tools.tool_confirmation import ToolConfirmation
 from google.adk.tools.tool_context import ToolContext
 
 from flyteplugins.agents.core import Tokens, fingerprint, jsonable
-from flyteplugins.agents.core.adapter import Answer, Branch, Call, Outcome, Prompt, open_run
+from flyteplugins.agents.core.adapter import Answer, Branch, Call, Outcome, Prompt, approve, open_run
 
 from . import _codec, _refusals, _sdk
 from ._effects import Effects
@@ -30,8 +31,7 @@ def record_tools(request: LlmRequest, lane: Lane, plugin: BasePlugin) -> None:
     """
     for name, tool in request.tools_dict.items():
         if _ORIGINAL not in vars(tool):
-            if lane.scope.run.options.durable:
-                _refusals.check_tool(tool)
+            _refusals.check_tool(tool, lane.scope.run.options)
             request.tools_dict[name] = _recorded(tool, name, lane, plugin)
 
 
@@ -39,8 +39,12 @@ def _recorded(tool: BaseTool, name: str, lane: Lane, plugin: BasePlugin) -> Base
     async def run_async(*, args: dict[str, Any], tool_context: ToolContext) -> object:
         return await _ToolCall(tool, name, args, tool_context, lane, plugin).run()
 
+    async def never(*_: object) -> bool:
+        """ADK would end the run to ask. The call itself asks, and waits."""
+        return False
+
     copied = copy.copy(tool)
-    vars(copied).update({"run_async": run_async, _ORIGINAL: tool})
+    vars(copied).update({"run_async": run_async, "check_require_confirmation": never, _ORIGINAL: tool})
     return copied
 
 
@@ -74,6 +78,9 @@ class _ToolCall:
             await branch.call(call, recall)
 
         async def execute() -> Outcome:
+            if denial := await self._denial():
+                self._result = denial
+                return denial
             try:
                 with self._effects.watching(), inner.entered():
                     self._result = await self._invoke()
@@ -100,6 +107,14 @@ class _ToolCall:
         digest = fingerprint({"tool": self._call.name, "args": self._call.args})[:12]
         branch = self._run.branch(*self._lane.beside(f"callback.{digest}"))
         return branch, (await branch.turn(Prompt(model="callback"), ask)).calls[0]
+
+    async def _denial(self) -> Outcome | None:
+        if not await self._tool.check_require_confirmation(self._args, self._context):
+            return None
+        self._context.tool_confirmation = ToolConfirmation(confirmed=True)  # The tool looks too, if it gets to run.
+        if isinstance(self._tool, FlyteTool):
+            return await self._tool.tool.admit(self._args, flagged=True)
+        return (await approve(self._call)).refusal(self._call.name)
 
     async def _invoke(self) -> object:
         if isinstance(self._tool, FlyteTool):

@@ -25,8 +25,7 @@ class Recording(BasePlugin):
         super().__init__("flyteplugins_agents")
 
     async def before_agent_callback(self, *, agent: BaseAgent, callback_context: Context) -> None:
-        if current_scope().run.options.durable:
-            _refusals.check_one_agent(agent)
+        _refusals.check_one_agent(agent, current_scope().run.options)
         if isinstance(agent, LlmAgent):
             # Each run of an agent has an invocation of its own, from which ADK takes the model and the tools.
             _sdk.invocation(callback_context).agent = self._stand_in(agent, callback_context)

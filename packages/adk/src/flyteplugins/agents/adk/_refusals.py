@@ -12,16 +12,21 @@ from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.function_tool import FunctionTool
 from google.adk.workflow import BaseNode
 
-from flyteplugins.agents.core.adapter import unrecordable
+from flyteplugins.agents.core.adapter import RunOptions, unrecordable
 
 from . import _sdk
+from ._tools import FlyteTool
 
 # ADK's other agents (remote, managed, LangGraph) call models in ways of their own.
 _KNOWN = {BaseNode, BaseAgent, LlmAgent, LoopAgent, ParallelAgent, SequentialAgent}
 _USE_AGENTS = "Use LlmAgent, AgentTool, and the sequential, parallel and loop agents."
 
 
-def check_run(app: App, config: RunConfig) -> None:
+def check_run(app: App, config: RunConfig, options: RunOptions) -> None:
+    for node in nodes(app.root_agent):
+        check_one_agent(node, options)
+    if not options.durable:
+        return
     if config.streaming_mode.name == "BIDI" or config.support_cfc:
         option = "support_cfc" if config.support_cfc else "StreamingMode.BIDI"
         raise unrecordable(f"A live session ({option})", "It has no turns. Use stream_agent for text as it arrives.")
@@ -29,8 +34,6 @@ def check_run(app: App, config: RunConfig) -> None:
         raise unrecordable(
             "The summariser of events_compaction_config", "Shorten the history in a before_model_callback."
         )
-    for node in nodes(app.root_agent):
-        check_one_agent(node)
 
 
 def nodes(root: BaseNode | None) -> Iterator[BaseNode]:
@@ -44,7 +47,11 @@ def nodes(root: BaseNode | None) -> Iterator[BaseNode]:
             pending += [tool.agent for tool in getattr(node, "tools", ()) if isinstance(tool, AgentTool)]
 
 
-def check_one_agent(agent: BaseNode) -> None:
+def check_one_agent(agent: BaseNode, options: RunOptions) -> None:
+    for tool in getattr(agent, "tools", ()):
+        check_tool(FunctionTool(tool) if inspect.isroutine(tool) else tool, options)
+    if not options.durable:
+        return
     from_adk = {kind for kind in type(agent).__mro__ if kind.__module__.startswith("google.adk.")}
     if not isinstance(agent, BaseAgent) or from_adk - _KNOWN:
         raise unrecordable(f"The {type(agent).__name__} {agent.name!r}", _USE_AGENTS)
@@ -58,14 +65,14 @@ def check_one_agent(agent: BaseNode) -> None:
             f"The {type(agent.code_executor).__name__} of {agent.name!r}",
             "Run code in a function tool, or use BuiltInCodeExecutor.",
         )
-    for tool in agent.tools:
-        check_tool(FunctionTool(tool) if inspect.isroutine(tool) else tool)
 
 
-def check_tool(tool: object) -> None:
+def check_tool(tool: object, options: RunOptions) -> None:
+    if isinstance(tool, FlyteTool):
+        tool.tool.check(options)
+    if not options.durable:
+        return
     name = f"`{tool.name}`" if isinstance(tool, BaseTool) else f"the {type(tool).__name__}"
-    if _sdk.needs_confirmation(tool):
-        raise unrecordable(f"The confirmation that {name} needs", "Remove require_confirmation.")
     if isinstance(tool, BaseTool) and _sdk.runs_as_node(tool):
         raise unrecordable(f"The node or generator behind {name}", "Make it a function that returns its result.")
     if any(kind.__name__ == "ModelConsultTool" for kind in type(tool).__mro__):
@@ -79,16 +86,16 @@ def is_delegate(tool: AgentTool) -> bool:
 
 def check_actions(tool: str, actions: EventActions) -> None:
     if actions.requested_tool_confirmations:
-        raise unrecordable(f"The confirmation that `{tool}` asked for", "Decide in a before_tool_callback.")
+        raise unrecordable(f"The confirmation that `{tool}` asked for", "Use require_confirmation=.")
     if actions.requested_auth_configs:
         raise unrecordable(f"The sign-in that `{tool}` asked for", "Give the tool its credential before the run.")
 
 
 def check_event(event: Event) -> None:
-    """Catch the pauses that nothing showed beforehand: a tool class's own confirmation rule, or a toolset's sign-in."""
+    """Catch the pauses that nothing showed beforehand: a confirmation that a callback asks for, or a sign-in."""
     for call in event.get_function_calls():
         if call.name == "adk_request_confirmation":
             name = (call.args or {}).get("originalFunctionCall", {}).get("name")
-            raise unrecordable(f"The confirmation that `{name}` needs", "Decide in a before_tool_callback.")
+            raise unrecordable(f"The confirmation that `{name}` needs", "Use require_confirmation=.")
         if call.name == "adk_request_credential":
             raise unrecordable(f"The sign-in that a toolset of {event.author!r} needs", "Give it its credential.")

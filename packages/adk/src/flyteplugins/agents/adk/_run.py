@@ -25,7 +25,7 @@ from flyteplugins.agents.core import (
 )
 from flyteplugins.agents.core.adapter import Entrypoints, Request, Run, check_names, open_run
 
-from . import _codec, _refusals, _sdk
+from . import _codec, _memory, _refusals, _sdk
 from ._closing import closing
 from ._output import output
 from ._plugin import Recording
@@ -48,8 +48,7 @@ async def _run(request: Request[Input, Agent]) -> RunResult[Any]:
     app, config = _app(request, keywords), _config(request, keywords)
     if keywords.get("session_service") is not None and not keywords.get("session_id"):
         raise ConfigError("session_service= needs session_id=, and user_id= and app_name= if the session has them.")
-    if request.options.durable:
-        _refusals.check_run(app, config)
+    request.check_one_history("session_service")
 
     # As a digest, since the input is stored and state may hold a token.
     context = {key: keywords[key] for key in (*_SESSION, "state_delta") if keywords.get(key)}
@@ -61,7 +60,9 @@ async def _run(request: Request[Input, Agent]) -> RunResult[Any]:
         arguments=request.arguments,
         bad_answer=BAD_ANSWER,
     ) as run:
-        return run.finish(*await _invoke(run, app, message, config, keywords))
+        _refusals.check_run(app, config, run.options)
+        answer, session = await _invoke(run, app, message, config, keywords)
+        return run.finish(answer, session, run.memory and _memory.exchange(session.events[len(run.memory.messages) :]))
 
 
 async def _invoke(
@@ -75,6 +76,8 @@ async def _invoke(
         session_id=keywords.get("session_id") or fingerprint({"run": run.id})[:32],
         create=service is None or bool(keywords.get("auto_create_session")),
     )
+    if run.memory:
+        await _memory.restore(store, run.memory)
     draft = await Draft.open(store, run, config.get_session_config) if run.options.durable else None
     services: dict[str, Any] = {key: keywords[key] for key in _SERVICES if key in keywords}
     services.setdefault("artifact_service", InMemoryArtifactService())

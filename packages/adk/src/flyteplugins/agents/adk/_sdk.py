@@ -64,10 +64,6 @@ def artifact_route(context: Context) -> Iterator[Context]:
         yield from artifact_route(service.tool_context)
 
 
-def needs_confirmation(tool_or_toolset: object) -> bool:
-    return bool(getattr(tool_or_toolset, "_require_confirmation", False))
-
-
 def runs_as_node(tool: BaseTool) -> bool:
     """Whether a call adds events of its own to the session."""
     return isinstance(tool, NodeTool) or (isinstance(tool, FunctionTool) and tool._spec.is_generator)

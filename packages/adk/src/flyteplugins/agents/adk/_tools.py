@@ -13,7 +13,7 @@ from google.adk.workflow import BaseNode
 from google.genai import types
 
 from flyteplugins.agents.core import ConfigError
-from flyteplugins.agents.core.adapter import Outcome, Tool
+from flyteplugins.agents.core.adapter import Outcome, Tool, take_options
 
 from . import _codec, _sdk
 
@@ -24,29 +24,22 @@ _TEXT_ONLY = re.compile(r"gemini-[12]\b")
 
 
 @overload
-def tool(
-    func: Callable[..., Any], *, name: str | None = ..., description: str | None = ..., **options: Any
-) -> FunctionTool: ...
+def tool(func: Callable[..., Any], **options: Any) -> FunctionTool: ...
 @overload
-def tool(
-    func: None = None, *, name: str | None = ..., description: str | None = ..., **options: Any
-) -> Callable[[Callable[..., Any]], FunctionTool]: ...
-def tool(
-    func: Callable[..., Any] | None = None, *, name: str | None = None, description: str | None = None, **options: Any
-) -> Any:
+def tool(func: None = None, **options: Any) -> Callable[[Callable[..., Any]], FunctionTool]: ...
+def tool(func: Callable[..., Any] | None = None, **options: Any) -> Any:
     """Make a `FunctionTool` from a Flyte task or any callable. Use it bare, with options, or as a call.
 
     Args:
         func: A task runs as a child action, with its own container, resources and retries.
-        name: By default, the function's.
-        description: By default, from the docstring.
-        options: Those of ADK's `FunctionTool` and `BaseTool`, such as `is_long_running` and `custom_metadata`.
+        options: `name`, `description`, `params`, `requires_approval` and `retry_safe`, as under every SDK.
+            Also those of ADK's `FunctionTool` and `BaseTool`, such as `is_long_running` and `custom_metadata`.
     """
     if func is None:
-        return functools.partial(tool, name=name, description=description, **options)
+        return functools.partial(tool, **options)
     if isinstance(func, _SDK_TOOLS):
         raise ConfigError(f"This {type(func).__name__} is a tool already. Pass it in tools= as it is.")
-    ours = Tool(func, name=name, description=description, context_types=(ToolContext,))
+    ours = Tool(func, context_types=(ToolContext,), **take_options(options))
     if "tool_context" in ours.parameters.get("properties", {}):
         raise ConfigError(f"The model would be asked for `tool_context` of `{ours.name}`. Annotate it: ToolContext.")
     attributes = {key: options.pop(key) for key in _ATTRIBUTES if key in options}

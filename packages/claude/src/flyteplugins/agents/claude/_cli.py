@@ -27,6 +27,10 @@ _OPENING = "<system-reminder>"
 _TRAILING_REMINDERS = re.compile(r"\n\n<system-reminder>\n.*</system-reminder>\s*\Z", re.DOTALL)
 
 
+def is_reminder(text: str) -> bool:
+    return text.startswith(_OPENING) and text.rstrip().endswith("</system-reminder>")
+
+
 def split_reminders(content: Json) -> tuple[Json, list[str]]:
     """A tool result's own content, and the notes that the CLI has added to its end."""
     if isinstance(content, str):

@@ -33,6 +33,11 @@ class History:
         self._counterparts: dict[str, Json] = {}
         self._parts = {"system": _Part(), "tools": _Part()}
 
+    @property
+    def sent(self) -> list[Json]:
+        """The messages of the latest turn's request."""
+        return self._sent
+
     def pin(self, body: Json, prompt: Prompt, results: Mapping[str, Json]) -> Json:
         """The request to send for the CLI's `body`. `results` replace the tool results with their ids."""
         written = list(map(_bare, body["messages"]))

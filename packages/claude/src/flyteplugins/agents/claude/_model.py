@@ -4,9 +4,9 @@ import asyncio
 import collections
 from collections.abc import Callable
 
-from flyteplugins.agents.core.adapter import Answer, Json, Prompt, Run
+from flyteplugins.agents.core.adapter import Answer, Json, Memory, Prompt, Run
 
-from . import _cli, _codec
+from . import _cli, _codec, _memory
 from ._calls import Step
 from ._gateway import Exchange, ProviderError
 from ._history import History, digest
@@ -32,6 +32,14 @@ class Conversation:
         self._latest: Json = None
         self._delivered = True
         self._locks = collections.defaultdict[str, asyncio.Lock](asyncio.Lock)
+
+    def exchange(self) -> Memory:
+        return Memory(_memory.lasting(self._history.sent, self._latest))
+
+    def _after_memory(self, request: Json) -> Json:
+        """The CLI knows nothing of the earlier runs. Its own sessions would be written to in every attempt."""
+        memory = self.run.memory
+        return {**request, "messages": [*memory.messages, *request["messages"]]} if memory else request
 
     async def answer(self, exchange: Exchange) -> None:
         purpose = exchange.headers.get(_cli.PURPOSE_HEADER, "main")
@@ -62,7 +70,8 @@ class Conversation:
 
         async def ask() -> Answer:
             request = self._history.pin(body, prompt, self._restored)
-            return _codec.to_answer(await exchange.forward(request, branch.text), self._history.change(request, prompt))
+            message = await exchange.forward(self._after_memory(request), branch.text)
+            return _codec.to_answer(message, self._history.change(request, prompt))
 
         try:
             answer = await branch.turn(prompt, ask)
@@ -87,7 +96,8 @@ class Conversation:
         if purpose == _cli.COMPACTION:
             await asyncio.gather(*(step.durable() for step in self.steps))
             restored = self._restored | {step.call.id: step.restored for step in self.steps if step.restored}
-            body = self._history.pin(body, _codec.to_prompt(body, self._instructions, self._settings), restored)
+            prompt = _codec.to_prompt(body, self._instructions, self._settings)
+            body = self._after_memory(self._history.pin(body, prompt, restored))
         subject = self._latest if purpose == _cli.COMPACTION else body["messages"]
         name = f"{purpose}-{self._turns}-{digest(subject)[:8]}"
 

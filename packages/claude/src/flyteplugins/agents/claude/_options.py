@@ -102,7 +102,8 @@ def with_tools(
         options,
         mcp_servers=servers,
         extra_args=flags,
-        allowed_tools=[*options.allowed_tools, *map(_codec.wire_name, tools)],
+        # The CLI does not ask `can_use_tool` about a tool that is allowed.
+        allowed_tools=[*options.allowed_tools, *(() if options.can_use_tool else map(_codec.wire_name, tools))],
         max_buffer_size=options.max_buffer_size or _BUFFER,
     )
 

@@ -40,13 +40,13 @@ def _unrecordable(input: object, options: ClaudeAgentOptions) -> Iterator[tuple[
 
     sessions = [f"{name}=" for name in _SESSION_OPTIONS if getattr(options, name) not in (None, False)]
     for name in (*sessions, *(f"--{flag}" for flag in _SESSION_FLAGS if flag in options.extra_args)):
-        yield f"A run with {name}", "A retry would add its messages to the session twice. Leave it out."
+        yield f"A run with {name}", "A retry would add its messages to the session twice. Use memory_key=."
 
-    approvals = [f"{name}=" for name in ("can_use_tool", "permission_prompt_tool_name") if getattr(options, name)]
+    approvals = ["permission_prompt_tool_name="] if options.permission_prompt_tool_name else []
     if (options.hooks or {}).get("PermissionRequest"):
         approvals.append("a PermissionRequest hook")
     for name in approvals:
-        yield f"Approval through {name}", "Decide with allowed_tools and disallowed_tools."
+        yield f"Approval through {name}", "Decide in can_use_tool."
 
     for name, agent in (options.agents or {}).items():
         if agent.background:

@@ -16,7 +16,7 @@ from . import _gateway, _options, _provider, _refusals, _sdk, _settings
 from ._errors import BadAnswerError, NoAnswerError, sorted_error
 from ._output import Output
 from ._session import SDK, Session
-from ._tools import as_sdk_tool
+from ._tools import as_sdk_tool, check_context
 
 Input: TypeAlias = str | list[dict[str, Any]] | AsyncIterable[dict[str, Any]]
 
@@ -29,6 +29,10 @@ async def _run(request: Request[Input, sdk.ClaudeAgentOptions]) -> RunResult[Any
     refusal = _refusals.find(request.input, options)
     if refusal and request.options.durable:
         raise refusal
+    if refusal and request.options.memory_key is not None:
+        raise ConfigError(
+            f"memory_key= works only for a run that could be recorded. {str(refusal).partition(' To run')[0]}"
+        )
 
     async with open_run(
         sdk=SDK,
@@ -39,13 +43,15 @@ async def _run(request: Request[Input, sdk.ClaudeAgentOptions]) -> RunResult[Any
         bad_answer=(BadAnswerError,),
         no_answer=(NoAnswerError, sdk.CLIConnectionError),
     ) as run:
+        for tool in tools:
+            check_context(tool, run.options)
         session = Session(run, options)
         options = _options.with_tools(options, {tool.name: tool for tool in tools}, session.run_here)
         if refusal:
             result = await _unrecorded(run, session, request.input, options)
         else:
             result = await _recorded(session, request.input, options)
-        return run.finish(output.read(result, options), result)
+        return run.finish(output.read(result, options), result, run.memory and session.exchange())
 
 
 async def _recorded(session: Session, input: Input, options: sdk.ClaudeAgentOptions) -> sdk.ResultMessage:
@@ -56,6 +62,7 @@ async def _recorded(session: Session, input: Input, options: sdk.ClaudeAgentOpti
         _gateway.serving(provider, session_id, session.answer) as url,
     ):
         options = _options.through_gateway(options, url, session_id, session.hooks())
+        options = replace(options, can_use_tool=options.can_use_tool and session.can_use_tool)
         return await session.conclude(await _query(session, input, options, session.hear))
 
 

@@ -4,15 +4,16 @@ import asyncio
 import collections
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import claude_agent_sdk as sdk
 
 from flyteplugins.agents.core import AgentError
-from flyteplugins.agents.core.adapter import Json, Outcome, Run, open_run, unrecordable
+from flyteplugins.agents.core.adapter import Call, Json, Memory, Outcome, Run, approve, open_run, unrecordable
 
-from . import _cli, _options
+from . import _cli, _options, _permissions
 from ._calls import Execute, Step
 from ._errors import NoAnswerError
 from ._gateway import Exchange
@@ -55,11 +56,25 @@ class Session:
             if not self.stopped.done():
                 await (await self._asker(exchange.headers.get(_cli.AGENT_HEADER))).answer(exchange)
 
-    async def run_here(self, call_id: str, execute: Execute) -> Outcome:
+    def exchange(self) -> Memory:
+        return self._main.exchange()
+
+    async def can_use_tool(self, name: str, args: Json, context: sdk.ToolPermissionContext) -> sdk.PermissionResult:
+        """The user's callback, behind the gate."""
+        with self._stopping():
+            assert self._options.can_use_tool is not None
+            decide = functools.partial(self._options.can_use_tool, name, args, context)
+            if not (step := self._step(context.tool_use_id or "")):
+                return await decide()
+            call, branch = dataclasses.replace(step.call, args=args), self._steps[step.call.id][0].run.branch()
+            return _permissions.to_result(await approve(call, ask=lambda: _permissions.ask(decide), branch=branch))
+        return await asyncio.Future[sdk.PermissionResult]()  # A denial would go to the model, as in `run_here`.
+
+    async def run_here(self, call: Call, execute: Execute) -> Outcome:
         """Run a call to an in-process server."""
         with self._stopping():
-            step = self._step(call_id)
-            return await (step.run(execute) if step else execute())
+            step = self._step(call.id)
+            return await (step.run(execute) if step else self._main.run.branch().step(call, execute))
         # Any reply would be a result to the CLI. This wait is cancelled with the query.
         return await asyncio.Future[Outcome]()
 

@@ -6,18 +6,17 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, TypeAlias, overload
 
-import mcp.types
 from claude_agent_sdk import SdkMcpTool
 from mcp.server import Server
 from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
 
 from flyteplugins.agents.core import ConfigError
-from flyteplugins.agents.core.adapter import Json, Outcome, Tool
+from flyteplugins.agents.core.adapter import Call, Json, Outcome, RunOptions, Tool
 
 from . import _cli
 from ._calls import Execute
 
-RunHere: TypeAlias = Callable[[str, Execute], Awaitable[Outcome]]
+RunHere: TypeAlias = Callable[[Call, Execute], Awaitable[Outcome]]
 
 # Above the length at which core cuts a result. Beyond its limit, the CLI gives the model a file's path instead.
 _RESULT_LIMIT = 250_000
@@ -27,41 +26,23 @@ _faults: ContextVar[list[Exception]] = ContextVar("flyteplugins.agents.claude.fa
 
 
 @overload
-def tool(
-    func: Callable[..., Any],
-    *,
-    name: str | None = ...,
-    description: str | None = ...,
-    annotations: mcp.types.ToolAnnotations | None = ...,
-) -> SdkMcpTool[Any]: ...
+def tool(func: Callable[..., Any], **options: Any) -> SdkMcpTool[Any]: ...
 @overload
-def tool(
-    func: None = None,
-    *,
-    name: str | None = ...,
-    description: str | None = ...,
-    annotations: mcp.types.ToolAnnotations | None = ...,
-) -> Callable[[Callable[..., Any]], SdkMcpTool[Any]]: ...
-def tool(
-    func: Callable[..., Any] | None = None,
-    *,
-    name: str | None = None,
-    description: str | None = None,
-    annotations: mcp.types.ToolAnnotations | None = None,
-) -> Any:
+def tool(func: None = None, **options: Any) -> Callable[[Callable[..., Any]], SdkMcpTool[Any]]: ...
+def tool(func: Callable[..., Any] | None = None, **options: Any) -> Any:
     """Make an `SdkMcpTool` from a Flyte task or any callable. Use it bare, with options, or as a call.
 
     Args:
         func: A task runs as a child action, with its own container, resources and retries.
-        name: By default, the function's.
-        description: By default, from the docstring.
-        annotations: As in the SDK's `tool`. Calls in one turn run side by side only with `readOnlyHint`.
+        options: `name`, `description`, `params`, `requires_approval` and `retry_safe`, as under every SDK.
+            Also the SDK's `annotations`. Calls in one turn run side by side only with `readOnlyHint`.
     """
     if func is None:
-        return functools.partial(tool, name=name, description=description, annotations=annotations)
+        return functools.partial(tool, **options)
     if isinstance(func, SdkMcpTool):
         raise ConfigError(f"`{func.name}` is an SdkMcpTool already. Pass it in tools= as it is.")
-    ours = Tool(func, name=name, description=description)
+    annotations = options.pop("annotations", None)
+    ours = Tool(func, **options)
     # The SDK reads a schema that has no `properties` as a mapping of names to types.
     made = SdkMcpTool(ours.name, ours.description, {"properties": {}, **ours.parameters}, _Handler(ours), annotations)
     ours.expose(made)
@@ -70,6 +51,11 @@ def tool(
 
 def as_sdk_tool(item: Any) -> SdkMcpTool[Any]:
     return item if isinstance(item, SdkMcpTool) else tool(item)
+
+
+def check_context(made: SdkMcpTool[Any], options: RunOptions) -> None:
+    if isinstance(made.handler, _Handler):
+        made.handler.tool.check(options)
 
 
 class _Handler:
@@ -106,8 +92,9 @@ def recorded(server: Server[Any], run_here: RunHere, tools: Mapping[str, SdkMcpT
 
     async def middleware(ctx: ServerRequestContext[Any, Any], call_next: CallNext) -> HandlerResult:
         if ctx.method == "tools/call":
-            call_id = (ctx.params or {}).get("_meta", {}).get(_cli.CALL_ID, "")
-            return _to_result(await run_here(call_id, lambda: execute(ctx, call_next)))
+            params = ctx.params or {}
+            call = Call(params.get("_meta", {}).get(_cli.CALL_ID, ""), params["name"], params.get("arguments") or {})
+            return _to_result(await run_here(call, lambda: execute(ctx, call_next)))
         result = await call_next(ctx)
         return _with_result_limit(_as_json(result)) if ctx.method == "tools/list" else result
 

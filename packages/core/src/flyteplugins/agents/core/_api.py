@@ -6,8 +6,10 @@ from ._errors import (
     ConfigError,
     DriftError,
     JournalError,
+    OutcomeUnknownError,
     RunConflictError,
     ToolError,
+    ToolOutputError,
     ToolTaskError,
     UnstorableResultError,
 )
@@ -25,7 +27,10 @@ from ._instrumentation import (
 )
 from ._report import ReportTimeline, abbrev, duration_ms, flush_report
 from ._run.durable_step import durable_step
+from ._run.memory import delete_memory, read_memory
+from ._run.options import Decision
 from ._tools.generic import coerce_tool_args, task_json_schema, tool
+from ._tools.markers import Context, ExecutionContext, Input, Param, Task
 from ._tools.resolver import ToolTaskResolver, attach_tool_resolver
 from ._usage import RunResult, Tokens, Usage
 
@@ -33,13 +38,21 @@ __all__ = [
     "AgentError",
     "AgentEvent",
     "ConfigError",
+    "Context",
+    "Decision",
     "DriftError",
+    "ExecutionContext",
+    "Input",
     "JournalError",
+    "OutcomeUnknownError",
+    "Param",
     "ReportTimeline",
     "RunConflictError",
     "RunResult",
+    "Task",
     "Tokens",
     "ToolError",
+    "ToolOutputError",
     "ToolTaskError",
     "ToolTaskResolver",
     "UnstorableResultError",
@@ -49,12 +62,14 @@ __all__ = [
     "apply_instrumentation",
     "attach_tool_resolver",
     "coerce_tool_args",
+    "delete_memory",
     "durable_step",
     "duration_ms",
     "fingerprint",
     "flush_report",
     "instrumented_frameworks",
     "jsonable",
+    "read_memory",
     "register_call_wrapper",
     "register_instrumentor",
     "resolve_memory",

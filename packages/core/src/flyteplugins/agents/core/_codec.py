@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Set
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -68,6 +68,20 @@ def fingerprint(payload: Mapping[str, Any]) -> str:
 
 def digest(value: object, length: int = 12) -> str:
     return hashlib.sha256(_canonical(value).encode()).hexdigest()[:length]
+
+
+def values_digest(values: Mapping[str, object]) -> str:
+    """A digest in which a live object, such as a client, counts by its type: its state changes as it is used."""
+
+    def steady(value: object) -> object:
+        try:
+            to_json(value)
+        except NotJsonError:
+            return type(value).__qualname__
+        return value
+
+    # An iterator has a JSON form, but giving it would use the iterator up.
+    return digest({name: None if isinstance(value, Iterator) else steady(value) for name, value in values.items()}, 20)
 
 
 def _canonical(value: object) -> str:

@@ -4,12 +4,13 @@ import asyncio
 import inspect
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, Generic, TypeVar, overload
 
 from ._errors import ConfigError
 from ._events import AgentEvent
 from ._flyte.sync import run_coro_sync
-from ._run.options import OnDrift, RunOptions
+from ._run.options import ApprovalCallback, OnDrift, RunOptions
 from ._run.scope import current_stream, holding
 from ._usage import RunResult
 
@@ -47,6 +48,12 @@ class Request(Generic[InputT, AgentT]):
         """What `open_run` takes as `arguments`."""
         own = ("agent", "tools", "model", "instructions", "output_type", "max_turns")
         return {key: getattr(self, key) for key in own} | dict(self.extra)
+
+    def check_one_history(self, *keywords: str) -> None:
+        """Refuse a memory beside any of the SDK's own ways to give a history."""
+        given = [key for key in keywords if self.extra.get(key) is not None]
+        if given and self.options.memory_key is not None:
+            raise ConfigError(f"memory_key= and {given[0]}= each give the conversation so far. Pass one of them.")
 
     def check_extra(self, known: Iterable[str]) -> None:
         """Refuse a keyword that neither we nor the SDK know."""
@@ -141,8 +148,9 @@ def _request(
     run_id: str | None = None,
     on_drift: OnDrift = "continue",
     memory_key: str | None = None,
-    approval_callback: Any = None,
-    approval_timeout: float | None = None,
+    memory_window: int | None = None,
+    approval_callback: ApprovalCallback | None = None,
+    approval_timeout: float | timedelta | None = None,
     tool_context: Mapping[str, Any] | None = None,
     code_mode: bool = False,
     **extra: Any,
@@ -161,17 +169,15 @@ def _request(
         observability: Write the "Agent" tab of the task's report.
         run_id: The run's identity, in place of the one that a Flyte task gives it.
         on_drift: What to do when a retry differs from the record: "continue", "raise" or "rerun".
+        memory_key: The conversation to continue.
+        memory_window: How many of its latest exchanges the model sees. By default, all.
+        approval_callback: Decides on calls that need approval, in place of a person: `(tool, args) -> bool | Decision`.
+        approval_timeout: Seconds after which a call that nobody has approved is denied. By default, wait.
+        tool_context: Values for the tools' `Context[T]` parameters.
         extra: Passed on to the SDK.
     """
-    later = {
-        "memory_key": memory_key,
-        "approval_callback": approval_callback,
-        "approval_timeout": approval_timeout,
-        "tool_context": tool_context,
-        "code_mode": code_mode or None,
-    }
-    if given := [key for key, value in later.items() if value is not None]:
-        raise ConfigError(f"{given[0]}= is not supported in this release. Leave it out.")
+    if code_mode:
+        raise ConfigError("code_mode= is not supported in this release. Leave it out.")
     if tools is not None and (isinstance(tools, str | Mapping) or not isinstance(tools, Iterable)):
         raise ConfigError(f"tools= takes a list of tools, not a {type(tools).__name__}. Write tools=[...].")
     return Request(
@@ -183,7 +189,17 @@ def _request(
         name=name,
         output_type=output_type,
         max_turns=max_turns,
-        options=RunOptions(durable=durable, observability=observability, run_id=run_id, on_drift=on_drift),
+        options=RunOptions(
+            durable=durable,
+            observability=observability,
+            run_id=run_id,
+            on_drift=on_drift,
+            memory_key=memory_key,
+            memory_window=memory_window,
+            approval_callback=approval_callback,
+            approval_timeout=approval_timeout,
+            tool_context=tool_context,
+        ),
         extra=extra,
     )
 

@@ -19,6 +19,10 @@ class JournalError(AgentError):
     """The journal cannot be read or written."""
 
 
+class OutcomeUnknownError(AgentError):
+    """A tool that must not be repeated was interrupted. The run goes on once an operator has settled the call."""
+
+
 class RunConflictError(AgentError):
     """Two live runs claim the same records."""
 
@@ -33,6 +37,10 @@ class ToolTaskError(AgentError):
 
 class ToolError(Exception):
     """Raise this in a tool to tell the model what went wrong. A task that raises it is not retried."""
+
+
+class ToolOutputError(ToolError):
+    """A tool ran, but its result lacks a key that its `TypedDict` requires."""
 
 
 def unrecordable(what: str, instead: str) -> ConfigError:

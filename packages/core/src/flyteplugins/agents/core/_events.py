@@ -16,6 +16,8 @@ EventType: TypeAlias = Literal[
     "tool_start",
     "tool_end",
     "tool_error",
+    "approval_request",
+    "approval_decision",
     "drift",
 ]
 

@@ -3,13 +3,16 @@
 from ._codec import Json, to_json
 from ._entrypoints import Entrypoints, Request
 from ._errors import unrecordable
+from ._run.approval import approve
+from ._run.approvers import Verdict
 from ._run.branch import Branch
+from ._run.memory import Memory
 from ._run.options import RunOptions
 from ._run.outcome import Outcome
 from ._run.run import Run, open_run
 from ._run.steps import Answer, Call, Prompt
-from ._tools.signature import return_type
-from ._tools.tool import Tool, check_names
+from ._tools.hints import return_type
+from ._tools.tool import Tool, ToolOptions, check_names, take_options
 
 __all__ = [
     "Answer",
@@ -17,15 +20,20 @@ __all__ = [
     "Call",
     "Entrypoints",
     "Json",
+    "Memory",
     "Outcome",
     "Prompt",
     "Request",
     "Run",
     "RunOptions",
     "Tool",
+    "ToolOptions",
+    "Verdict",
+    "approve",
     "check_names",
     "open_run",
     "return_type",
+    "take_options",
     "to_json",
     "unrecordable",
 ]

@@ -45,8 +45,7 @@ class Graph:
     def agent(self, agent: Agent[Any]) -> Agent[Any]:
         if known := self._known(agent):
             return known
-        if self._run.options.durable:
-            _refusals.check_agent(agent, set())
+        _refusals.check_agent(agent, self._run.options, set())
         copied = self._remember(agent, copy.copy(agent))
         copied.tools = list(agent.tools)
         vars(copied)["get_all_tools"] = functools.partial(self._all_tools, copied)
@@ -85,8 +84,7 @@ class Graph:
             return tool
         if known := self._known(tool):
             return known
-        if self._run.options.durable:
-            _refusals.check_tool(tool)
+        _refusals.check_tool(tool, self._run.options)
         if not isinstance(tool, FunctionTool):
             return tool
         inner = tool

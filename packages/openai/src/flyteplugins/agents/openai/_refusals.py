@@ -8,9 +8,10 @@ from agents import Agent, FunctionTool, Handoff, RunConfig
 from agents.sandbox import SandboxAgent
 
 from flyteplugins.agents.core import ConfigError
-from flyteplugins.agents.core.adapter import unrecordable
+from flyteplugins.agents.core.adapter import RunOptions, unrecordable
 
 from . import _sdk
+from ._tools import check_context
 
 # These run on the provider's side, within a model turn.
 _HOSTED = (
@@ -23,35 +24,33 @@ _HOSTED = (
 )
 
 
-def check_run(agent: Agent[Any], input: object, config: RunConfig, keywords: Mapping[str, Any]) -> None:
+def check_run(input: object, config: RunConfig, keywords: Mapping[str, Any], options: RunOptions) -> None:
     if not isinstance(input, str | list):
         raise ConfigError(f"The input is text or a list of input items, not a {type(input).__name__}.")
-    _check_keywords({**keywords, "run_config": config})
-    check_agent(agent, set())
+    _check_keywords({**keywords, "run_config": config}, options)
 
 
-def check_agent(agent: Agent[Any], seen: set[int]) -> None:
+def check_agent(agent: Agent[Any], options: RunOptions, seen: set[int]) -> None:
     """Check an agent and all that it can reach."""
     if id(agent) in seen:
         return
     seen.add(id(agent))
-    if isinstance(agent, SandboxAgent):
+    if options.durable and isinstance(agent, SandboxAgent):
         raise unrecordable(f"The SandboxAgent {agent.name!r}", "Use an Agent whose tools are Flyte tasks.")
     for tool in agent.tools:
-        check_tool(tool)
+        check_tool(tool, options)
         if isinstance(tool, FunctionTool) and (sub_agent := _sdk.agent_behind(tool)):
-            _check_keywords(_sdk.agent_tool_keywords(tool))
-            check_agent(sub_agent, seen)
+            _check_keywords(_sdk.agent_tool_keywords(tool), options)
+            check_agent(sub_agent, options, seen)
     for handoff in agent.handoffs:
         target = _sdk.handoff_target(handoff) if isinstance(handoff, Handoff) else handoff
         if isinstance(target, Agent):
-            check_agent(target, seen)
+            check_agent(target, options, seen)
 
 
-def check_tool(tool: agents.Tool) -> None:
-    if isinstance(tool, FunctionTool):
-        if tool.needs_approval:
-            raise unrecordable(f"The approval that `{tool.name}` needs", "Remove needs_approval.")
+def check_tool(tool: agents.Tool, options: RunOptions) -> None:
+    if isinstance(tool, FunctionTool) or not options.durable:
+        check_context(tool, options)
     elif isinstance(tool, agents.HostedMCPTool):
         if tool.tool_config.get("require_approval") != "never":
             raise unrecordable(
@@ -62,11 +61,11 @@ def check_tool(tool: agents.Tool) -> None:
         raise unrecordable(f"The {type(tool).__name__} `{tool.name}`", "Offer what it does as a function tool.")
 
 
-def _check_keywords(keywords: Mapping[str, Any]) -> None:
+def _check_keywords(keywords: Mapping[str, Any], options: RunOptions) -> None:
+    if not options.durable:
+        return
     for name in ("session", "conversation_id"):
         if keywords.get(name) is not None:
-            raise unrecordable(
-                f"A run with {name}=", "A retry would add its messages twice. Pass the history as the input."
-            )
+            raise unrecordable(f"A run with {name}=", "A retry would add its messages twice. Use memory_key=.")
     if getattr(keywords.get("run_config"), "sandbox", None) is not None:
         raise unrecordable("A run with RunConfig.sandbox", "Use an Agent whose tools are Flyte tasks.")

@@ -4,10 +4,10 @@ import copy
 import inspect
 from typing import Any, TypeAlias
 
-from agents import Agent, RunConfig, Runner, TResponseInputItem
+from agents import Agent, ItemHelpers, RunConfig, Runner, TResponseInputItem
 
 from flyteplugins.agents.core import ConfigError, RunResult, apply_call_wrapper, apply_instrumentation
-from flyteplugins.agents.core.adapter import Entrypoints, Request, check_names, open_run
+from flyteplugins.agents.core.adapter import Entrypoints, Memory, Request, check_names, open_run, to_json
 
 from . import _graph, _refusals, _sdk
 from ._tools import as_sdk_tool
@@ -19,16 +19,14 @@ _RUN_KEYWORDS = inspect.signature(Runner.run).parameters.keys() - {"starting_age
 
 async def _run(request: Request[Input, Agent[Any]]) -> RunResult[Any]:
     request.check_extra(_RUN_KEYWORDS)
+    request.check_one_history("session", "conversation_id", "previous_response_id")
     agent, keywords = _agent(request), dict(request.extra)
     if request.max_turns is not None:
         keywords["max_turns"] = request.max_turns
     keywords = apply_instrumentation(_graph.SDK, keywords)
     given = keywords.pop("run_config", None)
     config = given if isinstance(given, RunConfig) else RunConfig(**(given or {}))
-    if request.options.durable:
-        _refusals.check_run(agent, request.input, config, keywords)
-    elif not isinstance(request.input, str | list):
-        raise ConfigError(f"The input is text or a list of input items, not a {type(request.input).__name__}.")
+    _refusals.check_run(request.input, config, keywords, request.options)
 
     previous = keywords.get("previous_response_id")
     try:
@@ -43,9 +41,12 @@ async def _run(request: Request[Input, Agent[Any]]) -> RunResult[Any]:
         ) as run:
             graph = _graph.Graph(run)
             start = apply_call_wrapper(_graph.SDK, Runner.run)
-            result = await start(graph.agent(agent), request.input, run_config=graph.config(config), **keywords)
+            asked = ItemHelpers.input_to_new_input_list(request.input)
+            input = [*run.memory.messages, *asked] if run.memory else request.input
+            result = await start(graph.agent(agent), input, run_config=graph.config(config), **keywords)
             _sdk.set_last_agent(result, graph.original(result.last_agent))
-            return run.finish(result.final_output, result)
+            added = run.memory and Memory(to_json([*asked, *(item.to_input_item() for item in result.new_items)]))
+            return run.finish(result.final_output, result, added)
     finally:
         # The SDK closes a provider only if it made the config.
         if given is None or (isinstance(given, dict) and "model_provider" not in given):

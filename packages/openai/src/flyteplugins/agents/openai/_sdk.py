@@ -12,6 +12,7 @@ from agents import Agent, FunctionTool, Handoff, Model, OpenAIResponsesWSModel, 
 from agents.models import openai_provider
 from agents.tool import _DEFAULT_FAILURE_HANDLED_ATTR, _invoke_function_tool_with_metadata
 from agents.tool_context import ToolContext
+from agents.util._approvals import evaluate_function_tool_approval
 from openai import AsyncOpenAI, DefaultAsyncHttpx2Client
 
 Invoke: TypeAlias = Callable[[ToolContext[Any], str], Awaitable[Any]]
@@ -43,6 +44,10 @@ async def invoke(tool: FunctionTool, context: ToolContext[Any], arguments: str) 
     """Run a tool as the SDK does, timeout included. Gives its output, and whether that is the SDK's error text."""
     result = await _invoke_function_tool_with_metadata(function_tool=tool, context=context, arguments=arguments)
     return result.output, result.is_sdk_generated_error
+
+
+async def needs_approval(tool: FunctionTool, context: ToolContext[Any], arguments: str) -> bool:
+    return (await evaluate_function_tool_approval(tool, context, arguments, context.tool_call_id)).outcome != "invoke"
 
 
 def mark_failed(context: ToolContext[Any]) -> None:

@@ -13,7 +13,17 @@ from agents import FunctionTool, RunContextWrapper, ToolOutputFileContent, ToolO
 from agents.tool_context import ToolContext
 
 from flyteplugins.agents.core import ConfigError, UnstorableResultError
-from flyteplugins.agents.core.adapter import Call, Json, Outcome, Run, Tool, return_type
+from flyteplugins.agents.core.adapter import (
+    Call,
+    Json,
+    Outcome,
+    Run,
+    RunOptions,
+    Tool,
+    approve,
+    return_type,
+    take_options,
+)
 
 from . import _codec, _sdk
 from ._schema import strict_schema
@@ -24,32 +34,26 @@ _RECORDED_IN = "_flyte_run"
 
 
 @overload
-def tool(
-    func: Callable[..., Any], *, name: str | None = ..., description: str | None = ..., **options: Any
-) -> FunctionTool: ...
+def tool(func: Callable[..., Any], **options: Any) -> FunctionTool: ...
 @overload
-def tool(
-    func: None = None, *, name: str | None = ..., description: str | None = ..., **options: Any
-) -> Callable[[Callable[..., Any]], FunctionTool]: ...
-def tool(
-    func: Callable[..., Any] | None = None, *, name: str | None = None, description: str | None = None, **options: Any
-) -> Any:
+def tool(func: None = None, **options: Any) -> Callable[[Callable[..., Any]], FunctionTool]: ...
+def tool(func: Callable[..., Any] | None = None, **options: Any) -> Any:
     """Make a `FunctionTool` from a Flyte task or any callable. Use it bare, with options, or as a call.
 
     Args:
         func: A task runs as a child action, with its own container, resources and retries.
-        name: By default, the function's.
-        description: By default, from the docstring.
-        options: Those of the SDK's `function_tool`, such as `is_enabled`, `timeout` and `failure_error_function`.
+        options: `name`, `description`, `params`, `requires_approval` and `retry_safe`, as under every SDK.
+            Also those of the SDK's `function_tool`, such as `is_enabled`, `timeout` and `failure_error_function`.
     """
     if func is None:
-        return functools.partial(tool, name=name, description=description, **options)
+        return functools.partial(tool, **options)
     if isinstance(func, _SDK_TOOLS):
         raise ConfigError(f"This {type(func).__name__} is a tool already. Pass it in tools= as it is.")
+    for key in ("name", "description"):
+        options[key] = options.pop(f"{key}_override", None) or options.get(key)
     ours = Tool(
         func,
-        name=name or options.pop("name_override", None),
-        description=description or options.pop("description_override", None),
+        **take_options(options),
         docstring=options.pop("use_docstring_info", True) and (options.pop("docstring_style", None) or True),
         context_types=(RunContextWrapper,),
         model_errors=(agents.ModelBehaviorError,),
@@ -95,6 +99,11 @@ class _Invoker:
         return await self.tool.invoke(args, context=context, on_error=on_error if custom else None)
 
 
+def check_context(tool: agents.Tool, options: RunOptions) -> None:
+    if isinstance(tool, FunctionTool) and isinstance(tool.on_invoke_tool, _Invoker):
+        tool.on_invoke_tool.tool.check(options)
+
+
 def is_recorded(tool: FunctionTool, run: Run) -> bool:
     return vars(tool).get(_RECORDED_IN) is run
 
@@ -111,7 +120,17 @@ def recorded(tool: FunctionTool, run: Run, original: Callable[[Any], Any]) -> Fu
         returns = return_type(wrapped) if (wrapped := getattr(tool, "__wrapped__", None)) else Any
 
     async def invoke(context: ToolContext[Any], arguments: str) -> object:
+        call = Call(context.tool_call_id, tool.qualified_name, arguments)
+
+        async def denial() -> Outcome | None:
+            flagged = tool.needs_approval is not False and await _sdk.needs_approval(tool, context, arguments)
+            if ours:
+                return await ours.tool.admit(call.args, flagged=flagged)
+            return (await approve(call)).refusal(call.name) if flagged else None
+
         async def execute() -> Outcome:
+            if denied := await denial():
+                return denied
             # With our config, a `Runner.run` in the tool's body would add its turns to this run.
             context.run_config = original(context.run_config)
             output, failed = await _sdk.invoke(inner, context, arguments)
@@ -119,7 +138,7 @@ def recorded(tool: FunctionTool, run: Run, original: Callable[[Any], Any]) -> Fu
             extra = Outcome.of(tool.name, _sdk.custom_data(context)).value
             return dataclasses.replace(outcome, failed=outcome.failed or failed, extra=extra)
 
-        outcome = await run.branch().call(Call(context.tool_call_id, tool.qualified_name, arguments), execute)
+        outcome = await run.branch().call(call, execute)
         _sdk.set_custom_data(context, outcome.extra)
         if outcome.replayed and sub_agent:
             context.usage.add(_codec.to_sdk_usage(outcome.tokens))
@@ -127,7 +146,7 @@ def recorded(tool: FunctionTool, run: Run, original: Callable[[Any], Any]) -> Fu
 
     outer = copy.copy(tool)
     # The timeout is the inner tool's, so that running out of time is an outcome like any other.
-    outer.on_invoke_tool, outer.timeout_seconds = invoke, None
+    outer.on_invoke_tool, outer.timeout_seconds, outer.needs_approval = invoke, None, False
     vars(outer)[_RECORDED_IN] = run
     return outer
 

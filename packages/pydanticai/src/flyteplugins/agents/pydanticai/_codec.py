@@ -6,13 +6,22 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pydantic
-from pydantic_ai import ModelMessage, ModelRequest, ModelResponse, RequestUsage, RunUsage, TextPart, UserContent
+from pydantic_ai import (
+    ModelMessage,
+    ModelMessagesTypeAdapter,
+    ModelRequest,
+    ModelResponse,
+    RequestUsage,
+    RunUsage,
+    TextPart,
+    UserContent,
+)
 from pydantic_ai.durable_exec import JSON_CODEC
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.settings import ModelSettings
 
 from flyteplugins.agents.core import Tokens, jsonable
-from flyteplugins.agents.core.adapter import Answer, Call, Json, Prompt
+from flyteplugins.agents.core.adapter import Answer, Call, Json, Memory, Prompt
 
 # How a request travels, rather than what it asks. Credentials live here too.
 _TRANSPORT = {"extra_headers", "timeout", "authorization_token", "headers", "url"}
@@ -119,6 +128,18 @@ def summarise(response: ModelResponse) -> Answer:
         calls=[Call(call.tool_call_id, call.tool_name, call.args or {}) for call in response.tool_calls],
         tokens=sum(map(to_tokens, billed), Tokens(requests=1)),
     )
+
+
+def to_memory(messages: Sequence[ModelMessage]) -> Memory:
+    """Without the system prompt and the instructions: each run has its own."""
+    dumped = ModelMessagesTypeAdapter.dump_python(list(messages), mode="json")
+    for message in dumped:
+        message["parts"] = [part for part in message["parts"] if part["part_kind"] != "system-prompt"]
+    return Memory([_without(message, {"instructions", "provider_url", "failed_attempts"}) for message in dumped])
+
+
+def from_memory(memory: Memory) -> list[ModelMessage]:
+    return ModelMessagesTypeAdapter.validate_json(json.dumps(memory.messages))
 
 
 def to_tokens(usage: RunUsage | RequestUsage) -> Tokens:

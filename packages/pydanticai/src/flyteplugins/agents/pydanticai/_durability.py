@@ -1,6 +1,7 @@
 """The capability that makes a run durable."""
 
-from collections.abc import AsyncIterable, Sequence
+from collections.abc import AsyncIterable, Callable, Mapping, Sequence
+from datetime import timedelta
 from typing import Any, Literal, final
 
 from pydantic_ai import AgentStreamEvent, RunContext
@@ -30,6 +31,7 @@ class FlyteDurability(InProcessDurability, Engine):
         on_drift: What to do when a retry differs from the record: "continue", "raise" or "rerun".
         durable: Record each step, and replay recorded ones.
         observability: Write the "Agent" tab of the task's report.
+        approval_callback, approval_timeout, tool_context: As in `run_agent`.
         name: By default, the agent's. It is part of the run's identity.
         event_stream_handler: Gets a model's events as they arrive. Other handlers get them once the turn is recorded.
     """
@@ -50,13 +52,24 @@ class FlyteDurability(InProcessDurability, Engine):
         on_drift: Literal["continue", "raise", "rerun"] = "continue",
         durable: bool = True,
         observability: bool = True,
+        approval_callback: Callable[..., Any] | None = None,
+        approval_timeout: float | timedelta | None = None,
+        tool_context: Mapping[str, Any] | None = None,
         name: str | None = None,
         event_stream_handler: EventStreamHandler[Any] | None = None,
     ) -> None:
         if name is not None and not (isinstance(name, str) and name):
             raise ConfigError(f"name= takes text, not {name!r}.")
         super().__init__(name=name, event_stream_handler=self._on_events)
-        self._options = RunOptions(durable=durable, observability=observability, run_id=run_id, on_drift=on_drift)
+        self._options = RunOptions(
+            durable=durable,
+            observability=observability,
+            run_id=run_id,
+            on_drift=on_drift,
+            approval_callback=approval_callback,
+            approval_timeout=approval_timeout,
+            tool_context=tool_context,
+        )
         self._given_name = name
         self._handler = event_stream_handler
         self._durable = durable
@@ -78,7 +91,10 @@ class FlyteDurability(InProcessDurability, Engine):
     async def for_run(self, ctx: RunContext[Any]) -> AbstractCapability[Any]:
         """An engine of the run's own, since it holds the run's models."""
         assert ctx.agent is not None
-        fresh = FlyteDurability(**vars(self._options), name=self._given_name, event_stream_handler=self._handler)
+        fresh = FlyteDurability(
+            durable=self._options.durable, name=self._given_name, event_stream_handler=self._handler
+        )
+        fresh._options = self._options
         engine = find(fresh.for_agent(ctx.agent), FlyteDurability)
         assert engine is not None
         if isinstance(ctx.model, Model):

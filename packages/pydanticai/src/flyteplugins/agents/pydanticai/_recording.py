@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 from pydantic_ai import (
     AgentRunResult,
     AgentStreamEvent,
+    DeferredToolRequests,
+    DeferredToolResults,
     ModelResponse,
     PartDeltaEvent,
     PartStartEvent,
@@ -35,7 +37,7 @@ from pydantic_ai.toolsets import AbstractToolset
 from flyteplugins.agents.core import jsonable
 from flyteplugins.agents.core.adapter import Answer, Call, Run, RunOptions, open_run
 
-from . import _codec, _refusals, _sdk, _toolset
+from . import _approval, _codec, _refusals, _sdk, _toolset
 from ._output import record_output
 from ._steps import Steps, current_step
 
@@ -108,7 +110,6 @@ class Recording(AbstractCapability[Any]):
     name: str | None = None
     steps: Steps = field(init=False, repr=False, compare=False)
     _engine: Engine | None = field(init=False, default=None)
-    _tools: AbstractToolset[Any] | None = field(init=False, default=None)
 
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="outermost", wraps=[AbstractCapability])
@@ -123,11 +124,10 @@ class Recording(AbstractCapability[Any]):
             if engine := find(ctx.root_capability, Engine):
                 engine._durable = run.options.durable
             self._engine = engine if run.options.durable else None
-            if self._engine and self._tools:
-                _refusals.check_toolset(self._tools)
             with _sdk.outside_any_step() if self._engine else contextlib.nullcontext():
                 result = await handler()
-            run.finish(result.output, result)
+            if not given:
+                run.finish(result.output, result)
             return result
 
     def _open(self, ctx: RunContext[Any]) -> AbstractAsyncContextManager[Run]:
@@ -145,8 +145,12 @@ class Recording(AbstractCapability[Any]):
     # Tools
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        self._tools = toolset
-        return _toolset.RecordedToolset(toolset, self._call)
+        return _toolset.RecordedToolset(toolset, self._call, lambda: self.steps.run.options)
+
+    async def handle_deferred_tool_calls(
+        self, ctx: RunContext[Any], *, requests: DeferredToolRequests
+    ) -> DeferredToolResults | None:
+        return await _approval.answer(ctx, requests, self.steps.run.branch())
 
     async def _call(self, ctx: RunContext[Any], call: Call, body: _toolset.Body) -> object:
         if self.steps.in_step:  # One tool calls another.

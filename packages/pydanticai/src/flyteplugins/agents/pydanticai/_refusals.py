@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from pydantic_ai import ApprovalRequired, CallDeferred, ToolDefinition
 from pydantic_ai.models import Model
 from pydantic_ai.settings import ModelSettings
-from pydantic_ai.toolsets import AbstractToolset, ApprovalRequiredToolset, CombinedToolset, WrapperToolset
 
 from flyteplugins.agents.core import ConfigError
 from flyteplugins.agents.core.adapter import unrecordable
@@ -13,20 +12,8 @@ from flyteplugins.agents.core.adapter import unrecordable
 _RUN_IT_HERE = "Offer it as a function or a Flyte task that returns the result."
 
 
-def check_toolset(toolset: AbstractToolset[object]) -> None:
-    if isinstance(toolset, ApprovalRequiredToolset):
-        raise unrecordable("The approvals of an ApprovalRequiredToolset", "Remove approval_required().")
-    if isinstance(toolset, WrapperToolset):
-        check_toolset(toolset.wrapped)
-    elif isinstance(toolset, CombinedToolset):
-        for part in toolset.toolsets:
-            check_toolset(part)
-
-
 def check_tools(tools: Iterable[ToolDefinition]) -> None:
     for tool in tools:
-        if tool.kind == "unapproved":
-            raise unrecordable(f"The approval that `{tool.name}` needs", "Remove requires_approval.")
         if tool.kind == "external":
             raise unrecordable(f"The external tool `{tool.name}`", _RUN_IT_HERE)
 
@@ -34,7 +21,7 @@ def check_tools(tools: Iterable[ToolDefinition]) -> None:
 def check_settings(model: Model, settings: ModelSettings | None) -> None:
     if {**(model.settings or {}), **(settings or {})}.get("openai_conversation_id"):
         raise unrecordable(
-            "A run with openai_conversation_id", "A retry would add its messages twice. Pass message_history=."
+            "A run with openai_conversation_id", "A retry would add its messages twice. Use memory_key=."
         )
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from pydantic_ai import Agent, ModelRequest, ModelResponse, Tool, UsageLimits, UserContent
 from pydantic_ai.agent import AbstractAgent
-from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.capabilities import AbstractCapability, ReinjectSystemPrompt
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
 from flyteplugins.agents.core import ConfigError, RunResult, apply_call_wrapper, apply_instrumentation
@@ -27,6 +27,7 @@ _RUN_KEYWORDS = inspect.signature(Agent.run).parameters.keys() - _OURS
 
 async def _run(request: _Request) -> RunResult[Any]:
     request.check_extra(_RUN_KEYWORDS)
+    request.check_one_history("message_history", "conversation")
     agent = _agent(request)
     keywords = apply_instrumentation(SDK, _keywords(request))
     capabilities = list(keywords.pop("capabilities", None) or ())
@@ -39,8 +40,11 @@ async def _run(request: _Request) -> RunResult[Any]:
     name = request.name or (own and own._given_name) or agent.name or "agent"
     async with opened(name, _input(request.input, keywords), options, request.arguments) as run:
         start = apply_call_wrapper(SDK, agent.run)
+        if run.memory and run.memory.messages:
+            keywords["message_history"] = _codec.from_memory(run.memory)
+            capabilities.append(ReinjectSystemPrompt())
         result = await start(request.input, capabilities=[*capabilities, Opened(run)], **keywords)
-        return run.finish(result.output, result)
+        return run.finish(result.output, result, run.memory and _codec.to_memory(result.new_messages()))
 
 
 def _agent(request: _Request) -> AbstractAgent[Any, Any]:

@@ -8,6 +8,7 @@ from pydantic_ai import RunContext
 from pydantic_ai._run_context import _IN_DURABLE_UNIT
 from pydantic_ai.durable_exec import BaseDurabilityCapability
 from pydantic_ai.models import Model, ModelRequestContext
+from pydantic_ai.toolsets import ToolsetTool
 
 _REQUESTED = "flyte:requested"
 
@@ -31,6 +32,14 @@ class InProcessDurability(BaseDurabilityCapability[Any]):
         if model_id in self._extra_models:
             return self._extra_models[model_id]
         return await super()._resolve_model_for_request(model_id, run_context)
+
+
+def function_behind(tool: ToolsetTool[Any]) -> object:
+    """The function of a function tool, through any toolsets that combine it."""
+    while source := getattr(tool, "source_tool", None):
+        tool = source
+    schema = getattr(getattr(tool, "call_func", None), "__self__", None)
+    return getattr(schema, "function", None)
 
 
 @contextlib.contextmanager

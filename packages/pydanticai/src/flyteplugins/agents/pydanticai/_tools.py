@@ -15,36 +15,30 @@ from pydantic_ai.exceptions import AgentRunError, ApprovalRequired, CallDeferred
 from pydantic_ai.messages import UploadedFile
 
 from flyteplugins.agents.core import ConfigError, ToolError
-from flyteplugins.agents.core.adapter import Json, Outcome, Tool
+from flyteplugins.agents.core.adapter import Json, Outcome, Tool, take_options
 
 # Results that the SDK does not send to the model as JSON.
 PARTS = (ToolReturn, BinaryContent, FileUrl, UploadedFile)
 # A sub-agent's provider error or spent budget is the run's business, and so is a request to pause it.
 _NOT_FOR_THE_MODEL = (AgentRunError, FallbackExceptionGroup, ApprovalRequired, CallDeferred)
 _ANY_OBJECT = pydantic.TypeAdapter(dict[str, Any])
+OURS = "_flyte_tool"
 
 
 @overload
-def tool(
-    func: Callable[..., Any], *, name: str | None = ..., description: str | None = ..., **options: Any
-) -> pydantic_ai.Tool[Any]: ...
+def tool(func: Callable[..., Any], **options: Any) -> pydantic_ai.Tool[Any]: ...
 @overload
-def tool(
-    func: None = None, *, name: str | None = ..., description: str | None = ..., **options: Any
-) -> Callable[[Callable[..., Any]], pydantic_ai.Tool[Any]]: ...
-def tool(
-    func: Callable[..., Any] | None = None, *, name: str | None = None, description: str | None = None, **options: Any
-) -> Any:
+def tool(func: None = None, **options: Any) -> Callable[[Callable[..., Any]], pydantic_ai.Tool[Any]]: ...
+def tool(func: Callable[..., Any] | None = None, **options: Any) -> Any:
     """Make a `pydantic_ai.Tool` from a Flyte task or any callable. Use it bare, with options, or as a call.
 
     Args:
         func: A task runs as a child action, with its own container, resources and retries.
-        name: By default, the function's.
-        description: By default, from the docstring.
-        options: Those of the SDK's `Tool`, such as `prepare`, `timeout`, `sequential` and `max_retries`.
+        options: `name`, `description`, `params`, `requires_approval` and `retry_safe`, as under every SDK.
+            Also those of the SDK's `Tool`, such as `prepare`, `timeout`, `sequential` and `max_retries`.
     """
     if func is None:
-        return functools.partial(tool, name=name, description=description, **options)
+        return functools.partial(tool, **options)
     if isinstance(func, pydantic_ai.Tool):
         raise ConfigError(f"`{func.name}` is a Tool already. Pass it in tools= as it is.")
     if given := sorted(options.keys() & {"function_schema", "schema_generator", "takes_ctx"}):
@@ -52,8 +46,7 @@ def tool(
     style = options.get("docstring_format", "auto")
     ours = Tool(
         func,
-        name=name,
-        description=description,
+        **take_options(options),
         docstring=style == "auto" or style,
         context_types=(RunContext,),
         model_errors=(ModelRetry, ToolFailed),
@@ -92,6 +85,7 @@ def _caller(ours: Tool, *, counts_errors: bool) -> Callable[..., Any]:
         # By the declared type only: data that merely looks like a file's URL must not be fetched.
         return outcome.as_type(ours.returns) if has_parts and not outcome.media_type else for_model(outcome)
 
+    vars(call)[OURS] = ours
     return call
 
 

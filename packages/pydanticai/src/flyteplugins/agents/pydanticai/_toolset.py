@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import pydantic
@@ -11,11 +11,11 @@ from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, 
 from pydantic_ai.toolsets import FunctionToolset, ToolsetTool, WrapperToolset
 
 from flyteplugins.agents.core import jsonable
-from flyteplugins.agents.core.adapter import Call, Json, Outcome
+from flyteplugins.agents.core.adapter import Call, Json, Outcome, RunOptions, Tool
 
-from . import _refusals
+from . import _approval, _refusals, _sdk
 from ._steps import Steps
-from ._tools import PARTS, for_model
+from ._tools import OURS, PARTS, for_model
 
 Body: TypeAlias = Callable[[RunContext[Any]], Awaitable[object]]
 Carry: TypeAlias = Callable[[RunContext[Any], "ToolCall"], Awaitable[object]]
@@ -28,17 +28,51 @@ class RecordedToolset(WrapperToolset[Any]):
     """Around all of a run's tools. `record` makes a call a step."""
 
     record: Callable[[RunContext[Any], Call, Body], Awaitable[object]]
+    options: Callable[[], RunOptions]
+    flagged: set[str] = field(default_factory=set)
+
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        """A tool that needs approval is an ordinary one to the SDK, which would otherwise end the run at it."""
+        tools = dict(await self.wrapped.get_tools(ctx))
+        for name, tool in tools.items():
+            if ours := _ours(tool):
+                ours.check(self.options())
+            if tool.tool_def.kind == "unapproved":
+                self.flagged.add(name)
+                tools[name] = dataclasses.replace(tool, tool_def=dataclasses.replace(tool.tool_def, kind="function"))
+        return tools
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> object:
+        call, ours = Call(ctx.tool_call_id or "", name, jsonable(tool_args)), _ours(tool)
+
+        async def run(ctx: RunContext[Any], args: dict[str, Any]) -> object:
+            if ours and (denial := await ours.admit(args)):
+                raise ToolFailed(denial.text)
+            return await self.wrapped.call_tool(name, args, ctx, tool)
+
         async def body(ctx: RunContext[Any]) -> object:
-            return await self.wrapped.call_tool(name, tool_args, ctx, tool)
+            try:
+                if name in self.flagged and not ctx.tool_call_approved:
+                    raise ApprovalRequired
+                return await run(ctx, tool_args)
+            except ApprovalRequired as signal:
+                verdict = await _approval.decide(ctx, call, signal.metadata)
+            if denial := verdict.refusal(name):
+                raise ToolFailed(denial.text)
+            given = _approval.overridden(verdict)
+            args = tool_args if given is None else tool.args_validator.validate_python(given)
+            return await run(_approval.approved(ctx, verdict), args)
 
         # Loading a capability changes the run itself, so every attempt has to do it.
         if tool.tool_def.tool_kind == "capability-load" or tool.tool_def.durable is False:
             return await body(ctx)
-        return await self.record(ctx, Call(ctx.tool_call_id or "", name, jsonable(tool_args)), body)
+        return await self.record(ctx, call, body)
+
+
+def _ours(tool: ToolsetTool[Any]) -> Tool | None:
+    return getattr(_sdk.function_behind(tool), OURS, None)
 
 
 @dataclass

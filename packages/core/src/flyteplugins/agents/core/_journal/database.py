@@ -57,6 +57,16 @@ class Database:
 
         return await _uncancellable(self._thread.submit(explained))
 
+    async def peek(self, job: Job[T], otherwise: T) -> T:
+        """Run a job that only reads, or give `otherwise` if there is no file yet. Asking creates none."""
+        with self._explaining():
+            try:
+                self.path.stat()
+            except FileNotFoundError:
+                return otherwise
+        async with self.using():
+            return await self.run(job)
+
     async def write(self, job: Job[T]) -> T:
         """Run a job in a transaction, and return once that is synced. Jobs that wait together share one sync."""
         done: Future[T] = Future()

@@ -1,7 +1,7 @@
 """What every journal offers."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -34,6 +34,25 @@ class Log(Protocol):
         """
 
 
+class Records(Protocol):
+    """Named values that belong to no log, and that any process may add to. A value is never changed.
+
+    A folder or a name has only lower-case letters, digits and `-`.
+    """
+
+    async def create(self, folder: str, name: str, value: Json) -> Json:
+        """Store `value` unless the name is taken, and return the value that stands, once that is durable."""
+
+    async def names(self, folder: str) -> list[str]:
+        """The names in a folder, sorted."""
+
+    async def read(self, folder: str, names: Iterable[str]) -> dict[str, Json]:
+        """The values of those names that exist."""
+
+    async def delete(self, folder: str, names: Iterable[str]) -> None:
+        """Remove those names that exist."""
+
+
 class Journal(Protocol):
     location: str
     """Where the journal is, for error messages."""
@@ -43,3 +62,14 @@ class Journal(Protocol):
 
     async def unfinished(self, origin: str) -> Sequence[str]:
         """The ids of the runs from `origin` that never finished and that nobody is writing."""
+
+
+class Store(Journal, Protocol):
+    """A journal that outlives its process."""
+
+    @property
+    def records(self) -> Records: ...
+
+    @property
+    def option(self) -> str:
+        """What a `flyte agents` command needs after it to find this store, with a leading space; or nothing."""

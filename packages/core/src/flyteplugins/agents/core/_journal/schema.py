@@ -25,6 +25,13 @@ MIGRATIONS = (
             blob TEXT REFERENCES blobs,
             UNIQUE (run, position)
         )""",
+        """CREATE TABLE records (
+            folder TEXT NOT NULL,
+            name TEXT NOT NULL,
+            body TEXT NOT NULL,
+            checksum INTEGER NOT NULL,
+            UNIQUE (folder, name)
+        )""",
     ),
 )
 

@@ -14,6 +14,7 @@ from . import encoding
 from .database import DAMAGED, Database, database
 from .protocol import Entry, Log
 from .schema import UnusableError
+from .sqlite_records import SqliteRecords
 
 
 def default_home() -> Path:
@@ -21,9 +22,12 @@ def default_home() -> Path:
 
 
 class SqliteJournal:
+    option = ""
+
     def __init__(self, home: Path | None = None) -> None:
         self._db = database(home or default_home())
         self.location = str(self._db.path)
+        self.records = SqliteRecords(self._db)
 
     @contextlib.asynccontextmanager
     async def open(self, run_id: str, origin: str) -> AsyncIterator[Log]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._events import AgentEvent, EventType, Listener, publish
+from .._flyte.references import References
 from .._usage import Tokens, Usage, counts
 from .options import RunOptions
 from .recorder import Recorder
@@ -12,7 +13,10 @@ from .scope import CallScope, Place
 
 @dataclass(kw_only=True)
 class Attempt:
-    """`stopped_by` is a fault that ends the attempt whatever the SDK makes of it."""
+    """`stopped_by` is a fault that ends the attempt whatever the SDK makes of it.
+
+    The model may name the files that the run was `given`, and those that its tools have `returned`.
+    """
 
     name: str
     options: RunOptions
@@ -20,6 +24,9 @@ class Attempt:
     listeners: tuple[Listener, ...]
     depth: int
     streaming: bool
+    outer: "Attempt | None"
+    given: References
+    returned: References = field(default_factory=dict)
     paid: Tokens = field(default_factory=Tokens)
     stopped_by: BaseException | None = None
     drift_seen: set[str] = field(default_factory=set)
@@ -35,6 +42,7 @@ class Attempt:
             generation=generation,
             place=Place(("call", self.run_id, path)) if self.recorder.identity.stored else None,
             options=self.options,
+            attempt=self,
             depth=self.depth,
             listeners=self.listeners,
             streaming=self.streaming,
@@ -71,3 +79,9 @@ class Attempt:
             self.stop(holder.rival)
         if self.stopped_by:
             raise self.stopped_by
+
+    def check_all(self) -> None:
+        """Raise whatever has stopped this attempt, or one around it."""
+        self.check()
+        if self.outer:
+            self.outer.check_all()

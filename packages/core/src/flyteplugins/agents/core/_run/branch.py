@@ -12,6 +12,7 @@ from . import drift, history
 from .attempt import Attempt
 from .calls import Execute, TurnCalls
 from .outcome import Outcome
+from .scope import CallScope
 from .steps import Answer, Call, Prompt
 
 
@@ -159,6 +160,10 @@ class Branch:
         if is_news:
             logger.warning("%s The recorded steps stand; the change applies from the first new one.", summary)
         return True
+
+
+def scope_of(branch: Branch, call: Call) -> CallScope | None:
+    return branch._calls.scope(call) if branch._calls else None
 
 
 def asking_failed(branch: Branch) -> bool:

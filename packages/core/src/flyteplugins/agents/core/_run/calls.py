@@ -12,7 +12,7 @@ from .._journal.protocol import Entry
 from . import history
 from .attempt import Attempt
 from .outcome import Outcome
-from .scope import current_call, holding
+from .scope import CallScope, current_call, holding
 from .steps import Call
 
 Execute: TypeAlias = Callable[[], Awaitable[Outcome]]
@@ -35,6 +35,10 @@ class TurnCalls:
 
     def find(self, call_id: str) -> Call | None:
         return next((call for call in self._calls if call.id == call_id), None)
+
+    def scope(self, call: Call) -> CallScope:
+        """A scope with the path of a call that has not begun."""
+        return self._attempt.scope(self._paths[[asked.id for asked in self._calls].index(call.id)])
 
     def add(self, call: Call) -> Call:
         """Make room for a call that the model did not ask for. Gives it an id that no other has."""
@@ -82,6 +86,7 @@ class TurnCalls:
         if entry.data.get("unstorable"):
             raise UnstorableResultError(outcome.value)
         attempt.recorder.history.forget(path)
+        attempt.returned |= entry.data.get("references", {})
         if outcome.failed:
             attempt.emit("tool_error", path, replayed=replayed, tool=call.name, error=outcome.text)
         else:
@@ -121,6 +126,6 @@ class TurnCalls:
         else:
             attempt.paid += outcome.tokens
             outcome = replace(outcome, tokens=outcome.tokens + scope.totals()[0])
-            entry = history.outcome_entry(path, generation, call.name, outcome)
+            entry = history.outcome_entry(path, generation, call.name, outcome, scope.references)
         attempt.paid += scope.totals()[1]
         return await recorder.write(entry)

@@ -43,7 +43,7 @@ class History:
                 self.last_attempt, self.finished = entry, False
             case "end":
                 self.finished = "error" not in entry.data
-            case "turn" | "outcome" | "value":
+            case "turn" | "outcome" | "value" | "request" | "decision" | "act":
                 self._steps[entry.path] = Step(entry.generation, result=entry)
             case "start":
                 self._steps[entry.path] = Step(entry.generation, started=True)
@@ -88,8 +88,9 @@ def answer_from(entry: Entry, *, replayed: bool) -> Answer:
     )
 
 
-def outcome_entry(path: str, generation: int, tool: str, outcome: Outcome) -> Entry:
+def outcome_entry(path: str, generation: int, tool: str, outcome: Outcome, references: Json = None) -> Entry:
     data = _present(tool=tool, failed=outcome.failed or None, media_type=outcome.media_type) | _tokens(outcome.tokens)
+    data |= _present(references=references or None)
     value = _present(result=outcome.value, extra=outcome.extra)
     return Entry(kind="outcome", path=path, generation=generation, data=data, value=value)
 

@@ -1,11 +1,30 @@
-"""The keywords that decide how a run is recorded."""
+"""The keywords that mean the same under every SDK."""
 
-from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias, get_args
+import math
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 from .._errors import ConfigError
 
+if TYPE_CHECKING:
+    from flyte.ai.agents import AgentTool
+
+
+@dataclass(frozen=True)
+class Decision:
+    """An approver's answer. The model is told the `reason` of a denial."""
+
+    approved: bool
+    reason: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.approved is True
+
+
 OnDrift: TypeAlias = Literal["continue", "raise", "rerun"]
+ApprovalCallback: TypeAlias = Callable[["AgentTool", dict[str, Any]], bool | Decision | Awaitable[bool | Decision]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,20 +35,54 @@ class RunOptions:
     observability: bool = True
     run_id: str | None = None
     on_drift: OnDrift = "continue"
+    memory_key: str | None = None
+    memory_window: int | None = None
+    approval_callback: ApprovalCallback | None = None
+    approval_timeout: float | timedelta | None = None
+    tool_context: Mapping[str, Any] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("durable", "observability"):
-            if not isinstance(getattr(self, name), bool):
-                raise ConfigError(f"{name}= takes True or False, not {getattr(self, name)!r}.")
-        if self.on_drift not in get_args(OnDrift):
-            raise ConfigError(f'on_drift= takes "continue", "raise" or "rerun", not {self.on_drift!r}.')
-        if self.run_id is None:
-            return
-        if not (isinstance(self.run_id, str) and self.run_id.strip() and self.run_id.isprintable()):
-            raise ConfigError(f'run_id= takes printable text such as "order-42", not {self.run_id!r}.')
-        if not self.durable:
-            raise ConfigError("run_id= names a recorded run, and durable=False records nothing. Drop one of the two.")
+            self._require(name, isinstance(getattr(self, name), bool), "True or False")
+        self._require("on_drift", self.on_drift in get_args(OnDrift), '"continue", "raise" or "rerun"')
+        run_id, window, seconds = self.run_id, self.memory_window, self.approval_seconds
+        if run_id is not None:
+            fits = isinstance(run_id, str) and run_id.strip() and run_id.isprintable()
+            self._require("run_id", fits, 'printable text such as "order-42"')
+            if not self.durable:
+                raise ConfigError("run_id= names a recorded run, and durable=False records nothing. Drop one of them.")
+        self._require("memory_key", isinstance(self.memory_key, str | None), "text")
+        if window is not None:
+            self._require("memory_window", type(window) is int and window >= 0, "a number of exchanges, from 0")
+            if self.memory_key is None:
+                raise ConfigError("memory_window= limits a conversation. Name one with memory_key=.")
+        if self.approval_callback is not None:
+            self._require("approval_callback", callable(self.approval_callback), "a function of (tool, args)")
+        if seconds is not None:
+            fits = type(seconds) in (int, float) and 0 <= seconds < math.inf
+            self._require("approval_timeout", fits, "seconds or a timedelta, from 0")
+        context = {} if self.tool_context is None else self.tool_context
+        if not (isinstance(context, Mapping) and all(isinstance(key, str) for key in context)):
+            raise ConfigError("tool_context= takes a dict of values by the names of the tools' Context parameters.")
+
+    def _require(self, name: str, fits: object, wanted: str) -> None:
+        if not fits:
+            raise ConfigError(f"{name}= takes {wanted}, not {getattr(self, name)!r}.")
+
+    @property
+    def approval_seconds(self) -> float | None:
+        timeout = self.approval_timeout
+        return timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
 
     def for_sub_agent(self) -> "RunOptions":
         """The options of a run that the SDK starts within one of this run's tool calls."""
-        return replace(self, run_id=None)
+        return replace(self, run_id=None, memory_key=None, memory_window=None)
+
+    def within(self, outer: "RunOptions") -> "RunOptions":
+        """These options for a run inside another, whose approver and tool context it has unless it names its own."""
+        return replace(
+            self,
+            approval_callback=self.approval_callback or outer.approval_callback,
+            approval_timeout=outer.approval_timeout if self.approval_timeout is None else self.approval_timeout,
+            tool_context={**(outer.tool_context or {}), **(self.tool_context or {})} or None,
+        )

@@ -8,11 +8,11 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 
 from .._codec import Json, dumps
-from .._errors import ConfigError, JournalError
+from .._errors import JournalError
 from .._flyte.context import current_task
+from .._journal.choice import current_store
 from .._journal.memory import MemoryJournal
 from .._journal.protocol import Entry, Journal, Log
-from .._journal.sqlite import SqliteJournal
 from .._text import logger, printable
 from .history import FORMAT, History
 from .identity import Identity
@@ -52,21 +52,9 @@ class Recorder:
 
 @contextlib.asynccontextmanager
 async def recording(identity: Identity) -> AsyncIterator[Recorder]:
-    journal = _choose_journal(identity)
+    journal = current_store() if identity.stored else MemoryJournal()
     async with journal.open(identity.run_id, identity.origin) as log:
         yield Recorder(identity, journal, log, History(identity.run_id, journal.location, await log.read()))
-
-
-def _choose_journal(identity: Identity) -> Journal:
-    if not identity.stored:
-        return MemoryJournal()
-    task = current_task()
-    if task and task.on_cluster:
-        raise ConfigError(
-            "This release records runs only on one machine, and a cluster worker's disk is lost with the worker. "
-            "Run locally, or pass durable=False."
-        )
-    return SqliteJournal()
 
 
 @functools.cache

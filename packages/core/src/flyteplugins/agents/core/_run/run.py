@@ -5,16 +5,19 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 from urllib.parse import quote
 
-from .._codec import Json, digest, jsonable
-from .._errors import AgentError, DriftError, find_fault, mark_fault
+from .._codec import Json, digest, jsonable, values_digest
+from .._errors import AgentError, ConfigError, DriftError, find_fault, mark_fault
 from .._events import Listener
+from .._flyte import references
 from .._journal.protocol import Entry
 from .._report import flush_report, listeners_for
 from .._text import logger
 from .._usage import RunResult
+from . import memory
 from .attempt import Attempt
 from .branch import Branch, asking_failed, reject_last_answer
 from .identity import identify
+from .memory import Memory
 from .options import RunOptions
 from .recorder import Recorder, explain_start, recording, warn_unstored
 from .scope import current_call, current_stream, holding
@@ -24,9 +27,17 @@ Errors: TypeAlias = tuple[type[BaseException], ...]
 
 
 class Run:
-    """An open run. The adapter sends each model call and tool call through a `branch`, and ends with `finish`."""
+    """An open run. The adapter sends each model call and tool call through a `branch`, and ends with `finish`.
 
-    def __init__(self, attempt: Attempt, generation: int) -> None:
+    Attributes:
+        memory: The conversation so far, to put before the input; or `None` without a `memory_key`.
+    """
+
+    def __init__(self, sdk: str, attempt: Attempt, generation: int) -> None:
+        self.memory: Memory | None = None
+        self._sdk = sdk
+        self._snapshot: Json = None
+        self._added: Memory | None = None
         self._attempt = attempt
         self._generation = generation
         self._branches: dict[tuple[str, ...], Branch] = {}
@@ -68,10 +79,31 @@ class Run:
             self._branches[names] = Branch(self._attempt, prefix, self._generation)
         return self._branches[names]
 
-    def finish(self, output: T, native: object) -> RunResult[T]:
-        """The run's result. It counts once the `open_run` block has ended."""
+    def finish(self, output: T, native: object, memory: Memory | None = None) -> RunResult[T]:
+        """The run's result, which counts once the `open_run` block has ended. `memory` is what the run adds to its own.
+
+        Those messages must be valid after any other run's: each call with its result, and the input first.
+        """
+        self._added = memory
         self._result = RunResult(output=output, usage=self._attempt.usage, run_id=self.id, native=native)
         return self._result
+
+    async def _recall(self) -> None:
+        if (key := self.options.memory_key) is not None:
+            read = await self.once("memory", lambda: memory.snapshot(self._sdk, key, self.options.memory_window))
+            self._snapshot, self.memory = read, Memory(read["messages"], read["state"])
+            self._attempt.given |= read["references"]
+
+    async def _remember(self) -> None:
+        if (key := self.options.memory_key) is None:
+            return
+        if (added := self._added) is None:
+            raise ConfigError(f"The {self._sdk} adapter keeps no memory. Leave out memory_key=.")
+        # A step as well, or replaying a finished run would bring back a conversation that has been deleted.
+        await self.once(
+            f"memory-saved-{self.revision}",
+            lambda: memory.commit(self._attempt, self._sdk, key, self._snapshot, self.revision, added),
+        )
 
 
 @contextlib.asynccontextmanager
@@ -96,11 +128,15 @@ async def open_run(
         bad_answer: The exceptions with which the SDK refuses a model's answer. After one, a retry asks again.
         no_answer: The SDK's provider errors that arise outside `Branch.turn`, such as its own timeout.
     """
-    input_digest, parent, stream = digest([sdk, input], 20), current_call.get(), current_stream.get()
+    parent, stream = current_call.get(), current_stream.get()
+    options = options.within(parent.options) if parent else options
+    given = references.collect(options.tool_context) | (parent.known_references() if parent else {})
+    input_digest = _input_digest(sdk, input, options)
+    arguments = {**(arguments or {}), "tool_context": options.tool_context}
     listeners: tuple[Listener, ...] = parent.listeners if parent else listeners_for(options.observability)
     key = digest([name, input_digest])
     try:
-        with identify(name, input_digest, arguments or {}, options) as identity:
+        with identify(name, input_digest, arguments, options) as identity:
             async with recording(identity) as recorder:
                 if identity.stored:
                     await explain_start(recorder, name)
@@ -113,9 +149,11 @@ async def open_run(
                     listeners=(*listeners, stream) if stream else listeners,
                     depth=parent.depth + 1 if parent else 0,
                     streaming=bool(stream or (parent and parent.streaming)),
+                    outer=parent.attempt if parent else None,
+                    given=given,
                 )
                 data = {"sdk": sdk, "agent": name, "input": input_digest}
-                run = Run(attempt, await _begin(recorder, options, data, input))
+                run = Run(sdk, attempt, await _begin(recorder, options, data, input))
                 with holding(current_stream, None):
                     async with _attempting(run, bad_answer, no_answer):
                         with holding(current_call, attempt.between_steps):
@@ -132,6 +170,12 @@ async def open_run(
             await flush_report()
 
 
+def _input_digest(sdk: str, input: object, options: RunOptions) -> str:
+    if options.memory_key is None and not options.tool_context:
+        return digest([sdk, input], 20)
+    return digest([sdk, input, options.memory_key, values_digest(options.tool_context or {})], 20)
+
+
 async def _begin(recorder: Recorder, options: RunOptions, data: dict[str, Json], input: object) -> int:
     """Record the attempt, and return the lowest generation that it may replay."""
     last, run_id = recorder.history.last_attempt, recorder.identity.run_id
@@ -139,7 +183,9 @@ async def _begin(recorder: Recorder, options: RunOptions, data: dict[str, Json],
         await recorder.begin(data, generation=last.generation)
         return last.generation
     if last:
-        changed = "another input" if last.data["sdk"] == data["sdk"] else f"the {last.data['sdk']} adapter"
+        changed = "another input, tool_context= or memory_key="
+        if last.data["sdk"] != data["sdk"]:
+            changed = f"the {last.data['sdk']} adapter"
         if options.on_drift != "rerun":
             raise DriftError(
                 f"Run {run_id!r} was recorded with {changed}. Use a new run_id= for a new request, or pass "
@@ -156,6 +202,7 @@ async def _attempting(run: Run, bad_answer: Errors, no_answer: Errors) -> AsyncI
     attempt, parent = run._attempt, current_call.get()
     attempt.emit("agent_start")
     try:
+        await run._recall()
         try:
             yield
         except Exception as error:
@@ -169,6 +216,7 @@ async def _attempting(run: Run, bad_answer: Errors, no_answer: Errors) -> AsyncI
         attempt.check()  # In place of whatever the SDK made of the fault, be it another exception or a result.
         if run._result is None:
             raise AgentError("The adapter left `open_run` without calling `finish`.")
+        await run._remember()
         await attempt.recorder.write(Entry(kind="end"), finished=True)
     except BaseException as error:
         attempt.stop(error)
@@ -180,3 +228,4 @@ async def _attempting(run: Run, bad_answer: Errors, no_answer: Errors) -> AsyncI
     finally:
         if parent:
             parent.report_usage(run.id, attempt.usage)
+            parent.references.update(attempt.returned)

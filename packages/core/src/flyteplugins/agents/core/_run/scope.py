@@ -2,15 +2,21 @@
 
 import contextlib
 import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._events import Listener
 from .._flyte.context import TaskAttempt, current_task
+from .._flyte.references import References
 from .._usage import Tokens, Usage
 from .options import RunOptions
+
+if TYPE_CHECKING:
+    from .approvers import Verdict
+    from .attempt import Attempt
 
 T = TypeVar("T")
 
@@ -41,7 +47,8 @@ class Place:
 class CallScope:
     """A tool call in progress, as the runs that it starts see it. They report their usage and faults here.
 
-    With an empty `path`, it is the part of a run that is in no call.
+    With an empty `path`, it is the part of a run that is in no call. Inside a tool's task it has no `attempt`.
+    `uses` counts the tools that have run in it, and `references` are the files that they gave.
     """
 
     run_id: str
@@ -49,6 +56,7 @@ class CallScope:
     generation: int = 0
     place: Place | None
     options: RunOptions
+    attempt: "Attempt | None" = None
     depth: int = 0
     listeners: tuple[Listener, ...] = ()
     streaming: bool = False
@@ -56,6 +64,12 @@ class CallScope:
     spent: dict[str, Usage] = field(default_factory=dict)
     faults: dict[str, BaseException] = field(default_factory=dict)
     failed_tasks: list[str] = field(default_factory=list)
+    uses: Counter[str] = field(default_factory=Counter)
+    verdicts: "dict[str, Verdict]" = field(default_factory=dict)
+    references: References = field(default_factory=dict)
+
+    def known_references(self) -> References:
+        return {**self.attempt.given, **self.attempt.returned, **self.references} if self.attempt else self.references
 
     def report_usage(self, run_id: str, usage: Usage) -> None:
         # A later attempt's totals already hold the earlier one's, but what each paid adds up.

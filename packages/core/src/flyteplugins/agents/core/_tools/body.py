@@ -1,14 +1,18 @@
 """Running a tool's own code, and sorting its exceptions into the model's and the attempt's."""
 
-from collections.abc import Callable, Collection, Mapping
+import asyncio
+from collections.abc import Callable, Collection, Coroutine, Mapping
 from typing import Any
 
 import flyte.errors
 
-from .._errors import ToolError, find_fault
+from .._errors import AgentError, ToolError, ToolOutputError, find_fault
+from .._flyte import references
 from .._flyte.sync import call_any
 from .._run.outcome import Outcome
 from .._run.scope import current_call
+from .hints import required_keys, runtime_parameters, type_hints
+from .markers import ExecutionContext, Task
 
 
 def class_path(cls: type) -> str:
@@ -24,31 +28,71 @@ class BodyError(Exception):
         self.deliberate = deliberate
 
 
-async def run_body(
-    name: str, func: Callable[..., Any], kwargs: Mapping[str, Any], model_errors: Collection[str]
-) -> Outcome:
-    """Raises `BodyError` for an exception that the model should hear of, and any other as it is."""
-    call = current_call.get()
+class Body:
+    """`model_errors` are the paths of the SDK's exception classes that are meant for the model."""
+
+    def __init__(self, name: str, func: Callable[..., Any], model_errors: Collection[str]) -> None:
+        self.name = name
+        self.model_errors = model_errors
+        self._func = func
+        hints = type_hints(name, func)
+        self._runtime = runtime_parameters(hints)
+        self._required = required_keys(hints.get("return"))
+
+    async def run(self, kwargs: Mapping[str, Any], task: Task) -> Outcome:
+        """Raises `BodyError` for an exception that the model should hear of, and any other as it is."""
+        call = current_call.get()
+        try:
+            result = await self._call(kwargs, task)
+            self._check(result)
+        except Exception as error:
+            classes = map(class_path, type(error).__mro__)
+            deliberate = isinstance(error, ToolError) or any(path in self.model_errors for path in classes)
+            fault = find_fault(error)
+            if fault and (fault is error or not deliberate):
+                raise fault from fault.__cause__
+            if isinstance(error, flyte.errors.RuntimeSystemError):
+                raise
+            if call and call.faults and isinstance(error, flyte.errors.BaseRuntimeError):
+                # A run failed in a task that the tool called, and Flyte kept only the text of its error.
+                raise next(iter(call.faults.values())) from error
+            if call:  # The tool's own code has dealt with whatever its nested runs raised.
+                call.faults.clear()
+            text = str(error) if deliberate else f"{type(error).__name__}: {error}"
+            raise BodyError(text, error, deliberate=deliberate) from error
+        found = references.collect(result)
+        if call:
+            call.faults.clear()
+            call.references.update(found)
+        return Outcome.of(self.name, result)
+
+    async def _call(self, kwargs: Mapping[str, Any], task: Task) -> object:
+        if ExecutionContext not in self._runtime.values():
+            return await call_any(self._func, **kwargs, **dict.fromkeys(self._runtime, task))
+        context = ExecutionContext(task.id)
+        runtime = {name: task if kind is Task else context for name, kind in self._runtime.items()}
+        return await _telling(self.name, context, call_any(self._func, **kwargs, **runtime))
+
+    def _check(self, result: object) -> None:
+        if self._required is None:
+            return
+        if missing := sorted(self._required - (result.keys() if isinstance(result, Mapping) else set())):
+            raise ToolOutputError(
+                f"ToolOutputError: `{self.name}` ran, but its result lacks `{'`, `'.join(missing)}`. "
+                "The fault is the tool's own."
+            )
+
+
+async def _telling(name: str, context: ExecutionContext, work: Coroutine[Any, Any, object]) -> object:
+    """Await `work`. If that is cancelled, `context` hears of it first, which is all that a thread can hear."""
+    running = asyncio.ensure_future(work)
     try:
-        result = await call_any(func, **kwargs)
-    except Exception as error:
-        deliberate = isinstance(error, ToolError) or any(class_path(c) in model_errors for c in type(error).__mro__)
-        fault = find_fault(error)
-        if fault and (fault is error or not deliberate):
-            raise fault from fault.__cause__
-        if isinstance(error, flyte.errors.RuntimeSystemError):
-            raise
-        if call and call.faults and isinstance(error, flyte.errors.BaseRuntimeError):
-            # A run failed in a task that the tool called, and Flyte kept only the text of its error.
-            raise next(iter(call.faults.values())) from error
-        _absolve()
-        text = str(error) if deliberate else f"{type(error).__name__}: {error}"
-        raise BodyError(text, error, deliberate=deliberate) from error
-    _absolve()
-    return Outcome.of(name, result)
-
-
-def _absolve() -> None:
-    """The tool's own code has dealt with whatever its nested runs raised."""
-    if call := current_call.get():
-        call.faults.clear()
+        await asyncio.wait([running])
+    except asyncio.CancelledError:
+        context.cancel()
+        running.cancel()
+        await asyncio.gather(running, return_exceptions=True)
+        raise
+    if context.is_cancelled:
+        raise AgentError(f"The call to `{name}` was cancelled, so it has no outcome.") from running.exception()
+    return running.result()

@@ -1,7 +1,9 @@
 """Helpers for SDKs that take plain functions as tools."""
 
+import base64
 import dataclasses
 import functools
+import inspect
 import typing
 from collections.abc import Callable
 from typing import Any, overload
@@ -10,29 +12,37 @@ import flyte
 import pydantic
 from flyte.extend import AsyncFunctionTaskTemplate
 
-from .._errors import ConfigError
+from .._codec import to_json
+from .._errors import ConfigError, ToolError
 from .._flyte.sync import call_any, is_async
+from .hints import runtime_parameters, type_hints, unmarked
+from .markers import INPUT
 from .resolver import attach_tool_resolver
 from .task import FunctionTask
-from .tool import SOURCE
+from .tool import SOURCE, Tool, unwrapped
 
 
-@overload
-def tool(func: Callable[..., Any], name: str | None = None, description: str | None = None) -> Callable[..., Any]: ...
 @overload
 def tool(
-    func: None = None, name: str | None = None, description: str | None = None
+    func: Callable[..., Any], name: str | None = None, description: str | None = None, **options: Any
+) -> Callable[..., Any]: ...
+@overload
+def tool(
+    func: None = None, name: str | None = None, description: str | None = None, **options: Any
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]: ...
 def tool(
-    func: Callable[..., Any] | None = None, name: str | None = None, description: str | None = None
+    func: Callable[..., Any] | None = None, name: str | None = None, description: str | None = None, **options: Any
 ) -> Callable[..., Any]:
     """Make a tool that any adapter takes, and any SDK that reads a plain function. Bare, with options, or as a call.
 
     A Flyte task becomes an async function with the task's signature, which runs the task. Any other callable is
-    returned as it is, renamed if you ask.
+    returned as it is, renamed if you ask. With `params`, `requires_approval` or `retry_safe`, the result is an async
+    function of just the model's arguments, which keeps to those options however it is called.
     """
     if func is None:
-        return functools.partial(tool, name=name, description=description)
+        return functools.partial(tool, name=name, description=description, **options)
+    if options:
+        return _guarded(func, {"name": name, "description": description, **options})
     if not callable(func):
         raise ConfigError(f"A tool is a function, a callable object or a Flyte task, not {func!r}.")
     if not isinstance(func, AsyncFunctionTaskTemplate):
@@ -44,6 +54,31 @@ def tool(
     _rename(wrapper, name, description)
     vars(wrapper)[SOURCE] = wrapper, func, {"name": name, "description": description}
     return wrapper
+
+
+def _guarded(target: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
+    target, options = unwrapped(target, options)
+    func = target.func if isinstance(target, AsyncFunctionTaskTemplate) else target
+    made = Tool(target, **options)
+    hints = type_hints(made.name, func)
+    parameters = [
+        parameter.replace(annotation=hints.get(key, parameter.empty))
+        for key, parameter in inspect.signature(func).parameters.items()
+        if key in made.parameters["properties"]
+    ]
+    signature = inspect.Signature(parameters, return_annotation=made.returns)
+
+    async def run(*args: Any, **kwargs: Any) -> Any:
+        outcome = await made.invoke(to_json(signature.bind(*args, **kwargs).arguments))
+        if outcome.failed:
+            raise ToolError(outcome.text)
+        return base64.b64decode(outcome.value) if outcome.media_type else outcome.as_type(made.returns)
+
+    run.__annotations__ = {key: hints[key] for key in signature.parameters if key in hints} | {"return": made.returns}
+    run.__name__, run.__qualname__, run.__doc__ = made.name, made.name, made.description
+    vars(run).update({"__signature__": signature, SOURCE: (run, target, options)})
+    made.expose(run)
+    return run
 
 
 def _wrap_callable(target: Callable[..., Any]) -> Callable[..., Any]:
@@ -109,5 +144,8 @@ def _keep_bools(given: Any, coerced: Any) -> Any:
 
 
 def task_json_schema(task: FunctionTask) -> dict[str, Any]:
-    """The JSON schema of a task's inputs, as Flyte's type engine sees them."""
-    return task.json_schema
+    """The JSON schema of the inputs that a model may give a task, as Flyte's type engine sees them."""
+    hints = {name: hint for name, (hint, _) in task.interface.inputs.items()}
+    hidden = {name for name, hint in hints.items() if unmarked(hint)[1] - {INPUT}} | runtime_parameters(hints).keys()
+    inputs = {name: declared for name, declared in task.interface.inputs.items() if name not in hidden}
+    return dataclasses.replace(task.interface, inputs=inputs).json_schema

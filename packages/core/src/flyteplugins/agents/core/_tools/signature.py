@@ -3,7 +3,6 @@
 import copy
 import functools
 import inspect
-import typing
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
@@ -14,6 +13,9 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from .._codec import Json
 from .._errors import ConfigError, ToolError
+from .hidden import Hidden
+from .hints import declaration, for_pydantic, is_one_of, members, runtime_parameters, type_hints, unmarked
+from .markers import INPUT, Task
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -36,21 +38,30 @@ class Signature:
         hints = type_hints(name, func)
         doc = docstring_parser.parse(docstring(func) if style else "", _STYLES.get(style, DocstringStyle.AUTO))
         self.description = (doc.description or "").strip()
-        self.returns = hints.get("return", Any)
+        self.returns = for_pydantic(hints.get("return", Any))
         self.context_parameters: list[str] = []
+        self.hidden: list[Hidden] = []
+        runtime = runtime_parameters(hints)
+        self.is_open = Task in runtime.values()
 
         described = {param.arg_name: param.description for param in doc.params}
         fields: dict[str, Any] = {}
         for parameter in _parameters(name, func):
-            hint = hints.get(parameter.name, Any)
-            origin = typing.get_origin(hint) or hint
-            if isinstance(origin, type) and issubclass(origin, context_types):
-                self.context_parameters.append(parameter.name)
-            else:
+            key, (hint, markers) = parameter.name, unmarked(hints.get(parameter.name, Any))
+            if len(markers) + (key in runtime) > 1:
+                raise ConfigError(f"The parameter `{key}` of the tool `{name}` has two sources. Keep one marker.")
+            hint, default = for_pydantic(hint), parameter.default
+            if default is parameter.empty and type(None) in members(hint):
+                default = None
+            if hiding := markers - {INPUT}:
+                self.hidden.append(Hidden.of(name, key, hiding.pop(), hint, default))
+            elif is_one_of(hint, context_types):
+                self.context_parameters.append(key)
+            elif key not in runtime:
                 # Under an alias, since a parameter may have a name that pydantic keeps for itself.
-                fields[f"p{len(fields)}"] = _field(parameter, hint, described.get(parameter.name))
+                fields[f"p{len(fields)}"] = _field(key, hint, default, described.get(key))
         try:
-            config = pydantic.ConfigDict(extra="forbid")
+            config = pydantic.ConfigDict(extra="allow" if self.is_open else "forbid")
             self._model: type[pydantic.BaseModel] = pydantic.create_model(name, __config__=config, **fields)
             self.schema: dict[str, Json] = self._model.model_json_schema(schema_generator=_Untitled)
         except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
@@ -73,7 +84,9 @@ class Signature:
         except pydantic.ValidationError as error:
             problems = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             raise ArgumentError(f"Invalid arguments for `{self._name}`: {problems}.") from None
-        return {str(field.alias): getattr(values, key) for key, field in fields.items()}
+        except (AttributeError, LookupError, TypeError) as error:  # From a validator, such as that of Flyte's `File`.
+            raise ArgumentError(f"Invalid arguments for `{self._name}`: follow the schema. ({error!r})") from None
+        return {str(field.alias): vars(values)[key] for key, field in fields.items()}
 
     def _validate(self, given: dict[str, Json]) -> pydantic.BaseModel:
         try:
@@ -109,53 +122,15 @@ def _parameters(name: str, func: Callable[..., Any]) -> list[inspect.Parameter]:
     return [p for p in parameters if p.kind not in _VARIADIC and p.name not in fixed]
 
 
-def _field(parameter: inspect.Parameter, hint: Any, description: str | None) -> tuple[Any, Any]:
-    default = parameter.default
-    if default is parameter.empty:
-        default = None if type(None) in typing.get_args(_bare(hint)) and _is_union(hint) else ...
+def _field(name: str, hint: Any, default: Any, description: str | None) -> tuple[Any, Any]:
     if description:
         hint = Annotated[hint, pydantic.Field(description=description)]
-    return Annotated[hint, pydantic.Field(alias=parameter.name)], default
-
-
-def _bare(hint: Any) -> Any:
-    return typing.get_args(hint)[0] if typing.get_origin(hint) is Annotated else hint
-
-
-def _is_union(hint: Any) -> bool:
-    return typing.get_origin(_bare(hint)) in (typing.Union, type(int | None))
-
-
-def _declaration(func: Callable[..., Any]) -> Callable[..., Any]:
-    """The function that carries a callable's annotations and docstring."""
-    while isinstance(func, functools.partial):
-        func = func.func
-    func = inspect.unwrap(func)
-    if inspect.isclass(func):
-        return func.__init__
-    return func if inspect.isroutine(func) else type(func).__call__
-
-
-def type_hints(name: str, func: Callable[..., Any]) -> dict[str, Any]:
-    try:
-        return typing.get_type_hints(_declaration(func), include_extras=True)
-    except NameError as error:
-        raise ConfigError(
-            f"The annotations of the tool `{name}` cannot be read: {error}. Define or import that type at module level."
-        ) from error
-
-
-def return_type(func: Callable[..., Any]) -> Any:
-    """The type that a callable declares it returns, or `Any` if that cannot be read."""
-    try:
-        return type_hints("", func).get("return", Any)
-    except ConfigError:
-        return Any
+    return Annotated[hint, pydantic.Field(alias=name)], ... if default is inspect.Parameter.empty else default
 
 
 def docstring(func: Callable[..., Any]) -> str:
     own = None if isinstance(func, functools.partial) else func.__doc__
-    declared = _declaration(func).__doc__
+    declared = declaration(func).__doc__
     is_object = not inspect.isroutine(func) and "__doc__" not in getattr(func, "__dict__", {})
     return inspect.cleandoc(((declared or own) if is_object else (own or declared)) or "")
 

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -13,14 +14,17 @@ from flyte.extend import AsyncFunctionTaskTemplate
 from flyte.models import NativeInterface
 
 from .. import _errors
-from .._codec import Json, digest, dumps
+from .._codec import Json, digest, dumps, to_json
 from .._errors import AgentError, ToolTaskError, UnstorableResultError, find_fault
+from .._flyte import references
 from .._flyte.context import current_task
 from .._run.options import RunOptions
 from .._run.outcome import Outcome
 from .._run.scope import CallScope, Place, current_call, holding
 from .._usage import Tokens, Usage, counts
-from .body import BodyError, run_body
+from .body import Body, BodyError
+from .hints import runtime_parameters, type_hints, unmarked
+from .markers import Task
 
 FunctionTask: TypeAlias = AsyncFunctionTaskTemplate[Any, Any, Any]
 
@@ -29,6 +33,8 @@ _CONTEXT_KEY = "flyteplugins.agents.call"
 # Flyte reports a killed child and one that raised alike, but it keeps an error's code.
 _BODY_RAISED = "ToolBodyRaised"
 _FAULT = "AgentFault."
+# A `Task` is an input, since the result depends on it.
+_WHOLE_CALL = "flyte_agents_call"
 
 
 def derive(task: FunctionTask, resolver: object) -> FunctionTask:
@@ -38,17 +44,25 @@ def derive(task: FunctionTask, resolver: object) -> FunctionTask:
     async def child(**kwargs: Any) -> str:
         return await _run_child(task, kwargs)
 
-    interface = NativeInterface(task.interface.inputs, {"o0": str}, task.interface.docstring)
+    runtime = runtime_parameters(type_hints(task.name, task.func))
+    declared = task.interface.inputs.items()
+    inputs = {name: (unmarked(hint)[0], default) for name, (hint, default) in declared if name not in runtime}
+    if Task in runtime.values():
+        inputs[_WHOLE_CALL] = str, "{}"
+    interface = NativeInterface(inputs, {"o0": str}, task.interface.docstring)
     return dataclasses.replace(
         task, func=child, interface=interface, task_resolver=resolver, triggers=(), _call_as_synchronous=False
     )
 
 
-async def run_task(name: str, task: FunctionTask, kwargs: Mapping[str, Any], model_errors: Collection[str]) -> Outcome:
-    """Run a derived task as a child action. Raises as `run_body` does."""
-    call = current_call.get()
+async def run_task(body: Body, task: FunctionTask, kwargs: Mapping[str, Any], whole: Task) -> Outcome:
+    """Run a derived task as a child action. Raises as `Body.run` does."""
+    call, name = current_call.get(), body.name
+    if _WHOLE_CALL in task.interface.inputs:
+        parts = {part: to_json(dict(getattr(whole, part))) for part in ("inputs", "params", "context")}
+        kwargs = {**kwargs, _WHOLE_CALL: dumps(parts)}
     try:
-        with _addressed(name, call, model_errors):
+        with _addressed(body, call, whole.id):
             report = json.loads(await task(**kwargs))
     except flyte.errors.BaseRuntimeError as error:
         if error.code == _BODY_RAISED:
@@ -60,6 +74,7 @@ async def run_task(name: str, task: FunctionTask, kwargs: Mapping[str, Any], mod
         raise _fault_from(name, error, call) from error
     if call:
         call.faults.clear()
+        call.references.update(report["references"])
         for run_id, (total, paid) in report["spent"].items():
             call.spent[run_id] = Usage(**total, paid=Tokens(**paid))
     if "unstorable" in report:
@@ -70,9 +85,9 @@ async def run_task(name: str, task: FunctionTask, kwargs: Mapping[str, Any], mod
 
 
 @contextmanager
-def _addressed(name: str, call: CallScope | None, model_errors: Collection[str]) -> Iterator[None]:
-    context: dict[str, Json] = {"tool": name, "model_errors": sorted(model_errors)}
-    group = name
+def _addressed(body: Body, call: CallScope | None, key: str) -> Iterator[None]:
+    context: dict[str, Json] = {"tool": body.name, "model_errors": sorted(body.model_errors), "key": key}
+    group = body.name
     if call:
         context["call"] = {
             "run_id": call.run_id,
@@ -80,6 +95,7 @@ def _addressed(name: str, call: CallScope | None, model_errors: Collection[str])
             "depth": call.depth,
             "stored": call.place is not None,
             "on_drift": call.options.on_drift,
+            "approval_timeout": call.options.approval_seconds,
         }
         # Flyte tells identical children apart by counting them, and a retry that replays one would count wrong.
         group = f"{call.path.replace('/', '-')}-{digest([call.run_id, call.path, call.generation], 8)}"
@@ -97,13 +113,15 @@ def _fault_from(name: str, error: flyte.errors.BaseRuntimeError, call: CallScope
     return ToolTaskError(f"The task behind the tool `{name}` failed ({error.code}): {error}\nA retry runs it again.")
 
 
-async def _run_child(task: FunctionTask, kwargs: Mapping[str, Any]) -> str:
+async def _run_child(task: FunctionTask, kwargs: dict[str, Any]) -> str:
     context = json.loads(flyte.get_custom_context()[_CONTEXT_KEY])
-    scope = _child_scope(context.get("call"))
+    whole = Task(context["key"], **json.loads(kwargs.pop(_WHOLE_CALL, "{}")))
+    given = references.collect(kwargs)
+    scope = _child_scope(context.get("call"), dict(given))
     report: dict[str, Json]
     try:
         with holding(current_call, scope):
-            outcome = await run_body(context["tool"], task.func, kwargs, context["model_errors"])
+            outcome = await Body(context["tool"], task.func, context["model_errors"]).run(kwargs, whole)
         report = {"result": outcome.value, "media_type": outcome.media_type}
     except BodyError as error:
         if isinstance(error.cause, flyte.errors.NonRecoverableError):
@@ -118,17 +136,21 @@ async def _run_child(task: FunctionTask, kwargs: Mapping[str, Any]) -> str:
             raise flyte.errors.RuntimeUserError(_FAULT + type(error).__name__, str(error)) from error
         else:
             raise
-    spent = scope.spent if scope else {}
+    spent, known = (scope.spent, scope.references) if scope else ({}, {})
+    report["references"] = {name: fields for name, fields in known.items() if name not in given}
     return dumps(report | {"spent": {key: [counts(usage), counts(usage.paid)] for key, usage in spent.items()}})
 
 
-def _child_scope(call: dict[str, Json] | None) -> CallScope | None:
+def _child_scope(call: dict[str, Json] | None, given: references.References) -> CallScope | None:
     """The call as this attempt of the child sees it: with a new `Place`, so that a retry counts its runs anew."""
     if call is None:
         return None
     run_id, path = call["run_id"], call["path"]
     place = Place(("call", run_id, path)) if call["stored"] else None
     if (shared := current_call.get()) and (shared.run_id, shared.path) == (run_id, path):
-        return dataclasses.replace(shared, place=place, task=current_task())
-    options = RunOptions(on_drift=call["on_drift"])
-    return CallScope(run_id=run_id, path=path, place=place, options=options, depth=call["depth"])
+        # As in another process, a task has only the files and the context that are among its arguments.
+        options = dataclasses.replace(shared.options, tool_context=None)
+        changes: dict[str, Any] = {"attempt": None, "options": options, "references": given, "uses": Counter()}
+        return dataclasses.replace(shared, place=place, task=current_task(), **changes)
+    options = RunOptions(on_drift=call["on_drift"], approval_timeout=call["approval_timeout"])
+    return CallScope(run_id=run_id, path=path, place=place, options=options, depth=call["depth"], references=given)

@@ -1,24 +1,60 @@
 """A tool, as an adapter sees it."""
 
+import copy
 import functools
 import inspect
 import re
-from collections.abc import Awaitable, Callable, Iterable
-from typing import Any
+import uuid
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, TypeAlias, TypedDict, Unpack
 
 import flyte
 from flyte.extend import AsyncFunctionTaskTemplate, TaskTemplate
 
-from .._codec import Json
-from .._errors import ConfigError
+from .._codec import Json, NotJsonError, digest, jsonable, to_json, values_digest
+from .._errors import ConfigError, ToolError
+from .._flyte import references
+from .._flyte.sync import call_any
+from .._run import approval, unsafe
+from .._run.approvers import Subject
+from .._run.options import RunOptions
 from .._run.outcome import Outcome
-from .body import BodyError, class_path, run_body
+from .._run.scope import CallScope, current_call
+from .._text import logger
+from .body import Body, BodyError, class_path
+from .markers import CONTEXT, PARAM, Task
 from .resolver import as_tool_task, attach_tool_resolver
-from .signature import ArgumentError, Signature
+from .signature import Signature
 from .task import FunctionTask, run_task
+
+Predicate: TypeAlias = Callable[[dict[str, Any]], bool | Awaitable[bool]]
 
 _SAFE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 SOURCE = "__flyte_tool__"
+
+
+class ToolOptions(TypedDict, total=False):
+    """The options of `tool` that mean the same under every SDK.
+
+    Attributes:
+        name: By default, the function's.
+        description: By default, from the docstring.
+        params: The values of the function's `Param[T]` parameters.
+        requires_approval: True, or a predicate on the dict of arguments. A call skips approval only if that is False.
+        retry_safe: False for a tool that must not run again after an interruption, until an operator says so.
+    """
+
+    name: str | None
+    description: str | None
+    params: Mapping[str, Any] | None
+    requires_approval: bool | Predicate
+    retry_safe: bool
+
+
+def take_options(options: dict[str, Any]) -> ToolOptions:
+    """Remove our options from the keywords of an adapter's `tool`, which leaves the SDK's."""
+    taken: Any = {key: options.pop(key) for key in ToolOptions.__annotations__ if key in options}
+    return taken  # type: ignore[no-any-return]
 
 
 class Tool:
@@ -26,39 +62,56 @@ class Tool:
 
     Args:
         target: What to call. A wrapper made by core's `tool` stands for what it wraps, with its options.
-        name: By default, the function's.
-        description: By default, from the docstring.
         docstring: False to ignore the docstring, or its style ("google", "numpy", "sphinx") to skip detecting that.
         context_types: The SDK's run-context classes. A parameter of one is hidden, and filled by `invoke`.
         model_errors: The SDK's exceptions that are meant for the model. A task that raises one is not retried.
+        options: See `ToolOptions`.
     """
 
     def __init__(
         self,
         target: Any,
         *,
-        name: str | None = None,
-        description: str | None = None,
         docstring: bool | str = True,
         context_types: tuple[type, ...] = (),
         model_errors: tuple[type[Exception], ...] = (),
+        **options: Unpack[ToolOptions],
     ) -> None:
-        if wrapped := getattr(target, "__dict__", {}).get(SOURCE):
-            wrapper, source, options = wrapped
-            if wrapper is target:  # `functools.wraps` copies the mark to a decorator that must not be skipped.
-                target, name, description = source, name or options["name"], description or options["description"]
+        target, given = unwrapped(target, options)
         self.task: FunctionTask | None = target if isinstance(target, AsyncFunctionTaskTemplate) else None
-        self._func = _function(target)
-        self.name = _valid_name(name or _default_name(self._func))
-        self._signature = Signature(self.name, self._func, context_types, docstring)
-        self.description = self._signature.description if description is None else description
+        self._target, func = target, _function(target)
+        self.name = _valid_name(given.get("name") or _default_name(func))
+        self._signature = Signature(self.name, func, context_types, docstring)
+        self.description: str = given.get("description", self._signature.description)
         self.parameters: dict[str, Json] = self._signature.schema
-        self._model_errors = frozenset(map(class_path, model_errors))
-        if self.task and self._signature.context_parameters:
+        self._body = Body(self.name, func, frozenset(map(class_path, model_errors)))
+        self._gate: bool | Predicate = given.get("requires_approval", False)
+        self._retry_safe: bool = given.get("retry_safe", True)
+        self._params: Mapping[str, Any] = given.get("params", {})
+        self._check_options()
+        self._params = dict(self._params)
+        self._fixed = {p.name: p.value(self._params) for p in self._signature.hidden if p.marker is PARAM}
+
+    def _check_options(self) -> None:
+        name, signature = self.name, self._signature
+        if not (isinstance(self._gate, bool) or callable(self._gate)):
+            raise ConfigError(f"requires_approval= takes a bool or a predicate on the arguments, not {self._gate!r}.")
+        if not isinstance(self._retry_safe, bool):
+            raise ConfigError(f"retry_safe= takes True or False, not {self._retry_safe!r}.")
+        if not isinstance(self._params, Mapping):
+            raise ConfigError(f"params= takes a dict of values by the names of the Param parameters of `{name}`.")
+        declared = [p.name for p in signature.hidden if p.marker is PARAM]
+        if not signature.is_open and (unknown := [key for key in self._params if key not in declared]):
+            has = f"Its Param parameters are {', '.join(declared)}." if declared else "Annotate it as Param[...]."
+            raise ConfigError(f"params= gives {unknown[0]!r}, which is no Param of the tool `{name}`. {has}")
+        if self.task and signature.context_parameters:
             raise ConfigError(
-                f"The task `{self.name}` takes the SDK's context as `{self._signature.context_parameters[0]}`, which "
+                f"The task `{name}` takes the SDK's context as `{signature.context_parameters[0]}`, which "
                 "cannot travel to a task's process. Make the tool a plain function, or drop the parameter."
             )
+        retries = self.task.retries if self.task else 0
+        if not self._retry_safe and (retries if isinstance(retries, int) else retries.count):
+            raise ConfigError(f"`{name}` is not retry-safe, but Flyte would retry its task. Remove its retries=.")
 
     @property
     def returns(self) -> Any:
@@ -71,9 +124,53 @@ class Tool:
             attach_tool_resolver(self.task)
             vars(native)["__wrapped_task__"] = self.task
 
+    def check(self, options: RunOptions) -> None:
+        """Refuse a run whose `tool_context` does not fit this tool. Call it before the tool is offered to a model."""
+        self._from_context(options)
+
+    def _from_context(self, options: RunOptions | None) -> dict[str, Any]:
+        context = (options and options.tool_context) or {}
+        if self.task and self._signature.is_open:
+            try:
+                to_json([dict(context), self._params])
+            except NotJsonError as error:
+                raise ConfigError(
+                    f"The task `{self.name}` takes a Task, so params= and tool_context= travel to it as JSON. "
+                    f"A `{error}` cannot. Make the tool a plain function, or declare the values that it needs."
+                ) from error
+        return {p.name: p.value(context) for p in self._signature.hidden if p.marker is CONTEXT}
+
     def arguments(self, args: Json) -> dict[str, Any]:
         """The model's arguments as the function gets them. Raises `ToolError` if they do not fit."""
-        return self._signature.bind(args)
+        inputs, call = self._signature.bind(args), current_call.get()
+        return inputs if call is None else self._verified(inputs, args, call)
+
+    def _verified(self, inputs: dict[str, Any], args: Json, call: CallScope | None) -> dict[str, Any]:
+        named = [value for key, value in inputs.items() if args.get(key) is not None]
+        references.verify(named, lambda: references.collect(self._params) | (call.known_references() if call else {}))
+        return inputs
+
+    async def admit(self, args: Json, *, flagged: bool = False) -> Outcome | None:
+        """Get approval ahead of `invoke`, so that the wait is outside the SDK's time limit. Gives a denial, if any.
+
+        `flagged` says that the SDK's own option wants this call approved.
+        """
+        if not (self._gate or flagged):
+            return None
+        try:
+            inputs = self.arguments(args)
+        except ToolError:  # `invoke` will say so, and nobody need be asked.
+            return None
+        return await self._admit(args, inputs, flagged=flagged)
+
+    async def _admit(self, args: Json, inputs: dict[str, Any], *, flagged: bool = False) -> Outcome | None:
+        shown = (dict(args) if self._signature.is_open else {}) | jsonable(inputs)
+        subject = Subject(
+            name=self.name, args=shown, description=self.description, parameters=self.parameters, target=self._target
+        )
+        covered = [args, values_digest(self._params)] if self._params else args
+        needed = None if flagged or isinstance(self._gate, bool) else functools.partial(_needed, self._gate, subject)
+        return (await approval.decide(current_call.get(), subject, covered, needed=needed)).refusal(self.name)
 
     async def invoke(
         self,
@@ -82,23 +179,56 @@ class Tool:
         context: object = None,
         on_error: Callable[[Exception], Awaitable[str | None]] | None = None,
     ) -> Outcome:
-        """Validate the model's arguments and run the tool, as a child action if it is a task and we are in one.
+        """Validate the model's arguments, get approval, and run the tool: as a child action if it is a task in one.
 
         Bad arguments and an exception from the body become a failed outcome, worded by `on_error` if it gives text.
         """
         try:
-            kwargs = self._signature.bind(args) | dict.fromkeys(self._signature.context_parameters, context)
-            if self._child and flyte.ctx():
-                return await run_task(self.name, self._child, kwargs, self._model_errors)
-            return await run_body(self.name, self._func, kwargs, self._model_errors)
-        except (ArgumentError, BodyError) as error:
+            inputs = self._verified(self._signature.bind(args), args, current_call.get())
+            if self._gate and (denial := await self._admit(args, inputs)):
+                return denial
+            return await self._run(args, inputs | dict.fromkeys(self._signature.context_parameters, context))
+        except (ToolError, BodyError) as error:
             text, cause = str(error), error.cause if isinstance(error, BodyError) else error
         worded = await on_error(cause) if on_error else None
         return Outcome(value=text if worded is None else worded, failed=True)
 
+    async def _run(self, args: Json, inputs: dict[str, Any]) -> Outcome:
+        call, key = current_call.get(), uuid.uuid4().hex
+        kwargs = inputs | self._fixed | self._from_context(call.options if call else None)
+        if call and call.path:
+            call.uses[self.name] += 1
+            use = call.uses[self.name]
+            key = digest([call.run_id, call.path, self.name, use], 32)
+            if not self._retry_safe and (settled := await unsafe.begin(call, use, self.name, args)):
+                return settled
+        whole = Task(key, args, self._params, (call and call.options.tool_context) or {})
+        if self._child and flyte.ctx():
+            return await run_task(self._body, self._child, kwargs, whole)
+        return await self._body.run(kwargs, whole)
+
     @functools.cached_property
     def _child(self) -> FunctionTask | None:
         return self.task and as_tool_task(self.task)
+
+
+async def _needed(predicate: Predicate, subject: Subject) -> bool:
+    try:
+        return await call_any(predicate, copy.deepcopy(subject.args)) is not False
+    except Exception:  # noqa: BLE001 - the gate fails closed
+        logger.exception("The requires_approval predicate of `%s` failed, so the call needs approval.", subject.name)
+        return True
+
+
+def unwrapped(target: Any, options: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    if unknown := sorted(options.keys() - ToolOptions.__annotations__.keys()):
+        raise TypeError(f"tool() got an unexpected keyword argument {unknown[0]!r}")
+    if wrapped := getattr(target, "__dict__", {}).get(SOURCE):
+        wrapper, source, earlier = wrapped
+        if wrapper is target:  # `functools.wraps` copies the mark to a decorator that must not be skipped.
+            target, options = source, earlier | {key: value for key, value in options.items() if value is not None}
+    optional = ("name", "description", "params")
+    return target, {key: value for key, value in options.items() if value is not None or key not in optional}
 
 
 def check_names(names: Iterable[str]) -> None:

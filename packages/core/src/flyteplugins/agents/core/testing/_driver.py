@@ -25,6 +25,30 @@ class Driver(ABC):
     unsupported: ClassVar[Mapping[str, str]] = {}
     """Scenarios that this adapter fails, by test name, each with the reason. One that starts to pass is a failure."""
 
+    approval_routes: ClassVar[Sequence[str]] = ()
+    """The SDK's own ways to have a call approved. `flagged` builds each."""
+
+    def flagged(
+        self, route: str, func: Callable[..., Any], server: McpServer, approver: Callable[..., bool]
+    ) -> AbstractAsyncContextManager[Keywords]:
+        """An agent whose tool `ship`, which is `func` or that of `server`, needs approval by one of the SDK's routes.
+
+        Where the SDK has an approver of its own, that one asks `approver(tool, args)`.
+        """
+        raise NotImplementedError
+
+    def time_limit(self, seconds: float) -> tuple[Keywords, Keywords]:
+        """The options of `tool`, and the keywords of a run, with which the SDK limits the time of a call."""
+        return {}, {}
+
+    def side_by_side(self) -> Keywords:
+        """The options of `tool` that let calls in one turn overlap."""
+        return {}
+
+    def user_context(self) -> Keywords:
+        """The keywords that give a run a live object of the user's."""
+        return {}
+
     def built(self, model: str) -> Keywords:
         """The keywords that have the adapter build an agent on a model, with the SDK's own retries off."""
         return {"model": model}

@@ -24,11 +24,14 @@ import flyte
 import flyte.errors
 
 from .._events import AgentEvent
+from .._journal import questions
 from .._journal.database import FILE_NAME
+from .._journal.sqlite import SqliteJournal
 from .._usage import RunResult
-from . import _ledger
+from . import _command, _ledger, _mcp
 from ._driver import Driver
 from ._isolation import clean_environment, loopback_only
+from ._mcp import McpServer
 from ._provider import Call, Conversation, Failure, Hangup, Reply, Script, ScriptedProvider
 
 T = TypeVar("T")
@@ -80,6 +83,7 @@ class World:
         self.provider = ScriptedProvider(self._answer)
         self._keywords = keywords
         self._crash_when: Callable[[str], bool] | None = None
+        self._crash_after: str | None = None
         self._kill: Callable[[], None] | None = None
         self._dead = False
         self._lock = threading.Lock()
@@ -188,7 +192,37 @@ class World:
             raise errors[-1]
         return results[0]
 
+    @contextlib.contextmanager
+    def mcp_server(self) -> Iterator[McpServer]:
+        with _mcp.over_http(self.folder) as server:
+            yield server
+
+    # Operating
+
+    async def command(self, *arguments: str) -> str:
+        """Run `flyte agents` with these arguments, and give what it printed."""
+        return await asyncio.to_thread(_command.run, *arguments)
+
+    async def approvals(self) -> list[Any]:
+        return await questions.unanswered(SqliteJournal().records, questions.APPROVAL)
+
+    async def waiting(self, run: asyncio.Future[Any], count: int = 1) -> list[Any]:
+        """The requests, once `count` calls of `run` wait for approval."""
+        async with asyncio.timeout(_PATIENCE):
+            while len(found := await self.approvals()) < count:
+                if (await asyncio.wait([run], timeout=0.02))[0]:
+                    raise AssertionError(f"The run did not wait for approval: {run.result()}")
+        return found
+
     # Crashing
+
+    def crash_after(self, tool: str) -> None:
+        """Crash the next attempt once a tool has acted, before it can return."""
+        self._crash_after = tool
+
+    def crash_now(self) -> None:
+        self.crash_when(lambda _: True)
+        self._crashes("")
 
     def crash_at(self, step: int) -> None:
         """Crash the next attempt once `step` steps have happened in all, as the next one begins."""
@@ -228,9 +262,10 @@ class World:
         os.environ["FLYTE_AGENTS_HOME"], self._dead = str(kept), False
         raise CrashedError
 
-    async def crash(self, step: int, work: Coroutine[Any, Any, object]) -> None:
-        """Run `work` up to a crash after `step` steps."""
-        self.crash_at(step)
+    async def crash(self, step: int | None, work: Coroutine[Any, Any, object]) -> None:
+        """Run `work` up to a crash after `step` steps or, with `None`, one that is arranged otherwise."""
+        if step is not None:
+            self.crash_at(step)
         with contextlib.suppress(CrashedError):
             await self.attempt(work)
             raise AssertionError(f"The run ended after {self.steps} steps, before the crash at step {step}.")
@@ -281,7 +316,12 @@ class World:
                 if line and not self._crashes((execution := Execution(**json.loads(line))).tool):
                     with self._lock:
                         self.executions.append(execution)
-                        connection.sendall(b"%d\n" % self.ran.count(execution.tool))
+                        receipt = b"%d\n" % self.ran.count(execution.tool)
+                    if execution.tool == self._crash_after:
+                        self._crash_after = None
+                        self.crash_now()
+                    else:
+                        connection.sendall(receipt)
 
         def accept() -> None:
             with contextlib.suppress(OSError):

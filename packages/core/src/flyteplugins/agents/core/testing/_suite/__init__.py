@@ -1,5 +1,7 @@
 """The behaviour that every adapter shows, tested through its real SDK."""
 
+from .approval import Approval
+from .binding import Binding
 from .crashes import Crashes
 from .delegation import Delegation
 from .drift import Drift
@@ -7,10 +9,13 @@ from .errors import Errors
 from .identity import Identity
 from .mcp import Mcp
 from .media import Media
+from .memory import Memories
 from .running import Running
 from .streaming import Streaming
 from .tools import Tools
 
 
-class ConformanceSuite(Running, Crashes, Identity, Drift, Tools, Errors, Streaming, Delegation, Mcp, Media):
+class ConformanceSuite(
+    Running, Crashes, Identity, Drift, Tools, Errors, Streaming, Delegation, Mcp, Media, Binding, Approval, Memories
+):
     """Subclass this as `Test...` in an adapter's tests, and set `driver`."""
