@@ -7,6 +7,7 @@ import nox
 
 ROOT = Path(__file__).parent
 PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
+ADAPTERS = [name for name in PACKAGES if name != "core"]
 
 nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
@@ -49,7 +50,7 @@ def workspace(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
-@nox.parametrize("package", PACKAGES, ids=PACKAGES)
+@nox.parametrize("package", ADAPTERS, ids=ADAPTERS)
 def slow(session: nox.Session, package: str) -> None:
     """The tests that take too long for every change."""
     sync(session, f"--package=flyteplugins-agents-{package}", "--group=test")

@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import pytest
 from google.adk.agents import BaseAgent, LlmAgent, SequentialAgent
@@ -118,13 +119,16 @@ class LiteLlmChat(GeminiApi):
 
     model_names = ("openai/gemini-3.5-flash", "openai/gemini-3-pro")
 
+    def __init__(self):
+        self._models = {}
+
     def model(self, name):
         from google.adk.models.lite_llm import LiteLlm
 
         return LiteLlm(name, max_retries=0)
 
     def built(self, model):
-        return {"model": self.model(model)}
+        return {"model": self._models.setdefault((model, os.environ["OPENAI_BASE_URL"]), self.model(model))}
 
 
 class TestGemini(ConformanceSuite):

@@ -9,6 +9,7 @@ from pathlib import Path
 import flyte
 import pytest
 
+from flyteplugins.agents.core.adapter import Answer, Call, Memory, Prompt, RunOptions, Tool, open_run
 from flyteplugins.agents.core.testing import clean_environment
 
 
@@ -50,5 +51,24 @@ def python(tmp_path):
         )
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
+
+    return run
+
+
+@pytest.fixture
+def call_tool(tmp_path):
+    """Runs an agent without an SDK, whose model calls one tool once, and gives the outcome."""
+
+    async def run(tool, args=None, *, input="Go.", **options):
+        tool, call = tool if isinstance(tool, Tool) else Tool(tool), Call("1", "tool", {} if args is None else args)
+
+        async def ask():
+            return Answer(payload=None, calls=[call])
+
+        async with open_run(sdk="bare", name="agent", input=input, options=RunOptions(**options)) as run:
+            tool.check(run.options)
+            await run.branch().turn(Prompt(model="none"), ask)
+            outcome = await run.branch().call(call, lambda: tool.invoke(call.args))
+            return run.finish(outcome, None, Memory([input, outcome.value])).output
 
     return run

@@ -14,12 +14,14 @@ import pytest
 
 from flyteplugins.agents.core import (
     ConfigError,
+    Task,
     ToolTaskResolver,
     attach_tool_resolver,
     coerce_tool_args,
     task_json_schema,
     tool,
 )
+from flyteplugins.agents.core._tools.body import Body
 from flyteplugins.agents.core._tools.resolver import as_tool_task
 from flyteplugins.agents.core._tools.task import run_task
 
@@ -215,7 +217,7 @@ async def test_worker_rebuilds_the_derived_task(shop, tmp_path, in_task, name):
     loaded = on_worker(derived, tmp_path)
     assert (loaded.name, loaded.retries.count) == (f"shop.{name}", 2)
     assert loaded.interface == derived.interface
-    assert (await in_task(lambda: run_task(name, loaded, {"order": "abc"}, ()))).value == 3
+    assert (await in_task(lambda: run_task(Body(name, loaded.func, ()), loaded, {"order": "abc"}, Task()))).value == 3
 
 
 def test_attaching_leaves_a_custom_resolver_and_other_objects_alone():

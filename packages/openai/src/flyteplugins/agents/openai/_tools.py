@@ -165,7 +165,9 @@ def _for_sdk(outcome: Outcome, context: ToolContext[Any], returns: object, *, as
     if outcome.failed:
         _sdk.mark_failed(context)
     if outcome.is_image:
-        return ToolOutputImage(image_url=f"data:{outcome.media_type};base64,{outcome.value}")
+        # With words for it, since Chat Completions takes no image from a tool.
+        image = ToolOutputImage(image_url=f"data:{outcome.media_type};base64,{outcome.value}")
+        return [ToolOutputText(text=outcome.text), image]
     if outcome.failed or outcome.media_type:
         return outcome.text
     value = outcome.as_type(returns)

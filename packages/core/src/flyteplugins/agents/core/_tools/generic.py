@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, overload
 
 import flyte
@@ -19,19 +19,39 @@ from .hints import runtime_parameters, type_hints, unmarked
 from .markers import INPUT
 from .resolver import attach_tool_resolver
 from .task import FunctionTask
-from .tool import SOURCE, Tool, unwrapped
+from .tool import SOURCE, Predicate, Tool, unwrapped
+
+_DEFAULTS = {"params": None, "requires_approval": False, "retry_safe": True}
 
 
 @overload
 def tool(
-    func: Callable[..., Any], name: str | None = None, description: str | None = None, **options: Any
+    func: Callable[..., Any],
+    name: str | None = None,
+    description: str | None = None,
+    *,
+    params: Mapping[str, Any] | None = None,
+    requires_approval: bool | Predicate = False,
+    retry_safe: bool = True,
 ) -> Callable[..., Any]: ...
 @overload
 def tool(
-    func: None = None, name: str | None = None, description: str | None = None, **options: Any
+    func: None = None,
+    name: str | None = None,
+    description: str | None = None,
+    *,
+    params: Mapping[str, Any] | None = None,
+    requires_approval: bool | Predicate = False,
+    retry_safe: bool = True,
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]: ...
 def tool(
-    func: Callable[..., Any] | None = None, name: str | None = None, description: str | None = None, **options: Any
+    func: Callable[..., Any] | None = None,
+    name: str | None = None,
+    description: str | None = None,
+    *,
+    params: Mapping[str, Any] | None = None,
+    requires_approval: bool | Predicate = False,
+    retry_safe: bool = True,
 ) -> Callable[..., Any]:
     """Make a tool that any adapter takes, and any SDK that reads a plain function. Bare, with options, or as a call.
 
@@ -39,6 +59,8 @@ def tool(
     returned as it is, renamed if you ask. With `params`, `requires_approval` or `retry_safe`, the result is an async
     function of just the model's arguments, which keeps to those options however it is called.
     """
+    given: dict[str, Any] = {"params": params, "requires_approval": requires_approval, "retry_safe": retry_safe}
+    options = {key: value for key, value in given.items() if value is not _DEFAULTS[key]}
     if func is None:
         return functools.partial(tool, name=name, description=description, **options)
     if options:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ._openai import OpenAIWire
 from ._signatures import check_thought_signature, sign
-from ._transcript import media_type, parse_object
+from ._transcript import media_type, parse_object, result_text
 from ._types import Json
 from ._wire import INPUT_TOKENS, OUTPUT_TOKENS, Answer, Event, pieces
 
@@ -39,6 +39,7 @@ class Chat(OpenAIWire):
                     for call in message.get("tool_calls") or ():
                         self._read_call(call)
                 case "tool":
+                    texts = [result_text(found) if (found := parse_object(text)) else text for text in texts]
                     self.transcript.result(message["tool_call_id"], texts, media)
                 case role:
                     self.transcript.refuse(f"Invalid role {role!r}.")
@@ -103,7 +104,7 @@ def _content(content: str | list[Json]) -> tuple[list[str], list[str]]:
             case "image_url":
                 media.append(media_type(part["image_url"]["url"]))
             case "file":
-                media.append(media_type(part["file"].get("file_data"), part["file"].get("filename")))
+                media.append(media_type(*map(part["file"].get, ("file_data", "filename", "file_id"))))
             case "input_audio":
                 media.append(f"audio/{part['input_audio']['format']}")
     return texts, media

@@ -1,12 +1,11 @@
 """Gemini's generateContent and streamGenerateContent."""
 
-import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from ._signatures import check_thought_signature, sign, verify
-from ._transcript import media_type, parse_object
+from ._transcript import media_type, parse_object, result_text
 from ._types import Failure, Json
 from ._wire import INPUT_TOKENS, OUTPUT_TOKENS, Answer, Event, Wire, pieces
 
@@ -26,7 +25,6 @@ _USAGE = {
     "totalTokenCount": INPUT_TOKENS + OUTPUT_TOKENS,
 }
 # A function response must be an object, so SDKs wrap any other value under one of these keys.
-_RESULT_KEYS = {"result", "return_value", "output", "content"}
 
 
 class Gemini(Wire):
@@ -50,7 +48,7 @@ class Gemini(Wire):
     def _read_user(self, parts: list[Json]) -> None:
         for part in parts:
             if response := _field(part, "functionResponse"):
-                text = _result_text(response.get("response") or {})
+                text = result_text(response.get("response") or {})
                 self.transcript.result(response["name"], [text], _media(response.get("parts") or []))
         self.transcript.user(_texts(parts), _media(parts))
 
@@ -115,9 +113,3 @@ def _texts(parts: list[Json]) -> list[str]:
 def _media(parts: list[Json]) -> list[str]:
     blobs = filter(None, (_field(part, "inlineData") or _field(part, "fileData") for part in parts))
     return [_field(blob, "mimeType") or media_type(_field(blob, "fileUri")) for blob in blobs]
-
-
-def _result_text(response: Json) -> str:
-    wrapped = len(response) == 1 and response.keys() <= _RESULT_KEYS
-    value = next(iter(response.values())) if wrapped else response
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

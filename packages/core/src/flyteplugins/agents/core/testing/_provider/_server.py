@@ -72,6 +72,10 @@ class ScriptedProvider:
         wire = self._wire(path, parse_object(request.body)) if request.command == "POST" else None
         if wire is not None:
             self._exchange(request, wire)
+        elif path == "/v1/files":  # The id ends as a file name does, which is how a later request reveals the type.
+            name = hashlib.sha256(request.body.partition(b"%PDF")[2].partition(b"%%EOF")[0]).hexdigest()[:12]
+            facts = {"object": "file", "bytes": 0, "created_at": 0, "filename": "", "status": "processed"}
+            request.send(200, _encode({"id": f"file-{name}.pdf", "purpose": "assistants", **facts}))
         elif path == "/v1/messages/count_tokens":
             request.send(200, _encode({"input_tokens": INPUT_TOKENS}))
         else:

@@ -22,6 +22,13 @@ def parse_object(raw: str | bytes) -> Json:
     return value if isinstance(value, dict) else {}
 
 
+def result_text(response: Json) -> str:
+    """A result that has to be an object, without the wrapper that Google's SDKs put around any other value."""
+    wrapped = len(response) == 1 and response.keys() <= {"result", "return_value", "output", "content"}
+    value = next(iter(response.values())) if wrapped else response
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def media_type(*locations: str | None) -> str:
     """The first media type that one of these data URLs, URLs or file names reveals."""
     guesses = (mimetypes.guess_type(location)[0] for location in locations if location)
