@@ -4,6 +4,7 @@ import atexit
 import os
 import shutil
 import tempfile
+import uuid
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +18,29 @@ atexit.register(shutil.rmtree, _home, ignore_errors=True)
 _kept = {name: value for name, value in os.environ.items() if name.startswith(("PYTEST_", "TERM", "COLUMNS"))}
 os.environ.clear()
 os.environ.update(_kept, **clean_environment(Path(_home)))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--weed", help="SeaweedFS's program. With it, object store tests use S3 and not a folder.")
+
+
+@pytest.fixture(scope="session")
+def s3(request, tmp_path_factory):
+    """The variables that lead Flyte to an S3 server on loopback, or `None`."""
+    if not (weed := request.config.getoption("--weed")):
+        yield None
+        return
+    from cluster.s3 import serving
+
+    with serving(weed, tmp_path_factory.mktemp("s3")) as variables:
+        yield variables
+
+
+@pytest.fixture
+def object_store(s3, tmp_path):
+    """The URL of an empty object store."""
+    with mock.patch.dict(os.environ, s3 or {}):
+        yield f"s3://agents/{uuid.uuid4().hex}" if s3 else str(tmp_path / "store")
 
 
 @pytest.hookimpl(tryfirst=True)

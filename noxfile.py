@@ -1,6 +1,7 @@
 """The project's checks. `tools/uv run nox` runs the default ones, and `tools/uv run nox --list` names them all."""
 
 import os
+import shutil
 from pathlib import Path
 
 import nox
@@ -46,7 +47,27 @@ def tests(session: nox.Session, package: str) -> None:
 @nox.session(venv_backend="none")
 def workspace(session: nox.Session) -> None:
     """The tests that span packages: the demo, the docs and the tools."""
-    pytest(session, "tools")
+    pytest(session, "tools/tests")
+
+
+def from_conda_forge(session: nox.Session, package: str, program: str) -> str | None:
+    """The path of a program that is on the PATH, or that micromamba can install."""
+    prefix = ROOT / ".nox/programs" / package
+    if found := shutil.which(program, path=os.pathsep.join([str(prefix / "bin"), os.environ["PATH"]])):
+        return found
+    if shutil.which("micromamba"):
+        command = ("micromamba", "create", "--yes", "--quiet", f"--prefix={prefix}", "--channel=conda-forge", package)
+        session.run(*command, external=True, success_codes=range(256))
+    return shutil.which(program, path=prefix / "bin")
+
+
+@nox.session(venv_backend="none", default=False)
+def cluster(session: nox.Session) -> None:
+    """Flyte's real workers against a stand-in backend, and the journal's contract, on an S3 server on loopback."""
+    if not (weed := from_conda_forge(session, "seaweedfs", "weed")):
+        session.warn("SeaweedFS could not be installed (that needs micromamba), so a folder stands in for S3.")
+    journal = ("packages/core/tests/test_journal_contract.py", "packages/core/tests/test_journal_objects.py")
+    pytest(session, "tools/cluster", *journal, *([f"--weed={weed}"] if weed else []))
 
 
 @nox.session(default=False)

@@ -5,16 +5,23 @@ import asyncio
 import pytest
 
 from flyteplugins.agents.core import JournalError, RunConflictError
+from flyteplugins.agents.core._journal.choice import store_at
 from flyteplugins.agents.core._journal.memory import MemoryJournal
 from flyteplugins.agents.core._journal.protocol import Entry
 from flyteplugins.agents.core._journal.sqlite import SqliteJournal
 
-JOURNALS = {"sqlite": SqliteJournal, "memory": lambda folder: MemoryJournal()}
+STORES = {"sqlite": lambda folder, url: SqliteJournal(folder), "objects": lambda folder, url: store_at(url)}
+JOURNALS = STORES | {"memory": lambda folder, url: MemoryJournal()}
 
 
 @pytest.fixture(params=JOURNALS)
-def journal(request, tmp_path):
-    return JOURNALS[request.param](tmp_path / "journal")
+def journal(request, tmp_path, object_store):
+    return JOURNALS[request.param](tmp_path / "journal", object_store)
+
+
+@pytest.fixture(params=STORES)
+def store(request, tmp_path, object_store):
+    return STORES[request.param](tmp_path / "journal", object_store)
 
 
 def entry(value=None):
@@ -142,3 +149,18 @@ class TestJournalContract:
             append.cancel()
             await asyncio.wait([append])
         assert await values(journal, "run") == ["paid for"]
+
+
+class TestRecordsContract:
+    async def test_first_value_stands(self, store):
+        standing = await asyncio.gather(*(store.records.create("answers", "a", {"n": n}) for n in range(10)))
+        assert standing == [(await store.records.read("answers", ["a"]))["a"]] * 10
+
+    async def test_folders_list_read_and_delete_their_own(self, store):
+        records = store.records
+        assert (await records.names("a"), await records.read("a", ["1"])) == ([], {})
+        for folder, name in (("a", "2"), ("a", "1"), ("a-b", "3")):
+            await records.create(folder, name, f"é\n\ud800{name}")
+        assert await records.names("a") == ["1", "2"]
+        await records.delete("a", ["1", "3"])
+        assert (await records.read("a", ["1", "2", "3"]), await records.names("a-b")) == ({"2": "é\n\ud8002"}, ["3"])

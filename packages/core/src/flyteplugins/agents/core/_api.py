@@ -14,6 +14,7 @@ from ._errors import (
     UnstorableResultError,
 )
 from ._events import AgentEvent
+from ._flyte.image import agents_image
 from ._flyte.memory_store import resolve_memory
 from ._flyte.sync import run_coro_sync, sync_variant
 from ._instrumentation import (
@@ -58,6 +59,7 @@ __all__ = [
     "UnstorableResultError",
     "Usage",
     "abbrev",
+    "agents_image",
     "apply_call_wrapper",
     "apply_instrumentation",
     "attach_tool_resolver",

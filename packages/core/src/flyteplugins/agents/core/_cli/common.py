@@ -14,6 +14,7 @@ from rich.text import Text
 
 from .._codec import Json
 from .._errors import AgentError
+from .._journal.choice import VARIABLE, store_at
 from .._journal.sqlite import SqliteJournal
 from .._text import printable
 
@@ -23,10 +24,11 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 def on_store(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., None]:
     """Make a command of a coroutine whose first argument is the store. Our errors end it with their message."""
 
+    @click.option("--store", metavar="URL", envvar=VARIABLE, help="A cluster's store, in place of the local journal.")
     @functools.wraps(command)
-    def run(**arguments: Any) -> None:
+    def run(store: str | None, **arguments: Any) -> None:
         try:
-            asyncio.run(command(SqliteJournal(), **arguments))
+            asyncio.run(command(store_at(store) if store else SqliteJournal(), **arguments))
         except AgentError as error:
             # Not click's exception, whose panel would break a long id or path across lines.
             click.echo(f"Error: {printable(str(error))}", err=True)

@@ -1,10 +1,11 @@
 """The Flyte task that the current code runs in."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import flyte
+import flyte.models
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
@@ -17,6 +18,7 @@ class TaskAttempt:
     action_name: str
     on_cluster: bool
     data: dict[str, Any]
+    context: "flyte.models.TaskContext" = field(repr=False)
 
     @property
     def unnamed(self) -> bool:
@@ -34,4 +36,5 @@ def current_task() -> TaskAttempt | None:
         action_name=action.name,
         on_cluster=ctx.mode == "remote",
         data=ctx.data,
+        context=ctx,
     )

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from .._codec import Json, dumps
 from .._errors import ConfigError
+from .._flyte import conditions
+from .._flyte.context import current_task
 from .._flyte.sync import call_any
 from .._journal import questions
 from .._journal.choice import current_store
 from .._journal.protocol import Store
-from .._text import logger, printable
+from .._text import logger, printable, shorten
 from . import terminal
 from .attempt import Attempt
 from .options import ApprovalCallback, Decision
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
     from flyte.ai.agents import AgentTool
 
 _POLL_SECONDS = 0.1
+_REMOTE_POLL_SECONDS = 2
+_PROMPT_LIMIT = 100_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,8 +105,10 @@ async def _from_people(attempt: Attempt, question: Json) -> Verdict:
         "Run %r is waiting for approval of %s\n  flyte agents approve %s%s\n  flyte agents deny %s%s [--reason TEXT]",
         *(attempt.run_id, call, question_id, store.option, question_id, store.option),
     )
+    task = current_task()
+    nearby = _from_condition(question, call) if task and task.on_cluster else _from_terminal(call)
     try:
-        verdict = await _first(attempt, question, _from_store(store, question_id), _from_terminal(call))
+        verdict = await _first(attempt, question, _from_store(store, question_id), nearby)
     except BaseException:
         if not attempt.recorder.identity.stored:  # No retry will come back for the answer.
             await questions.withdraw(store.records, [question_id])
@@ -113,8 +119,21 @@ async def _from_people(attempt: Attempt, question: Json) -> Verdict:
 
 async def _from_store(store: Store, question_id: str) -> Verdict:
     while (standing := await questions.answer_to(store.records, question_id)) is None:  # noqa: ASYNC110
-        await asyncio.sleep(_POLL_SECONDS)
+        await asyncio.sleep(_REMOTE_POLL_SECONDS if store.option else _POLL_SECONDS)
     return Verdict(**standing)
+
+
+async def _from_condition(question: Json, call: str) -> Verdict:
+    prompt = f"Approve {shorten(call, _PROMPT_LIMIT)}?"
+    if len(call) > _PROMPT_LIMIT:
+        prompt += " This is cut short. `flyte agents approvals` shows the whole call."
+    name = f"approve-{question['tool']}-{question['id']}"
+    approved = await conditions.confirm(name, prompt, question["expires"])
+    return _too_late() if approved is None else Verdict(approved=approved, by=f"the Flyte condition {name}")
+
+
+def _too_late() -> Verdict:
+    return Verdict(approved=False, by="approval_timeout", reason="Nobody approved it in time.")
 
 
 async def _from_terminal(call: str) -> Verdict | None:
@@ -129,7 +148,7 @@ async def _first(attempt: Attempt, question: Json, *sources: Coroutine[Any, Any,
     try:
         while waiting:
             if question["expires"] is not None and time.time() >= question["expires"]:
-                return Verdict(approved=False, by="approval_timeout", reason="Nobody approved it in time.")
+                return _too_late()
             done, waiting = await asyncio.wait(waiting, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
             if verdict := next(filter(None, (task.result() for task in done)), None):
                 return verdict

@@ -36,11 +36,12 @@ class Attempt:
         self.between_steps = self.scope("")
 
     def scope(self, path: str, generation: int = 0) -> CallScope:
+        identity = self.recorder.identity
         return CallScope(
             run_id=self.run_id,
             path=path,
             generation=generation,
-            place=Place(("call", self.run_id, path)) if self.recorder.identity.stored else None,
+            place=Place(("call", self.run_id, path), identity.pinned) if identity.stored else None,
             options=self.options,
             attempt=self,
             depth=self.depth,

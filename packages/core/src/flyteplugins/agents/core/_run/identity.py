@@ -22,6 +22,11 @@ class Identity:
     place: Place | None = None
     holder: Holder | None = None
 
+    @property
+    def pinned(self) -> bool:
+        """Whether the run's records must outlast the Flyte run."""
+        return self.place.pinned if self.place else self.stored
+
 
 @contextlib.contextmanager
 def identify(name: str, input_digest: str, arguments: Mapping[str, object], options: RunOptions) -> Iterator[Identity]:

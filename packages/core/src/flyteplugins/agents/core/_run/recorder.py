@@ -52,7 +52,7 @@ class Recorder:
 
 @contextlib.asynccontextmanager
 async def recording(identity: Identity) -> AsyncIterator[Recorder]:
-    journal = current_store() if identity.stored else MemoryJournal()
+    journal = current_store(shared=identity.pinned) if identity.stored else MemoryJournal()
     async with journal.open(identity.run_id, identity.origin) as log:
         yield Recorder(identity, journal, log, History(identity.run_id, journal.location, await log.read()))
 

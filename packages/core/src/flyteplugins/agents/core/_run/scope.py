@@ -34,9 +34,13 @@ class Holder:
 
 @dataclass
 class Place:
-    """What numbers the runs that one attempt of a task, or of a tool call, starts. `key` is the same in a retry."""
+    """What numbers the runs that one attempt of a task, or of a tool call, starts. `key` is the same in a retry.
+
+    It is `pinned` under a run with a `run_id`, which another Flyte run may come back to.
+    """
 
     key: tuple[str, ...]
+    pinned: bool = False
     occurrences: dict[str, dict[int, Holder]] = field(default_factory=dict)
     opened: set[str] = field(default_factory=set)
     warned: set[str] = field(default_factory=set)

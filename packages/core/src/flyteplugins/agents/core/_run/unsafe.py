@@ -11,10 +11,11 @@ from .outcome import Outcome
 from .scope import CallScope
 
 
-async def begin(call: CallScope, use: int, tool: str, args: Json) -> Outcome | None:
+async def begin(call: CallScope, use: int, tool: str, args: Json, child: str | None) -> Outcome | None:
     """Record that the tool is about to act. If an earlier attempt got this far, an operator says what became of it.
 
-    Gives the outcome that the operator supplied, or `None` to go ahead.
+    Gives the outcome that the operator supplied, or `None` to go ahead. `child` identifies the call's action on a
+    cluster. Flyte runs an action once, so going ahead with the same one only waits for it again.
     """
     if (attempt := call.attempt) is None:
         raise ConfigError(
@@ -23,11 +24,14 @@ async def begin(call: CallScope, use: int, tool: str, args: Json) -> Outcome | N
     recorder, path = attempt.recorder, f"{call.path}/$act-{tool}-{use}"
     if earlier := recorder.history.step(path).result:
         if earlier.kind == "act":
+            if child and earlier.data.get("child") == child:
+                return None
             answer = await _operators_answer(attempt, call.path, earlier, args)
             earlier = await recorder.write(Entry(kind="decision", path=path, data=earlier.data, value=answer))
         if "result" in earlier.value:
             return Outcome(value=earlier.value["result"])
-    await recorder.write(Entry(kind="act", path=path, data={"id": questions.new_id(), "tool": tool}))
+    data = {"id": questions.new_id(), "tool": tool} | ({"child": child} if child else {})
+    await recorder.write(Entry(kind="act", path=path, data=data))
     return None
 
 

@@ -15,11 +15,12 @@ from flyte.extend import AsyncFunctionTaskTemplate
 from .._codec import to_json
 from .._errors import ConfigError, ToolError
 from .._flyte.sync import call_any, is_async
+from .foreign import Foreign
 from .hints import runtime_parameters, type_hints, unmarked
 from .markers import INPUT
 from .resolver import attach_tool_resolver
 from .task import FunctionTask
-from .tool import SOURCE, Predicate, Tool, unwrapped
+from .tool import SOURCE, Predicate, Tool, function_of, unwrapped
 
 _DEFAULTS = {"params": None, "requires_approval": False, "retry_safe": True}
 
@@ -63,7 +64,7 @@ def tool(
     options = {key: value for key, value in given.items() if value is not _DEFAULTS[key]}
     if func is None:
         return functools.partial(tool, name=name, description=description, **options)
-    if options:
+    if options or Foreign.is_one(func):
         return _guarded(func, {"name": name, "description": description, **options})
     if not callable(func):
         raise ConfigError(f"A tool is a function, a callable object or a Flyte task, not {func!r}.")
@@ -80,8 +81,8 @@ def tool(
 
 def _guarded(target: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
     target, options = unwrapped(target, options)
-    func = target.func if isinstance(target, AsyncFunctionTaskTemplate) else target
     made = Tool(target, **options)
+    func = function_of(made)
     hints = type_hints(made.name, func)
     parameters = [
         parameter.replace(annotation=hints.get(key, parameter.empty))

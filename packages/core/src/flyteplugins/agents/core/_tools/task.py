@@ -15,9 +15,11 @@ from flyte.models import NativeInterface
 
 from .. import _errors
 from .._codec import Json, digest, dumps, to_json
-from .._errors import AgentError, ToolTaskError, UnstorableResultError, find_fault
+from .._errors import AgentError, JournalError, ToolTaskError, UnstorableResultError, find_fault
 from .._flyte import references
 from .._flyte.context import current_task
+from .._flyte.signals import cancelled_by_sigterm
+from .._journal.choice import current_store, store_at
 from .._run.options import RunOptions
 from .._run.outcome import Outcome
 from .._run.scope import CallScope, Place, current_call, holding
@@ -35,6 +37,10 @@ _BODY_RAISED = "ToolBodyRaised"
 _FAULT = "AgentFault."
 # A `Task` is an input, since the result depends on it.
 _WHOLE_CALL = "flyte_agents_call"
+# Inputs go straight to storage, but a backend reads a task's outputs. So a large result is stored beside the journal.
+_ANY_SIZE = 2**31 - 1
+_LARGE_RESULT = 2**20
+_RESULTS = "results"
 
 
 def derive(task: FunctionTask, resolver: object) -> FunctionTask:
@@ -50,9 +56,8 @@ def derive(task: FunctionTask, resolver: object) -> FunctionTask:
     if Task in runtime.values():
         inputs[_WHOLE_CALL] = str, "{}"
     interface = NativeInterface(inputs, {"o0": str}, task.interface.docstring)
-    return dataclasses.replace(
-        task, func=child, interface=interface, task_resolver=resolver, triggers=(), _call_as_synchronous=False
-    )
+    changes: dict[str, Any] = {"triggers": (), "max_inline_io_bytes": _ANY_SIZE, "_call_as_synchronous": False}
+    return dataclasses.replace(task, func=child, interface=interface, task_resolver=resolver, **changes)
 
 
 async def run_task(body: Body, task: FunctionTask, kwargs: Mapping[str, Any], whole: Task) -> Outcome:
@@ -71,7 +76,9 @@ async def run_task(body: Body, task: FunctionTask, kwargs: Mapping[str, Any], wh
             raise BodyError(str(error), error, deliberate=False) from error
         if call:
             call.failed_tasks.append(task.name)
-        raise _fault_from(name, error, call) from error
+        raise fault_from(name, error, call) from error
+    if "stored" in report:
+        report = await _fetch(name, *report["stored"])
     if call:
         call.faults.clear()
         call.references.update(report["references"])
@@ -84,26 +91,54 @@ async def run_task(body: Body, task: FunctionTask, kwargs: Mapping[str, Any], wh
     return Outcome(value=report["result"], media_type=report["media_type"])
 
 
+async def _fetch(tool: str, url: str, name: str) -> Json:
+    if not (found := await store_at(url).records.read(_RESULTS, [name])):
+        raise JournalError(f"The result of `{tool}` is gone from {url}/{_RESULTS}/{name}. Clear the task's cache.")
+    return found[name]
+
+
+async def _delivered(report: Json) -> str:
+    text, task = dumps(report), current_task()
+    if len(text) <= _LARGE_RESULT or not (task and task.on_cluster):
+        return text
+    store, name = current_store(shared=False), digest(text, 64)
+    await store.records.create(_RESULTS, name, report)
+    return dumps({"stored": [store.location, name]})
+
+
+def group_of(name: str, call: CallScope | None) -> str:
+    """Flyte tells identical children apart by counting them, and a retry that replays one would count wrong."""
+    if call is None:
+        return name
+    return f"{call.path.replace('/', '-')[-48:]}-{digest([call.run_id, call.path, call.generation], 12)}"
+
+
+def action_of(call: CallScope, kwargs: Mapping[str, Any]) -> str | None:
+    """What decides which action a cluster runs for a call. Locally nothing outlives the process."""
+    task = current_task()
+    if task and task.on_cluster:
+        return digest([task.run_name, task.action_name, group_of("", call), kwargs], 20)
+    return None
+
+
 @contextmanager
 def _addressed(body: Body, call: CallScope | None, key: str) -> Iterator[None]:
     context: dict[str, Json] = {"tool": body.name, "model_errors": sorted(body.model_errors), "key": key}
-    group = body.name
     if call:
         context["call"] = {
             "run_id": call.run_id,
             "path": call.path,
             "depth": call.depth,
             "stored": call.place is not None,
+            "pinned": bool(call.place and call.place.pinned),
             "on_drift": call.options.on_drift,
             "approval_timeout": call.options.approval_seconds,
         }
-        # Flyte tells identical children apart by counting them, and a retry that replays one would count wrong.
-        group = f"{call.path.replace('/', '-')}-{digest([call.run_id, call.path, call.generation], 8)}"
-    with flyte.group(group), flyte.custom_context(**{_CONTEXT_KEY: dumps(context)}):
+    with flyte.group(group_of(body.name, call)), flyte.custom_context(**{_CONTEXT_KEY: dumps(context)}):
         yield
 
 
-def _fault_from(name: str, error: flyte.errors.BaseRuntimeError, call: CallScope | None) -> BaseException:
+def fault_from(name: str, error: flyte.errors.BaseRuntimeError, call: CallScope | None) -> BaseException:
     if error.code.startswith(_FAULT):
         if call and call.faults:  # The child ran in this process, so the exception itself is at hand.
             return next(iter(call.faults.values()))
@@ -120,7 +155,7 @@ async def _run_child(task: FunctionTask, kwargs: dict[str, Any]) -> str:
     scope = _child_scope(context.get("call"), dict(given))
     report: dict[str, Json]
     try:
-        with holding(current_call, scope):
+        with holding(current_call, scope), cancelled_by_sigterm():
             outcome = await Body(context["tool"], task.func, context["model_errors"]).run(kwargs, whole)
         report = {"result": outcome.value, "media_type": outcome.media_type}
     except BodyError as error:
@@ -138,7 +173,8 @@ async def _run_child(task: FunctionTask, kwargs: dict[str, Any]) -> str:
             raise
     spent, known = (scope.spent, scope.references) if scope else ({}, {})
     report["references"] = {name: fields for name, fields in known.items() if name not in given}
-    return dumps(report | {"spent": {key: [counts(usage), counts(usage.paid)] for key, usage in spent.items()}})
+    report["spent"] = {key: [counts(usage), counts(usage.paid)] for key, usage in spent.items()}
+    return await _delivered(report)
 
 
 def _child_scope(call: dict[str, Json] | None, given: references.References) -> CallScope | None:
@@ -146,7 +182,7 @@ def _child_scope(call: dict[str, Json] | None, given: references.References) -> 
     if call is None:
         return None
     run_id, path = call["run_id"], call["path"]
-    place = Place(("call", run_id, path)) if call["stored"] else None
+    place = Place(("call", run_id, path), call["pinned"]) if call["stored"] else None
     if (shared := current_call.get()) and (shared.run_id, shared.path) == (run_id, path):
         # As in another process, a task has only the files and the context that are among its arguments.
         options = dataclasses.replace(shared.options, tool_context=None)

@@ -1,6 +1,7 @@
 """A tool, as an adapter sees it."""
 
 import copy
+import dataclasses
 import functools
 import inspect
 import re
@@ -9,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, TypeAlias, TypedDict, Unpack
 
 import flyte
-from flyte.extend import AsyncFunctionTaskTemplate, TaskTemplate
+from flyte.extend import AsyncFunctionTaskTemplate
 
 from .._codec import Json, NotJsonError, digest, jsonable, to_json, values_digest
 from .._errors import ConfigError, ToolError
@@ -22,10 +23,11 @@ from .._run.outcome import Outcome
 from .._run.scope import CallScope, current_call
 from .._text import logger
 from .body import Body, BodyError, class_path
+from .foreign import Foreign
 from .markers import CONTEXT, PARAM, Task
 from .resolver import as_tool_task, attach_tool_resolver
 from .signature import Signature
-from .task import FunctionTask, run_task
+from .task import FunctionTask, action_of, run_task
 
 Predicate: TypeAlias = Callable[[dict[str, Any]], bool | Awaitable[bool]]
 
@@ -79,7 +81,9 @@ class Tool:
     ) -> None:
         target, given = unwrapped(target, options)
         self.task: FunctionTask | None = target if isinstance(target, AsyncFunctionTaskTemplate) else None
-        self._target, func = target, _function(target)
+        self._foreign = Foreign(target) if Foreign.is_one(target) else None
+        self._target, func = target, self._foreign.function if self._foreign else _function(target)
+        self._func = func
         self.name = _valid_name(given.get("name") or _default_name(func))
         self._signature = Signature(self.name, func, context_types, docstring)
         self.description: str = given.get("description", self._signature.description)
@@ -109,7 +113,7 @@ class Tool:
                 f"The task `{name}` takes the SDK's context as `{signature.context_parameters[0]}`, which "
                 "cannot travel to a task's process. Make the tool a plain function, or drop the parameter."
             )
-        retries = self.task.retries if self.task else 0
+        retries = source.retries if (source := self.task or self._foreign) else 0
         if not self._retry_safe and (retries if isinstance(retries, int) else retries.count):
             raise ConfigError(f"`{name}` is not retry-safe, but Flyte would retry its task. Remove its retries=.")
 
@@ -196,13 +200,17 @@ class Tool:
     async def _run(self, args: Json, inputs: dict[str, Any]) -> Outcome:
         call, key = current_call.get(), uuid.uuid4().hex
         kwargs = inputs | self._fixed | self._from_context(call.options if call else None)
+        whole = Task(key, args, self._params, (call and call.options.tool_context) or {})
         if call and call.path:
             call.uses[self.name] += 1
             use = call.uses[self.name]
-            key = digest([call.run_id, call.path, self.name, use], 32)
-            if not self._retry_safe and (settled := await unsafe.begin(call, use, self.name, args)):
-                return settled
-        whole = Task(key, args, self._params, (call and call.options.tool_context) or {})
+            whole = dataclasses.replace(whole, id=digest([call.run_id, call.path, self.name, use], 32))
+            if not self._retry_safe:
+                child = action_of(call, kwargs) if self.task or self._foreign else None
+                if settled := await unsafe.begin(call, use, self.name, args, child):
+                    return settled
+        if self._foreign:
+            return await self._foreign.run(self.name, kwargs)
         if self._child and flyte.ctx():
             return await run_task(self._body, self._child, kwargs, whole)
         return await self._body.run(kwargs, whole)
@@ -210,6 +218,11 @@ class Tool:
     @functools.cached_property
     def _child(self) -> FunctionTask | None:
         return self.task and as_tool_task(self.task)
+
+
+def function_of(tool: Tool) -> Callable[..., Any]:
+    """The function that declares a tool's parameters."""
+    return tool._func
 
 
 async def _needed(predicate: Predicate, subject: Subject) -> bool:
@@ -243,10 +256,6 @@ def check_names(names: Iterable[str]) -> None:
 def _function(target: Any) -> Callable[..., Any]:
     if isinstance(target, AsyncFunctionTaskTemplate):
         return target.func  # type: ignore[no-any-return]
-    if isinstance(target, TaskTemplate) or type(target).__name__ == "LazyEntity":
-        raise ConfigError(
-            f"A {type(target).__name__} cannot be a tool yet. Call it from a function or an @env.task, and pass that."
-        )
     if not callable(target):
         raise ConfigError(f"A tool is a function, a callable object or a Flyte task, not {target!r}.")
     if inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target):

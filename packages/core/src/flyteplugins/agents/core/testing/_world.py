@@ -71,6 +71,7 @@ class World:
     """Inside `with`, the process has a clean environment that points at this world, and can reach only loopback.
 
     A step is a request that the provider answers or a tool that acts. `crash_at` ends the attempt just before one.
+    `before_step` is told of each, by the tool's name or "model". It may block, or raise `Hangup` to prevent the step.
     """
 
     def __init__(self, driver: Driver, folder: Path, **keywords: Any) -> None:
@@ -79,6 +80,7 @@ class World:
         self.run_name = f"conformance-{uuid.uuid4().hex[:12]}"
         self.report = Path()
         self.script: Script = calling("lookup", "reserve", "refund", "notify")
+        self.before_step: Callable[[str], object] = lambda _: None
         self.executions: list[Execution] = []
         self.provider = ScriptedProvider(self._answer)
         self._keywords = keywords
@@ -296,6 +298,10 @@ class World:
             return status, output.read()
 
     def _crashes(self, what: str) -> bool:
+        try:
+            self.before_step(what)
+        except Hangup:
+            return True
         if not self._dead and self._kill and (condition := self._crash_when) and condition(what):
             with self._lock:
                 if not self._dead:

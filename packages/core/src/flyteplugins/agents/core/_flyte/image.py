@@ -1,0 +1,55 @@
+"""Our packages in a task's image."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import flyte
+
+from .._errors import ConfigError
+
+_PACKAGE = re.compile(r"(?P<name>core|openai|claude|pydanticai|adk)(?P<extras>\[[\w, -]+\])?")
+_IN_THE_IMAGE = "/opt/flyteplugins-agents"
+
+
+def agents_image(
+    image: flyte.Image, packages: Sequence[str], *, wheels: str | Path | None = None, git: str | None = None
+) -> flyte.Image:
+    """`image` with core and these packages. They never go in by bare name, which on PyPI is another product's.
+
+    Args:
+        image: The image to add to.
+        packages: Adapters, and core if it needs extras: `["openai", "core[code-mode]"]`.
+        wheels: A folder that has one wheel of each.
+        git: Or this repository's URL, with the tag or commit: `"https://host/org/repo@COMMIT"`.
+    """
+    if (wheels is None) == (git is None):
+        raise ConfigError("Give either wheels= (a folder) or git= (the repository's URL).")
+    extras = {"core": ""}
+    for package in [packages] if isinstance(packages, str) else packages:
+        if not (found := _PACKAGE.fullmatch(package)):
+            raise ConfigError(f"{package!r} is none of core, openai, claude, pydanticai and adk.")
+        extras[found["name"]] = found["extras"] or ""
+    if "_U_RUN_BASE" in os.environ:  # A worker imports the task's module again, and has no folder of wheels.
+        return image
+    if git is not None:
+        if "://" not in git or "#" in git:
+            raise ConfigError(f"git= takes a URL such as https://host/org/repo@COMMIT, not {git!r}.")
+        image = image.with_apt_packages("git")
+        sources = {name: f"git+{git.removeprefix('git+')}#subdirectory=packages/{name}" for name in extras}
+    else:
+        files = {name: _wheel(Path(wheels or ""), name) for name in extras}
+        image = image.with_source_file(list(files.values()), f"{_IN_THE_IMAGE}/")
+        sources = {name: f"file://{_IN_THE_IMAGE}/{file.name}" for name, file in files.items()}
+    return image.with_pip_packages(*(f"flyteplugins-agents-{name}{extras[name]} @ {sources[name]}" for name in extras))
+
+
+def _wheel(folder: Path, name: str) -> Path:
+    found = sorted(folder.glob(f"flyteplugins_agents_{name}-*.whl"))
+    if len(found) != 1:
+        raise ConfigError(
+            f"{folder} has {len(found)} wheels of flyteplugins-agents-{name}, and needs one. In a clone of the "
+            f"repository: tools/uv build --all-packages --wheel --clear --out-dir {folder.absolute()}"
+        )
+    return found[0].absolute()

@@ -1,0 +1,77 @@
+import asyncio
+import importlib.util
+import json
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from cluster.backend import Backend
+
+from flyteplugins.agents.core.testing import Hangup, World
+
+ROOT = Path(__file__).parents[2]
+DRIVERS = {"openai": "Responses", "claude": "Claude", "pydanticai": "Responses", "adk": "GeminiApi"}
+
+
+class Cluster:
+    def __init__(self, world, backend, shop):
+        self.world, self.backend, self.shop = world, backend, shop
+        self.configure()
+
+    @property
+    def shared_store(self):
+        root = "s3://agents" if "://" in self.backend.store else self.backend.store
+        return f"{root}/flyte-agents/acme/shop/test"
+
+    def configure(self, **keywords):
+        """Set the keywords of `run_agent` for the attempts that start from now on."""
+        (self.world.folder / "keywords.json").write_text(json.dumps(keywords))
+
+    def run(self, *tools, name="run", prompt="Refund my order."):
+        return asyncio.ensure_future(self.backend.run(self.shop.support, name, prompt=prompt, tools=list(tools)))
+
+    def workers(self, task):
+        return [worker for action in self.backend.actions(task) for worker in action.workers]
+
+    def kill(self, task="support"):
+        os.kill(self.workers(task)[-1].pid, signal.SIGKILL)
+
+    def kill_at(self, step, task="support", then=lambda: None):
+        """Kill a task's worker, once, as a step begins."""
+
+        def before(_):
+            if self.world.steps == step:
+                self.world.before_step = lambda _: None
+                then()
+                self.kill(task)
+                raise Hangup
+
+        self.world.before_step = before
+
+    async def until(self, condition):
+        await asyncio.to_thread(self.world.wait_until, condition)
+
+
+@pytest.fixture
+def sdk():
+    return "openai"
+
+
+@pytest.fixture
+async def cluster(tmp_path, s3, object_store, sdk):
+    with World(None, tmp_path / "world") as world:
+        # The world has made this environment from nothing.
+        os.environ.update(
+            s3 or {}, CONFORMANCE_DRIVER=f"{ROOT}/packages/{sdk}/tests/test_conformance.py:{DRIVERS[sdk]}"
+        )
+        spec = importlib.util.spec_from_file_location(
+            "shop", shutil.copy(Path(__file__).with_name("shop.py"), world.folder)
+        )
+        shop = sys.modules["shop"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(shop)
+        async with Backend(object_store, world.folder, dict(os.environ)).serving() as backend:
+            yield Cluster(world, backend, shop)
+        assert not world.journal.exists()

@@ -1,0 +1,89 @@
+"""What the cluster tests run. Each test copies this file to the folder in which its workers start."""
+
+import asyncio
+import json
+import os
+import runpy
+from pathlib import Path
+
+import flyte
+import flyte.remote
+from flyteidl2.task import task_definition_pb2
+
+from flyteplugins.agents.core import Context, ExecutionContext, Param, tool
+from flyteplugins.agents.core.testing import _ledger, loopback_only
+
+env = flyte.TaskEnvironment("shop", image="unused")
+
+
+def driver():
+    path, _, name = os.environ["CONFORMANCE_DRIVER"].rpartition(":")
+    return runpy.run_path(path)[name]()
+
+
+@tool
+@env.task
+async def refund(order: str) -> str:
+    """Refund an order."""
+    return await _ledger.act_async("refund", order=order)
+
+
+@env.task
+async def pay(order: str, tenant: Context[str], limit: Param[float], call: ExecutionContext) -> str:
+    """Pay for an order."""
+    call.on_cancel(lambda: _ledger.act("cancelled"))
+    return await _ledger.act_async("pay", order=order, tenant=tenant, limit=limit, key=call.idempotency_key)
+
+
+@env.task
+async def double(text: str) -> str:
+    """Write a text twice."""
+    await _ledger.act_async("double", length=len(text))
+    return text * 2
+
+
+@env.task
+async def delegate() -> str:
+    """Have another agent do it."""
+    return await agent("Inner.", tools=[_ledger.lookup])
+
+
+@env.task
+async def quote(order: str, rate: float = 1.5) -> float:
+    """Price an order."""
+    await _ledger.act_async("quote", order=order)
+    return float(order) * rate
+
+
+async def deployed_quote():
+    spec = task_definition_pb2.TaskSpec.FromString(await asyncio.to_thread(Path("quote.pb").read_bytes))
+    return flyte.remote.TaskDetails(task_definition_pb2.TaskDetails(task_id={"name": "shop.quote"}, spec=spec))
+
+
+TOOLS = {
+    "lookup": _ledger.lookup,
+    "refund": refund,
+    "gated": tool(refund, requires_approval=True),
+    "pay": tool(pay, params={"limit": 100}),
+    "unsafe": tool(pay, params={"limit": 100}, retry_safe=False),
+    "double": double,
+    "delegate": delegate,
+    "remote": flyte.remote._task.LazyEntity("shop.quote", deployed_quote),
+}
+
+
+async def agent(prompt, **keywords):
+    sdk = driver()
+    with loopback_only():
+        return await sdk.adapter.run_agent(prompt, **sdk.built(sdk.model_names[0]), **keywords)
+
+
+@env.task(retries=2)
+async def support(prompt: str, tools: list[str]) -> str:
+    """Each attempt takes its keywords from a file, and is cancelled when another file appears."""
+    keywords = json.loads(await asyncio.to_thread(Path("keywords.json").read_text))
+    running = asyncio.ensure_future(agent(prompt, tools=[TOOLS[name] for name in tools], **keywords))
+    while not (await asyncio.wait([running], timeout=0.05))[0]:
+        if await asyncio.to_thread(Path("cancel").exists):
+            running.cancel()
+    return "cancelled" if running.cancelled() else running.result()

@@ -1,0 +1,199 @@
+"""The promise, with Flyte's real worker and remote controller in separate processes."""
+
+import asyncio
+import json
+import re
+import signal
+import threading
+import uuid
+
+import pytest
+from cluster.backend import RunFailedError
+
+from flyteplugins.agents.core.testing import Call
+from flyteplugins.agents.core.testing._suite.base import echo, in_turns, once
+from flyteplugins.agents.core.testing._world import calling
+
+ACME = {"tool_context": {"tenant": "acme"}}
+
+
+def paid(cluster):
+    return len(cluster.world.provider.answered)
+
+
+def holding(cluster, tool):
+    """Holds a tool's first call until the second event is set. The first is set when it arrives."""
+    arrived, released = threading.Event(), threading.Event()
+
+    def before(what):
+        if what == tool and not arrived.is_set():
+            arrived.set()
+            released.wait(120)
+
+    cluster.world.before_step = before
+    return arrived, released
+
+
+@pytest.mark.parametrize("traces", ["kept", "forgotten"])
+@pytest.mark.parametrize("sdk", ["openai", "claude", "pydanticai", "adk"])
+async def test_killed_parent_repeats_nothing(cluster, traces):
+    world, backend = cluster.world, cluster.backend
+    backend.keeps_traces, world.script = traces == "kept", calling("lookup", "refund", "lookup")
+    cluster.kill_at(4)
+    assert await cluster.run("lookup", "refund") == world.provider.answered[-1].reply.text
+    assert (world.ran, paid(cluster), world.provider.refused) == (["lookup", "refund", "lookup"], 4, [])
+    (first, second), (child,) = cluster.workers("support"), cluster.workers("refund")
+    assert [execution.pid for execution in world.executions] == [first.pid, child.pid, second.pid]
+    assert first.returncode == -signal.SIGKILL
+    assert (
+        "flyteplugins.agents.core.ToolTaskResolver"
+        in backend.actions("refund")[0].spec.task.spec.task_template.container.args
+    )
+    assert [trace.name for trace in backend.traces] == ["model_turn"] * 4
+
+
+async def test_second_of_two_identical_calls_really_runs(cluster):
+    cluster.world.script = in_turns(*[[Call("refund", {"order": "7"})]] * 2)
+    cluster.kill_at(2)
+    await cluster.run("refund")
+    assert [result.text for result in cluster.world.last.results] == [f"refund #{n} done: 7" for n in (1, 2)]
+
+
+@pytest.mark.parametrize("tool", ["pay", "unsafe"])
+async def test_child_that_is_running_at_the_crash_is_reattached(cluster, tool):
+    cluster.world.script, (arrived, released) = once("pay", {"order": "7"}), holding(cluster, "pay")
+    cluster.configure(**ACME)
+    running = cluster.run(tool)
+    await cluster.until(arrived.is_set)
+    cluster.kill()
+    await cluster.until(lambda: len(cluster.workers("support")) == 2)
+    released.set()
+    await running
+    (execution,) = cluster.world.executions
+    assert (execution.args["tenant"], execution.args["limit"], len(cluster.workers("pay"))) == ("acme", 100.0, 1)
+    assert paid(cluster) == 2
+
+
+async def test_killed_child_runs_again_in_a_new_action(cluster):
+    cluster.world.script = once("pay", {"order": "7"})
+    cluster.configure(**ACME)
+    cluster.kill_at(1, "pay")
+    await cluster.run("pay")
+    assert (len(cluster.backend.actions("pay")), cluster.world.ran, paid(cluster)) == (2, ["pay"], 2)
+    assert cluster.world.last.results[0].text.startswith("pay #1 done")
+
+
+async def test_killed_unsafe_child_is_settled_from_another_machine(cluster):
+    cluster.world.script = once("pay", {"order": "7"})
+    cluster.configure(**ACME, run_id=uuid.uuid4().hex)
+    cluster.kill_at(1, "pay")
+    with pytest.raises(RunFailedError, match="OutcomeUnknownError") as failed:
+        await cluster.run("unsafe")
+    (command,) = re.findall(r"flyte agents (resolve \w+ --store \S+)", str(failed.value))
+    await cluster.world.command(*command.split(), "--result", '"paid by hand"')
+    await cluster.run("unsafe", name="another-run")
+    assert (len(cluster.workers("pay")), cluster.world.last.results[0].text, paid(cluster)) == (1, "paid by hand", 2)
+
+
+async def test_step_is_redone_although_its_trace_is_kept(cluster):
+    cluster.world.script = calling("refund")
+    cluster.kill_at(2, then=lambda: cluster.configure(instructions="Be brief.", on_drift="rerun"))
+    await cluster.run("refund")
+    first, second = (execution.args for execution in cluster.world.executions)
+    assert first != second
+    assert (paid(cluster), len(cluster.backend.traces)) == (3, 3)
+
+
+@pytest.mark.parametrize("sdk", ["pydanticai"])
+async def test_turn_of_twenty_mebibytes(cluster):
+    text = "twenty bytes of text" * 2**20
+    cluster.world.script = once("double", {"text": text})
+    cluster.kill_at(2)
+    await cluster.run("double")
+    assert ([execution.args for execution in cluster.world.executions], paid(cluster)) == ([{"length": len(text)}], 2)
+    (result,) = cluster.world.last.results
+    assert (result.args == {"text": text}, f"of {2 * len(text):,} characters" in result.text) == (True, True)
+
+
+@pytest.mark.parametrize("when", ["dead", "restarted"])
+async def test_condition_that_is_pending_at_the_crash_is_asked_once(cluster, when):
+    backend, cluster.world.script = cluster.backend, once("refund", {"order": "7"})
+    running = cluster.run("gated")
+    await cluster.until(lambda: backend.actions("approve-refund"))
+    backend.may_retry.clear()
+    cluster.kill()
+    await cluster.workers("support")[0].wait()
+    if when == "restarted":
+        backend.may_retry.set()
+        log = cluster.world.folder / "run-a0-1.log"
+        await cluster.until(lambda: log.exists() and "flyte agents approve" in log.read_text())
+        await asyncio.sleep(1)
+    (condition,) = backend.actions("approve-refund")
+    assert (condition.spec.condition.prompt, cluster.world.ran) == ('Approve refund({"order":"7"})?', [])
+    backend.answer(condition, True)
+    backend.may_retry.set()
+    await running
+    assert (cluster.world.ran, len(backend.actions("approve")), len(cluster.workers("support"))) == (["refund"], 1, 2)
+
+
+async def test_denial_by_command_reaches_a_waiting_worker(cluster):
+    cluster.world.script, store = once("refund", {"order": "7"}), ("--store", cluster.shared_store)
+    cluster.configure(run_id=(run_id := uuid.uuid4().hex))
+    running = cluster.run("gated")
+    await cluster.until(lambda: cluster.backend.actions("approve-refund"))
+    listed = json.loads(await cluster.world.command("approvals", "--json", *store))
+    (request,) = [request for request in listed if request["run"] == run_id]
+    await cluster.world.command("deny", request["id"], "--reason", "Too late.", *store)
+    await running
+    assert (cluster.world.ran, "Too late." in cluster.world.last.results[0].text) == ([], True)
+
+
+async def test_second_worker_takes_over_from_one_that_still_lives(cluster):
+    cluster.world.script, (arrived, released) = calling("lookup"), holding(cluster, "model")
+    running = cluster.run("lookup")
+    await cluster.until(arrived.is_set)
+    cluster.backend.actions("support")[0].lost.set()
+    await running
+    released.set()
+    older, newer = cluster.workers("support")
+    await older.wait()
+    assert [execution.pid for execution in cluster.world.executions] == [newer.pid]
+    assert "taken over" in (cluster.world.folder / "run-a0-0.log").read_text()
+
+
+async def test_cancellation_reaches_a_running_child(cluster):
+    cluster.world.script, (arrived, released) = once("pay", {"order": "7"}), holding(cluster, "pay")
+    cluster.configure(**ACME)
+    running = cluster.run("pay")
+    await cluster.until(arrived.is_set)
+    (cluster.world.folder / "cancel").touch()
+    assert (await running, await cluster.workers("pay")[0].wait()) == ("cancelled", -signal.SIGTERM)
+    assert cluster.world.ran == ["cancelled"]
+    released.set()
+
+
+async def test_memory_holds_across_flyte_runs(cluster):
+    cluster.world.script = echo
+    cluster.configure(memory_key=uuid.uuid4().hex)
+    await asyncio.gather(*(cluster.run(name=prompt, prompt=prompt) for prompt in "ab"))
+    await cluster.run(name="c", prompt="c")
+    last = cluster.world.last
+    assert (sorted(last.prompts), [answer[0] for answer in last.answers]) == (list("abc"), last.prompts[:2])
+
+
+async def test_agent_in_a_killed_child_resumes(cluster):
+    outer, inner = once("delegate"), calling("lookup")
+    cluster.world.script = lambda c: (inner if c.prompts == ["Inner."] else outer)(c)
+    cluster.kill_at(3, "delegate")
+    await cluster.run("delegate")
+    assert (cluster.world.ran, paid(cluster), len(cluster.workers("delegate"))) == (["lookup"], 4, 2)
+
+
+async def test_remote_task_is_a_tool(cluster):
+    world = cluster.world
+    (world.folder / "quote.pb").write_bytes(cluster.backend.deployed(cluster.shop.quote).SerializeToString())
+    world.script = in_turns([Call("quote", {"order": "2", "rate": 4})], [Call("quote", {"order": "x", "rate": 1})])
+    cluster.kill_at(4)
+    await cluster.run("remote")
+    first, second = (result.text for result in world.last.results)
+    assert (first, second.startswith("ValueError"), world.ran) == ("8.0", True, ["quote", "quote"])
