@@ -7,7 +7,7 @@ import runpy
 from pathlib import Path
 
 import flyte
-import flyte.remote
+from flyte.remote._task import LazyEntity, TaskDetails
 from flyteidl2.task import task_definition_pb2
 
 from flyteplugins.agents.core import Context, ExecutionContext, Param, tool
@@ -57,7 +57,7 @@ async def quote(order: str, rate: float = 1.5) -> float:
 
 async def deployed_quote():
     spec = task_definition_pb2.TaskSpec.FromString(await asyncio.to_thread(Path("quote.pb").read_bytes))
-    return flyte.remote.TaskDetails(task_definition_pb2.TaskDetails(task_id={"name": "shop.quote"}, spec=spec))
+    return TaskDetails(task_definition_pb2.TaskDetails(task_id={"name": "shop.quote"}, spec=spec))
 
 
 TOOLS = {
@@ -68,7 +68,7 @@ TOOLS = {
     "unsafe": tool(pay, params={"limit": 100}, retry_safe=False),
     "double": double,
     "delegate": delegate,
-    "remote": flyte.remote._task.LazyEntity("shop.quote", deployed_quote),
+    "remote": LazyEntity("shop.quote", deployed_quote),
 }
 
 
