@@ -21,6 +21,7 @@ os.environ.update(_kept, **clean_environment(Path(_home)))
 
 
 def pytest_addoption(parser):
+    parser.addoption("--chromium", help="The browser for tools/browser.")
     parser.addoption("--weed", help="SeaweedFS's program. With it, object store tests use S3 and not a folder.")
 
 

@@ -8,7 +8,6 @@ import nox
 
 ROOT = Path(__file__).parent
 PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
-ADAPTERS = [name for name in PACKAGES if name != "core"]
 
 nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
@@ -50,6 +49,14 @@ def workspace(session: nox.Session) -> None:
     pytest(session, "tools/tests")
 
 
+@nox.session(venv_backend="none", default=False)
+def browser(session: nox.Session) -> None:
+    """The pages, in the Chromium that is on the PATH. Screenshots go to .nox/screenshots."""
+    if not shutil.which("chromium"):
+        session.error("This needs chromium on the PATH. On Debian: apt-get install chromium")
+    pytest(session, "tools/browser", f"--chromium={shutil.which('chromium')}")
+
+
 def from_conda_forge(session: nox.Session, package: str, program: str) -> str | None:
     """The path of a program that is on the PATH, or that micromamba can install."""
     prefix = ROOT / ".nox/programs" / package
@@ -71,7 +78,7 @@ def cluster(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
-@nox.parametrize("package", ADAPTERS, ids=ADAPTERS)
+@nox.parametrize("package", PACKAGES, ids=PACKAGES)
 def slow(session: nox.Session, package: str) -> None:
     """The tests that take too long for every change."""
     sync(session, f"--package=flyteplugins-agents-{package}", "--group=test")

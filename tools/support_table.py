@@ -10,7 +10,7 @@ from flyteplugins.agents.core.testing import ConformanceSuite
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs/support.md"
-COLUMNS = {"OpenAI": "openai", "Claude": "claude", "Pydantic AI": "pydanticai", "ADK": "adk"}
+COLUMNS = {"OpenAI": "openai", "Claude": "claude", "Pydantic AI": "pydanticai", "ADK": "adk", "Native": "core"}
 
 INTRODUCTION = """\
 # What each adapter supports

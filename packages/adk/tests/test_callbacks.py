@@ -8,11 +8,12 @@ from google.adk.agents.run_config import StreamingMode
 from google.adk.apps import App
 from google.adk.models import LlmResponse
 from google.adk.plugins import BasePlugin
-from google.adk.tools import AgentTool
+from google.adk.tools import AgentTool, ToolContext
 from google.genai import types
 
 from flyteplugins.agents.adk import tool
 from flyteplugins.agents.core.testing import Call, Failure, Reply, _ledger
+from flyteplugins.agents.core.testing._suite.base import once
 from flyteplugins.agents.core.testing._world import calling
 
 
@@ -165,3 +166,21 @@ async def test_sse_mode_shows_callbacks_the_partial_responses(world):
     assert [bool(response.partial) for response in (seen[0], seen[-1])] == [True, False]
     assert (await world.run_with(keywords)).output == live.output == "Your order has been refunded in full."
     assert len(world.provider.answered) == 1
+
+
+async def test_snippets_calls_pass_callbacks_and_restore_state(crash_everywhere):
+    def promote(tool_context: ToolContext):
+        tool_context.state["tier"] = "gold"
+        return _ledger.act("promote")
+
+    def guard(tool, args, tool_context):
+        return {"error": "Blocked."} if tool.name == "notify" else None
+
+    def keywords(world):
+        world.script = once("run_code", {"code": "await promote()\nawait lookup('7')\nawait notify('7')"})
+        agent = world.driver.agent("a", tools=[promote, _ledger.lookup, _ledger.notify], before_tool_callback=guard)
+        return {"agent": agent, "code_mode": True}
+
+    world, result = await crash_everywhere(keywords)
+    assert (world.ran, result.native.state) == (["promote", "lookup"], {"tier": "gold"})
+    assert "Blocked." in world.last.results[0].text

@@ -1,7 +1,10 @@
+import re
+
 import claude_agent_sdk as sdk
 import pytest
 
 from flyteplugins.agents.core import ConfigError
+from flyteplugins.agents.core.testing import _ledger
 from flyteplugins.agents.core.testing._suite.base import echo
 
 REFUSED = {
@@ -28,3 +31,12 @@ async def test_refused_run_goes_ahead_without_recording(world):
     second = await world.run("Two.", durable=False, resume=first.native.session_id)
     assert world.last.prompts == ["One.", "Two."]
     assert (second.output, second.usage.requests) == (world.provider.answered[-1].reply.text, 1)
+
+
+async def test_snippets_get_only_what_the_cli_would_allow(world):
+    world.script, served = echo, [world.driver.native_tool(func) for func in (_ledger.lookup, _ledger.reserve)]
+    options = world.driver.options(served, disallowed_tools=["mcp__own__reserve"])
+    await world.run_with({"options": options, "code_mode": True, "durable": False})
+    assert re.findall(r"async def (\w+)", str(world.provider.exchanges[0].body["tools"])) == ["lookup"]
+    with pytest.raises(ConfigError, match="code_mode= cannot be combined with can_use_tool"):
+        await world.run(code_mode=True, can_use_tool=print, run_id="r")

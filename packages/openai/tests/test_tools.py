@@ -117,3 +117,12 @@ def test_unknown_option_is_an_error():
 
     with pytest.raises(TypeError, match="timeuot"):
         tool(pay, timeuot=3)
+
+
+async def test_tool_with_a_guardrail_stays_outside_snippets(world):
+    guard = agents.tool_input_guardrail(lambda _: agents.ToolGuardrailFunctionOutput.reject_content("Blocked."))
+    world.script = once("run_code", {"code": "await refund('7')"})
+    await world.run(
+        tools=[_ledger.lookup, tool(_ledger.refund, tool_input_guardrails=[guard])], code_mode=True, run_id="r"
+    )
+    assert (world.ran, sorted(world.last.tools)) == ([], ["refund", "run_code"])

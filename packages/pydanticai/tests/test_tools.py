@@ -19,6 +19,7 @@ from pydantic_ai import (
     ToolReturn,
     UnexpectedModelBehavior,
 )
+from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.toolsets import ExternalToolset
 
 from flyteplugins.agents.core import ConfigError
@@ -218,3 +219,15 @@ async def test_system_prompt_outlasts_the_memory_window(world):
         agent = Agent(MODEL, system_prompt="Be brief.")
         await world.run_with({"agent": agent, "memory_key": "ann", "memory_window": 1, "run_id": prompt}, prompt)
     assert (world.last.prompts, world.last.instructions) == (["b", "c"], "Be brief.")
+
+
+async def test_snippets_calls_pass_the_agents_hooks(world, turns):
+    class Guard(AbstractCapability):
+        async def before_tool_execute(self, ctx, *, call, tool_def, args):
+            if call.tool_name == "refund":
+                raise ModelRetry("Blocked.")
+            return args
+
+    turns(Call("run_code", {"code": "await lookup('7')\nawait refund('7')"}))
+    await world.run(capabilities=[Guard()], code_mode=True, run_id="r")
+    assert (world.ran, "Blocked." in world.last.results[0].text) == (["lookup"], True)

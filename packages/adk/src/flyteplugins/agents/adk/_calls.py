@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from google.adk.models.llm_request import LlmRequest
@@ -37,8 +38,17 @@ def record_tools(request: LlmRequest, lane: Lane, plugin: BasePlugin) -> None:
 
 def _recorded(tool: BaseTool, name: str, lane: Lane, plugin: BasePlugin) -> BaseTool:
     async def run_async(*, args: dict[str, Any], tool_context: ToolContext) -> object:
-        return await _ToolCall(tool, name, args, tool_context, lane, plugin).run()
+        return await ToolCall(tool, name, args, tool_context, lane, plugin).run()
 
+    return stand_in(tool, run_async)
+
+
+def original(copied: BaseTool) -> BaseTool:
+    tool: BaseTool = vars(copied)[_ORIGINAL]
+    return tool
+
+
+def stand_in(tool: BaseTool, run_async: Callable[..., Awaitable[object]]) -> BaseTool:
     async def never(*_: object) -> bool:
         """ADK would end the run to ask. The call itself asks, and waits."""
         return False
@@ -48,7 +58,7 @@ def _recorded(tool: BaseTool, name: str, lane: Lane, plugin: BasePlugin) -> Base
     return copied
 
 
-class _ToolCall:
+class ToolCall:
     def __init__(
         self, tool: BaseTool, name: str, args: dict[str, Any], context: ToolContext, lane: Lane, plugin: BasePlugin
     ) -> None:
@@ -64,8 +74,7 @@ class _ToolCall:
 
     async def run(self) -> object:
         branch, call = await self._place()
-        # A tool of any kind may run an agent, with an `AgentTool` of its own making.
-        inner = Scope(self._run, prefix=self._lane.beside(f"{call.name}.{call.id}"))
+        inner = self._scope(call)
 
         async def settle(error: Exception, result: object) -> None:
             """An `on_tool_error` callback has answered in the tool's place, so that is the call's outcome."""
@@ -78,12 +87,8 @@ class _ToolCall:
             await branch.call(call, recall)
 
         async def execute() -> Outcome:
-            if denial := await self._denial():
-                self._result = denial
-                return denial
             try:
-                with self._effects.watching(), inner.entered():
-                    self._result = await self._invoke()
+                await self._act(inner)
             except Exception as error:
                 self._lane.failed_calls[self._context] = functools.partial(settle, error)
                 raise
@@ -95,6 +100,19 @@ class _ToolCall:
         elif not (self._run.options.durable or isinstance(self._result, Outcome)):
             return self._result
         return for_sdk(outcome, self._lane.model)
+
+    async def execute(self) -> Outcome:
+        """Run the call for a snippet, which records it."""
+        await self._act(self._scope(self._call))
+        return self._outcome(self._result)
+
+    def _scope(self, call: Call) -> Scope:
+        """A tool of any kind may run an agent, with an `AgentTool` of its own making."""
+        return Scope(self._run, prefix=self._lane.beside(f"{call.name}.{call.id}"))
+
+    async def _act(self, inner: Scope) -> None:
+        with self._effects.watching(), inner.entered():
+            self._result = await self._denial() or await self._invoke()
 
     async def _place(self) -> tuple[Branch, Call]:
         """The branch whose latest turn asked for this call. One that a callback made up gets a turn of its own."""

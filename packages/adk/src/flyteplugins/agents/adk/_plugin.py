@@ -11,7 +11,7 @@ from google.adk.models.llm_response import LlmResponse
 from google.adk.plugins import BasePlugin
 from google.adk.tools.base_tool import BaseTool
 
-from . import _parallel, _refusals, _sdk
+from . import _code, _parallel, _refusals, _sdk
 from ._calls import record_tools
 from ._model import RecordedModel, record_fallback
 from ._scope import current_scope
@@ -39,13 +39,18 @@ class Recording(BasePlugin):
         if any(isinstance(item, TaskTemplate) for item in agent.tools):
             copied.tools = [tool(item) if isinstance(item, TaskTemplate) else item for item in agent.tools]
 
+        def before(request: LlmRequest) -> None:
+            record_tools(request, lane, self)
+            if lane.scope.run.options.code_mode:
+                _code.offer(request, lane, self)
+
         async def canonical_model_async(ctx: ReadonlyContext) -> BaseLlm:
             model = await type(agent).canonical_model_async(copied, ctx)
             return RecordedModel(
                 model=model.model,
                 inner=model,
                 lane=lane,
-                before=lambda request: record_tools(request, lane, self),
+                before=before,
                 may_stream=not (config and config.service_tier == "deferred"),
             )
 

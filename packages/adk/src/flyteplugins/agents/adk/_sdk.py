@@ -8,6 +8,7 @@ from typing import Any
 from google.adk import runners
 from google.adk.agents import Context, InvocationContext
 from google.adk.flows.llm_flows.functions import generate_client_function_call_id as new_call_id
+from google.adk.flows.llm_flows.functions import handle_function_call_list_async as dispatch
 from google.adk.plugins import BasePlugin, PluginManager
 from google.adk.sessions import Session
 from google.adk.tools._forwarding_artifact_service import ForwardingArtifactService
@@ -17,7 +18,7 @@ from google.adk.tools.function_tool import FunctionTool
 from google.adk.utils._schema_utils import _strip_json_code_fence as without_code_fence
 from google.genai import types
 
-__all__ = ["new_call_id", "without_code_fence"]
+__all__ = ["dispatch", "new_call_id", "without_code_fence"]
 
 
 class Runner(runners.Runner):

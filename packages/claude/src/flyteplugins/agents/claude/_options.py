@@ -25,6 +25,8 @@ _BUFFER = 256 * 2**20
 _RECORDING = {
     **_cli.HINTS,
     "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",
+    # By default the CLI cuts a tool's description at 2,048 characters, and that of `run_code` has every stub.
+    "CLAUDE_CODE_MAX_MCP_DESCRIPTION_LENGTH": "1000000",
     # A retry does not repeat a finished `cd`, so the commands after it would run in another folder.
     "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR": "1",
 }

@@ -12,11 +12,11 @@ import claude_agent_sdk as sdk
 from flyteplugins.agents.core import ConfigError, RunResult, Tokens, apply_call_wrapper, apply_instrumentation
 from flyteplugins.agents.core.adapter import Answer, Entrypoints, Json, Prompt, Request, Run, check_names, open_run
 
-from . import _gateway, _options, _provider, _refusals, _sdk, _settings
+from . import _code, _gateway, _options, _provider, _refusals, _sdk, _settings
 from ._errors import BadAnswerError, NoAnswerError, sorted_error
 from ._output import Output
 from ._session import SDK, Session
-from ._tools import as_sdk_tool, check_context
+from ._tools import as_sdk_tool, behind
 
 Input: TypeAlias = str | list[dict[str, Any]] | AsyncIterable[dict[str, Any]]
 
@@ -34,17 +34,22 @@ async def _run(request: Request[Input, sdk.ClaudeAgentOptions]) -> RunResult[Any
             f"memory_key= works only for a run that could be recorded. {str(refusal).partition(' To run')[0]}"
         )
 
-    async with open_run(
-        sdk=SDK,
-        name=request.name or "agent",
-        input=request.input if isinstance(request.input, str | list) else None,
-        options=request.options,
-        arguments=request.arguments,
-        bad_answer=(BadAnswerError,),
-        no_answer=(NoAnswerError, sdk.CLIConnectionError),
-    ) as run:
-        for tool in tools:
-            check_context(tool, run.options)
+    async with (
+        contextlib.AsyncExitStack() as stack,
+        open_run(
+            sdk=SDK,
+            name=request.name or "agent",
+            input=request.input if isinstance(request.input, str | list) else None,
+            options=request.options,
+            arguments=request.arguments,
+            bad_answer=(BadAnswerError,),
+            no_answer=(NoAnswerError, sdk.CLIConnectionError),
+        ) as run,
+    ):
+        for ours in filter(None, map(behind, tools)):
+            ours.check(run.options)
+        if run.options.code_mode:
+            options, tools = await _code.offered(stack, options, tools, run.options)
         session = Session(run, options)
         options = _options.with_tools(options, {tool.name: tool for tool in tools}, session.run_here)
         if refusal:

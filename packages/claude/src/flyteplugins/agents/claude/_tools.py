@@ -11,7 +11,7 @@ from mcp.server import Server
 from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
 
 from flyteplugins.agents.core import ConfigError
-from flyteplugins.agents.core.adapter import Call, Json, Outcome, RunOptions, Tool
+from flyteplugins.agents.core.adapter import Call, Json, Outcome, Tool
 
 from . import _cli
 from ._calls import Execute
@@ -53,9 +53,9 @@ def as_sdk_tool(item: Any) -> SdkMcpTool[Any]:
     return item if isinstance(item, SdkMcpTool) else tool(item)
 
 
-def check_context(made: SdkMcpTool[Any], options: RunOptions) -> None:
-    if isinstance(made.handler, _Handler):
-        made.handler.tool.check(options)
+def behind(made: SdkMcpTool[Any]) -> Tool | None:
+    """Our tool, if `tool` made this one."""
+    return made.handler.tool if isinstance(made.handler, _Handler) else None
 
 
 class _Handler:
@@ -78,9 +78,9 @@ def recorded(server: Server[Any], run_here: RunHere, tools: Mapping[str, SdkMcpT
 
     async def execute(context: ServerRequestContext[Any, Any], call_next: CallNext) -> Outcome:
         params = context.params or {}
-        if (known := tools.get(params["name"])) and isinstance(known.handler, _Handler):
+        if (known := tools.get(params["name"])) and (ours := behind(known)):
             # Core checks the arguments, as it does under every SDK.
-            return await known.handler.tool.invoke(params.get("arguments") or {})
+            return await ours.invoke(params.get("arguments") or {})
         _faults.set(faults := list[Exception]())
         try:
             outcome = _from_result(await call_next(context))

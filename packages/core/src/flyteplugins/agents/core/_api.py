@@ -1,5 +1,7 @@
 """Where the public names live. `__init__` loads this on first use."""
 
+from ._agent.agent import Agent
+from ._agent.chat import ChatAgent
 from ._codec import fingerprint, jsonable
 from ._errors import (
     AgentError,
@@ -28,6 +30,7 @@ from ._instrumentation import (
 )
 from ._report import ReportTimeline, abbrev, duration_ms, flush_report
 from ._run.durable_step import durable_step
+from ._run.limits import CodeLimits
 from ._run.memory import delete_memory, read_memory
 from ._run.options import Decision
 from ._tools.generic import coerce_tool_args, task_json_schema, tool
@@ -36,8 +39,11 @@ from ._tools.resolver import ToolTaskResolver, attach_tool_resolver
 from ._usage import RunResult, Tokens, Usage
 
 __all__ = [
+    "Agent",
     "AgentError",
     "AgentEvent",
+    "ChatAgent",
+    "CodeLimits",
     "ConfigError",
     "Context",
     "Decision",

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar, overload
 from ._errors import ConfigError
 from ._events import AgentEvent
 from ._flyte.sync import run_coro_sync
+from ._run.limits import CodeLimits
 from ._run.options import ApprovalCallback, OnDrift, RunOptions
 from ._run.scope import current_stream, holding
 from ._usage import RunResult
@@ -152,7 +153,7 @@ def _request(
     approval_callback: ApprovalCallback | None = None,
     approval_timeout: float | timedelta | None = None,
     tool_context: Mapping[str, Any] | None = None,
-    code_mode: bool = False,
+    code_mode: bool | CodeLimits = False,
     **extra: Any,
 ) -> Request[InputT, Any]:
     """
@@ -174,10 +175,9 @@ def _request(
         approval_callback: Decides on calls that need approval, in place of a person: `(tool, args) -> bool | Decision`.
         approval_timeout: Seconds after which a call that nobody has approved is denied. By default, wait.
         tool_context: Values for the tools' `Context[T]` parameters.
+        code_mode: Offer the tools through one sandboxed `run_code` tool.
         extra: Passed on to the SDK.
     """
-    if code_mode:
-        raise ConfigError("code_mode= is not supported in this release. Leave it out.")
     if tools is not None and (isinstance(tools, str | Mapping) or not isinstance(tools, Iterable)):
         raise ConfigError(f"tools= takes a list of tools, not a {type(tools).__name__}. Write tools=[...].")
     return Request(
@@ -199,6 +199,7 @@ def _request(
             approval_callback=approval_callback,
             approval_timeout=approval_timeout,
             tool_context=tool_context,
+            code_mode=code_mode,
         ),
         extra=extra,
     )

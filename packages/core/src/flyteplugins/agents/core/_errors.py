@@ -1,5 +1,6 @@
 """The errors that this library raises, and the line between a tool's failure and an attempt's."""
 
+import importlib.util
 from collections.abc import Iterator
 
 
@@ -46,6 +47,14 @@ class ToolOutputError(ToolError):
 def unrecordable(what: str, instead: str) -> ConfigError:
     """The error for something whose steps cannot be recorded. `instead` is a sentence on what else to do."""
     return ConfigError(f"{what} cannot be recorded. {instead} To run without crash safety, pass durable=False.")
+
+
+def require_extra(extra: str, module: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise ConfigError(
+            f"This needs `{module}`, from core's `{extra}` extra. In a clone of the repository: "
+            f'pip install "./packages/core[{extra}]"'
+        )
 
 
 _FAULT = "__flyte_agents_fault__"

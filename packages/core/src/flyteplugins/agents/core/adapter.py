@@ -1,6 +1,7 @@
 """The API that adapters are written against. `docs/adapters.md` shows how the pieces fit."""
 
 from ._codec import Json, to_json
+from ._codemode.tool import code_tool
 from ._entrypoints import Entrypoints, Request
 from ._errors import unrecordable
 from ._run.approval import approve
@@ -11,7 +12,9 @@ from ._run.options import RunOptions
 from ._run.outcome import Outcome
 from ._run.run import Run, open_run
 from ._run.steps import Answer, Call, Prompt
+from ._tools.function import Function, schema_of
 from ._tools.hints import return_type
+from ._tools.mcp import mcp_functions
 from ._tools.tool import Tool, ToolOptions, check_names, take_options
 
 __all__ = [
@@ -19,6 +22,7 @@ __all__ = [
     "Branch",
     "Call",
     "Entrypoints",
+    "Function",
     "Json",
     "Memory",
     "Outcome",
@@ -31,8 +35,11 @@ __all__ = [
     "Verdict",
     "approve",
     "check_names",
+    "code_tool",
+    "mcp_functions",
     "open_run",
     "return_type",
+    "schema_of",
     "take_options",
     "to_json",
     "unrecordable",

@@ -12,9 +12,9 @@ from agents.tool_context import ToolContext
 
 from flyteplugins.agents.core.adapter import Run, open_run
 
-from . import _refusals, _sdk
+from . import _code, _refusals, _sdk
 from ._model import RecordedModel, RecordedProvider
-from ._tools import is_recorded, recorded
+from ._tools import Unrecorded, recorded, unrecorded
 
 T = TypeVar("T")
 
@@ -58,7 +58,10 @@ class Graph:
         agent.model = self._model(agent.model)
         agent.handoffs = [self._handoff(item) for item in agent.handoffs]
         agent.tools[:] = map(self._tool, agent.tools)
-        return [self._tool(tool) for tool in await type(agent).get_all_tools(agent, context)]
+        tools = [self._tool(tool) for tool in await type(agent).get_all_tools(agent, context)]
+        if self._run.options.code_mode:
+            tools = [self._tool(tool) for tool in _code.offered(tools, self._run.options)]
+        return tools
 
     def _model(self, model: str | Model | None) -> str | Model | None:
         # A name stays a name, because the SDK picks default settings by it. The provider records that one.
@@ -80,7 +83,7 @@ class Graph:
         return copied
 
     def _tool(self, tool: agents.Tool) -> agents.Tool:
-        if isinstance(tool, FunctionTool) and is_recorded(tool, self._run):
+        if (behind := unrecorded(tool)) and behind.run is self._run:
             return tool
         if known := self._known(tool):
             return known
@@ -90,7 +93,7 @@ class Graph:
         inner = tool
         if sub_agent := _sdk.agent_behind(tool):
             inner = _sdk.with_implementation(tool, functools.partial(self._run_sub_agent, tool, sub_agent))
-        return self._remember(tool, recorded(inner, self._run, self.original))
+        return self._remember(tool, recorded(Unrecorded(inner, self._run, self.original)))
 
     async def _run_sub_agent(
         self, tool: FunctionTool, agent: Agent[Any], context: ToolContext[Any], arguments: str

@@ -30,7 +30,7 @@ from ._schema import strict_schema
 
 _SDK_TOOLS = tuple(typing.get_origin(kind) or kind for kind in typing.get_args(agents.Tool))
 _PARTS = (ToolOutputText, ToolOutputImage, ToolOutputFileContent)
-_RECORDED_IN = "_flyte_run"
+_UNRECORDED = "_flyte_unrecorded"
 
 
 @overload
@@ -104,50 +104,61 @@ def check_context(tool: agents.Tool, options: RunOptions) -> None:
         tool.on_invoke_tool.tool.check(options)
 
 
-def is_recorded(tool: FunctionTool, run: Run) -> bool:
-    return vars(tool).get(_RECORDED_IN) is run
+class Unrecorded:
+    """A tool's calls, with their approval and their time limit. `original` gives the user's object behind our copy."""
+
+    def __init__(self, tool: FunctionTool, run: Run, original: Callable[[Any], Any]) -> None:
+        self.tool = tool
+        self.ours = tool.on_invoke_tool.tool if isinstance(tool.on_invoke_tool, _Invoker) else None
+        self.run = run
+        self._original = original
+        self._inner = copy.copy(tool)
+        if isinstance(tool.on_invoke_tool, _Invoker):
+            self._inner.on_invoke_tool, self.returns = tool.on_invoke_tool.outcome, tool.on_invoke_tool.tool.returns
+        elif sub_agent := _sdk.agent_behind(tool):
+            self.returns = sub_agent.output_type
+        else:
+            self.returns = return_type(wrapped) if (wrapped := getattr(tool, "__wrapped__", None)) else Any
+
+    async def execute(self, call: Call, context: ToolContext[Any], arguments: str) -> Outcome:
+        if denial := await self._denial(call, context, arguments):
+            return denial
+        # With our config, a `Runner.run` in the tool's body would add its turns to this run.
+        context.run_config = self._original(context.run_config)
+        output, failed = await _sdk.invoke(self._inner, context, arguments)
+        outcome = output if isinstance(output, Outcome) else _outcome(self.tool.name, output, self.run)
+        extra = Outcome.of(self.tool.name, _sdk.custom_data(context)).value
+        return dataclasses.replace(outcome, failed=outcome.failed or failed, extra=extra)
+
+    async def _denial(self, call: Call, context: ToolContext[Any], arguments: str) -> Outcome | None:
+        flagged = self.tool.needs_approval is not False and await _sdk.needs_approval(self.tool, context, arguments)
+        if self.ours:
+            return await self.ours.admit(call.args, flagged=flagged)
+        return (await approve(call)).refusal(call.name) if flagged else None
 
 
-def recorded(tool: FunctionTool, run: Run, original: Callable[[Any], Any]) -> FunctionTool:
-    """A copy of `tool` whose calls are steps of `run`. `original` gives the user's object behind one of our copies."""
-    inner, sub_agent = copy.copy(tool), _sdk.agent_behind(tool)
-    ours = tool.on_invoke_tool if isinstance(tool.on_invoke_tool, _Invoker) else None
-    if ours:
-        inner.on_invoke_tool, returns = ours.outcome, ours.tool.returns
-    elif sub_agent:
-        returns = sub_agent.output_type
-    else:
-        returns = return_type(wrapped) if (wrapped := getattr(tool, "__wrapped__", None)) else Any
+def unrecorded(tool: agents.Tool) -> Unrecorded | None:
+    """What is behind a copy that `recorded` made."""
+    found: Unrecorded | None = vars(tool).get(_UNRECORDED)
+    return found
+
+
+def recorded(inner: Unrecorded) -> FunctionTool:
+    """A copy of a tool whose calls are steps."""
+    tool = inner.tool
 
     async def invoke(context: ToolContext[Any], arguments: str) -> object:
         call = Call(context.tool_call_id, tool.qualified_name, arguments)
-
-        async def denial() -> Outcome | None:
-            flagged = tool.needs_approval is not False and await _sdk.needs_approval(tool, context, arguments)
-            if ours:
-                return await ours.tool.admit(call.args, flagged=flagged)
-            return (await approve(call)).refusal(call.name) if flagged else None
-
-        async def execute() -> Outcome:
-            if denied := await denial():
-                return denied
-            # With our config, a `Runner.run` in the tool's body would add its turns to this run.
-            context.run_config = original(context.run_config)
-            output, failed = await _sdk.invoke(inner, context, arguments)
-            outcome = output if isinstance(output, Outcome) else _outcome(tool.name, output, run)
-            extra = Outcome.of(tool.name, _sdk.custom_data(context)).value
-            return dataclasses.replace(outcome, failed=outcome.failed or failed, extra=extra)
-
-        outcome = await run.branch().call(call, execute)
+        outcome = await inner.run.branch().call(call, lambda: inner.execute(call, context, arguments))
         _sdk.set_custom_data(context, outcome.extra)
-        if outcome.replayed and sub_agent:
+        if outcome.replayed and _sdk.agent_behind(tool):
             context.usage.add(_codec.to_sdk_usage(outcome.tokens))
-        return _for_sdk(outcome, context, returns, as_text=ours is not None)
+        return _for_sdk(outcome, context, inner.returns, as_text=inner.ours is not None)
 
     outer = copy.copy(tool)
     # The timeout is the inner tool's, so that running out of time is an outcome like any other.
     outer.on_invoke_tool, outer.timeout_seconds, outer.needs_approval = invoke, None, False
-    vars(outer)[_RECORDED_IN] = run
+    vars(outer)[_UNRECORDED] = inner
     return outer
 
 

@@ -46,7 +46,7 @@ async def answer(ctx: RunContext[Any], requests: DeferredToolRequests, branch: B
     results = DeferredToolResults()
     for part in requests.approvals:
         call = Call(part.tool_call_id, part.tool_name, part.args or {})
-        verdict = await decide(ctx, call, requests.metadata.get(call.id), branch)
+        verdict = await decide(ctx, call, requests.metadata.get(call.id), branch if branch.asked_for(call.id) else None)
         denial = verdict.refusal(call.name)
         results.approvals[call.id] = (
             ToolDenied(denial.text) if denial else ToolApproved(override_args=overridden(verdict))

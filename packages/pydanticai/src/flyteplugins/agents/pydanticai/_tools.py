@@ -15,7 +15,7 @@ from pydantic_ai.exceptions import AgentRunError, ApprovalRequired, CallDeferred
 from pydantic_ai.messages import UploadedFile
 
 from flyteplugins.agents.core import ConfigError, ToolError
-from flyteplugins.agents.core.adapter import Json, Outcome, Tool, take_options
+from flyteplugins.agents.core.adapter import Json, Outcome, Tool, schema_of, take_options
 
 # Results that the SDK does not send to the model as JSON.
 PARTS = (ToolReturn, BinaryContent, FileUrl, UploadedFile)
@@ -23,6 +23,8 @@ PARTS = (ToolReturn, BinaryContent, FileUrl, UploadedFile)
 _NOT_FOR_THE_MODEL = (AgentRunError, FallbackExceptionGroup, ApprovalRequired, CallDeferred)
 _ANY_OBJECT = pydantic.TypeAdapter(dict[str, Any])
 OURS = "_flyte_tool"
+# Starts the id of a call that a snippet makes.
+IN_SNIPPET = "snippet:"
 
 
 @overload
@@ -58,7 +60,8 @@ def tool(func: Callable[..., Any] | None = None, **options: Any) -> Any:
 
     call = _caller(ours, counts_errors=options.get("max_retries") is not None)
     schema = pydantic_ai.Tool.from_schema(call, ours.name, ours.description, ours.parameters, True).function_schema
-    schema = dataclasses.replace(schema, validator=_ANY_OBJECT.validator, return_schema=_return_schema(ours.returns))  # type: ignore[arg-type]
+    returned = {} if _mentions_parts(ours.returns) else schema_of(ours.returns)
+    schema = dataclasses.replace(schema, validator=_ANY_OBJECT.validator, return_schema=returned)  # type: ignore[arg-type]
     made = pydantic_ai.Tool[Any](call, name=ours.name, function_schema=schema, **options)
     ours.expose(made)
     return made
@@ -82,6 +85,8 @@ def _caller(ours: Tool, *, counts_errors: bool) -> Callable[..., Any]:
         outcome = await ours.invoke(args, context=ctx, on_error=on_error)
         if outcome.failed:
             raise ModelRetry(outcome.text) if counts_errors else ToolFailed(outcome.text)
+        if (ctx.tool_call_id or "").startswith(IN_SNIPPET) and not outcome.media_type:
+            return outcome.value
         # By the declared type only: data that merely looks like a file's URL must not be fetched.
         return outcome.as_type(ours.returns) if has_parts and not outcome.media_type else for_model(outcome)
 
@@ -92,13 +97,6 @@ def _caller(ours: Tool, *, counts_errors: bool) -> Callable[..., Any]:
 def _mentions_parts(declared: Any) -> bool:
     kind = typing.get_origin(declared) or declared
     return (isinstance(kind, type) and issubclass(kind, PARTS)) or any(map(_mentions_parts, typing.get_args(declared)))
-
-
-def _return_schema(declared: Any) -> dict[str, Json]:
-    try:
-        return {} if _mentions_parts(declared) else pydantic.TypeAdapter(declared).json_schema(mode="serialization")
-    except pydantic.PydanticUserError:
-        return {}
 
 
 def _check_described(ours: Tool) -> None:

@@ -13,7 +13,7 @@ from pydantic_ai.toolsets import FunctionToolset, ToolsetTool, WrapperToolset
 from flyteplugins.agents.core import jsonable
 from flyteplugins.agents.core.adapter import Call, Json, Outcome, RunOptions, Tool
 
-from . import _approval, _refusals, _sdk
+from . import _approval, _code, _refusals, _sdk
 from ._steps import Steps
 from ._tools import OURS, PARTS, for_model
 
@@ -40,7 +40,10 @@ class RecordedToolset(WrapperToolset[Any]):
             if tool.tool_def.kind == "unapproved":
                 self.flagged.add(name)
                 tools[name] = dataclasses.replace(tool, tool_def=dataclasses.replace(tool.tool_def, kind="function"))
-        return tools
+        if not self.options().code_mode:
+            return tools
+        hidden = {name: tools.pop(name) for name, tool in list(tools.items()) if _code.is_callable(tool)}
+        return tools | await _code.toolset(self, hidden, self.options()).get_tools(ctx) if hidden else tools
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
@@ -50,7 +53,8 @@ class RecordedToolset(WrapperToolset[Any]):
         async def run(ctx: RunContext[Any], args: dict[str, Any]) -> object:
             if ours and (denial := await ours.admit(args)):
                 raise ToolFailed(denial.text)
-            return await self.wrapped.call_tool(name, args, ctx, tool)
+            source = tool.toolset if name == "run_code" and self.options().code_mode else self.wrapped
+            return await source.call_tool(name, args, ctx, tool)
 
         async def body(ctx: RunContext[Any]) -> object:
             try:

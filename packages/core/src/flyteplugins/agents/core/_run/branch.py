@@ -10,7 +10,8 @@ from .._journal.protocol import Entry
 from .._text import logger, printable
 from . import drift, history
 from .attempt import Attempt
-from .calls import Execute, TurnCalls
+from .call import Execute
+from .calls import TurnCalls
 from .outcome import Outcome
 from .scope import CallScope
 from .steps import Answer, Call, Prompt

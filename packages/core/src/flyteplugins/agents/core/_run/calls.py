@@ -2,20 +2,16 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeAlias
 
 from .._codec import digest
-from .._errors import AgentError, UnstorableResultError, find_fault
-from .._journal.protocol import Entry
-from . import history
+from .._errors import AgentError, find_fault
 from .attempt import Attempt
+from .call import Execute, run_call
 from .outcome import Outcome
-from .scope import CallScope, current_call, holding
+from .scope import CallScope
 from .steps import Call
-
-Execute: TypeAlias = Callable[[], Awaitable[Outcome]]
 
 
 class TurnCalls:
@@ -66,33 +62,15 @@ class TurnCalls:
             raise
 
     async def _run(self, call: Call, execute: Execute) -> Outcome:
-        attempt = self._attempt
-        attempt.check()
+        self._attempt.check()
         index = self._take(call)
-        path = self._paths[index]
-        step = attempt.recorder.history.step(path)
-        entry, generation = step.result, step.generation
-        if entry and entry.data.get("unstorable") and attempt.options.on_drift == "rerun":
-            entry, generation = None, generation + 1
-        replayed = entry is not None
-        attempt.emit("tool_start", path, replayed=replayed, tool=call.name, args=call.args)
-        self.started |= index < self._asked and not replayed
+        path, asked = self._paths[index], index < self._asked
+        self.started |= asked and self._attempt.recorder.history.step(path).result is None
         try:
-            entry = entry or await self._execute(path, generation, call, execute)
+            return await run_call(self._attempt, path, call, execute, in_turn=asked)
         except BaseException:
             self._taken.remove(index)
             raise
-        outcome = history.outcome_from(entry, replayed=replayed)
-        if entry.data.get("unstorable"):
-            raise UnstorableResultError(outcome.value)
-        attempt.recorder.history.forget(path)
-        attempt.returned |= entry.data.get("references", {})
-        if outcome.failed:
-            attempt.emit("tool_error", path, replayed=replayed, tool=call.name, error=outcome.text)
-        else:
-            result = outcome.text if outcome.media_type else outcome.value
-            attempt.emit("tool_end", path, replayed=replayed, tool=call.name, result=result)
-        return outcome
 
     def _take(self, call: Call) -> int:
         """A call's index in the turn. Some providers repeat ids or have none, so name and arguments count too."""
@@ -105,27 +83,3 @@ class TurnCalls:
         index = max(free, key=lambda i: (self._calls[i].name == call.name, self._calls[i].args == call.args))
         self._taken.add(index)
         return index
-
-    async def _execute(self, path: str, generation: int, call: Call, execute: Execute) -> Entry:
-        attempt, recorder = self._attempt, self._attempt.recorder
-        scope = attempt.scope(path, generation)
-        await recorder.write(Entry(kind="start", path=path, generation=generation, data={"tool": call.name}))
-        try:
-            with holding(current_call, scope):
-                outcome = await execute()
-            if scope.faults:  # The SDK's error handler has dressed a nested run's fault up as this tool's result.
-                raise next(iter(scope.faults.values()))
-        except UnstorableResultError as error:
-            if error in scope.faults.values():
-                raise
-            entry = history.unstorable_entry(path, generation, call.name, scope.totals()[0], str(error))
-        except Exception:
-            if scope.failed_tasks:  # Flyte would hand the same failure to any retry in the same group.
-                await recorder.write(Entry(kind="redo", path=path, generation=generation + 1, data={"started": True}))
-            raise
-        else:
-            attempt.paid += outcome.tokens
-            outcome = replace(outcome, tokens=outcome.tokens + scope.totals()[0])
-            entry = history.outcome_entry(path, generation, call.name, outcome, scope.references)
-        attempt.paid += scope.totals()[1]
-        return await recorder.write(entry)

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
-from .._errors import ConfigError
+from .._errors import ConfigError, require_extra
+from .limits import CodeLimits
 
 if TYPE_CHECKING:
     from flyte.ai.agents import AgentTool
@@ -40,6 +41,7 @@ class RunOptions:
     approval_callback: ApprovalCallback | None = None
     approval_timeout: float | timedelta | None = None
     tool_context: Mapping[str, Any] | None = field(default=None, repr=False)
+    code_mode: bool | CodeLimits = False
 
     def __post_init__(self) -> None:
         for name in ("durable", "observability"):
@@ -61,6 +63,9 @@ class RunOptions:
         if seconds is not None:
             fits = type(seconds) in (int, float) and 0 <= seconds < math.inf
             self._require("approval_timeout", fits, "seconds or a timedelta, from 0")
+        self._require("code_mode", isinstance(self.code_mode, bool | CodeLimits), "True, False or CodeLimits(...)")
+        if self.code_mode:
+            require_extra("code-mode", "pydantic_monty")
         context = {} if self.tool_context is None else self.tool_context
         if not (isinstance(context, Mapping) and all(isinstance(key, str) for key in context)):
             raise ConfigError("tool_context= takes a dict of values by the names of the tools' Context parameters.")
@@ -76,7 +81,7 @@ class RunOptions:
 
     def for_sub_agent(self) -> "RunOptions":
         """The options of a run that the SDK starts within one of this run's tool calls."""
-        return replace(self, run_id=None, memory_key=None, memory_window=None)
+        return replace(self, run_id=None, memory_key=None, memory_window=None, code_mode=False)
 
     def within(self, outer: "RunOptions") -> "RunOptions":
         """These options for a run inside another, whose approver and tool context it has unless it names its own."""

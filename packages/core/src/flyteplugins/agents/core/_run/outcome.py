@@ -1,6 +1,7 @@
 """How a tool call ended, and how that is put to a model."""
 
 import base64
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,7 @@ _MAX_TEXT = 200_000
 # The strictest provider takes 5 MB of base64.
 _MAX_IMAGE = 3_750_000
 _BINARY = "application/octet-stream"
+_NOTE = re.compile(r"\n\[Preview: the first [\d,]+ of [\d,]{1,20} characters\.\]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +83,7 @@ class Outcome:
 
 def fit(text: str) -> str:
     """Text that a provider accepts: valid UTF-8, and cut with a note if it is too long."""
-    if len(text) > _MAX_TEXT:
+    if len(text) > _MAX_TEXT and not _NOTE.fullmatch(text, _MAX_TEXT):  # A preview may come by a second time.
         text = f"{text[:_MAX_TEXT]}\n[Preview: the first {_MAX_TEXT:,} of {len(text):,} characters.]"
     return text.encode("utf-8", "backslashreplace").decode()
 

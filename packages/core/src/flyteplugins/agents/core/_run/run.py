@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import nullcontext
 from typing import Any, TypeAlias, TypeVar
 from urllib.parse import quote
 
@@ -11,6 +12,7 @@ from .._events import Listener
 from .._flyte import references
 from .._journal.protocol import Entry
 from .._report import flush_report, listeners_for
+from .._report.progress import progress
 from .._text import logger
 from .._usage import RunResult
 from . import memory
@@ -137,7 +139,7 @@ async def open_run(
     key = digest([name, input_digest])
     try:
         with identify(name, input_digest, arguments, options) as identity:
-            async with recording(identity) as recorder:
+            async with recording(identity) as recorder, nullcontext(()) if parent else progress() as watching:
                 if identity.stored:
                     await explain_start(recorder, name)
                 elif options.durable:
@@ -146,7 +148,7 @@ async def open_run(
                     name=name,
                     options=options,
                     recorder=recorder,
-                    listeners=(*listeners, stream) if stream else listeners,
+                    listeners=(*listeners, *watching, *([stream] if stream else [])),
                     depth=parent.depth + 1 if parent else 0,
                     streaming=bool(stream or (parent and parent.streaming)),
                     outer=parent.attempt if parent else None,

@@ -22,6 +22,7 @@ from .._run.options import RunOptions
 from .._run.outcome import Outcome
 from .._run.scope import CallScope, current_call
 from .._text import logger
+from .agent_tool import adopted, is_agent_tool
 from .body import Body, BodyError, class_path
 from .foreign import Foreign
 from .markers import CONTEXT, PARAM, Task
@@ -80,14 +81,16 @@ class Tool:
         **options: Unpack[ToolOptions],
     ) -> None:
         target, given = unwrapped(target, options)
+        self._target, schema = target, None
+        if is_agent_tool(target):
+            target, given, schema = adopted(target, given)
         self.task: FunctionTask | None = target if isinstance(target, AsyncFunctionTaskTemplate) else None
         self._foreign = Foreign(target) if Foreign.is_one(target) else None
-        self._target, func = target, self._foreign.function if self._foreign else _function(target)
-        self._func = func
+        self._func = func = self._foreign.function if self._foreign else _function(target)
         self.name = _valid_name(given.get("name") or _default_name(func))
         self._signature = Signature(self.name, func, context_types, docstring)
         self.description: str = given.get("description", self._signature.description)
-        self.parameters: dict[str, Json] = self._signature.schema
+        self.parameters: dict[str, Json] = schema or self._signature.schema
         self._body = Body(self.name, func, frozenset(map(class_path, model_errors)))
         self._gate: bool | Predicate = given.get("requires_approval", False)
         self._retry_safe: bool = given.get("retry_safe", True)
@@ -121,6 +124,11 @@ class Tool:
     def returns(self) -> Any:
         """The declared return type."""
         return self._signature.returns
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether some calls need approval."""
+        return bool(self._gate)
 
     def expose(self, native: object) -> None:
         """Let a worker find this tool's task behind `native`, the SDK tool that takes its name in the module."""

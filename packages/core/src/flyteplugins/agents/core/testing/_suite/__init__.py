@@ -2,6 +2,7 @@
 
 from .approval import Approval
 from .binding import Binding
+from .code import Code
 from .crashes import Crashes
 from .delegation import Delegation
 from .drift import Drift
@@ -16,6 +17,19 @@ from .tools import Tools
 
 
 class ConformanceSuite(
-    Running, Crashes, Identity, Drift, Tools, Errors, Streaming, Delegation, Mcp, Media, Binding, Approval, Memories
+    Running,
+    Crashes,
+    Identity,
+    Drift,
+    Tools,
+    Errors,
+    Streaming,
+    Delegation,
+    Mcp,
+    Media,
+    Binding,
+    Approval,
+    Memories,
+    Code,
 ):
     """Subclass this as `Test...` in an adapter's tests, and set `driver`."""

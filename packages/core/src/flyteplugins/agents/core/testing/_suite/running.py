@@ -3,10 +3,12 @@
 import asyncio
 from typing import Any
 
+import flyte.ai.agents
 import pydantic
 import pytest
 
 from ... import (
+    ChatAgent,
     ConfigError,
     register_call_wrapper,
     register_instrumentor,
@@ -91,6 +93,24 @@ class Running(Scenarios):
         assert "turn-1/call-1 · replayed" in report
         assert "&lt;script&gt;alert(1)" in report
         assert "<script>alert(1)" not in report
+
+    async def test_events_reach_flytes_progress_callback(self, world: World) -> None:
+        """Events reach Flyte's `agent_progress_cb`, and `ChatAgent` serves the agent as Flyte's `AgentProtocol`"""
+        heard: list[flyte.ai.agents.AgentEvent] = []
+
+        async def hear(event: flyte.ai.agents.AgentEvent) -> None:
+            heard.append(event)
+
+        world.script = once("lookup", {"order": "7"})
+        agent = ChatAgent(self.driver.adapter.run_agent, **world.built(tools=[_ledger.lookup]))
+        flyte.ai.agents.agent_progress_cb.set(hear)
+        result = await agent.run.aio("And order 7?", [{"role": "user", "content": "I am Ann."}], run_id="chat")
+        turn = ["turn_start", "message", "turn_end"]
+        assert [event.type for event in heard] == ["agent_start", *turn, "tool_start", "tool_end", *turn, "agent_end"]
+        assert result.summary == heard[-3].data["content"] == f"All done, reference {world.last.nonce}."
+        assert "I am Ann." in world.last.prompts[0]
+        assert isinstance(agent, flyte.ai.agents.AgentProtocol)
+        assert [tool["signature"] for tool in agent.tool_descriptions()] == ["lookup(order: string)"]
 
     async def test_instrumentation_hooks(self, world: World) -> None:
         """Instrumentors and call wrappers see each run, and a broken one does not stop it"""

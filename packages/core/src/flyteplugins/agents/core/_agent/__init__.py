@@ -1,0 +1,1 @@
+"""The native agent: a small loop on the same run API as the adapters."""

@@ -1,0 +1,106 @@
+"""The model call of the native agent, and its answer as a record."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from .._codec import Json, dumps, jsonable
+from .._errors import require_extra
+from .._run.steps import Answer, Call
+from .._usage import Tokens
+
+if TYPE_CHECKING:
+    from flyte.ai.agents import LLMCallable, LLMMessage
+
+# Besides text and calls, what a provider wants back in the next request.
+_SIGNED = ("thinking_blocks", "reasoning_items", "provider_specific_fields")
+
+
+async def call_litellm(model: str, system: str, messages: list[Json], tools: list[Json] | None) -> "LLMMessage":
+    """The default `call_llm`."""
+    from flyte.ai.agents import LLMMessage
+
+    response = await _complete(model, system, messages, tools, None)
+    answer = _from_response(response)
+    calls = [{"id": call.id, "name": call.name, "arguments": call.args} for call in answer.calls]
+    return LLMMessage(content=answer.text, tool_calls=calls, raw=response)
+
+
+async def ask(
+    call_llm: "LLMCallable",
+    model: str,
+    system: str,
+    messages: list[Json],
+    tools: list[Json] | None,
+    on_text: Callable[[str], None] | None,
+) -> Answer:
+    """The payload is what the assistant's message has beyond its text and its calls."""
+    if call_llm is call_litellm:
+        return _from_response(await _complete(model, system, messages, tools, on_text))
+    said = await call_llm(model, system, jsonable(messages), tools)
+    if on_text and said.content:
+        on_text(said.content)
+    calls = [
+        Call(call.get("id") or f"call_{len(messages)}_{place}", call["name"], jsonable(call.get("arguments") or {}))
+        for place, call in enumerate(said.tool_calls)
+    ]
+    return Answer(payload={}, text=said.content or "", calls=calls, tokens=_tokens(said.raw))
+
+
+def to_message(answer: Answer) -> Json:
+    extras = answer.payload.get("calls") or [{}] * len(answer.calls)
+    calls = [
+        # Text that is no JSON object has been refused already, and some providers take no history with it.
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": _arguments(call)}, **extra}
+        for call, extra in zip(answer.calls, extras, strict=True)
+    ]
+    message = {"role": "assistant", "content": answer.text, **answer.payload.get("message", {})}
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _arguments(call: Call) -> str:
+    return dumps(call.args if isinstance(call.args, dict) else {})
+
+
+async def _complete(
+    model: str, system: str, messages: list[Json], tools: list[Json] | None, on_text: Callable[[str], None] | None
+) -> Any:
+    require_extra("agent", "litellm")
+    import litellm
+
+    # A copy, since LiteLLM edits messages in place.
+    request = {"model": model, "messages": jsonable([{"role": "system", "content": system}, *messages])}
+    request |= {"tools": tools} if tools else {}
+    if on_text is None:
+        return await litellm.acompletion(**request)
+    chunks = []
+    async for chunk in await litellm.acompletion(**request, stream=True, stream_options={"include_usage": True}):
+        chunks.append(chunk)
+        if chunk.choices and (text := chunk.choices[0].delta.content):
+            on_text(text)
+    return litellm.stream_chunk_builder(chunks)
+
+
+def _from_response(response: Any) -> Answer:
+    message = jsonable(response.choices[0].message.model_dump(warnings=False))
+    asked = message.get("tool_calls") or ()
+    extras = [_present(call, ("extra_content", "provider_specific_fields")) for call in asked]
+    return Answer(
+        payload=_present(
+            {"message": _present(message, _SIGNED), "calls": any(extras) and extras}, ("message", "calls")
+        ),
+        text=message.get("content") or "",
+        calls=[Call(call["id"], call["function"]["name"], call["function"]["arguments"]) for call in asked],
+        tokens=_tokens(response),
+    )
+
+
+def _present(fields: dict[str, Json], names: tuple[str, ...]) -> dict[str, Json]:
+    kept = {name: fields.get(name) for name in names}
+    return {name: part for name, part in kept.items() if (any(part.values()) if isinstance(part, dict) else part)}
+
+
+def _tokens(response: object) -> Tokens:
+    usage = getattr(response, "usage", None)
+    sent, received = (getattr(usage, name, None) or 0 for name in ("prompt_tokens", "completion_tokens"))
+    cached = getattr(getattr(usage, "prompt_tokens_details", None), "cached_tokens", None) or 0
+    return Tokens(requests=1, input_tokens=sent, output_tokens=received, cached_tokens=cached)

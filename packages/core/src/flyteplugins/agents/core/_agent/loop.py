@@ -1,0 +1,173 @@
+"""Ask the model, run its calls, and ask again."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+from typing import Any, TypeAlias
+
+import pydantic
+
+from .._codec import Json, dumps, jsonable
+from .._codemode.tool import code_tool
+from .._entrypoints import Entrypoints, Request
+from .._errors import AgentError, ConfigError
+from .._instrumentation import apply_call_wrapper, apply_instrumentation
+from .._run.memory import Memory
+from .._run.outcome import Outcome
+from .._run.run import Run, open_run
+from .._run.steps import Answer, Call, Prompt
+from .._tools.function import Function
+from .._tools.hints import for_pydantic
+from .._tools.mcp import mcp_functions
+from .._tools.tool import Tool, check_names
+from .._usage import RunResult
+from . import llm
+from .agent import Agent
+from .history import History
+from .tools import SDK
+
+Input: TypeAlias = str | list[dict[str, Any]]
+
+_OUTPUT_TOOL = "final_result"
+
+
+class OutOfTurnsError(Exception):
+    """The agent reached `max_turns`. Its steps stay recorded, so the same run goes on with a higher limit."""
+
+    def __init__(self, turns: int) -> None:
+        super().__init__(
+            f"Reached max_turns={turns} without a final answer. Run it again with more to go on from there."
+        )
+        self.turns = turns
+
+
+class BadOutputError(AgentError):
+    """The model's last answer is not the typed output that was asked for."""
+
+
+async def _run(request: Request[Input, Agent]) -> RunResult[Any]:
+    request.check_extra(["memory"])
+    request.check_one_history("memory")
+    if not isinstance(request.input, str | list):
+        raise ConfigError(f"The message is text or a list of content parts, not a {type(request.input).__name__}.")
+    agent, history = apply_instrumentation(SDK, _agent(request)), History(request.extra.get("memory"))
+    options = dataclasses.replace(
+        request.options,
+        approval_callback=request.options.approval_callback or agent.approval_callback,
+        code_mode=request.options.code_mode or agent.code_mode,
+    )
+    async with (
+        open_run(
+            sdk=SDK,
+            name=request.name or agent.name,
+            input=history.identity(request.input),
+            options=options,
+            arguments=request.arguments,
+            bad_answer=(BadOutputError,),
+        ) as run,
+        contextlib.AsyncExitStack() as stack,
+    ):
+        earlier = run.memory.messages if run.memory else await history.read(run)
+        loop = _Loop(agent, run, await _functions(agent, run, stack), request.output_type)
+        messages = [*earlier, {"role": "user", "content": jsonable(request.input)}]
+        try:
+            output, native = await apply_call_wrapper(SDK, loop.answer)(messages)
+        except OutOfTurnsError:
+            history.add(messages[len(earlier) :])
+            raise
+        history.add(messages[len(earlier) :])
+        return run.finish(output, native, Memory(messages[len(earlier) :]))
+
+
+def _agent(request: Request[Input, Agent]) -> Agent:
+    if not isinstance(request.agent, Agent | None):
+        raise ConfigError(f"agent= takes a `flyteplugins.agents.core.Agent`, not a {type(request.agent).__name__}.")
+    given = {key: getattr(request, key) for key in ("model", "instructions", "max_turns")}
+    base = request.agent or Agent(name="agent")
+    agent = dataclasses.replace(base, tools=(), **{key: value for key, value in given.items() if value is not None})
+    agent._tools = base._tools
+    for item in request.tools:
+        agent._add(item, None)
+    return agent
+
+
+async def _functions(agent: Agent, run: Run, stack: contextlib.AsyncExitStack) -> dict[str, Function]:
+    for tool in agent._tools:
+        tool.check(run.options)
+    functions = [Function.of(tool) for tool in agent._tools]
+    for spec in agent.mcp_servers:
+        functions += await stack.enter_async_context(mcp_functions(spec))
+    check_names(function.name for function in functions)
+    if run.options.code_mode:
+        run_code = code_tool(functions, run.options, serial=not agent.parallel_tool_calls)
+        functions = [Function.of(Tool(run_code, description=run_code.__doc__))]
+    return {function.name: function for function in functions}
+
+
+class _Loop:
+    def __init__(self, agent: Agent, run: Run, functions: dict[str, Function], output_type: Any) -> None:
+        self._agent = agent
+        self._run = run
+        self._functions = functions
+        self._system = agent.system_prompt
+        self._schemas = {
+            name: {"description": f.description, "parameters": f.parameters} for name, f in functions.items()
+        }
+        self._output: pydantic.TypeAdapter[Any] | None = None
+        if output_type not in (None, str):
+            self._output = pydantic.TypeAdapter(for_pydantic(output_type))
+            if (schema := self._output.json_schema()).get("type") != "object":
+                raise ConfigError("output_type= takes a dataclass, a TypedDict or a pydantic model here.")
+            self._schemas[_OUTPUT_TOOL] = {"description": "Give your final answer, and end.", "parameters": schema}
+
+    async def answer(self, messages: list[Json]) -> tuple[object, object]:
+        """Add the run's messages to `messages`. Gives the output, and Flyte's `AgentResult`."""
+        from flyte.ai.agents import AgentResult
+
+        agent, branch, code = self._agent, self._run.branch(), ""
+        offered = [{"type": "function", "function": {"name": name, **schema}} for name, schema in self._schemas.items()]
+        on_text = branch.text if self._run.streaming else None
+        for turn in range(1, agent.max_turns + 1):
+            answer = await branch.turn(
+                Prompt(model=agent.model, instructions=self._system, tools=self._schemas, messages=messages),
+                functools.partial(
+                    llm.ask, agent.call_llm, agent.model, self._system, messages, offered or None, on_text
+                ),
+            )
+            if not answer.calls or (self._output and [call.name for call in answer.calls] == [_OUTPUT_TOOL]):
+                output, text = self._final(answer)
+                messages.append({"role": "assistant", "content": text} if answer.calls else llm.to_message(answer))
+                return output, AgentResult(code=code, summary=text, attempts=turn)
+            messages += [llm.to_message(answer), *await self._results(answer)]
+            snippets = (c.args.get("code") for c in answer.calls if c.name == "run_code" and isinstance(c.args, dict))
+            code = next(snippets, None) or code
+        raise OutOfTurnsError(agent.max_turns)
+
+    def _final(self, answer: Answer) -> tuple[object, str]:
+        if self._output is None:
+            return answer.text, answer.text
+        text = dumps(answer.calls[0].args) if answer.calls else answer.text
+        try:
+            return self._output.validate_json(text), text
+        except pydantic.ValidationError as error:
+            raise BadOutputError(f"The model's output is not valid. A retry asks again. {error}") from error
+
+    async def _results(self, answer: Answer) -> list[Json]:
+        if not self._agent.parallel_tool_calls or len(answer.calls) == 1:
+            return [await self._result(call) for call in answer.calls]
+        tasks = [asyncio.ensure_future(self._result(call)) for call in answer.calls]
+        return await asyncio.gather(*tasks)
+
+    async def _result(self, call: Call) -> Json:
+        async def execute() -> Outcome:
+            if function := self._functions.get(call.name):
+                return await function.invoke(call, None)
+            problem = "Call it alone, as your last step." if call.name in self._schemas else "There is no such tool."
+            return Outcome(value=f"`{call.name}` did not run. {problem}", failed=True)
+
+        outcome = await self._run.branch().call(call, execute)
+        return {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": outcome.text}
+
+
+entrypoints = Entrypoints(_run)

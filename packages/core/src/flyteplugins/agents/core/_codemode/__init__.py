@@ -1,0 +1,1 @@
+"""Code mode: the model writes one program that calls many tools."""

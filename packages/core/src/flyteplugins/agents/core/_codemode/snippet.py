@@ -1,0 +1,218 @@
+"""One snippet's run. A retry runs it again and replays its calls, so nothing that it sees may depend on timing."""
+
+import asyncio
+import datetime
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import flyte.errors
+import pydantic_monty as monty
+
+from .._codec import Json, NotJsonError, digest, dumps, to_json
+from .._errors import DriftError, ToolError, find_fault
+from .._journal.protocol import Entry
+from .._run.attempt import Attempt
+from .._run.call import run_call
+from .._run.limits import CodeLimits
+from .._run.outcome import Outcome
+from .._run.steps import Call
+from .._text import shorten
+from .._tools.function import Function
+from . import stubs, worker
+
+_DEEPEST = 100
+
+
+class _EndedError(Exception):
+    """The snippet cannot go on. The message is for the model."""
+
+
+class Snippet:
+    def __init__(
+        self, attempt: Attempt, path: str, functions: Mapping[str, Function], limits: CodeLimits, context: object
+    ) -> None:
+        self._attempt = attempt
+        self._path = path
+        self._functions = functions
+        self._limits = limits
+        self._context = context
+        self._slots = asyncio.Semaphore(limits.at_once)
+        self._pending: dict[int, asyncio.Future[Outcome]] = {}
+        self._calls: list[asyncio.Future[Outcome]] = []
+        self._requests = 0
+        self._slept = 0.0
+        # Each recorded call's place in the snippet, by which one that has changed is noticed.
+        prefix = f"{path}/call-"
+        finished = (entry.path for entry in attempt.recorder.history.finished_tools() if entry.path.startswith(prefix))
+        self._recorded = {found.rpartition("-")[0]: found for found in finished}
+
+    async def run(self, code: str) -> str:
+        """What to tell the model. Raises `ToolError` if the snippet failed, and a fault as it is."""
+        declared = stubs.HEADER + stubs.render(self._functions, lenient=True)
+        seed = int(digest([self._attempt.run_id, self._path]), 16)
+        try:
+            try:
+                async with worker.started(self._limits, declared, seed) as process:
+                    result, problem = await self._result(process, code)
+            except Exception:
+                await self._settle()
+                raise
+            await self._settle()
+        finally:
+            for task in (*self._calls, *self._pending.values()):
+                task.cancel()
+        printed = "".join(process.printed)
+        if problem is None:
+            return f"Printed:\n{printed}\nResult:\n{result}" if printed else result
+        made = f"\nIts {len(self._calls)} tool calls have run, and their effects stand." if self._calls else ""
+        raise ToolError(f"{problem}{made}" + (f"\nPrinted:\n{shorten(printed, 20_000)}" if printed else ""))
+
+    async def _settle(self) -> None:
+        """A call runs to its end whether or not the snippet waits for it."""
+        for ended in await asyncio.gather(*self._calls, return_exceptions=True):
+            if isinstance(ended, BaseException):
+                raise self._attempt.stopped_by or ended
+
+    async def _result(self, process: worker.Worker, code: str) -> tuple[str, str | None]:
+        try:
+            state = await process.step(process.session.feed_start, code, print_callback=process.on_print)
+            while not isinstance(state, monty.MontyComplete):
+                state = await self._advance(process, state)
+            value = self._plain(state.output, "result")
+            result, problem = value if isinstance(value, str) else dumps(value), None
+        except (monty.MontySyntaxError, monty.MontyTypingError) as error:
+            result, problem = "", f"The code did not run.\n{shorten(error.display(), 5000)}"
+        except monty.MontyRuntimeError as error:
+            result, problem = "", shorten(error.display("type-msg"), 5000) + _place(error)
+        except monty.MontyError as error:
+            result, problem = "", f"The sandbox stopped: {error}"
+        except _EndedError as error:
+            result, problem = "", str(error)
+        if process.flooded:
+            return "", f"The code printed more than {self._limits.output:,} characters, and was stopped."
+        return result, problem
+
+    async def _advance(self, process: worker.Worker, state: Any) -> Any:
+        if isinstance(state, monty.NameLookupSnapshot):
+            known = state.variable_name in self._functions
+            return await process.step(state.resume, **({"value": _named(state.variable_name)} if known else {}))
+        if isinstance(state, monty.FutureSnapshot):
+            first = min(state.pending_call_ids)  # Results come in the order of the calls, whichever ends first.
+            outcome = await asyncio.shield(self._pending[first])
+            del self._pending[first]
+            return await process.step(state.resume, {first: _delivered(outcome)})
+        self._requests += 1
+        if self._requests > self._limits.calls:
+            raise _EndedError(f"The code made more than {self._limits.calls:,} calls, and was stopped.")
+        answer = await self._system(state) if state.is_os_function else self._start(state)
+        return await (process.step(state.resume, answer) if answer else process.step(state.resume_not_handled))
+
+    def _start(self, state: monty.FunctionSnapshot) -> Json:
+        name = str(state.function_name)
+        if (function := self._functions.get(name)) is None:
+            return {"exc_type": "NameError", "message": f"name {name!r} is not defined"}
+        names = stubs.positional(function)[: len(state.args)]
+        if len(names) < len(state.args) or state.kwargs.keys() & names:
+            return {"exc_type": "TypeError", "message": f"{name}() got too many positional arguments"}
+        args = self._plain(dict(zip(names, state.args, strict=True)) | state.kwargs, f"call of {name}")
+        place = f"{self._path}/call-{len(self._calls) + 1}"
+        path = f"{place}-{digest([function.name, args], 6)}"
+        if self._recorded.get(place, path) != path and self._attempt.options.on_drift != "rerun":
+            raise DriftError(
+                f"The code in {self._path} of run {self._attempt.run_id!r} makes other calls than it did before. "
+                'Undo the change to its tools, or pass on_drift="rerun".'
+            )
+        self._calls.append(asyncio.ensure_future(self._call(function, Call(path, function.name, args))))
+        self._pending[state.call_id] = self._calls[-1]
+        return {"future": ...}
+
+    async def _call(self, function: Function, call: Call) -> Outcome:
+        async def execute() -> Outcome:
+            try:
+                return await function.invoke(call, self._context)
+            except Exception as error:
+                if find_fault(error) or isinstance(error, flyte.errors.RuntimeSystemError):
+                    raise
+                return Outcome(value=f"{type(error).__name__}: {error}", failed=True)
+
+        try:
+            async with self._slots:
+                outcome = await run_call(self._attempt, call.id, call, execute)
+        except Exception as error:
+            self._attempt.stop(find_fault(error) or error)
+            raise
+        if function.restore:
+            await function.restore(outcome, self._context)
+        return outcome
+
+    async def _system(self, state: monty.FunctionSnapshot) -> Json:
+        """The clock and sleeps. Files, the environment and all else are refused."""
+        match state.function_name, state.args:
+            case ("time.sleep" | "asyncio.sleep") as name, (seconds, *_):
+                self._slept += max(seconds, 0)
+                if not self._slept <= self._limits.seconds:
+                    raise _EndedError(f"The code would sleep for more than {self._limits.seconds} s, and was stopped.")
+                if name == "time.sleep":
+                    await asyncio.sleep(seconds)
+                    return {"return_value": None}
+                self._pending[state.call_id] = asyncio.ensure_future(asyncio.sleep(seconds, Outcome(value=None)))
+                return {"future": ...}
+            case "time.time", _:
+                return {"return_value": await self._now()}
+            case "date.today", _:
+                return {"return_value": datetime.datetime.fromtimestamp(await self._now(), datetime.UTC).date()}
+            case "datetime.now", (zone,):
+                now = datetime.datetime.fromtimestamp(await self._now(), zone or datetime.UTC)
+                return {"return_value": now if zone else now.replace(tzinfo=None)}
+        return None
+
+    async def _now(self) -> float:
+        recorder, path = self._attempt.recorder, f"{self._path}/$clock-{self._requests}"
+        entry = recorder.history.step(path).result or await recorder.write(
+            Entry(kind="value", path=path, value=time.time())
+        )
+        return float(entry.value)
+
+    def _plain(self, value: object, what: str) -> Json:
+        """A value from the sandbox as JSON. It is measured first: a few shared lists can stand for gigabytes."""
+        room, pending = self._limits.output, [(value, 0)]
+        while pending:
+            part, depth = pending.pop()
+            inner = [*part, *part.values()] if isinstance(part, dict) else part
+            parts = inner if isinstance(inner, list | tuple | set | frozenset) else ()
+            room -= len(part) if isinstance(part, str | bytes) else len(parts)
+            if room < 0 or depth > _DEEPEST:
+                limits = f"{self._limits.output:,} characters or {_DEEPEST} levels"
+                raise _EndedError(f"The {what} has more than {limits}. Make it smaller.")
+            pending += [(item, depth + 1) for item in parts]
+        try:
+            return to_json(_ordered(value))
+        except NotJsonError as error:
+            raise _EndedError(f"The {what} holds a `{error}`. Use lists, dicts, text and numbers.") from error
+
+
+def _ordered(value: object) -> object:
+    """A set's order here depends on this process's hash seed."""
+    if isinstance(value, dict):
+        return {key: _ordered(item) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(_ordered, value), key=repr)
+    return [_ordered(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _named(name: str) -> object:
+    def reference() -> None: ...
+
+    reference.__name__ = name
+    return reference
+
+
+def _delivered(outcome: Outcome) -> Json:
+    if outcome.failed:
+        return {"exc_type": "RuntimeError", "message": outcome.text}
+    return {"return_value": outcome.text if outcome.media_type else outcome.value}
+
+
+def _place(error: monty.MontyRuntimeError) -> str:
+    return next((f" (line {frame.line})" for frame in reversed(error.traceback())), "")
