@@ -40,7 +40,9 @@ def measure() -> list[str]:
                 return Reply(calls=calls, text="" if calls else "They come to 100.")
 
             world.script, code_mode = script, plan is one_program
-            run_agent_sync("Sum orders 0 to 19.", model="gpt-4.1", tools=[get_order], code_mode=code_mode, run_id="r")
+            run_agent_sync(
+                "Sum orders 0 to 19.", model="gpt-4.1", tools=[get_order], max_turns=25, code_mode=code_mode, run_id="r"
+            )
             results = [result.text for result in world.last.results]
             if (results != ["100.0"]) if code_mode else (len(results) != len(ORDERS)):
                 raise SystemExit(f"{name} did not do the job: {results}")

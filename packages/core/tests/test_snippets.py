@@ -102,7 +102,7 @@ async def test_order_of_completion_is_never_visible_and_calls_are_limited(run):
         return n
 
     code = "import asyncio\nseen = []\nasync def one(n): seen.append(await work(n))\n"
-    code += "await asyncio.gather(*map(one, range(8)))\nseen"
+    code += "await asyncio.gather(*[one(n) for n in range(8)])\nseen"
     assert json.loads((await run(code, work, limits=CodeLimits(at_once=4))).value) == list(range(8))
     assert max(most) == 4
 

@@ -6,7 +6,7 @@ import pydantic
 import pytest
 
 from flyteplugins.agents.core import ConfigError
-from flyteplugins.agents.core.testing import Call, Reply
+from flyteplugins.agents.core.testing import Call, Reply, _ledger
 from flyteplugins.agents.openai import tool
 
 
@@ -121,7 +121,9 @@ def test_unknown_option_is_an_error():
 
 async def test_tool_with_a_guardrail_stays_outside_snippets(world):
     guard = agents.tool_input_guardrail(lambda _: agents.ToolGuardrailFunctionOutput.reject_content("Blocked."))
-    world.script = once("run_code", {"code": "await refund('7')"})
+    world.script = lambda c: (
+        Reply(text="No.") if c.results else Reply(calls=[Call("run_code", {"code": 'await refund("7")'})])
+    )
     await world.run(
         tools=[_ledger.lookup, tool(_ledger.refund, tool_input_guardrails=[guard])], code_mode=True, run_id="r"
     )
