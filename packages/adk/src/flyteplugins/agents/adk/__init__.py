@@ -10,5 +10,6 @@ if importlib.util.find_spec("flyteplugins.agents.core.adapter") is None:
 
 from ._run import run_agent, run_agent_result, run_agent_sync, stream_agent
 from ._tools import tool
+from ._transform import transform_agent
 
-__all__ = ["run_agent", "run_agent_result", "run_agent_sync", "stream_agent", "tool"]
+__all__ = ["run_agent", "run_agent_result", "run_agent_sync", "stream_agent", "tool", "transform_agent"]

@@ -28,6 +28,11 @@ from ._instrumentation import (
     unregister_call_wrapper,
     unregister_instrumentor,
 )
+from ._pipeline.change import StateDelta, StateReplacement
+from ._pipeline.factories import S
+from ._pipeline.fan_out import fan_out
+from ._pipeline.step import step
+from ._pipeline.transform import STransform
 from ._report import ReportTimeline, abbrev, duration_ms, flush_report
 from ._run.durable_step import durable_step
 from ._run.limits import CodeLimits
@@ -56,6 +61,10 @@ __all__ = [
     "ReportTimeline",
     "RunConflictError",
     "RunResult",
+    "S",
+    "STransform",
+    "StateDelta",
+    "StateReplacement",
     "Task",
     "Tokens",
     "ToolError",
@@ -73,6 +82,7 @@ __all__ = [
     "delete_memory",
     "durable_step",
     "duration_ms",
+    "fan_out",
     "fingerprint",
     "flush_report",
     "instrumented_frameworks",
@@ -82,6 +92,7 @@ __all__ = [
     "register_instrumentor",
     "resolve_memory",
     "run_coro_sync",
+    "step",
     "sync_variant",
     "task_json_schema",
     "tool",

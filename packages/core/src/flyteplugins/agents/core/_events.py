@@ -19,6 +19,7 @@ EventType: TypeAlias = Literal[
     "approval_request",
     "approval_decision",
     "drift",
+    "ui_update",
 ]
 
 

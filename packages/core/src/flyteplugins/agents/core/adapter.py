@@ -4,6 +4,7 @@ from ._codec import Json, to_json
 from ._codemode.tool import code_tool
 from ._entrypoints import Entrypoints, Request
 from ._errors import unrecordable
+from ._pipeline.runner import apply_transform
 from ._run.approval import approve
 from ._run.approvers import Verdict
 from ._run.branch import Branch
@@ -33,6 +34,7 @@ __all__ = [
     "Tool",
     "ToolOptions",
     "Verdict",
+    "apply_transform",
     "approve",
     "check_names",
     "code_tool",

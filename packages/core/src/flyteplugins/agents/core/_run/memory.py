@@ -24,12 +24,13 @@ class Memory:
 async def snapshot(sdk: str, key: str, window: int | None) -> Json:
     """What a run records of the conversation. `id` is that of the exchange which it will add."""
     exchanges = await conversations.read(current_store(), key)
-    if other := next((exchange["sdk"] for exchange in exchanges if exchange["sdk"] != sdk), None):
+    spoken = [exchange for exchange in exchanges if exchange["messages"]]  # A pipeline's have only state.
+    shown = spoken if window is None else spoken[max(len(spoken) - window, 0) :]
+    if shown and (other := next((exchange["sdk"] for exchange in spoken if exchange["sdk"] != sdk), None)):
         raise ConfigError(
             f"The memory {key!r} was written by the {other} adapter, whose messages the {sdk} adapter cannot send. "
             "Use another memory_key=, or delete that conversation with delete_memory."
         )
-    shown = exchanges if window is None else exchanges[max(len(exchanges) - window, 0) :]
     return {
         "id": uuid.uuid4().hex[:16],
         "messages": [message for exchange in shown for message in exchange["messages"]],
@@ -41,7 +42,8 @@ async def snapshot(sdk: str, key: str, window: int | None) -> Json:
 async def commit(attempt: Attempt, sdk: str, key: str, read: Json, revision: int, added: Memory) -> None:
     exchange = {"sdk": sdk, "run": attempt.run_id, "time": round(time.time(), 3), "references": attempt.returned}
     exchange |= {"messages": list(added.messages), "state": added.state}
-    await conversations.add(current_store(), key, read["id"], revision, exchange)
+    if added.messages or added.state:
+        await conversations.add(current_store(), key, read["id"], revision, exchange)
 
 
 async def read_memory(memory_key: str) -> list[dict[str, Any]]:

@@ -73,6 +73,10 @@ class Outcome:
         except (pydantic.ValidationError, pydantic.PydanticUserError):
             return self.value
 
+    def as_python(self, declared: Any) -> Any:
+        """As `as_type`, but bytes are bytes again."""
+        return base64.b64decode(self.value) if self.media_type else self.as_type(declared)
+
     @property
     def text(self) -> str:
         """The result as a model should read it: text as it is, anything else as JSON, and a preview if too long."""

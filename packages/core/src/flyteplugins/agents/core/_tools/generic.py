@@ -1,6 +1,5 @@
 """Helpers for SDKs that take plain functions as tools."""
 
-import base64
 import dataclasses
 import functools
 import inspect
@@ -95,7 +94,7 @@ def _guarded(target: Callable[..., Any], options: dict[str, Any]) -> Callable[..
         outcome = await made.invoke(to_json(signature.bind(*args, **kwargs).arguments))
         if outcome.failed:
             raise ToolError(outcome.text)
-        return base64.b64decode(outcome.value) if outcome.media_type else outcome.as_type(made.returns)
+        return outcome.as_python(made.returns)
 
     run.__annotations__ = {key: hints[key] for key in signature.parameters if key in hints} | {"return": made.returns}
     run.__name__, run.__qualname__, run.__doc__ = made.name, made.name, made.description

@@ -275,8 +275,9 @@ class World:
     async def process(self, *command: str, cwd: Path | None = None, **environment: str) -> tuple[int, str]:
         """Run a command in a folder that has the suite's `app.py`. A crash is a SIGKILL. Gives status and output."""
         shutil.copy(Path(__file__).with_name("_app.py"), (cwd or self.folder) / "app.py")
-        kind = type(self.driver)
-        environment = {**os.environ, "CONFORMANCE_DRIVER": f"{inspect.getfile(kind)}:{kind.__name__}", **environment}
+        environment = {**os.environ, **environment}
+        if self.driver:
+            environment["CONFORMANCE_DRIVER"] = f"{inspect.getfile(type(self.driver))}:{type(self.driver).__name__}"
         with (self.folder / "output.txt").open("w+") as output:
             child = await asyncio.create_subprocess_exec(
                 *command,

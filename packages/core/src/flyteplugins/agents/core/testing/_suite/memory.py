@@ -114,7 +114,7 @@ class Memories(Scenarios):
 
     async def test_other_sdks_conversation_is_refused(self, world: World, chat: Any) -> None:
         """A key that another SDK wrote is a clear error"""
-        await conversations.add(SqliteJournal(), "ann", "1", 0, {"sdk": "other", "messages": [], "state": {}})
+        await conversations.add(SqliteJournal(), "ann", "1", 0, {"sdk": "other", "messages": ["Hi."], "state": {}})
         with pytest.raises(ConfigError, match="'ann' was written by the other adapter"):
             await chat("a")
         assert world.provider.exchanges == []

@@ -1,0 +1,128 @@
+"""One target, run once for each element of a list."""
+
+import asyncio
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypeAlias
+
+from .._codec import digest, jsonable, values_digest
+from .._errors import ConfigError, DriftError, JournalError, RunConflictError
+from .._flyte import references
+from .._run.options import RunOptions
+from .._run.outcome import Outcome
+from .._run.run import Run, open_run
+from .._run.scope import current_call, holding
+from .._run.steps import Call
+from .change import lasting
+from .record import recorded, segment
+from .runner import SDK
+from .step import Step, step
+from .transform import STransform
+
+ElementId: TypeAlias = str | int
+_ID = "element_id"
+
+
+async def fan_out(
+    target: Any,
+    elements: Iterable[ElementId | Mapping[str, Any]],
+    *,
+    concurrency: int = 16,
+    on_error: Literal["raise", "collect"] = "raise",
+    inputs: Mapping[str, Any] | None = None,
+    name: str | None = None,
+    **options: Any,
+) -> dict[Any, Any]:
+    """Run a target once for each element, and return the results by element id, in the elements' order.
+
+    A result is recorded under its element's id, so a retry runs only what is unfinished, in whatever order it comes.
+
+    Args:
+        target: A function, a task, what core's `tool` made, a `step` or a pipeline.
+        elements: Ids, or dicts with an `element_id`. An element's keys are layered over `tool_context` for the
+            target's `Context` parameters, and over `inputs` for its other parameters, its template or its state.
+        concurrency: How many run at once.
+        on_error: "raise" cancels the others at the first error. "collect" gives the exception as that element's result.
+        inputs: Values that all elements share.
+        name: By default, the target's. It is part of the fan-out's identity.
+        options: `run_id`, `on_drift`, `tool_context`, `approval_callback`, `approval_timeout`, `durable` and
+            `observability`, as in `run_agent`.
+    """
+    if type(concurrency) is not int or concurrency < 1:
+        raise ConfigError(f"concurrency= takes a whole number from 1, not {concurrency!r}.")
+    if on_error not in ("raise", "collect"):
+        raise ConfigError(f'on_error= takes "raise" or "collect", not {on_error!r}.')
+    if refused := options.keys() & {"memory_key", "memory_window", "code_mode"}:
+        raise ConfigError(f"{refused.pop()}= is an agent's. Give it to the step.")
+    work, by_id, shared = (
+        target if isinstance(target, STransform) else step(target),
+        _by_id(elements),
+        dict(inputs or {}),
+    )
+    results: dict[Any, Any] = dict.fromkeys(by_id)
+    async with open_run(
+        sdk=SDK,
+        name=name or f"fan_out_{work.__name__}",
+        input=values_digest(lasting(shared)),
+        options=RunOptions(**options),
+        arguments={"elements": by_id},
+    ) as run:
+        if isinstance(work, Step):
+            for element in by_id.values():
+                work.inputs(shared | element)
+                if work.tool:
+                    work.tool.check(_options(run, element))
+        run._attempt.given |= references.collect([shared, by_id])
+        pending = iter(by_id.items())
+
+        async def worker() -> None:
+            for element_id, element in pending:
+                try:
+                    results[element_id] = await _one(run, work, element, shared | element)
+                except Exception as error:
+                    error.add_note(f"In the element {element_id!r} of run {run.id!r}.")
+                    if on_error == "raise" or isinstance(error, DriftError | JournalError | RunConflictError):
+                        raise
+                    results[element_id] = error
+
+        workers = [asyncio.ensure_future(worker()) for _ in range(min(concurrency, len(by_id)))]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            for task in workers:
+                task.cancel()
+            await asyncio.gather(*workers, return_exceptions=True)
+        return run.finish(results, None).output
+
+
+def _by_id(elements: Iterable[Any]) -> dict[ElementId, dict[str, Any]]:
+    if isinstance(elements, str | Mapping):
+        raise ConfigError(f"elements takes a list, not a {type(elements).__name__}.")
+    found: dict[str, dict[str, Any]] = {}
+    for given in elements:
+        element = dict(given) if isinstance(given, Mapping) else {_ID: given}
+        if type(element.get(_ID)) not in (str, int):
+            raise ConfigError(f"An element is text, a whole number, or a dict with one as {_ID!r}, not {given!r}.")
+        if found.setdefault(str(element[_ID]), element) is not element:
+            raise ConfigError(f"Two elements have the id {element[_ID]!r}. Give each its own.")
+    return {element[_ID]: element for element in found.values()}
+
+
+def _options(run: Run, element: dict[str, Any]) -> RunOptions:
+    return dataclasses.replace(run.options, tool_context={**(run.options.tool_context or {}), **element})
+
+
+async def _one(run: Run, work: STransform, element: dict[str, Any], state: dict[str, Any]) -> Any:
+    async def execute() -> Outcome:
+        call = current_call.get()
+        assert call is not None
+        with holding(current_call, dataclasses.replace(call, options=_options(run, element))):
+            if isinstance(work, Step):
+                return await work.execute(work.inputs(state), None)
+            final = await work.run(state, on_drift=run.options.on_drift, durable=run.options.durable)
+        return Outcome.of(work.__name__, lasting(final))
+
+    place, asked = f"element-{segment(str(element[_ID]))}", values_digest(lasting(element))
+    asked = digest([asked, work.configuration() if isinstance(work, Step) else work.__name__])
+    outcome = await recorded(run, place, Call(place, work.__name__, jsonable({_ID: element[_ID]})), asked, execute)
+    return outcome.as_python(work.returns if isinstance(work, Step) else Any)

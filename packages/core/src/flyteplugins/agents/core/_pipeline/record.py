@@ -1,0 +1,50 @@
+"""A step that no model asked for, found by its name."""
+
+from urllib.parse import quote
+
+from .._codec import digest
+from .._errors import DriftError, ToolError
+from .._journal.protocol import Entry
+from .._run.call import Execute, run_call
+from .._run.outcome import Outcome
+from .._run.run import Run
+from .._run.steps import Call
+from .._text import logger, printable
+
+_LONGEST = 80
+
+
+def segment(name: str) -> str:
+    """A name as one part of a path."""
+    safe = quote(name, safe=":", errors="backslashreplace").replace(".", "%2E")
+    return safe if len(safe) <= _LONGEST else f"{safe[: _LONGEST - 20]}~{digest(name, 16)}"
+
+
+async def recorded(run: Run, place: str, call: Call, asked: str, execute: Execute) -> Outcome:
+    """The outcome of the step at `place`. `asked` is a digest of its inputs and settings, which shows drift."""
+    attempt, marker = run._attempt, f"{place}/$asked"
+    attempt.check()
+    entry, generation = attempt.recorder.history.step(marker).result, run._generation
+    if entry and entry.generation >= generation:
+        generation = entry.generation
+        if entry.value != asked and not _stands(run, place):
+            generation = attempt.recorder.history.next_generation()
+    if not entry or entry.generation != generation:
+        await attempt.recorder.write(Entry(kind="value", path=marker, generation=generation, value=asked))
+    outcome = await run_call(attempt, f"{place}.{generation}" if generation else place, call, execute)
+    if outcome.failed:  # A denial.
+        raise ToolError(outcome.text)
+    return outcome
+
+
+def _stands(run: Run, place: str) -> bool:
+    policy, summary = run.options.on_drift, printable(f"Run {run.id!r} differs from its record at {place}")
+    run._attempt.emit("drift", place, changes=["the step's inputs or settings"], policy=policy)
+    if policy == "raise":
+        raise DriftError(
+            f'{summary}: its inputs or settings. Undo the change, or pass on_drift="continue" to keep what was '
+            'recorded, or "rerun" to redo the step.'
+        )
+    effect = "Redoing that step, finished tools included." if policy == "rerun" else "What was recorded stands."
+    logger.warning("%s: its inputs or settings. %s", summary, effect)
+    return policy != "rerun"

@@ -1,0 +1,209 @@
+"""Running a transform as a durable pipeline."""
+
+import asyncio
+import functools
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from .._codec import Json, digest, jsonable, values_digest
+from .._entrypoints import Entrypoints, Request
+from .._errors import ConfigError, ToolError, UnstorableResultError
+from .._flyte import references
+from .._flyte.sync import call_any
+from .._run import memory
+from .._run.memory import Memory
+from .._run.options import RunOptions
+from .._run.outcome import Outcome
+from .._run.run import Run, open_run
+from .._run.scope import current_call, current_place, holding
+from .._run.steps import Call
+from .._usage import RunResult
+from . import contract, ui
+from .change import APP, TEMP, USER, Change, State, differs, lasting
+from .factories import CheckError
+from .record import recorded, segment
+from .step import Step
+from .transform import Both, Capture, Chain, Group, Leaf, STransform, Switch
+
+SDK = "pipeline"
+Position = tuple[int, ...]
+
+
+async def _run(request: Request[Any, STransform]) -> RunResult[Any]:
+    message, given = _start(request)
+    pipeline = request.agent
+    assert pipeline is not None
+    name, options = request.name or pipeline.__name__, request.options
+    if options.memory_key is not None:
+        options = replace(options, memory_window=0)
+    async with open_run(sdk=SDK, name=name, input=_identity(message, given), options=options) as run:
+        shared = await run.once("app", lambda: memory.snapshot(SDK, APP + name, 0))
+        stored = _scope(APP, shared["state"]) | _scope(USER, run.memory.state if run.memory else {})
+        contract.check(pipeline, start := stored | given)
+        state = await _Walk(run, pipeline, message).apply(start)
+        new = {key: value for key, value in state.items() if key not in stored or differs(stored[key], value)}
+        if app := Outcome.of(name, _scope(APP, new)).value:
+            commit = functools.partial(memory.commit, run._attempt, SDK, APP + name, shared, run.revision)
+            await run.once(f"app-saved-{run.revision}", lambda: commit(Memory(state=app)))
+        return run.finish(state, state, run.memory and Memory(state=Outcome.of(name, _scope(USER, new)).value))
+
+
+def _start(request: Request[Any, STransform]) -> tuple[str | None, dict[str, Any]]:
+    request.check_extra(["state", "ui"])
+    if request.tools or request.max_turns or request.options.code_mode or request.options.memory_window is not None:
+        raise ConfigError("tools=, max_turns=, code_mode= and memory_window= are an agent's. Give them to its step.")
+    message, state = request.input, request.extra.get("state")
+    if isinstance(message, Mapping) and state is None:
+        message, state = None, message
+    state = {} if state is None else state
+    if not (isinstance(message, str | None) and isinstance(state, Mapping) and all(isinstance(k, str) for k in state)):
+        raise ConfigError("A pipeline takes the user's message as text, and state= as a dict with text keys.")
+    client = request.extra.get("ui")
+    return message, {**state, **({} if client is None else ui.from_client(client))}
+
+
+def _identity(message: str | None, state: State) -> Json:
+    return [message, values_digest(lasting(state))] if lasting(state) else message
+
+
+def _scope(prefix: str, state: State) -> dict[str, Any]:
+    return {key: value for key, value in state.items() if key.startswith(prefix)}
+
+
+async def apply_transform(transform: STransform, state: State, message: str | None) -> dict[str, Any]:
+    """The state after a transform, for an SDK that keeps the state itself. Within a run, its user code is recorded."""
+    call = current_call.get()
+    options = call.options.for_sub_agent() if call else RunOptions(durable=current_place() is not None)
+    async with open_run(sdk=SDK, name=transform.__name__, input=_identity(message, state), options=options) as run:
+        return run.finish(await _Walk(run, transform, message).apply(state), None).output
+
+
+class _Walk:
+    """A step's place is its name and how many of that name stand before it, so adding another moves none."""
+
+    def __init__(self, run: Run, root: STransform, message: str | None) -> None:
+        self._run = run
+        self._root = root
+        self._message = message
+        self._places: dict[Position, str] = {}
+        seen = Counter[str]()
+        for position, node in _nodes(root, ()):
+            seen[node.__name__] += 1
+            self._places[position] = f"{segment(node.__name__)}-{seen[node.__name__]}"
+            if isinstance(node, Step) and node.tool:
+                node.tool.check(run.options)
+
+    async def apply(self, state: State) -> dict[str, Any]:
+        self._run._attempt.given |= references.collect(state)
+        return (await self._change(self._root, (), state)).apply(state)
+
+    async def _change(self, node: STransform, position: Position, state: State) -> Change:
+        if isinstance(node, Chain):
+            net = Change()
+            for index, part in enumerate(node.parts):
+                change = await self._change(part, (*position, index), state)
+                net, state = net.then(change), change.apply(state)
+            return net
+        if isinstance(node, Both):
+            sides = (self._change(part, (*position, index), state) for index, part in enumerate(node.parts))
+            changes = await asyncio.gather(*sides, return_exceptions=True)  # A side that fails lets the others finish.
+            if errors := [change for change in changes if isinstance(change, BaseException)]:
+                raise errors[0]
+            return functools.reduce(Change.beside, changes)  # type: ignore[arg-type, return-value]
+        place = self._places[position]
+        if isinstance(node, Switch):
+            label = await self._named(place, self._choice(node, place, state))
+            if (route := node.route(label)) is None:
+                return Change()
+            return await self._change(route, (*position, list(node.routes).index(label)), state)
+        return await self._named(place, self._single(node, place, state))
+
+    async def _named(self, place: str, work: Awaitable[Any]) -> Any:
+        try:
+            return await work
+        except CheckError as error:
+            raise ValueError(f"The step `{place}` failed: {error}") from error.__cause__
+        except Exception as error:
+            error.add_note(f"In the step `{place}` of run {self._run.id!r}.")
+            raise
+
+    async def _choice(self, node: Switch, place: str, state: State) -> str | None:
+        if node.key is not None:
+            return node.choose(state)
+
+        async def execute() -> Outcome:
+            return Outcome(value=await call_any(node.choose, state))
+
+        label: str | None = (await self._record(node, place, state, execute)).value
+        return label
+
+    async def _single(self, node: STransform, place: str, state: State) -> Change:
+        if isinstance(node, Step):
+            return await self._step(node, place, state)
+        if isinstance(node, Capture):
+            return Change({} if self._message is None else {node.key: self._message})
+        if isinstance(node, Leaf) and node.calls_user:
+            return await self._changing(node, place, state, lambda: call_any(node._change, state))
+        for message in node.messages(state) if isinstance(node, ui.ToUi) else ():
+            self._run._attempt.emit("ui_update", place, message=message)
+        return node._change(state)
+
+    async def _step(self, node: Step, place: str, state: State) -> Change:
+        inputs = node.inputs(state)
+        asked = digest([node.configuration(), self._message if node.tool is None else None])
+
+        async def change() -> Change:
+            outcome = await node.execute(inputs, self._message)
+            if outcome.failed:
+                raise ToolError(outcome.text)
+            if node.key is None:
+                return Change.of(outcome.value, state, node.__name__)
+            if outcome.media_type:
+                raise UnstorableResultError(f"`{node.__name__}` returned bytes, and state is JSON. Return a File.")
+            return Change({node.key: outcome.value})
+
+        made = await self._changing(node, place, state, change, asked)
+        if node.key is None:
+            return made
+        return Change({node.key: Outcome(value=made.updates[node.key]).as_type(node.returns)})
+
+    async def _changing(
+        self, node: STransform, place: str, state: State, work: Callable[[], Awaitable[Change]], asked: str = ""
+    ) -> Change:
+        """Record a change without its `temp:` keys. A replay does the work again for those."""
+        live: list[Change] = []
+
+        async def execute() -> Outcome:
+            live.append(change := await work())
+            kept = None if change.kept is None else sorted(change.kept)
+            more = {"kept": kept, "removed": sorted(change.removed), "temp": bool(_scope(TEMP, change.updates))}
+            return Outcome.of(node.__name__, lasting(change.updates), extra=more)
+
+        outcome = await self._record(node, place, state, execute, asked)
+        more, updates = outcome.extra, outcome.value
+        if more["temp"] and not live:
+            with holding(current_call, self._run._attempt.scope(place)):
+                live.append(await work())
+        updates = updates | _scope(TEMP, live[0].updates) if live else updates
+        return Change(updates, None if more["kept"] is None else frozenset(more["kept"]), frozenset(more["removed"]))
+
+    async def _record(
+        self, node: STransform, place: str, state: State, execute: Callable[[], Awaitable[Outcome]], asked: str = ""
+    ) -> Outcome:
+        read = {key: value for key, value in lasting(state).items() if node.reads is None or key in node.reads}
+        call = Call(place, node.__name__, {} if node.reads is None else jsonable(read))
+        return await recorded(self._run, place, call, digest([asked, values_digest(read)]), execute)
+
+
+def _nodes(node: STransform, position: Position) -> Iterator[tuple[Position, STransform]]:
+    """Every node but chains and sums, in the order in which they are written."""
+    if not isinstance(node, Group):
+        yield position, node
+    inner = node.parts if isinstance(node, Group) else node.routes.values() if isinstance(node, Switch) else ()
+    for index, part in enumerate(inner):
+        yield from _nodes(part, (*position, index))
+
+
+entrypoints = Entrypoints(_run)

@@ -1,0 +1,151 @@
+"""An agent, a task or a function as a step of a pipeline."""
+
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any, NoReturn
+
+from flyte.extend import TaskTemplate
+
+from .._agent.agent import Agent
+from .._codec import Json, dumps, jsonable, values_digest
+from .._entrypoints import Entrypoints
+from .._errors import ConfigError
+from .._flyte.sync import is_async
+from .._run.outcome import Outcome
+from .._run.scope import current_call
+from .._tools.foreign import Foreign
+from .._tools.tool import Tool
+from .change import State, copied, lasting
+from .transform import STransform
+
+_FIELD = re.compile(r"\{\{|\}\}|\{([^\W\d][\w:.-]*)(\??)\}")
+_WHOLE_STATE = "state"
+
+
+def step(target: Any, prompt: str | None = None, /, *, writes: str | None = None, **keywords: Any) -> STransform:
+    """Make a durable step of a pipeline.
+
+    Args:
+        target: An adapter's `run_agent`, a native `Agent`, a Flyte task, or a function. A task or a function gets the
+            state keys that its parameters name, and the whole state in one that is called `state`.
+        prompt: A template for an agent's input, or for a function's first parameter. `{key}` is a state key's value,
+            `{key?}` is empty if that is absent, and `{{` is a brace. By default, an agent gets the user's message.
+        writes: The key for the result. By default an agent's goes to "output", and a function's is a dict of changes.
+        keywords: For `run_agent`, or fixed arguments of the function.
+    """
+    if not isinstance(prompt, str | None) or not isinstance(writes, str | None):
+        raise ConfigError("A step's prompt is text, and writes= is one key.")
+    if isinstance(target, Agent):
+        from .._agent.loop import entrypoints
+
+        return AgentStep(entrypoints.run_agent, prompt, writes or "output", {"agent": target, **keywords})
+    if isinstance(owner := getattr(target, "__self__", None), Entrypoints):
+        return AgentStep(owner.run_agent, prompt, writes or "output", keywords)
+    return FunctionStep(Tool(target), prompt, writes, keywords)
+
+
+def needs_a_step(given: Any) -> bool:
+    """Whether something on the right of `>>` is more than a sync function of the state."""
+    return isinstance(given, Agent | TaskTemplate) or Foreign.is_one(given) or (callable(given) and is_async(given))
+
+
+class Step(STransform):
+    """`needs` are the reads that it cannot do without. `key` is for its result, unless that is a dict of changes."""
+
+    returns: Any
+    tool: Tool | None = None
+
+    def __init__(self, name: str, prompt: str | None, key: str | None, needs: set[str], more: set[str] | None) -> None:
+        fields = [found.groups() for found in _FIELD.finditer(prompt or "") if found[1]]
+        self.needs = needs | {field for field, optional in fields if not optional}
+        self.key = key
+        self._prompt = prompt
+        reads = None if more is None else {*self.needs, *more, *(field for field, _ in fields)}
+        super().__init__(name, reads, None if key is None else [key])
+
+    def _rendered(self, state: State) -> str:
+        def filled(found: re.Match[str]) -> str:
+            if not found[1]:
+                return found[0][0]
+            value = state.get(found[1], "")
+            return value if isinstance(value, str) else dumps(jsonable(value))
+
+        return _FIELD.sub(filled, self._prompt or "")
+
+    def inputs(self, state: State) -> dict[str, Any]:
+        if missing := sorted(self.needs - state.keys()):
+            raise ConfigError(f"The step `{self.__name__}` reads {missing[0]!r}, which is not in the state.")
+        return {key: value for key, value in state.items() if self.reads is None or key in self.reads}
+
+    def configuration(self) -> str:
+        """A digest of all but the state that decides what the step does."""
+        raise NotImplementedError
+
+    async def execute(self, state: State, message: str | None) -> Outcome:
+        raise NotImplementedError
+
+
+class AgentStep(Step):
+    def __init__(
+        self, run_agent: Callable[..., Awaitable[Any]], prompt: str | None, key: str, keywords: dict[str, Any]
+    ) -> None:
+        if "run_id" in keywords:
+            raise ConfigError("A step is found through its pipeline. Give run_id= to the pipeline's `run`.")
+        super().__init__(keywords.get("name") or key, prompt, key, set(), set())
+        self.returns = keywords.get("output_type") or getattr(keywords.get("agent"), "output_type", None)
+        self._run_agent = run_agent
+        self._keywords = keywords
+
+    def configuration(self) -> str:
+        agent = self._keywords.get("agent")
+        told = [getattr(agent, name, None) for name in ("model", "instructions", "instruction")]
+        texts = [text for text in told if isinstance(text, str)]
+        return values_digest({**self._keywords, "agent": texts, "prompt": self._prompt})
+
+    async def execute(self, state: State, message: str | None) -> Outcome:
+        if (prompt := message if self._prompt is None else self._rendered(state)) is None:
+            raise ConfigError(f"The step `{self.__name__}` has no prompt, and the pipeline was given no message.")
+        options = call.options if (call := current_call.get()) else None
+        inherited = {"on_drift": options.on_drift, "durable": options.durable} if options else {}
+        return Outcome.of(self.__name__, await self._run_agent(prompt, **inherited | self._keywords))
+
+
+class FunctionStep(Step):
+    tool: Tool
+
+    def __init__(self, tool: Tool, prompt: str | None, key: str | None, keywords: dict[str, Any]) -> None:
+        names = list(tool.parameters["properties"])
+        self._is_open = bool(tool.parameters.get("additionalProperties"))
+        if not self._is_open and (unknown := sorted(keywords.keys() - set(names))):
+            raise ConfigError(f"`{tool.name}` has no parameter `{unknown[0]}`. Tool options go to core's `tool`.")
+        if prompt is not None and not names:
+            raise ConfigError(f"`{tool.name}` has no parameter to take the prompt.")
+        self._prompted = names[0] if prompt is not None else None
+        self._named = set(names) - keywords.keys() - {self._prompted}
+        needs = self._named & set(tool.parameters.get("required", ())) - {_WHOLE_STATE}
+        super().__init__(
+            tool.name, prompt, key, needs, None if self._is_open or _WHOLE_STATE in self._named else self._named
+        )
+        self.tool, self.returns, self._keywords = tool, tool.returns, keywords
+
+    def configuration(self) -> str:
+        return values_digest({**self._keywords, "$prompt": self._prompt})
+
+    async def execute(self, state: State, message: str | None) -> Outcome:
+        args = {key: value for key, value in state.items() if self._is_open or key in self._named}
+        if _WHOLE_STATE in self._named:  # A task's inputs are stored.
+            args[_WHOLE_STATE] = lasting(state) if self.tool.task else dict(state)
+        if self._prompted:
+            args[self._prompted] = self._rendered(state)
+        return await invoke(self.tool, copied(args) | self._keywords)
+
+
+async def invoke(tool: Tool, args: Json) -> Outcome:
+    """Run a tool that no model asked for: its exception is raised and not recorded, so a retry runs it again."""
+
+    async def fail(error: Exception) -> NoReturn:
+        if call := current_call.get():
+            call.failed_tasks.append(tool.name)  # Flyte would hand the retry the same failure.
+        raise error
+
+    return await tool.invoke(args, on_error=fail)
