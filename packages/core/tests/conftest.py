@@ -1,3 +1,4 @@
+import asyncio
 import os
 import shutil
 import subprocess
@@ -5,12 +6,19 @@ import sys
 import uuid
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import flyte
 import pytest
+from click.testing import CliRunner
+from flyte.ai.agents import LLMMessage
 
+from flyteplugins.agents.core import Agent
+from flyteplugins.agents.core._cli import agents
 from flyteplugins.agents.core.adapter import Answer, Call, Memory, Prompt, RunOptions, Tool, open_run
 from flyteplugins.agents.core.testing import clean_environment
+
+USAGE = SimpleNamespace(prompt_tokens=1000, completion_tokens=100)
 
 
 @pytest.fixture
@@ -72,3 +80,31 @@ def call_tool(tmp_path):
             return run.finish(outcome, None, Memory([input, outcome.value])).output
 
     return run
+
+
+@pytest.fixture
+def command():
+    """Runs `flyte agents`, and gives click's result."""
+
+    async def run(*arguments):
+        return await asyncio.to_thread(CliRunner().invoke, agents, list(map(str, arguments)), catch_exceptions=False)
+
+    return run
+
+
+@pytest.fixture
+def desk():
+    """Makes native agents whose model calls each tool in turn, with the prompt as its argument, and then answers."""
+
+    def make(*tools, **options):
+        async def call_llm(model, system, messages, offered):
+            make.asked += 1
+            done, raw = sum(m["role"] == "tool" for m in messages), SimpleNamespace(usage=USAGE)
+            names = [one["function"]["name"] for one in offered or ()][done : done + 1]
+            calls = [{"id": "c", "name": name, "arguments": {"text": messages[0]["content"]}} for name in names]
+            return LLMMessage(content="" if calls else f"{system} {messages[-1]['content']}", tool_calls=calls, raw=raw)
+
+        return Agent(**{"name": "desk", "model": "gpt-4.1", "call_llm": call_llm, "tools": tools} | options)
+
+    make.asked = 0
+    return make

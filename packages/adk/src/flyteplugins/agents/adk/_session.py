@@ -61,6 +61,8 @@ class Draft(BaseSessionService):
 
     async def commit(self) -> Session:
         """Store the run's events. Their ids are the same in every attempt, so those already stored are left out."""
+        if self._run.forked:
+            return self.session
         events, now = self.added, time.time()
         for index, event in enumerate(events):
             name = fingerprint({"invocation": self.invocation_id, "revision": self._run.revision, "index": index})

@@ -116,6 +116,7 @@ async def _query(
         either: list[asyncio.Future[Any]] = [reading, session.stopped]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
     finally:
+        session.ending = True
         reading.cancel()
         await asyncio.gather(reading, return_exceptions=True)
     if session.stopped.done():

@@ -38,6 +38,8 @@ class Session:
         self._steps: dict[str, tuple[Conversation, Step]] = {}
         self._withheld: set[str] = set()
         self._asked = False
+        # A CLI that is being ended makes errors of the calls that it abandons, and may send those to be recorded.
+        self.ending = False
 
     @property
     def answered(self) -> bool:
@@ -53,7 +55,7 @@ class Session:
         """Deal with a request from the CLI."""
         self._asked = True
         with self._stopping():
-            if not self.stopped.done():
+            if not (self.stopped.done() or self.ending):
                 await (await self._asker(exchange.headers.get(_cli.AGENT_HEADER))).answer(exchange)
 
     def exchange(self) -> Memory:

@@ -33,7 +33,7 @@ from ._pipeline.factories import S
 from ._pipeline.fan_out import fan_out
 from ._pipeline.step import step
 from ._pipeline.transform import STransform
-from ._report import ReportTimeline, abbrev, duration_ms, flush_report
+from ._report.tab import ReportTimeline, abbrev, duration_ms, flush_report
 from ._run.durable_step import durable_step
 from ._run.limits import CodeLimits
 from ._run.memory import delete_memory, read_memory

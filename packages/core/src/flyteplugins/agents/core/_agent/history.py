@@ -30,9 +30,9 @@ class History:
         self._messages = await run.once("store", stored) if self._store else self._messages
         return self._messages
 
-    def add(self, new: list[Json]) -> None:
+    def add(self, run: Run, new: list[Json]) -> None:
         """Give the store those of a run's messages that an earlier attempt has not."""
-        if self._store is None:
+        if self._store is None or run.forked:
             return
         later = self._store.messages[len(self._messages) :]
         for start in range(len(later) + 1):

@@ -74,9 +74,9 @@ async def _run(request: Request[Input, Agent]) -> RunResult[Any]:
         try:
             output, native = await apply_call_wrapper(SDK, loop.answer)(messages)
         except OutOfTurnsError:
-            history.add(messages[len(earlier) :])
+            history.add(run, messages[len(earlier) :])
             raise
-        history.add(messages[len(earlier) :])
+        history.add(run, messages[len(earlier) :])
         return run.finish(output, native, Memory(messages[len(earlier) :]))
 
 

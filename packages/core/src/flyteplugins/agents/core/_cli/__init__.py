@@ -1,8 +1,8 @@
-"""`flyte agents`. The `flyte` command imports this at start-up, so nothing here may import the run machinery."""
+"""`flyte agents`. The `flyte` command imports this at start-up, so it must stay quick to import."""
 
 import rich_click as click
 
-from . import memory, questions
+from . import manage, memory, questions, runs
 
 
 @click.group()
@@ -10,5 +10,5 @@ def agents() -> None:
     """Answer, inspect and manage durable agent runs."""
 
 
-for _command in (*questions.COMMANDS, *memory.COMMANDS):
+for _command in (*runs.COMMANDS, *manage.COMMANDS, *questions.COMMANDS, *memory.COMMANDS):
     agents.add_command(_command)

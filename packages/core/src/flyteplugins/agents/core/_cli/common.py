@@ -4,6 +4,7 @@ import asyncio
 import functools
 import json
 from collections.abc import Callable, Coroutine, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import rich_click as click
@@ -13,12 +14,13 @@ from rich.table import Table
 from rich.text import Text
 
 from .._codec import Json
-from .._errors import AgentError
+from .._errors import AgentError, ConfigError
 from .._journal.choice import VARIABLE, store_at
 from .._journal.sqlite import SqliteJournal
 from .._text import printable
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+output_option = click.option("--output", "-o", type=click.Path(path_type=Path), help="By default, standard output.")
 
 
 def on_store(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., None]:
@@ -37,8 +39,19 @@ def on_store(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[...,
     return run
 
 
-def say(text: str) -> None:
-    click.echo(printable(text))
+def say(text: str, *, aside: bool = False) -> None:
+    click.echo(printable(text), err=aside)
+
+
+def write_file(path: Path | None, content: str) -> None:
+    if path is None:
+        click.echo(content.encode(), nl=False)
+        return
+    try:
+        path.write_bytes(content.encode())
+    except OSError as error:
+        raise ConfigError(f"Cannot write {path}: {error.strerror}.") from error
+    say(f"Wrote {path}", aside=True)
 
 
 def print_json(value: Json) -> None:

@@ -5,6 +5,7 @@ from .._errors import ConfigError, JournalError
 from .protocol import Store
 
 FORMAT = 1
+_ROOT = "memory"
 
 
 def check_key(key: object) -> None:
@@ -14,7 +15,7 @@ def check_key(key: object) -> None:
 
 def _folder(key: str) -> str:
     check_key(key)
-    return f"memory-{digest(key, 40)}"
+    return f"{_ROOT}/{digest(key, 40)}"
 
 
 async def read(store: Store, key: str) -> list[Json]:
@@ -48,6 +49,14 @@ async def delete(store: Store, key: str) -> int:
     names = await store.records.names(_folder(key))
     await store.records.delete(_folder(key), names)
     return len({name.split("-")[1] for name in names})
+
+
+async def keys_before(store: Store, moment: float) -> list[str]:
+    """The keys of the conversations that nothing has been added to since then."""
+    latest: list[Json] = []
+    for folder in await store.records.folders(_ROOT):
+        latest += (await store.records.read(folder, (await store.records.names(folder))[-1:])).values()
+    return sorted(exchange["key"] for exchange in latest if exchange["time"] <= moment)
 
 
 def public(exchanges: list[Json]) -> list[Json]:

@@ -29,6 +29,11 @@ def encode(entry: Entry) -> tuple[str, Blob | None]:
     return f'{head[:-1]},"blob":"{blob.digest}"}}', blob
 
 
+def decode_head(body: str | bytes) -> Entry:
+    """An entry without its value."""
+    return Entry(**{name: part for name, part in json.loads(body).items() if name in ("kind", "path", "time", "data")})
+
+
 def decode(body: str | bytes, blob: bytes | None) -> Entry:
     """Raises `ValueError` if the entry or its blob is not what was written."""
     fields = json.loads(body)

@@ -1,27 +1,18 @@
-"""The journal on an object store.
+"""The journal on an object store."""
 
-A run's log is a sequence of numbered objects, each created once. A writer takes a run over by creating the next number,
-which is the very one that any older writer needs for its next write.
-"""
-
-import asyncio
 import contextlib
-import json
 import shlex
 import threading
-import uuid
-import zlib
-from collections import deque
 from collections.abc import AsyncIterator, Iterable, Sequence
-from concurrent.futures import Future
 
-from .._codec import Json, digest, dumps
+from .._codec import Json
 from .._errors import JournalError, RunConflictError
+from .._text import logger
 from . import encoding
 from .bucket import Bucket
-from .protocol import Entry, Log
+from .object_log import RUNS, ObjectLog, sealed, unfinished_folder, unsealed
+from .protocol import Listed, Log, StoredRun
 
-_BLOB = "blob-"
 _live: set[tuple[str, str]] = set()
 _live_lock = threading.Lock()
 
@@ -43,7 +34,7 @@ class ObjectJournal:
             if key in _live:
                 raise RunConflictError(f"Run {run_id!r} is already running here. Wait for it, or use another run_id=.")
             _live.add(key)
-        log = _ObjectLog(self._bucket, run_id, origin)
+        log = ObjectLog(self._bucket, run_id, origin)
         try:
             await log.take_over(self._holder)
             yield log
@@ -54,121 +45,44 @@ class ObjectJournal:
                 _live.remove(key)
 
     async def unfinished(self, origin: str) -> Sequence[str]:
-        folder = _unfinished_folder(origin)
+        folder = unfinished_folder(origin)
         found = (await self._bucket.read(folder, await self._bucket.names(folder))).values()
         return [run_id for run_id in map(bytes.decode, found) if (self.location, run_id) not in _live]
 
+    async def listing(self) -> list[Listed]:
+        folders: dict[str, list[str]] = {}
+        for path in await self._bucket.names(RUNS):
+            if path.rpartition("/")[2].isdecimal():
+                folders.setdefault(path.rpartition("/")[0], []).append(path)
+        # An object at either end may be a claim, which has no entry.
+        ends = await self._bucket.read(RUNS, {path for paths in folders.values() for path in (*paths[:2], paths[-1])})
+        return list(filter(None, [await self._listed(paths, ends) for paths in folders.values()]))
 
-class _ObjectLog:
-    def __init__(self, bucket: Bucket, run_id: str, origin: str) -> None:
-        self._bucket = bucket
-        self._run_id = run_id
-        self._origin = origin
-        self._folder = f"runs/{digest(run_id, 32)}"
-        self._writer = uuid.uuid4().hex
-        self._batches: list[bytes] = []
-        self._length = 0
-        self._is_new = True
-        self._loop = asyncio.get_running_loop()
-        self._waiting: deque[tuple[str, encoding.Blob | None, bool, Future[None]]] = deque()
-        self._flushing: asyncio.Task[None] | None = None
-        self._broken: Exception | None = None
-        self._closed = False
+    async def _listed(self, paths: list[str], read: dict[str, bytes]) -> Listed | None:
+        async def bodies(order: Iterable[str]) -> list[bytes]:
+            for path in order:
+                if found := unsealed(read.get(path) or (await self._bucket.read(RUNS, [path]))[path])[1]:
+                    return found
+            return []
 
-    async def take_over(self, holder: dict[str, Json]) -> None:
-        self._batches = await self._load()
-        claim = _sealed({"writer": self._writer, "run": self._run_id, "origin": self._origin, **holder}, [])
-        for batch in self._batches:
-            self._notice(batch, holder)
-        while (standing := await self._bucket.create(self._path(len(self._batches) + 1), claim)) != claim:
-            self._notice(standing, holder)
-            self._batches.append(standing)
-        self._length = len(self._batches) + 1
-
-    def _notice(self, batch: bytes, holder: dict[str, Json]) -> None:
-        head, bodies = self._unsealed(batch)
-        self._is_new &= not bodies
-        if head.get("holder") == holder["holder"] and head["attempt"] > holder["attempt"]:
-            raise self._taken_over()
-
-    async def _load(self) -> list[bytes]:
-        names = [name for name in await self._bucket.names(self._folder) if name.isdecimal()]
-        found = await self._bucket.read(self._folder, names)
-        wanted = [f"{number:09}" for number in range(1, len(names) + 1)]
-        if missing := [name for name in wanted if name not in found]:
-            raise self._damaged(f"object {missing[0]} is missing")
-        return [found[name] for name in wanted]
-
-    async def read(self) -> Sequence[Entry]:
-        # What the take-over read is handed out once, so that memory does not grow with the run.
-        batches, self._batches = self._batches if len(self._batches) + 1 == self._length else await self._load(), []
-        bodies = [body for batch in batches for body in self._unsealed(batch)[1]]
-        names = [f"{_BLOB}{blob}" if (blob := json.loads(body).get("blob")) else "" for body in bodies]
-        blobs = await self._bucket.read(self._folder, set(names) - {""})
         try:
-            return [encoding.decode(body, blobs.get(name)) for body, name in zip(bodies, names, strict=True)]
-        except ValueError as error:
-            raise self._damaged(str(error)) from error
+            head, first, last = unsealed(read[paths[0]])[0], await bodies(paths), await bodies(reversed(paths))
+            ends = map(encoding.decode_head, (*first[:1], *last[-1:]))
+            return Listed(head["run"], head["origin"], next(ends), next(ends)) if first else None
+        except (KeyError, ValueError):
+            logger.warning("The run at %s/%s/%s is damaged, and is left out.", self.location, RUNS, paths[0])
+            return None
 
-    async def append(self, entry: Entry, *, finished: bool = False) -> None:
-        if self._closed:
-            raise JournalError(f"This attempt of run {self._run_id!r} has ended, so it can record nothing more.")
-        done: Future[None] = Future()
-        self._waiting.append((*encoding.encode(entry), finished, done))
-        self._loop.call_soon_threadsafe(self._start_flushing)  # A tool may write from a loop of its own.
-        await asyncio.shield(asyncio.wrap_future(done))
+    async def load(self, run_id: str) -> StoredRun:
+        return await ObjectLog(self._bucket, run_id, "").stored()
 
-    def _start_flushing(self) -> asyncio.Task[None]:
-        if self._flushing is None or self._flushing.done():
-            self._flushing = self._loop.create_task(self._flush())
-        return self._flushing
+    async def add(self, runs: Sequence[StoredRun]) -> None:
+        for run in reversed(runs):
+            await ObjectLog(self._bucket, run.id, run.origin).create(run.entries)
 
-    async def _flush(self) -> None:
-        """Entries that wait together share one object."""
-        while self._waiting:
-            batch = [self._waiting.popleft() for _ in range(len(self._waiting))]
-            bodies, blobs, finished, waiters = zip(*batch, strict=True)
-            try:
-                await self._write(bodies, filter(None, blobs), any(finished))
-            except Exception as error:  # noqa: BLE001 - raised again in each `append`
-                self._broken = error  # The object may exist all the same, so the next number is unknown.
-            for waiter in waiters:
-                waiter.set_exception(self._broken) if self._broken else waiter.set_result(None)
-
-    async def _write(self, bodies: Iterable[str], blobs: Iterable[encoding.Blob], finished: bool) -> None:
-        if self._broken:
-            return
-        marker = _unfinished_folder(self._origin), self._folder.rpartition("/")[2]
-        before = [self._bucket.create(f"{self._folder}/{_BLOB}{blob.digest}", blob.content) for blob in blobs]
-        if self._is_new and self._origin:
-            before.append(self._bucket.create("/".join(marker), self._run_id.encode()))
-        await asyncio.gather(*before)
-        batch = _sealed({"writer": self._writer}, bodies)
-        if await self._bucket.create(self._path(self._length + 1), batch) != batch:
-            raise self._taken_over()
-        self._length, self._is_new = self._length + 1, False
-        if finished and self._origin:
-            await self._bucket.delete(marker[0], [marker[1]])
-
-    async def close(self) -> None:
-        self._closed = True
-        await asyncio.shield(self._start_flushing())
-
-    def _path(self, number: int) -> str:
-        return f"{self._folder}/{number:09}"
-
-    def _unsealed(self, batch: bytes) -> tuple[Json, list[bytes]]:
-        try:
-            return _unsealed(batch)
-        except ValueError as error:
-            raise self._damaged(str(error)) from error
-
-    def _damaged(self, how: str) -> JournalError:
-        where = f"{self._bucket.url}/{self._folder}"
-        return JournalError(f"Run {self._run_id!r} at {where} is damaged ({how}). Restore it, or use another run_id=.")
-
-    def _taken_over(self) -> RunConflictError:
-        return RunConflictError(f"Run {self._run_id!r} has been taken over by a newer attempt, so this one stops.")
+    async def remove(self, run_ids: Sequence[str]) -> None:
+        for run_id in run_ids:
+            await ObjectLog(self._bucket, run_id, "").remove()
 
 
 class _ObjectRecords:
@@ -176,10 +90,13 @@ class _ObjectRecords:
         self._bucket = bucket
 
     async def create(self, folder: str, name: str, value: Json) -> Json:
-        return self._parsed(folder, name, await self._bucket.create(f"{folder}/{name}", _sealed(value, [])))
+        return self._parsed(folder, name, await self._bucket.create(f"{folder}/{name}", sealed(value, [])))
 
     async def names(self, folder: str) -> list[str]:
         return await self._bucket.names(folder)
+
+    async def folders(self, parent: str) -> list[str]:
+        return sorted({f"{parent}/{path.rpartition('/')[0]}" for path in await self._bucket.names(parent)})
 
     async def read(self, folder: str, names: Iterable[str]) -> dict[str, Json]:
         found = await self._bucket.read(folder, names)
@@ -190,24 +107,6 @@ class _ObjectRecords:
 
     def _parsed(self, folder: str, name: str, content: bytes) -> Json:
         try:
-            return _unsealed(content)[0]
+            return unsealed(content)[0]
         except ValueError as error:
             raise JournalError(f"{self._bucket.url}/{folder}/{name} is damaged. Restore it, or delete it.") from error
-
-
-def _sealed(head: Json, bodies: Iterable[str]) -> bytes:
-    """Lines of JSON, after a line with their checksum."""
-    content = "\n".join([dumps(head), *bodies]).encode()
-    return b"%d\n%s" % (zlib.crc32(content), content)
-
-
-def _unsealed(sealed: bytes) -> tuple[Json, list[bytes]]:
-    checksum, _, content = sealed.partition(b"\n")
-    if checksum != b"%d" % zlib.crc32(content):
-        raise ValueError("an object is altered")
-    head, *bodies = content.split(b"\n")
-    return json.loads(head), bodies
-
-
-def _unfinished_folder(origin: str) -> str:
-    return f"unfinished/{digest(origin, 32)}"

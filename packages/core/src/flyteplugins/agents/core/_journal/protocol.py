@@ -21,6 +21,24 @@ class Entry:
     value: Json = None
 
 
+@dataclass(frozen=True)
+class StoredRun:
+    id: str
+    origin: str
+    entries: list[Entry]
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A run, by its first and last entries, without their values. `live` is known only on one machine."""
+
+    id: str
+    origin: str
+    first: Entry
+    last: Entry
+    live: bool = False
+
+
 class Log(Protocol):
     """One run's log, held by its one writer."""
 
@@ -37,7 +55,7 @@ class Log(Protocol):
 class Records(Protocol):
     """Named values that belong to no log, and that any process may add to. A value is never changed.
 
-    A folder or a name has only lower-case letters, digits and `-`.
+    A folder or a name has only lower-case letters, digits and `-`; folders nest with `/`.
     """
 
     async def create(self, folder: str, name: str, value: Json) -> Json:
@@ -45,6 +63,9 @@ class Records(Protocol):
 
     async def names(self, folder: str) -> list[str]:
         """The names in a folder, sorted."""
+
+    async def folders(self, parent: str) -> list[str]:
+        """The paths of the folders within one that have values."""
 
     async def read(self, folder: str, names: Iterable[str]) -> dict[str, Json]:
         """The values of those names that exist."""
@@ -66,6 +87,18 @@ class Journal(Protocol):
 
 class Store(Journal, Protocol):
     """A journal that outlives its process."""
+
+    async def listing(self) -> list[Listed]:
+        """Every run that has an entry."""
+
+    async def load(self, run_id: str) -> StoredRun:
+        """A run as it is now, without becoming its writer. An unknown one has no entries."""
+
+    async def add(self, runs: Sequence[StoredRun]) -> None:
+        """Store new runs. The first appears only with all the others, and none is listed as `unfinished`."""
+
+    async def remove(self, run_ids: Sequence[str]) -> None:
+        """Delete runs."""
 
     @property
     def records(self) -> Records: ...

@@ -54,6 +54,11 @@ async def withdraw(records: Records, question_ids: list[str]) -> None:
     await records.delete(_ANSWERS, question_ids)
 
 
+async def withdraw_of(records: Records, run_ids: set[str]) -> None:
+    found = await records.read(_QUESTIONS, await records.names(_QUESTIONS))
+    await withdraw(records, [name for name, question in found.items() if question["run"] in run_ids])
+
+
 async def unanswered(records: Records, kind: str) -> list[Json]:
     """The questions of a kind that can still be answered, oldest first."""
     names = set(await records.names(_QUESTIONS)) - set(await records.names(_ANSWERS))

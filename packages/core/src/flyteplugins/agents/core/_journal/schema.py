@@ -25,6 +25,7 @@ MIGRATIONS = (
             blob TEXT REFERENCES blobs,
             UNIQUE (run, position)
         )""",
+        "CREATE INDEX entries_with_blobs ON entries (blob) WHERE blob IS NOT NULL",
         """CREATE TABLE records (
             folder TEXT NOT NULL,
             name TEXT NOT NULL,

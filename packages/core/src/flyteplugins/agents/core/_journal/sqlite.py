@@ -7,12 +7,13 @@ import os
 import sqlite3
 import zlib
 from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from .._errors import JournalError, RunConflictError
 from . import encoding
 from .database import DAMAGED, Database, database
-from .protocol import Entry, Log
+from .protocol import Entry, Listed, Log, StoredRun
 from .schema import UnusableError
 from .sqlite_records import SqliteRecords
 
@@ -56,6 +57,52 @@ class SqliteJournal:
         async with self._db.using():
             return await self._db.run(find)
 
+    async def listing(self) -> list[Listed]:
+        def find(db: sqlite3.Connection) -> list[Listed]:
+            rows = db.execute(
+                "SELECT id, origin, a.body, z.body FROM runs JOIN entries a ON a.run = key AND a.position = 1 "
+                "JOIN entries z ON z.run = key AND z.position = length"
+            )
+            try:
+                runs = [
+                    Listed(row[0], row[1], encoding.decode_head(row[2]), encoding.decode_head(row[3])) for row in rows
+                ]
+            except (TypeError, ValueError) as error:
+                raise UnusableError(DAMAGED.format("an entry is altered")) from error
+            return [replace(run, live=run.last.kind != "end" and not self._db.claims.is_free(run.id)) for run in runs]
+
+        return await self._db.peek(find, [])
+
+    async def load(self, run_id: str) -> StoredRun:
+        def find(db: sqlite3.Connection) -> StoredRun:
+            origin = db.execute("SELECT origin FROM runs WHERE id = ?", (run_id,)).fetchone() or ("",)
+            return StoredRun(run_id, origin[0], read_entries(db, run_id))
+
+        return await self._db.peek(find, StoredRun(run_id, "", []))
+
+    async def add(self, runs: Sequence[StoredRun]) -> None:
+        def insert(db: sqlite3.Connection) -> None:
+            for run in runs:
+                db.execute("INSERT INTO runs VALUES (?, ?, ?, 0, 1)", (_key(run.id), run.id, run.origin))
+                for entry in run.entries:
+                    _append(db, run.id, run.origin, *encoding.encode(entry))
+
+        async with self._db.using():
+            await self._db.write(insert)
+
+    async def remove(self, run_ids: Sequence[str]) -> None:
+        def delete(db: sqlite3.Connection) -> None:
+            if live := next((run_id for run_id in run_ids if not self._db.claims.is_free(run_id)), None):
+                raise RunConflictError(f"Run {live!r} is running, so nothing was deleted.")
+            keys = [(_key(run_id),) for run_id in run_ids]
+            db.executemany("DELETE FROM entries WHERE run = ?", keys)
+            db.executemany("DELETE FROM runs WHERE key = ?", keys)
+            db.execute("DELETE FROM blobs WHERE NOT EXISTS (SELECT 1 FROM entries WHERE blob = digest)")
+
+        if run_ids:
+            async with self._db.using():
+                await self._db.write(delete)
+
 
 class _SqliteLog:
     def __init__(self, db: Database, run_id: str, origin: str) -> None:
@@ -82,18 +129,22 @@ class _SqliteLog:
         body, blob = encoding.encode(entry)
 
         def insert(db: sqlite3.Connection) -> None:
-            key = _key(self._run_id)
-            if not db.execute("UPDATE runs SET length = length + 1 WHERE key = ?", (key,)).rowcount:
-                db.execute("INSERT INTO runs VALUES (?, ?, ?, 1, 0)", (key, self._run_id, self._origin))
-            (position,) = db.execute("SELECT length FROM runs WHERE key = ?", (key,)).fetchone()
-            if blob:
-                db.execute("INSERT OR IGNORE INTO blobs VALUES (?, ?)", (blob.digest, blob.content))
-            row = key, position, body, _checksum(key, position, body.encode()), blob and blob.digest
-            db.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", row)
+            _append(db, self._run_id, self._origin, body, blob)
             if finished:
-                db.execute("UPDATE runs SET finished = 1 WHERE key = ?", (key,))
+                db.execute("UPDATE runs SET finished = 1 WHERE key = ?", (_key(self._run_id),))
 
         await self._db.write(insert)
+
+
+def _append(db: sqlite3.Connection, run_id: str, origin: str, body: str, blob: encoding.Blob | None) -> None:
+    key = _key(run_id)
+    if not db.execute("UPDATE runs SET length = length + 1 WHERE key = ?", (key,)).rowcount:
+        db.execute("INSERT INTO runs VALUES (?, ?, ?, 1, 0)", (key, run_id, origin))
+    (position,) = db.execute("SELECT length FROM runs WHERE key = ?", (key,)).fetchone()
+    if blob:
+        db.execute("INSERT OR IGNORE INTO blobs VALUES (?, ?)", (blob.digest, blob.content))
+    row = key, position, body, _checksum(key, position, body.encode()), blob and blob.digest
+    db.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", row)
 
 
 def read_entries(db: sqlite3.Connection, run_id: str) -> list[Entry]:

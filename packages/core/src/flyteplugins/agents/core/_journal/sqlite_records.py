@@ -29,6 +29,10 @@ class SqliteRecords:
         query = "SELECT name FROM records WHERE folder = ? ORDER BY name"
         return await self._db.peek(lambda db: [name for (name,) in db.execute(query, (folder,))], [])
 
+    async def folders(self, parent: str) -> list[str]:
+        query = "SELECT DISTINCT folder FROM records WHERE folder GLOB ? ORDER BY folder"
+        return await self._db.peek(lambda db: [name for (name,) in db.execute(query, (f"{parent}/*",))], [])
+
     async def read(self, folder: str, names: Iterable[str]) -> dict[str, Json]:
         return await self._db.peek(lambda db: _select(db, folder, names), {})
 

@@ -32,7 +32,7 @@ class StateDelta:
     updates: dict[str, Any]
 
     def __eq__(self, other: object) -> bool:
-        return self.updates == (other.updates if isinstance(other, StateDelta) else other)
+        return _same(self.updates, other.updates if isinstance(other, StateDelta) else other)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +42,11 @@ class StateReplacement:
     new_state: dict[str, Any]
 
     def __eq__(self, other: object) -> bool:
-        return self.new_state == (other.new_state if isinstance(other, StateReplacement) else other)
+        return _same(self.new_state, other.new_state if isinstance(other, StateReplacement) else other)
+
+
+def _same(content: dict[str, Any], other: object) -> bool:
+    return isinstance(other, Mapping) and content == other
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ async def recorded(run: Run, place: str, call: Call, asked: str, execute: Execut
     entry, generation = attempt.recorder.history.step(marker).result, run._generation
     if entry and entry.generation >= generation:
         generation = entry.generation
-        if entry.value != asked and not _stands(run, place):
+        if entry.value != asked and not await _stands(run, place):
             generation = attempt.recorder.history.next_generation()
     if not entry or entry.generation != generation:
         await attempt.recorder.write(Entry(kind="value", path=marker, generation=generation, value=asked))
@@ -37,9 +37,9 @@ async def recorded(run: Run, place: str, call: Call, asked: str, execute: Execut
     return outcome
 
 
-def _stands(run: Run, place: str) -> bool:
+async def _stands(run: Run, place: str) -> bool:
     policy, summary = run.options.on_drift, printable(f"Run {run.id!r} differs from its record at {place}")
-    run._attempt.emit("drift", place, changes=["the step's inputs or settings"], policy=policy)
+    await run._attempt.drifted(place, ["the step's inputs or settings"])
     if policy == "raise":
         raise DriftError(
             f'{summary}: its inputs or settings. Undo the change, or pass on_drift="continue" to keep what was '

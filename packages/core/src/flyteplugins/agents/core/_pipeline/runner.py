@@ -5,7 +5,7 @@ import functools
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from .._codec import Json, digest, jsonable, values_digest
 from .._entrypoints import Entrypoints, Request
@@ -16,6 +16,7 @@ from .._run import memory
 from .._run.memory import Memory
 from .._run.options import RunOptions
 from .._run.outcome import Outcome
+from .._run.replay import refuse_live
 from .._run.run import Run, open_run
 from .._run.scope import current_call, current_place, holding
 from .._run.steps import Call
@@ -28,6 +29,7 @@ from .step import Step
 from .transform import Both, Capture, Chain, Group, Leaf, STransform, Switch
 
 SDK = "pipeline"
+T = TypeVar("T")
 Position = tuple[int, ...]
 
 
@@ -115,12 +117,12 @@ class _Walk:
         place = self._places[position]
         if isinstance(node, Switch):
             label = await self._named(place, self._choice(node, place, state))
-            if (route := node.route(label)) is None:
+            if label is None or (route := node.route(label)) is None:
                 return Change()
             return await self._change(route, (*position, list(node.routes).index(label)), state)
         return await self._named(place, self._single(node, place, state))
 
-    async def _named(self, place: str, work: Awaitable[Any]) -> Any:
+    async def _named(self, place: str, work: Awaitable[T]) -> T:
         try:
             return await work
         except CheckError as error:
@@ -184,6 +186,8 @@ class _Walk:
         outcome = await self._record(node, place, state, execute, asked)
         more, updates = outcome.extra, outcome.value
         if more["temp"] and not live:
+            if isinstance(node, Step):
+                refuse_live(self._run.id, f"`{place}`, whose temp: key is not stored")
             with holding(current_call, self._run._attempt.scope(place)):
                 live.append(await work())
         updates = updates | _scope(TEMP, live[0].updates) if live else updates

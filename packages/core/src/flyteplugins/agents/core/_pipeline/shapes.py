@@ -48,7 +48,7 @@ def check(cls: type, state: dict[str, Any], *, strict: bool) -> None:
     parameters = inspect.signature(cls).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     given = {key: value for key, value in state.items() if takes_any or key in parameters}
-    hints = typing.get_type_hints(cls if dataclasses.is_dataclass(cls) else cls.__init__, include_extras=True)  # type: ignore[misc]
+    hints = typing.get_type_hints(cls if dataclasses.is_dataclass(cls) else cls.__init__, include_extras=True)
     fields: dict[str, Any] = {
         f"p{place}": (hints[key], pydantic.Field(alias=key)) for place, key in enumerate(given) if key in hints
     }

@@ -1,69 +1,125 @@
-"""The "Agent" tab of the Flyte task report."""
+"""A run's events as a tree of rows, which the page and the terminal show."""
 
-import contextvars
-from typing import Any
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
 
-import flyte
-import flyte.report
-
-from .._codec import dumps
+from .._codec import jsonable
 from .._events import AgentEvent
-from .._text import logger
+from .._text import shorten
+from .._usage import Tokens
+
+_SHOWN = 10_000
 
 
-class ReportTimeline(flyte.report.Timeline):
-    """Rows in a tab of the task report, by default "Agent". Outside a task it writes nothing."""
+@dataclass(kw_only=True)
+class Row:
+    """`status` is "" for a step that has ended well. `parts` are the texts that it expands to."""
 
-    def __init__(self, tab_name: str = "Agent") -> None:
-        super().__init__(tab_name)
-
-
-def abbrev(value: Any, limit: int = 300) -> str:
-    """`value` as escaped HTML for a report row. Past `limit` characters it is a preview that expands on a click."""
-    return flyte.report.abbreviate(value, limit)
-
-
-def duration_ms(start_iso: Any, end_iso: Any) -> str:
-    """The time between two ISO 8601 timestamps as `"<n> ms"`, or `""` if either cannot be read."""
-    return flyte.report.duration_ms(start_iso, end_iso)
-
-
-async def flush_report() -> None:
-    """Publish the task's report, if there is one. A failure is logged, never raised."""
-    if not flyte.ctx():
-        return
-    try:
-        await flyte.report.flush.aio()
-    except Exception:  # noqa: BLE001 - watching a run must not break it
-        logger.exception("The task report could not be written.")
+    kind: Literal["agent", "attempt", "turn", "tool", "approval", "drift"]
+    title: str
+    start: float
+    path: str = ""
+    note: str = ""
+    status: str = ""
+    attempt: int = 1
+    replayed: bool = False
+    seconds: float = 0
+    tokens: Tokens = field(default_factory=Tokens)
+    parts: dict[str, str] = field(default_factory=dict)
+    children: list["Row"] = field(default_factory=list)
 
 
-class TimelineListener:
+class Timeline:
     def __init__(self) -> None:
-        # Kept, so that a run inside a tool's child task still writes to the outer task's report.
-        self._context = contextvars.copy_context() if flyte.ctx() else None
+        self.root = Row(kind="agent", title="", start=0)
+        self.run_id = self.sdk = ""
+        self.attempts = 1
+        self._open: dict[tuple[str, str], Row] = {}
 
-    def __call__(self, event: AgentEvent) -> None:
-        if self._context is not None:
-            self._context.copy().run(_write, ReportTimeline(), event)
+    def rows(self, parent: Row | None = None, depth: int = 0) -> Iterator[tuple[int, Row]]:
+        for row in (parent or self.root).children:
+            yield depth, row
+            yield from self.rows(row, depth + 1)
+
+    def add(self, event: AgentEvent) -> None:
+        data, key = event.data, (event.run_id, event.path)
+        match event.type:
+            case "agent_start":
+                self._begin(event)
+            case "agent_end":
+                row, error = self._open[event.run_id, ""], data.get("error")
+                row.status, row.seconds = "failed" if error else "", event.time - row.start
+                row.note = (error if isinstance(error, str) else type(error).__name__) if error else ""
+            case "turn_start":
+                self._open[key] = self._row(event, "turn", data["model"], status="unfinished")
+            case "tool_start":
+                self._open[key] = row = self._row(event, "tool", data["tool"], status="unfinished")
+                args = data["args"]
+                row.note, is_code = _brief(args), isinstance(args, dict) and list(args) == ["code"]
+                row.parts = {"Code": _text(args["code"])} if is_code else {"Arguments": _text(args)}
+            case "turn_end" | "tool_end" | "tool_error" if key in self._open:
+                _finish(self._open[key], event)
+            case "approval_request":
+                self._open[event.run_id, data["id"]] = self._row(event, "approval", data["tool"], status="waiting")
+            case "approval_decision":
+                asked = self._open.get((event.run_id, data["id"])) or self._row(event, "approval", data["tool"])
+                verb = {True: "approved", False: "denied", None: "resolved"}[data.get("approved")]
+                asked.status, asked.seconds = "denied" * (verb == "denied"), max(data["at"] - asked.start, 0)
+                asked.note = f"{verb} by {data['by']}" + (f": {data['reason']}" if data.get("reason") else "")
+                asked.replayed = event.replayed
+            case "drift":
+                self._row(event, "drift", data["policy"], note=", ".join(data["changes"]))
+
+    def _begin(self, event: AgentEvent) -> None:
+        key = event.run_id, ""
+        if not self.run_id:
+            self.run_id, self.sdk, self._open[key] = event.run_id, event.data["sdk"], self.root
+            self.root.title, self.root.start = event.agent, event.time
+        elif key not in self._open:
+            run_id, path = event.data["parent"] or (self.run_id, "")
+            self._open[key] = Row(kind="agent", title=event.agent, start=event.time, attempt=event.attempt)
+            (self._open.get((run_id, path)) or self.root).children.append(self._open[key])
+        agent = self._open[key]
+        agent.status = "" if event.data["sdk"] == "step" else "unfinished"
+        if event.data["input"] is not None:
+            agent.parts["Input"] = _text(event.data["input"])
+        if event.attempt > 1:
+            agent.children.append(
+                Row(kind="attempt", title=f"Attempt {event.attempt}", start=event.time, note=agent.note)
+            )
+            agent.note = ""
+        if agent is self.root:
+            self.attempts = event.attempt
+
+    def _row(self, event: AgentEvent, kind: str, title: str, *, status: str = "", note: str = "") -> Row:
+        row = Row(kind=kind, title=title, start=event.time, path=event.path, status=status, note=note)  # type: ignore[arg-type]
+        row.attempt = event.attempt
+        above = event.path if kind == "approval" else event.path.rpartition("/")[0]
+        parent = self._open.get((event.run_id, above))
+        (parent if parent and parent.kind == "tool" else self._open[event.run_id, ""]).children.append(row)
+        return row
 
 
-def _write(timeline: ReportTimeline, event: AgentEvent) -> None:
-    data, meta = event.data, f"{event.path} · {'replayed' if event.replayed else 'live'}"
-    match event.type:
-        case "agent_start":
-            timeline.heading(f"{event.agent} (run {event.run_id}, attempt {event.attempt})")
-        case "turn_end":
-            timeline.row(label=data["model"], meta=meta, detail=abbrev(dumps(data["text"] or data["calls"])))
-        case "tool_start":
-            timeline.row(icon="→", label=data["tool"], meta=meta, detail=abbrev(dumps(data["args"])))
-        case "tool_end":
-            timeline.row(icon="←", label=data["tool"], meta=meta, detail=abbrev(dumps(data["result"])))
-        case "tool_error":
-            timeline.row(icon="←", label=data["tool"], meta=meta, error=data["error"])
-        case "drift":
-            timeline.row(icon="≠", label="drift", meta=event.path, detail=abbrev(", ".join(data["changes"])))
-        case "agent_end":
-            usage, error = data["usage"], data.get("error")
-            spent = f"{usage.paid.total_tokens:,} tokens paid, {usage.replayed.total_tokens:,} replayed"
-            timeline.row(label="failed" if error else "done", meta=spent, error=error and type(error).__name__)
+def _finish(row: Row, event: AgentEvent) -> None:
+    data = event.data
+    row.status, row.replayed, row.seconds = "failed" * ("error" in data), event.replayed, data["seconds"]
+    if row.kind == "turn":
+        row.title, row.tokens = data["model"], data["tokens"]
+        row.note = _brief(data["text"]) or "calls " * bool(data["calls"]) + ", ".join(data["calls"])
+        row.parts = {"Says": _text(data["text"]), "Calls": ", ".join(data["calls"])}
+    else:
+        row.parts["Error" if "error" in data else "Result"] = _text(data.get("error", data.get("result")))
+
+
+def _text(value: object) -> str:
+    text = value if isinstance(value, str) else json.dumps(jsonable(value), ensure_ascii=False, indent=2)
+    return shorten(text, _SHOWN)
+
+
+def _brief(value: object) -> str:
+    if isinstance(value, dict):
+        value = ", ".join(f"{key}: {_brief(part)}" for key, part in list(value.items())[:8])
+    text = value if isinstance(value, str) else json.dumps(jsonable(value), ensure_ascii=False)
+    return " ".join(text[:120].split())

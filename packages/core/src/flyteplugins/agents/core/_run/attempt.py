@@ -5,6 +5,7 @@ from typing import Any
 
 from .._events import AgentEvent, EventType, Listener, publish
 from .._flyte.references import References
+from .._journal.protocol import Entry
 from .._usage import Tokens, Usage, counts
 from .options import RunOptions
 from .recorder import Recorder
@@ -25,6 +26,7 @@ class Attempt:
     depth: int
     streaming: bool
     outer: "Attempt | None"
+    forked: bool
     given: References
     returned: References = field(default_factory=dict)
     paid: Tokens = field(default_factory=Tokens)
@@ -44,6 +46,7 @@ class Attempt:
             place=Place(("call", self.run_id, path), identity.pinned) if identity.stored else None,
             options=self.options,
             attempt=self,
+            forked=self.forked,
             depth=self.depth,
             listeners=self.listeners,
             streaming=self.streaming,
@@ -70,6 +73,11 @@ class Attempt:
             depth=self.depth,
         )
         publish(event, self.listeners)
+
+    async def drifted(self, path: str, changes: list[str]) -> None:
+        data = {"changes": changes, "policy": self.options.on_drift}
+        await self.recorder.write(Entry(kind="drift", path=path, data=data))
+        self.emit("drift", path, changes=changes, policy=self.options.on_drift)
 
     def stop(self, fault: BaseException) -> None:
         self.stopped_by = self.stopped_by or fault

@@ -13,6 +13,7 @@ from .attempt import Attempt
 from .call import Execute
 from .calls import TurnCalls
 from .outcome import Outcome
+from .replay import refuse_live
 from .scope import CallScope
 from .steps import Answer, Call, Prompt
 
@@ -49,7 +50,7 @@ class Branch:
         generation = max(step.generation, self._generation)
         entry = step.result if step.generation == generation else None
         try:
-            if entry and not self._stands(entry, configuration, messages):
+            if entry and not await self._stands(entry, configuration, messages):
                 entry, generation = None, attempt.recorder.history.next_generation()
             replayed = entry is not None
             attempt.emit("turn_start", path, replayed=replayed, turn=self._turns + 1, model=prompt.model)
@@ -77,6 +78,7 @@ class Branch:
             text=answer.text,
             calls=[call.name for call in answer.calls],
             tokens=answer.tokens,
+            seconds=history.seconds_of(entry),
         )
         return answer
 
@@ -108,24 +110,28 @@ class Branch:
         self, generation: int, configuration: dict[str, Json], messages: str, ask: Callable[[], Awaitable[Answer]]
     ) -> Entry:
         attempt, path = self._attempt, self._next_path
+        refuse_live(attempt.run_id, path)
         digests: dict[str, Json] = {"messages": messages}
         if configuration != self._recorded_configuration:
             digests["configuration"] = configuration
 
         async def record() -> Entry:
+            began = time.monotonic()
             try:
                 answer = await ask()
             except Exception:
                 self._asking_failed = True
                 raise
             attempt.paid += answer.tokens
-            return await attempt.recorder.write(history.turn_entry(path, generation, answer, digests))
+            return await attempt.recorder.write(
+                history.timed(history.turn_entry(path, generation, answer, digests), began)
+            )
 
         if not attempt.options.durable:
             return await record()
         return await traced("model_turn", f"{attempt.run_id}/{path}.{generation}", record, lambda e: dumps(e.value))
 
-    def _stands(self, entry: Entry, configuration: dict[str, Json], messages: str) -> bool:
+    async def _stands(self, entry: Entry, configuration: dict[str, Json], messages: str) -> bool:
         """Whether to replay a recorded turn, given how this attempt's request differs from the recorded one."""
         attempt, policy = self._attempt, self._attempt.options.on_drift
         recorded = entry.data.get("configuration", self._recorded_configuration)
@@ -140,7 +146,7 @@ class Branch:
         is_news = policy != "continue" or not attempt.drift_seen.issuperset(changes)
         attempt.drift_seen.update(changes)
         if is_news:
-            attempt.emit("drift", entry.path, changes=changes, policy=policy)
+            await attempt.drifted(entry.path, changes)
         if policy == "rerun":
             done = {
                 e.data["tool"] for e in attempt.recorder.history.finished_tools() if e.path.startswith(self._prefix)

@@ -1,5 +1,6 @@
 """One call as a step: a tool's, a snippet's or a pipeline's."""
 
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import TypeAlias
@@ -9,6 +10,7 @@ from .._journal.protocol import Entry
 from . import history
 from .attempt import Attempt
 from .outcome import Outcome
+from .replay import refuse_live
 from .scope import current_call, holding
 from .steps import Call
 
@@ -28,6 +30,7 @@ async def run_call(attempt: Attempt, path: str, call: Call, execute: Execute, *,
     replayed = entry is not None
     attempt.emit("tool_start", path, replayed=replayed, tool=call.name, args=call.args)
     if entry is None:
+        refuse_live(attempt.run_id, f"`{call.name}` at {path}")
         args = None if in_turn else call.args
         start = Entry(kind="start", path=path, generation=generation, data={"tool": call.name}, value=args)
         await attempt.recorder.write(start)
@@ -37,16 +40,13 @@ async def run_call(attempt: Attempt, path: str, call: Call, execute: Execute, *,
         raise UnstorableResultError(outcome.value)
     attempt.recorder.history.forget(path)
     attempt.returned |= entry.data.get("references", {})
-    if outcome.failed:
-        attempt.emit("tool_error", path, replayed=replayed, tool=call.name, error=outcome.text)
-    else:
-        result = outcome.text if outcome.media_type else outcome.value
-        attempt.emit("tool_end", path, replayed=replayed, tool=call.name, result=result)
+    kind, told = outcome.as_event()
+    attempt.emit(kind, path, replayed=replayed, tool=call.name, seconds=history.seconds_of(entry), **told)
     return outcome
 
 
 async def _execute(attempt: Attempt, path: str, generation: int, call: Call, execute: Execute) -> Entry:
-    scope, recorder = attempt.scope(path, generation), attempt.recorder
+    scope, recorder, began = attempt.scope(path, generation), attempt.recorder, time.monotonic()
     try:
         with holding(current_call, scope):
             outcome = await execute()
@@ -65,4 +65,4 @@ async def _execute(attempt: Attempt, path: str, generation: int, call: Call, exe
         outcome = replace(outcome, tokens=outcome.tokens + scope.totals()[0])
         entry = history.outcome_entry(path, generation, call.name, outcome, scope.references)
     attempt.paid += scope.totals()[1]
-    return await recorder.write(entry)
+    return await recorder.write(history.timed(entry, began))

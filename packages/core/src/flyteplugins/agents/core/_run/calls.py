@@ -9,6 +9,7 @@ from .._codec import digest
 from .._errors import AgentError, find_fault
 from .attempt import Attempt
 from .call import Execute, run_call
+from .history import calls_prefix
 from .outcome import Outcome
 from .scope import CallScope
 from .steps import Call
@@ -21,8 +22,7 @@ class TurnCalls:
         self._calls = list(calls)
         self._asked = len(calls)
         self._added: Counter[str] = Counter()
-        # The turn's generation is in its calls' paths, so a turn that is redone has none of the old outcomes.
-        self._prefix = prefix = f"{turn}.{generation}" if generation else turn
+        self._prefix = prefix = calls_prefix(turn, generation)
         self._paths = [f"{prefix}/call-{number}" for number in range(1, len(calls) + 1)]
         self._taken: set[int] = set()
         self._running: set[asyncio.Future[None]] = set()

@@ -11,6 +11,7 @@ from .._journal.protocol import Entry
 from .identity import identify
 from .options import RunOptions
 from .recorder import recording
+from .replay import refuse_live
 
 _PATH = "value"
 
@@ -35,6 +36,7 @@ async def durable_step(
     key = digest(["step", request_key], 20)
     with identify(name, key, {}, RunOptions()) as identity:
         if not identity.stored:
+            refuse_live(identity.run_id, f"the step `{name}`")
             return loads(dumps(await run()))
         async with recording(identity) as recorder:
 
@@ -50,6 +52,7 @@ async def durable_step(
 
             entry = recorder.history.step(_PATH).result
             if entry is None:
+                refuse_live(identity.run_id, f"the step `{name}`")
                 await recorder.begin({"sdk": "step", "agent": name, "input": key})
                 entry = await traced(name, f"{request_key[:256]} ({identity.run_id})", record, _show)
         return loads(entry.value)

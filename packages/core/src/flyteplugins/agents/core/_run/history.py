@@ -1,5 +1,6 @@
 """What a run's log says, and the entries that say it. `docs/journal.md` describes the format."""
 
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -31,6 +32,7 @@ class History:
         self.attempts = 0
         self.last_attempt: Entry | None = None
         self.finished = False
+        self.forked = False
         self.tokens = Tokens()
         for entry in entries:
             self.add(entry)
@@ -41,6 +43,10 @@ class History:
             case "attempt" if entry.data.get("format") == FORMAT:
                 self.attempts += 1
                 self.last_attempt, self.finished = entry, False
+            case "drift":
+                pass
+            case "fork":
+                self.forked = True
             case "end":
                 self.finished = "error" not in entry.data
             case "turn" | "outcome" | "value" | "request" | "decision" | "act":
@@ -70,6 +76,20 @@ class History:
 
     def finished_tools(self) -> Iterable[Entry]:
         return (step.result for step in self._steps.values() if step.result and step.result.kind == "outcome")
+
+
+def calls_prefix(turn: str, generation: int) -> str:
+    """A turn's generation is in its calls' paths, so a turn that is redone has none of the old outcomes."""
+    return f"{turn}.{generation}" if generation else turn
+
+
+def timed(entry: Entry, began: float) -> Entry:
+    """`began` is by `time.monotonic`."""
+    return replace(entry, data=entry.data | {"ms": round((time.monotonic() - began) * 1000)})
+
+
+def seconds_of(entry: Entry) -> float:
+    return float(entry.data.get("ms", 0)) / 1000
 
 
 def turn_entry(path: str, generation: int, answer: Answer, digests: dict[str, Json]) -> Entry:

@@ -19,6 +19,7 @@ class Identity:
     run_id: str
     stored: bool
     origin: str = ""
+    occurrence: int = 0
     place: Place | None = None
     holder: Holder | None = None
 
@@ -39,7 +40,7 @@ def identify(name: str, input_digest: str, arguments: Mapping[str, object], opti
         yield Identity(run_id=uuid.uuid4().hex[:20], stored=False)
         return
 
-    origin, holder = digest([place.key, name], 20), Holder(arguments)
+    holder = Holder(arguments)
     with place.lock:
         taken = place.occurrences.setdefault(digest([name, input_digest], 20), {})
         for other in taken.values():
@@ -49,16 +50,22 @@ def identify(name: str, input_digest: str, arguments: Mapping[str, object], opti
                 raise _conflict(name, different)
         occurrence = next(number for number in itertools.count() if number not in taken)
         taken[occurrence] = holder
-        run_id = digest([origin, input_digest, occurrence], 20)
+        origin, run_id = derived_ids(place.key, name, input_digest, occurrence)
         place.opened.add(run_id)
     try:
-        yield Identity(run_id=run_id, stored=True, origin=origin, place=place, holder=holder)
+        yield Identity(run_id=run_id, stored=True, origin=origin, occurrence=occurrence, place=place, holder=holder)
     except BaseException:
         with place.lock:
             del taken[occurrence]
         raise
     finally:
         holder.live, holder.arguments = False, {}
+
+
+def derived_ids(place: tuple[str, ...], name: str, input_digest: str, occurrence: int) -> tuple[str, str]:
+    """The origin and the id of a run that has no `run_id`."""
+    origin = digest([place, name], 20)
+    return origin, digest([origin, input_digest, occurrence], 20)
 
 
 def _differences(first: Mapping[str, object], second: Mapping[str, object]) -> list[str]:

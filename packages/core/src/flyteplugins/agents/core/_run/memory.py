@@ -42,7 +42,7 @@ async def snapshot(sdk: str, key: str, window: int | None) -> Json:
 async def commit(attempt: Attempt, sdk: str, key: str, read: Json, revision: int, added: Memory) -> None:
     exchange = {"sdk": sdk, "run": attempt.run_id, "time": round(time.time(), 3), "references": attempt.returned}
     exchange |= {"messages": list(added.messages), "state": added.state}
-    if added.messages or added.state:
+    if (added.messages or added.state) and not attempt.forked:
         await conversations.add(current_store(), key, read["id"], revision, exchange)
 
 

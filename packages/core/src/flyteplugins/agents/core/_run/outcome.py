@@ -9,6 +9,7 @@ import pydantic
 
 from .._codec import Json, NotJsonError, dumps, to_json
 from .._errors import UnstorableResultError
+from .._events import EventType
 from .._usage import Tokens
 
 # About 50,000 tokens: room for any result that a model can use, and under every provider's cap.
@@ -72,6 +73,11 @@ class Outcome:
             return pydantic.TypeAdapter(declared).validate_python(self.value)
         except (pydantic.ValidationError, pydantic.PydanticUserError):
             return self.value
+
+    def as_event(self) -> tuple[EventType, dict[str, Json]]:
+        if self.failed:
+            return "tool_error", {"error": self.text}
+        return "tool_end", {"result": self.text if self.media_type else self.value}
 
     def as_python(self, declared: Any) -> Any:
         """As `as_type`, but bytes are bytes again."""

@@ -36,6 +36,8 @@ class Recorder:
     async def begin(self, data: dict[str, Json], *, generation: int = 0, value: Json = None) -> None:
         """Record the start of this attempt. Steps below `generation` no longer count."""
         data = {"format": FORMAT, **data}
+        if self.identity.occurrence:
+            data["occurrence"] = self.identity.occurrence
         if task := current_task():
             data["task"] = [task.run_name, task.action_name]
         if call := current_call.get():

@@ -11,8 +11,7 @@ from .._errors import AgentError, ConfigError, DriftError, find_fault, mark_faul
 from .._events import Listener
 from .._flyte import references
 from .._journal.protocol import Entry
-from .._report import flush_report, listeners_for
-from .._report.progress import progress
+from .._report.watching import watching
 from .._text import logger
 from .._usage import RunResult
 from . import memory
@@ -22,6 +21,7 @@ from .identity import identify
 from .memory import Memory
 from .options import RunOptions
 from .recorder import Recorder, explain_start, recording, warn_unstored
+from .replay import Replay
 from .scope import current_call, current_stream, holding
 
 T = TypeVar("T")
@@ -57,6 +57,11 @@ class Run:
     def streaming(self) -> bool:
         """Whether somebody is waiting for text as it arrives."""
         return self._attempt.streaming
+
+    @property
+    def forked(self) -> bool:
+        """Whether this run is a fork, or is within one. It must then write to no session of the user's."""
+        return self._attempt.forked
 
     @property
     def revision(self) -> int:
@@ -130,46 +135,54 @@ async def open_run(
         bad_answer: The exceptions with which the SDK refuses a model's answer. After one, a retry asks again.
         no_answer: The SDK's provider errors that arise outside `Branch.turn`, such as its own timeout.
     """
-    parent, stream = current_call.get(), current_stream.get()
+    parent = current_call.get()
     options = options.within(parent.options) if parent else options
-    given = references.collect(options.tool_context) | (parent.known_references() if parent else {})
+    if replay := Replay.active:
+        options = replay.options(options, outermost=parent is None)
     input_digest = _input_digest(sdk, input, options)
-    arguments = {**(arguments or {}), "tool_context": options.tool_context}
-    listeners: tuple[Listener, ...] = parent.listeners if parent else listeners_for(options.observability)
-    key = digest([name, input_digest])
+    arguments, key = {**(arguments or {}), "tool_context": options.tool_context}, digest([name, input_digest])
     try:
         with identify(name, input_digest, arguments, options) as identity:
-            async with recording(identity) as recorder, nullcontext(()) if parent else progress() as watching:
+            listening = nullcontext(parent.listeners) if parent else watching(observability=options.observability)
+            async with listening as listeners, recording(identity) as recorder:
                 if identity.stored:
                     await explain_start(recorder, name)
                 elif options.durable:
                     warn_unstored()
-                attempt = Attempt(
-                    name=name,
-                    options=options,
-                    recorder=recorder,
-                    listeners=(*listeners, *watching, *([stream] if stream else [])),
-                    depth=parent.depth + 1 if parent else 0,
-                    streaming=bool(stream or (parent and parent.streaming)),
-                    outer=parent.attempt if parent else None,
-                    given=given,
+                attempt = _new_attempt(
+                    name, options, recorder, (*listeners, *replay.listeners) if replay else listeners
                 )
-                data = {"sdk": sdk, "agent": name, "input": input_digest}
-                run = Run(sdk, attempt, await _begin(recorder, options, data, input))
+                data, shown = {"sdk": sdk, "agent": name, "input": input_digest}, jsonable(input)
+                run = Run(sdk, attempt, await _begin(recorder, options, data, shown))
+                attempt.emit("agent_start", sdk=sdk, input=shown, parent=parent and [parent.run_id, parent.path])
                 with holding(current_stream, None):
                     async with _attempting(run, bad_answer, no_answer):
                         with holding(current_call, attempt.between_steps):
                             yield run
     except Exception as error:
+        if replay and isinstance(error, DriftError):
+            replay.errors.append(error)
         if parent and (fault := find_fault(error)):
             parent.faults[key] = fault
         raise
     else:
         if parent:
             parent.faults.pop(key, None)
-    finally:
-        if options.observability and not parent:
-            await flush_report()
+
+
+def _new_attempt(name: str, options: RunOptions, recorder: Recorder, listeners: tuple[Listener, ...]) -> Attempt:
+    parent, stream = current_call.get(), current_stream.get()
+    return Attempt(
+        name=name,
+        options=options,
+        recorder=recorder,
+        listeners=(*listeners, stream) if stream else listeners,
+        depth=parent.depth + 1 if parent else 0,
+        streaming=bool(stream or (parent and parent.streaming)),
+        outer=parent.attempt if parent else None,
+        forked=recorder.history.forked or bool(parent and parent.forked),
+        given=references.collect(options.tool_context) | (parent.known_references() if parent else {}),
+    )
 
 
 def _input_digest(sdk: str, input: object, options: RunOptions) -> str:
@@ -195,14 +208,13 @@ async def _begin(recorder: Recorder, options: RunOptions, data: dict[str, Json],
             )
         logger.warning("Run %r was recorded with %s: redoing it, finished tools included.", run_id, changed)
     generation = recorder.history.next_generation() if last else 0
-    await recorder.begin(data, generation=generation, value=jsonable(input))
+    await recorder.begin(data, generation=generation, value=input)
     return generation
 
 
 @contextlib.asynccontextmanager
 async def _attempting(run: Run, bad_answer: Errors, no_answer: Errors) -> AsyncIterator[None]:
     attempt, parent = run._attempt, current_call.get()
-    attempt.emit("agent_start")
     try:
         await run._recall()
         try:

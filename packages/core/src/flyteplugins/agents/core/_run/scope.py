@@ -61,6 +61,7 @@ class CallScope:
     place: Place | None
     options: RunOptions
     attempt: "Attempt | None" = None
+    forked: bool = False
     depth: int = 0
     listeners: tuple[Listener, ...] = ()
     streaming: bool = False

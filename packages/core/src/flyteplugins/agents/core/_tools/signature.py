@@ -53,6 +53,8 @@ class Signature:
             hint, default = for_pydantic(hint), parameter.default
             if default is parameter.empty and type(None) in members(hint):
                 default = None
+            elif type(default) is int and float in members(hint) and int not in members(hint):
+                default = float(default)  # Flyte refuses `2` for a float.
             if hiding := markers - {INPUT}:
                 self.hidden.append(Hidden.of(name, key, hiding.pop(), hint, default))
             elif is_one_of(hint, context_types):

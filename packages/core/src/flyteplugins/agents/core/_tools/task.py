@@ -129,6 +129,7 @@ def _addressed(body: Body, call: CallScope | None, key: str) -> Iterator[None]:
             "run_id": call.run_id,
             "path": call.path,
             "depth": call.depth,
+            "forked": call.forked,
             "stored": call.place is not None,
             "pinned": bool(call.place and call.place.pinned),
             "on_drift": call.options.on_drift,
@@ -189,4 +190,5 @@ def _child_scope(call: dict[str, Json] | None, given: references.References) -> 
         changes: dict[str, Any] = {"attempt": None, "options": options, "references": given, "uses": Counter()}
         return dataclasses.replace(shared, place=place, task=current_task(), **changes)
     options = RunOptions(on_drift=call["on_drift"], approval_timeout=call["approval_timeout"])
-    return CallScope(run_id=run_id, path=path, place=place, options=options, depth=call["depth"], references=given)
+    where = {name: call[name] for name in ("run_id", "path", "depth", "forked")}
+    return CallScope(**where, place=place, options=options, references=given)

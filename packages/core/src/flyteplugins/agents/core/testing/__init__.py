@@ -7,6 +7,7 @@ from ._driver import Driver
 from ._isolation import clean_environment, loopback_only
 from ._mcp import McpServer
 from ._provider import Call, Conversation, Failure, Hangup, Reply, ScriptedProvider
+from ._replay import replaying
 from ._surface import assert_adapter_conforms
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ __all__ = [
     "assert_adapter_conforms",
     "clean_environment",
     "loopback_only",
+    "replaying",
 ]
 
 

@@ -49,12 +49,12 @@ class ScriptedProvider:
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
-        self._server = Server(self._respond)
+        self._server: Server | None = Server(self._respond)
         self.url = f"http://127.0.0.1:{self._server.port}"
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self._server.stop()
+        self.stop()
         if self._errors:
             raise self._errors[0]
 
@@ -62,6 +62,12 @@ class ScriptedProvider:
     def answered(self) -> list[Exchange]:
         """The exchanges that were answered in full."""
         return [exchange for exchange in self.exchanges if exchange.reply is not None]
+
+    def stop(self) -> None:
+        """Stop listening."""
+        server, self._server = self._server, None
+        if server:
+            server.stop()
 
     def forget(self) -> None:
         """Drop every stored response and item, as a provider does when they expire."""

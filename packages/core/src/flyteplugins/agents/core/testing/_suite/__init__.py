@@ -7,6 +7,7 @@ from .crashes import Crashes
 from .delegation import Delegation
 from .drift import Drift
 from .errors import Errors
+from .forking import Forking
 from .identity import Identity
 from .mcp import Mcp
 from .media import Media
@@ -31,5 +32,6 @@ class ConformanceSuite(
     Approval,
     Memories,
     Code,
+    Forking,
 ):
     """Subclass this as `Test...` in an adapter's tests, and set `driver`."""

@@ -1,0 +1,93 @@
+"""The "Agent" tab of the Flyte task report."""
+
+import asyncio
+import contextlib
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+from typing import Any
+
+import flyte
+import flyte.report
+
+from .._events import AgentEvent, Listener
+from .._text import logger
+from .timeline import Timeline
+
+_TAB = "Agent"
+_REFRESH_SECONDS = 2
+
+
+class ReportTimeline(flyte.report.Timeline):
+    """Rows in a tab of the task report, by default "Agent". Outside a task it writes nothing."""
+
+    def __init__(self, tab_name: str = _TAB) -> None:
+        super().__init__(tab_name)
+
+
+def abbrev(value: Any, limit: int = 300) -> str:
+    """`value` as escaped HTML for a report row. Past `limit` characters it is a preview that expands on a click."""
+    return flyte.report.abbreviate(value, limit)
+
+
+def duration_ms(start_iso: Any, end_iso: Any) -> str:
+    """The time between two ISO 8601 timestamps as `"<n> ms"`, or `""` if either cannot be read."""
+    return flyte.report.duration_ms(start_iso, end_iso)
+
+
+async def flush_report() -> None:
+    """Publish the task's report, if there is one. A failure is logged, never raised."""
+    if not flyte.ctx():
+        return
+    try:
+        await flyte.report.flush.aio()
+    except Exception:  # noqa: BLE001 - watching a run must not break it
+        logger.exception("The task report could not be written.")
+
+
+@contextlib.asynccontextmanager
+async def reporting() -> AsyncIterator[Listener]:
+    """Keep a part of the tab up to date with a run, however that ends."""
+    events, timeline, ended = deque[AgentEvent](), Timeline(), asyncio.Event()
+    tab, shown = flyte.report.get_tab(_TAB), ""
+
+    def render() -> tuple[str, str]:
+        from . import page
+
+        while events:
+            timeline.add(events.popleft())
+        return page.style(), page.fragment(timeline, "running" if timeline.root.status == "unfinished" else None)
+
+    async def publish() -> None:
+        nonlocal shown
+        style, html = await asyncio.to_thread(render)
+        if style not in tab.content:
+            tab.log(style)
+        if shown in tab.content:
+            tab.content[tab.content.index(shown)] = html
+        else:
+            tab.log(html)
+        shown = html
+        await flush_report()
+
+    async def refresh() -> None:
+        pause: float = _REFRESH_SECONDS
+        while not ended.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(ended.wait(), pause)
+            began = time.monotonic()
+            while events:
+                await publish()
+                if not ended.is_set():
+                    break
+            pause = max(_REFRESH_SECONDS, 20 * (time.monotonic() - began))  # A long report is redrawn less often.
+
+    refreshing = asyncio.ensure_future(refresh())
+    try:
+        yield lambda event: None if event.type == "text_delta" else events.append(event)
+    finally:
+        ended.set()
+        try:
+            await refreshing
+        except Exception:  # noqa: BLE001 - watching a run must not break it
+            logger.exception("The task report could not be drawn.")

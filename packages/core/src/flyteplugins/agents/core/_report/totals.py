@@ -1,0 +1,72 @@
+"""What a run's steps cost, by genai-prices' list prices."""
+
+import contextlib
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from .._usage import Tokens
+from .timeline import Row, Timeline
+
+
+@dataclass
+class Totals:
+    """`cost` is in US dollars, and leaves out the `unpriced` turns."""
+
+    turns: int = 0
+    calls: int = 0
+    tokens: Tokens = field(default_factory=Tokens)
+    cost: float = 0
+    unpriced: int = 0
+
+    def add(self, row: Row, cost: float | None) -> None:
+        self.turns += row.kind == "turn"
+        self.calls += row.kind == "tool"
+        self.tokens += row.tokens
+        self.cost += cost or 0
+        self.unpriced += cost is None and row.tokens.total_tokens > 0
+
+    @property
+    def price(self) -> str:
+        return "unknown" if self.unpriced and not self.cost else dollars(self.cost) + "+" * bool(self.unpriced)
+
+
+class Account:
+    """`saved` is the part of `total` that was replayed, and `costs` has each priced row's, by its id."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self.total, self.saved, self.costs = Totals(), Totals(), dict[int, float | None]()
+        for _, row in timeline.rows():
+            if row.status != "unfinished":
+                self.costs[id(row)] = cost = _cost(row) if row.tokens.total_tokens else None
+                for totals in (self.total, self.saved) if row.replayed else (self.total,):
+                    totals.add(row, cost)
+
+
+def _cost(row: Row) -> float | None:
+    import genai_prices
+
+    tokens, moment = row.tokens, datetime.fromtimestamp(row.start, UTC)
+    usage = genai_prices.Usage(
+        input_tokens=tokens.input_tokens, output_tokens=tokens.output_tokens, cache_read_tokens=tokens.cached_tokens
+    )
+    with contextlib.suppress(LookupError, ValueError):
+        return float(
+            genai_prices.calc_price(usage, row.title.rpartition("/")[2], genai_request_timestamp=moment).total_price
+        )
+    return None
+
+
+def dollars(amount: float) -> str:
+    return f"${amount:,.2f}" if amount >= 1 or not amount else f"${amount:.4f}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    return (
+        f"{seconds:.1f} s"
+        if seconds < 120
+        else f"{seconds / 60:.0f} min"
+        if seconds < 7200
+        else f"{seconds / 3600:.1f} h"
+    )

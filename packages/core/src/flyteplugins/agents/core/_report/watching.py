@@ -1,0 +1,28 @@
+"""All that listens to an outermost run."""
+
+import contextlib
+import sys
+from collections.abc import AsyncIterator
+
+import flyte
+
+from .._events import Listener
+from . import live
+from .log import log_event
+from .progress import progress
+from .tab import reporting
+
+
+@contextlib.asynccontextmanager
+async def watching(*, observability: bool) -> AsyncIterator[tuple[Listener, ...]]:
+    async with contextlib.AsyncExitStack() as stack:
+        listeners: list[Listener | None] = [log_event, *await stack.enter_async_context(progress())]
+        if observability:
+            listeners.append(live.listener())
+            if flyte.ctx():
+                listeners.append(await stack.enter_async_context(reporting()))
+            if "opentelemetry.trace" in sys.modules:  # Nobody has set a tracer provider without importing that.
+                from . import otel
+
+                listeners.append(otel.listener())
+        yield tuple(filter(None, listeners))
