@@ -6,6 +6,7 @@ from .._codec import dumps
 from .._errors import ConfigError
 from .._journal import conversations, questions
 from .._journal.protocol import Store
+from .._text import counted
 from .common import json_option, on_store, print_json, say
 
 
@@ -39,7 +40,7 @@ async def delete(store: Store, key: str) -> None:
     """Delete a conversation."""
     if not (count := await conversations.delete(store, key)):
         raise ConfigError(f"No conversation has the key {key!r}. Keys differ by letter case.")
-    say(f"Deleted {count} exchange{'s' * (count != 1)}.")
+    say(f"Deleted {counted(count, 'exchange')}.")
 
 
 COMMANDS = (memory,)

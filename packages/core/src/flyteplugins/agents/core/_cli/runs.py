@@ -12,7 +12,7 @@ from .._journal import questions
 from .._journal.protocol import Store
 from .._report.timeline import Row
 from .._report.totals import Account, Totals, duration
-from .._text import shorten
+from .._text import counted, shorten
 from .._usage import counts
 from .common import json_option, on_store, output_option, print_json, print_table, say, write_file
 
@@ -55,7 +55,7 @@ async def show(store: Store, run_id: str, as_json: bool) -> None:
     print_table(["Step", "What", "Status", "Time", "Tokens"], (_cells(*row) for row in rows))
     for label, totals in (("In all", account.total), ("Replayed", account.saved)):
         say(
-            f"{label}: {totals.turns} turns, {totals.calls} calls, "
+            f"{label}: {counted(totals.turns, 'turn')}, {counted(totals.calls, 'call')}, "
             f"{totals.tokens.total_tokens:,} tokens, {totals.price}"
         )
     for question in asked:

@@ -31,7 +31,7 @@ def parse(content: bytes, name: str) -> list[StoredRun]:
     """The runs in an export, the outermost first. Raises `ConfigError` with the line at fault."""
     records = _records(content, name)
     number, header = next(records, (1, {}))
-    if _MARK not in header:
+    if type(header.get(_MARK)) is not int:
         raise _refused(name, number, "this is no export. Make one with: flyte agents export ID")
     if header[_MARK] != VERSION:
         raise _refused(name, number, f"its format, {header[_MARK]!r}, is newer than this release reads. Upgrade core")
@@ -54,7 +54,7 @@ def parse(content: bytes, name: str) -> list[StoredRun]:
                 runs[-1].entries.append(entry)
         except JournalError as error:
             raise _refused(
-                name, number, "this entry is in a newer format than this release reads. Upgrade core"
+                name, number, "this entry is in a newer format than this release reads, or is altered"
             ) from error
         except (LookupError, TypeError, ValueError) as error:
             raise _refused(name, number, "this is no entry of a run") from error

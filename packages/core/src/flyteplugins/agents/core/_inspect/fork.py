@@ -23,7 +23,7 @@ def fork(runs: Sequence[StoredRun], step: str) -> tuple[list[StoredRun], list[En
     kept.append(Entry(kind="fork", path=path, data={"source": source.id}))
     new_id = f"{source.id[:24]}-fork-{uuid.uuid4().hex[:6]}"
     made = [StoredRun(new_id, "", [_reparented(entry, None) for entry in kept])]
-    begun = {entry.path for entry in kept}
+    begun = {entry.path for entry in kept if entry.kind == "outcome"}
     earlier = [run for run in runs[1:] if _began_before(run, source, begun, source.entries[cut].time)]
     made += _descendants(earlier, source.id, new_id)
     return made, [entry for entry in source.entries[cut:] if entry.kind == "outcome"]

@@ -27,7 +27,7 @@ class Bucket:
         parts = urlsplit(self.url)
         with self._explaining(""):
             if parts.scheme in ("", "file"):
-                self._store: Any = obstore.store.LocalStore("/", automatic_cleanup=True)
+                self._store: Any = obstore.store.LocalStore("/")
                 self._prefix = str(Path(self.url.removeprefix("file://")).expanduser().absolute()).strip("/")
             else:
                 self._store, self._prefix = object_store(parts.scheme, parts.netloc), parts.path.strip("/")

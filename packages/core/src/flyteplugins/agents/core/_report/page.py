@@ -9,7 +9,7 @@ from importlib import resources
 
 import jinja2
 
-from .._text import printable
+from .._text import counted, printable
 from .timeline import Row, Timeline
 from .totals import Account, dollars, duration
 
@@ -29,7 +29,7 @@ def style() -> str:
 @functools.cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, finalize=_visible)
-    environment.filters |= {"dollars": dollars, "duration": duration, "count": "{:,}".format}
+    environment.filters |= {"dollars": dollars, "duration": duration, "count": "{:,}".format, "counted": counted}
     return environment.from_string(resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8"))
 
 
