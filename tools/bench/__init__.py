@@ -1,0 +1,1 @@
+"""What durability costs: ours, beside DBOS and Temporal."""

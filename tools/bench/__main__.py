@@ -1,0 +1,182 @@
+"""Measure what durability costs. Contenders take turns, and each figure is a median with its range."""
+
+import argparse
+import contextlib
+import functools
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from cluster.s3 import BUCKET, serving
+
+from flyteplugins.agents.core.testing import Call, Conversation, Reply, ScriptedProvider, clean_environment
+
+from .contender import Contender, Sample, started
+from .workloads import DONE
+
+SECTIONS = ("engines", "adapters", "long", "store", "memory", "imports")
+SDKS = ("pydanticai", "openai", "adk", "claude", "core")
+
+
+def spread(values: Iterable[float], digits: int = 1) -> str:
+    found = sorted(values)
+    middle, low, high = (f"{value:,.{digits}f}" for value in (statistics.median(found), found[0], found[-1]))
+    return middle if len(found) == 1 else f"{middle} ({low} to {high})"
+
+
+def table(*headings: str) -> None:
+    print(f"\n| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
+
+
+def row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def interleaved(contenders: Mapping[str, Contender], rounds: int, turns: int, **options: Any) -> dict[str, list[Sample]]:
+    samples: dict[str, list[Sample]] = {name: [] for name in contenders}
+    for number in range(rounds):
+        for name in list(contenders)[:: -1 if number % 2 else 1]:
+            samples[name].append(contenders[name].measure(turns, **options))
+    return samples
+
+
+class Bench:
+    def __init__(self, arguments: argparse.Namespace, folder: Path, provider_url: str) -> None:
+        self._arguments = arguments
+        self._folder = folder
+        self._environment = clean_environment(folder, provider_url)
+
+    def _start(self, stack: contextlib.ExitStack, workload: str, durable: bool = True, **more: str) -> Contender:
+        folder = Path(tempfile.mkdtemp(dir=self._folder))
+        return stack.enter_context(started(workload, durable, folder, self._environment | more))
+
+    def _added(self, contenders: Mapping[str, Contender], turns: int, rounds: int, label: str = "") -> None:
+        samples = interleaved(contenders, rounds, turns)
+        bare = samples.pop("bare")
+        for name, own in samples.items():
+            cpu, wall = (
+                [1000 * (getattr(one, kind) - getattr(base, kind)) / turns for one, base in zip(own, bare, strict=True)]
+                for kind in ("cpu", "wall")
+            )
+            stored = statistics.mean(sample.stored for sample in own) / turns / 1024
+            alone = statistics.median(1000 * sample.cpu / turns for sample in bare)
+            row(label or name, f"{turns:,}", f"{alone:.1f}", spread(cpu), spread(wall), f"{stored:.2f}" if stored else "")
+
+    def _added_table(self, first: str) -> None:
+        table(first, "Turns", "Bare CPU, ms a turn", "CPU added", "Wall time added", "Stored, KiB a turn")
+
+    def engines(self, stack: contextlib.ExitStack) -> None:
+        start, rounds = functools.partial(self._start, stack), self._arguments.rounds
+        three = {"bare": start("pydanticai", False), "Ours": start("pydanticai"), "DBOS": start("dbos")}
+        temporal = {}
+        if program := self._arguments.temporal:
+            temporal["Temporal"] = start("temporal", TEMPORAL_ADDRESS=stack.enter_context(self._temporal(program)))
+        self._added_table("Engine")
+        self._added(three | temporal, 20, 3 * rounds)
+        self._added(three, 200, rounds)
+
+        table("50 runs of 20 turns at once", "Turns a second", "Share of bare, %")
+        samples = interleaved(three, rounds, 20, runs=50)
+        for name, own in samples.items():
+            shares = (100 * base.wall / one.wall for one, base in zip(own, samples["bare"], strict=True))
+            row(name, spread((1000 / sample.wall for sample in own), 0), spread(shares, 0))
+
+        table("Replay of 200 turns, as a multiple of the bare run", "CPU", "Wall time")
+        pairs = [(three["Ours"].measure(200, replay=True), three["bare"].measure(200)) for _ in range(rounds)]
+        row("Ours", spread((a.cpu / b.cpu for a, b in pairs), 2), spread((a.wall / b.wall for a, b in pairs), 2))
+
+    def _sdks(self, sizes: Mapping[int, int]) -> None:
+        self._added_table("SDK")
+        for sdk in self._arguments.sdks:
+            with contextlib.ExitStack() as stack:
+                pair = {"bare": self._start(stack, sdk, False), "ours": self._start(stack, sdk)}
+                for turns, rounds in sizes.items():
+                    self._added(pair, turns, rounds, sdk)
+
+    def adapters(self, _: contextlib.ExitStack) -> None:
+        self._sdks({20: 3 * self._arguments.rounds, 200: self._arguments.rounds})
+
+    def long(self, _: contextlib.ExitStack) -> None:
+        self._sdks({2000: self._arguments.long_rounds})
+
+    def store(self, stack: contextlib.ExitStack) -> None:
+        if not self._arguments.weed:
+            print("\nNo S3 server, so the object store is not measured.")
+            return
+        variables = stack.enter_context(serving(self._arguments.weed, Path(tempfile.mkdtemp(dir=self._folder))))
+        ours = self._start(stack, "pydanticai", FLYTE_AGENTS_STORE=f"s3://{BUCKET}/bench", **variables)
+        pair = {"bare": self._start(stack, "pydanticai", False), "S3 on loopback": ours}
+        self._added_table("Store")
+        for turns in (20, 200):
+            self._added(pair, turns, self._arguments.rounds)
+
+    def memory(self, stack: contextlib.ExitStack) -> None:
+        table("Turns", "Our peak heap, live, KiB", "Replayed, KiB")
+        ours = self._start(stack, "core")
+        for turns in (20, 200, 2000):
+            row(f"{turns:,}", *(f"{ours.measure(turns, heap=True, replay=r).peak / 1024:,.0f}" for r in (False, True)))
+
+    def imports(self, _: contextlib.ExitStack) -> None:
+        table("After", "Importing", "Adds, ms")
+        for before in ("import flyte", "import flyte; flyte.TaskEnvironment('a')"):
+            for ours in ("import flyteplugins.agents.core", "from flyteplugins.agents.core import *"):
+                code = f"{before}; import time; t = time.perf_counter(); {ours}; print(time.perf_counter() - t)"
+                runs = (subprocess.check_output([sys.executable, "-c", code], env=self._environment) for _ in range(7))
+                row(f"`{before}`", f"`{ours}`", spread((1000 * float(printed) for printed in runs), 0))
+
+    @contextlib.contextmanager
+    def _temporal(self, program: str) -> Iterator[str]:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        command = [program, "server", "start-dev", "--headless", f"--port={port}", f"--db-filename={self._folder}/t.db"]
+        quiet: dict[str, Any] = {"env": self._environment, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen(command, **quiet) as server:
+            try:
+                ready = [program, "operator", "namespace", "describe", "-n", "default", f"--address=127.0.0.1:{port}"]
+                while subprocess.run(ready, **quiet).returncode and server.poll() is None:
+                    time.sleep(0.5)
+                yield f"127.0.0.1:{port}"
+            finally:
+                server.kill()
+
+
+def script(conversation: Conversation) -> Reply:
+    done = len(conversation.results)
+    return Reply(calls=[Call("page", {"number": done})]) if done < int(conversation.prompts[0]) else Reply(text=DONE)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="bench", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--sdks", nargs="+", choices=SDKS, default=SDKS, help="for the sections adapters and long")
+    parser.add_argument("--rounds", type=int, default=5, help="three times as many at 20 turns")
+    parser.add_argument("--long-rounds", type=int, default=1, help="at 2,000 turns, where an SDK takes minutes")
+    parser.add_argument("--temporal", help="Temporal's command line program")
+    parser.add_argument("--weed", help="SeaweedFS's program")
+    arguments = parser.parse_args()
+    print(f"{os.cpu_count()} cores, Python {sys.version.split()[0]}")
+    # Beside the project, since a temporary folder may be in memory, where a sync costs nothing.
+    with tempfile.TemporaryDirectory(dir=Path(__file__).parents[2] / ".nox") as folder, ScriptedProvider(script) as provider:
+        provider.exchanges = Forgetful()
+        bench = Bench(arguments, Path(folder), provider.url)
+        for section in arguments.only:
+            with contextlib.ExitStack() as stack:
+                getattr(bench, section)(stack)
+
+
+class Forgetful(list[Any]):
+    """Two thousand requests, each with the whole history, would fill the memory."""
+
+    def append(self, _: object) -> None:
+        pass
+
+
+if __name__ == "__main__":
+    main()

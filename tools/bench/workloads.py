@@ -1,0 +1,165 @@
+"""One job under each SDK and engine. A turn is an instant model's call of a tool, and that tool's 1 KB result."""
+
+import base64
+import functools
+import os
+import uuid
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any, TypeAlias
+
+# Takes the number of turns and the run's id. The id of a finished run replays it.
+Job: TypeAlias = Callable[[int, str], Awaitable[object]]
+DONE = "Done."
+
+
+async def page(number: int) -> str:
+    """Read a page."""
+    return base64.b64encode(os.urandom(768)).decode()
+
+
+def call_id() -> str:
+    return f"call_{uuid.uuid4().hex[:24]}"
+
+
+def pydantic_agent(*capabilities: Any, tool: Callable[..., Any] = page) -> Any:
+    from pydantic_ai import Agent, ModelResponse, RequestUsage, TextPart, ToolCallPart
+    from pydantic_ai.models.function import FunctionModel
+
+    async def answer(messages: Any, _: object) -> ModelResponse:
+        done, turns = len(messages) // 2, int(messages[0].parts[0].content)
+        part = ToolCallPart("page", {"number": done}, call_id()) if done < turns else TextPart(DONE)
+        return ModelResponse([part], usage=RequestUsage(input_tokens=100, output_tokens=10))
+
+    return Agent(FunctionModel(answer), name="reader", tools=[tool], capabilities=capabilities)
+
+
+async def run_pydantic(agent: Any, turns: int) -> str:
+    from pydantic_ai import UsageLimits
+
+    return str((await agent.run(str(turns), usage_limits=UsageLimits(request_limit=turns + 1))).output)
+
+
+async def pydanticai(durable: bool) -> Job:
+    agent = pydantic_agent()
+    return _ours("pydanticai", agent=agent) if durable else lambda turns, _: run_pydantic(agent, turns)
+
+
+async def dbos(_: bool) -> Job:
+    from dbos import DBOS, SetWorkflowID
+    from pydantic_ai.durable_exec.dbos import DBOSDurability
+
+    DBOS(config={"name": "bench", "system_database_url": "sqlite:///data/dbos.sqlite", "log_level": "ERROR"})
+    agent = pydantic_agent(DBOSDurability(), tool=DBOS.step()(page))
+
+    @DBOS.workflow()
+    async def read(turns: int) -> str:
+        return await run_pydantic(agent, turns)
+
+    async def job(turns: int, run_id: str) -> str:
+        with SetWorkflowID(run_id):
+            return str(await read(turns))
+
+    DBOS.launch()
+    return job
+
+
+async def temporal(_: bool) -> Job:
+    from .temporal import start
+
+    return await start()
+
+
+async def openai(durable: bool) -> Job:
+    import agents
+    from openai.types.responses import ResponseFunctionToolCall, ResponseOutputMessage, ResponseOutputText
+
+    class Instant(agents.Model):
+        async def get_response(self, system_instructions: Any, input: Any, *_: Any, **__: Any) -> agents.ModelResponse:
+            item: Any
+            if (done := len(input) // 2) < int(input[0]["content"]):
+                arguments = f'{{"number":{done}}}'
+                item = ResponseFunctionToolCall(type="function_call", call_id=call_id(), name="page", arguments=arguments)
+            else:
+                text = ResponseOutputText(type="output_text", text=DONE, annotations=[])
+                item = ResponseOutputMessage(type="message", id="m", role="assistant", status="completed", content=[text])
+            return agents.ModelResponse([item], agents.Usage(requests=1, input_tokens=100, output_tokens=10), None)
+
+        def stream_response(self, *_: Any, **__: Any) -> Any:
+            raise NotImplementedError
+
+    async def bare(turns: int, _: str) -> object:
+        return (await agents.Runner.run(agent, str(turns), max_turns=turns + 1)).final_output
+
+    agent = agents.Agent("reader", model=Instant(), tools=[agents.function_tool(page)])
+    return _ours("openai", agent=agent) if durable else bare
+
+
+async def adk(durable: bool) -> Job:
+    from google.adk.agents import LlmAgent, RunConfig
+    from google.adk.models import BaseLlm, LlmResponse
+    from google.adk.runners import InMemoryRunner
+    from google.genai import types
+
+    class Instant(BaseLlm):
+        async def generate_content_async(self, llm_request: Any, stream: bool = False) -> AsyncGenerator[Any, None]:
+            done, turns = len(llm_request.contents) // 2, int(llm_request.contents[0].parts[0].text)
+            part = types.Part.from_function_call(name="page", args={"number": done})
+            content = types.Content(role="model", parts=[part if done < turns else types.Part(text=DONE)])
+            yield LlmResponse(content=content, usage_metadata=types.GenerateContentResponseUsageMetadata())
+
+    async def bare(turns: int, _: str) -> object:
+        config = RunConfig(max_llm_calls=turns + 1)
+        events: Any = await InMemoryRunner(agent).run_debug(str(turns), run_config=config, quiet=True)
+        return events[-1].content.parts[0].text
+
+    agent = LlmAgent(name="reader", model=Instant(model="instant"), tools=[page])
+    return _ours("adk", agent=agent) if durable else bare
+
+
+async def claude(durable: bool) -> Job:
+    """Its loop is in the CLI, so the model is the scripted provider in the process that runs the benchmark."""
+    import claude_agent_sdk as sdk
+
+    @sdk.tool("page", "Read a page.", {"number": int})
+    async def served(args: Any) -> dict[str, Any]:
+        return {"content": [{"type": "text", "text": await page(**args)}]}
+
+    async def bare(turns: int, _: str) -> object:
+        messages: list[Any] = [message async for message in sdk.query(prompt=str(turns), options=options)]
+        return messages[-1].result
+
+    servers: Any = {"own": sdk.create_sdk_mcp_server("own", tools=[served])}
+    options = sdk.ClaudeAgentOptions(
+        model="claude-sonnet-4-6", tools=[], mcp_servers=servers, allowed_tools=["mcp__own"], setting_sources=[]
+    )
+    return _ours("claude", options=options) if durable else bare
+
+
+async def core(durable: bool) -> Job:
+    """No SDK, and a loop that keeps nothing: whatever grows here is ours."""
+    from flyteplugins.agents.core.adapter import Answer, Call, Outcome, Prompt, RunOptions, open_run
+
+    async def ask(number: int) -> Answer:
+        return Answer(payload=None, calls=[Call(call_id(), "page", {"number": number})])
+
+    async def read(number: int) -> Outcome:
+        return Outcome(value=await page(number))
+
+    async def bare(turns: int, _: str) -> str:
+        for number in range(turns):
+            await ask(number), await read(number)
+        return DONE
+
+    async def ours(turns: int, run_id: str) -> str:
+        async with open_run(sdk="bench", name="reader", input=turns, options=RunOptions(run_id=run_id)) as run:
+            for number in range(turns):
+                answer = await run.branch().turn(Prompt(model="instant"), functools.partial(ask, number))
+                await run.branch().call(answer.calls[0], functools.partial(read, number))
+            return run.finish(DONE, None).output
+
+    return ours if durable else bare
+
+
+def _ours(package: str, **keywords: Any) -> Job:
+    run_agent = __import__(f"flyteplugins.agents.{package}", fromlist=["run_agent"]).run_agent
+    return lambda turns, run_id: run_agent(str(turns), run_id=run_id, max_turns=turns + 1, **keywords)
