@@ -39,7 +39,9 @@ def row(*cells: object) -> None:
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
-def interleaved(contenders: Mapping[str, Contender], rounds: int, turns: int, **options: Any) -> dict[str, list[Sample]]:
+def interleaved(
+    contenders: Mapping[str, Contender], rounds: int, turns: int, **options: Any
+) -> dict[str, list[Sample]]:
     samples: dict[str, list[Sample]] = {name: [] for name in contenders}
     for number in range(rounds):
         for name in list(contenders)[:: -1 if number % 2 else 1]:
@@ -67,29 +69,37 @@ class Bench:
             )
             stored = statistics.mean(sample.stored for sample in own) / turns / 1024
             alone = statistics.median(1000 * sample.cpu / turns for sample in bare)
-            row(label or name, f"{turns:,}", f"{alone:.1f}", spread(cpu), spread(wall), f"{stored:.2f}" if stored else "")
+            row(
+                label or name,
+                f"{turns:,}",
+                f"{alone:.1f}",
+                spread(cpu),
+                spread(wall),
+                f"{stored:.2f}" if stored else "",
+            )
 
     def _added_table(self, first: str) -> None:
         table(first, "Turns", "Bare CPU, ms a turn", "CPU added", "Wall time added", "Stored, KiB a turn")
 
     def engines(self, stack: contextlib.ExitStack) -> None:
         start, rounds = functools.partial(self._start, stack), self._arguments.rounds
-        three = {"bare": start("pydanticai", False), "Ours": start("pydanticai"), "DBOS": start("dbos")}
+        engines = {"bare": start("pydanticai", False), "Ours": start("pydanticai"), "DBOS": start("dbos")}
+        engines["An engine that records nothing"] = start("idle_engine")
         temporal = {}
         if program := self._arguments.temporal:
             temporal["Temporal"] = start("temporal", TEMPORAL_ADDRESS=stack.enter_context(self._temporal(program)))
         self._added_table("Engine")
-        self._added(three | temporal, 20, 3 * rounds)
-        self._added(three, 200, rounds)
+        self._added(engines | temporal, 20, 3 * rounds)
+        self._added(engines, 200, rounds)
 
         table("50 runs of 20 turns at once", "Turns a second", "Share of bare, %")
-        samples = interleaved(three, rounds, 20, runs=50)
+        samples = interleaved(engines, rounds, 20, runs=50)
         for name, own in samples.items():
             shares = (100 * base.wall / one.wall for one, base in zip(own, samples["bare"], strict=True))
             row(name, spread((1000 / sample.wall for sample in own), 0), spread(shares, 0))
 
         table("Replay of 200 turns, as a multiple of the bare run", "CPU", "Wall time")
-        pairs = [(three["Ours"].measure(200, replay=True), three["bare"].measure(200)) for _ in range(rounds)]
+        pairs = [(engines["Ours"].measure(200, replay=True), engines["bare"].measure(200)) for _ in range(rounds)]
         row("Ours", spread((a.cpu / b.cpu for a, b in pairs), 2), spread((a.wall / b.wall for a, b in pairs), 2))
 
     def _sdks(self, sizes: Mapping[int, int]) -> None:
@@ -156,14 +166,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="bench", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--sdks", nargs="+", choices=SDKS, default=SDKS, help="for the sections adapters and long")
-    parser.add_argument("--rounds", type=int, default=5, help="three times as many at 20 turns")
+    parser.add_argument("--rounds", type=int, default=5, help="engines times as many at 20 turns")
     parser.add_argument("--long-rounds", type=int, default=1, help="at 2,000 turns, where an SDK takes minutes")
     parser.add_argument("--temporal", help="Temporal's command line program")
     parser.add_argument("--weed", help="SeaweedFS's program")
     arguments = parser.parse_args()
     print(f"{os.cpu_count()} cores, Python {sys.version.split()[0]}")
     # Beside the project, since a temporary folder may be in memory, where a sync costs nothing.
-    with tempfile.TemporaryDirectory(dir=Path(__file__).parents[2] / ".nox") as folder, ScriptedProvider(script) as provider:
+    with (
+        tempfile.TemporaryDirectory(dir=Path(__file__).parents[2] / ".nox") as folder,
+        ScriptedProvider(script) as provider,
+    ):
         provider.exchanges = Forgetful()
         bench = Bench(arguments, Path(folder), provider.url)
         for section in arguments.only:

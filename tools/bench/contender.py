@@ -45,9 +45,15 @@ class Contender:
 @contextlib.contextmanager
 def started(workload: str, durable: bool, folder: Path, environment: Mapping[str, str]) -> Iterator[Contender]:
     (folder / "data").mkdir(parents=True)
-    environment = {**environment, "PYTHONPATH": str(Path(__file__).parents[1]), "FLYTE_AGENTS_HOME": str(folder / "data")}
+    environment = {
+        **environment,
+        "PYTHONPATH": str(Path(__file__).parents[1]),
+        "FLYTE_AGENTS_HOME": str(folder / "data"),
+    }
     command = [sys.executable, "-W", "ignore", "-m", __name__, workload, str(int(durable))]
-    with subprocess.Popen(command, cwd=folder, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command, cwd=folder, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as process:
         try:
             (contender := Contender(process)).measure(5)  # Imports, and the first use of each cache.
             yield contender
@@ -60,7 +66,9 @@ def _stored() -> int:
     for file in Path("data").iterdir():
         if file.suffix in (".db", ".sqlite"):
             with contextlib.closing(sqlite3.connect(file)) as db:
-                sizes += db.execute("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size").fetchone()[0]
+                sizes += db.execute(
+                    "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+                ).fetchone()[0]
     return sizes
 
 

@@ -25,8 +25,14 @@ class Read:
 async def start() -> Job:
     client = await Client.connect(os.environ["TEMPORAL_ADDRESS"], plugins=[PydanticAIPlugin()])
     worker = Worker(
-        client, task_queue="bench", workflows=[Read], plugins=[AgentPlugin(_agent)], workflow_runner=UnsandboxedWorkflowRunner()
+        client,
+        task_queue="bench",
+        workflows=[Read],
+        plugins=[AgentPlugin(_agent)],
+        workflow_runner=UnsandboxedWorkflowRunner(),
     )
     _workers.append(asyncio.ensure_future(worker.run()))
     limit = timedelta(minutes=5)
-    return lambda turns, run_id: client.execute_workflow(Read.run, turns, id=run_id, task_queue="bench", execution_timeout=limit)
+    return lambda turns, run_id: client.execute_workflow(
+        Read.run, turns, id=run_id, task_queue="bench", execution_timeout=limit
+    )

@@ -44,6 +44,28 @@ async def pydanticai(durable: bool) -> Job:
     return _ours("pydanticai", agent=agent) if durable else lambda turns, _: run_pydantic(agent, turns)
 
 
+async def idle_engine(_: bool) -> Job:
+    """Pydantic AI's durability API with an engine that records nothing: what any engine on it pays."""
+    from pydantic_ai import durable_exec as api
+
+    class Backend(api.JournalCallableOperationBackend[None]):
+        async def execute(self, *, body: Callable[[], Awaitable[object]], **_: Any) -> object:
+            return await body()
+
+    class Idle(api.BaseDurabilityCapability[Any]):
+        engine_spec = api.DurabilityEngineSpec(
+            engine_name="Idle", durable_unit_noun="step", durable_container_noun="run", codec=api.JSON_CODEC
+        )
+        in_durable_context = True
+
+        def get_durable_operation_backend(self) -> Backend:
+            config = api.RoleBasedOperationConfig[None](model=None, event=None, capability=None, tool=None)
+            return Backend(agent_name="reader", config=config)
+
+    agent = pydantic_agent(Idle())
+    return lambda turns, _: run_pydantic(agent, turns)
+
+
 async def dbos(_: bool) -> Job:
     from dbos import DBOS, SetWorkflowID
     from pydantic_ai.durable_exec.dbos import DBOSDurability
@@ -78,10 +100,14 @@ async def openai(durable: bool) -> Job:
             item: Any
             if (done := len(input) // 2) < int(input[0]["content"]):
                 arguments = f'{{"number":{done}}}'
-                item = ResponseFunctionToolCall(type="function_call", call_id=call_id(), name="page", arguments=arguments)
+                item = ResponseFunctionToolCall(
+                    type="function_call", call_id=call_id(), name="page", arguments=arguments
+                )
             else:
                 text = ResponseOutputText(type="output_text", text=DONE, annotations=[])
-                item = ResponseOutputMessage(type="message", id="m", role="assistant", status="completed", content=[text])
+                item = ResponseOutputMessage(
+                    type="message", id="m", role="assistant", status="completed", content=[text]
+                )
             return agents.ModelResponse([item], agents.Usage(requests=1, input_tokens=100, output_tokens=10), None)
 
         def stream_response(self, *_: Any, **__: Any) -> Any:

@@ -15,6 +15,10 @@ from ._text import logger
 # A recursive alias would be exact, but every reader of a record would need a cast.
 Json: TypeAlias = Any
 
+_SCALARS = (str, int, float)
+_compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+_sorted = json.JSONEncoder(sort_keys=True).encode
+
 
 class NotJsonError(TypeError):
     """A value has no JSON form. The message is the type at fault."""
@@ -38,7 +42,8 @@ def to_json(value: object) -> Json:
 
 def dumps(value: Json) -> str:
     """Compact JSON that UTF-8 can always hold: a lone surrogate is written as its JSON escape."""
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "backslashreplace").decode()
+    text = _compact(value)
+    return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
 
 
 def jsonable(obj: Any) -> Any:
@@ -85,16 +90,18 @@ def values_digest(values: Mapping[str, object]) -> str:
 
 
 def _canonical(value: object) -> str:
-    return json.dumps(_ordered(value), sort_keys=True)
+    return _sorted(_ordered(value))
 
 
 def _ordered(value: object, inside: tuple[int, ...] = ()) -> Json:
-    if value is None or isinstance(value, str | int | float):
+    if value is None or isinstance(value, _SCALARS):
         return value
     if id(value) in inside:
         return "<cycle>"
     inside = (*inside, id(value))
-    if isinstance(value, Mapping):
+    if type(value) is list:
+        return [_ordered(item, inside) for item in value]
+    if type(value) is dict or isinstance(value, Mapping):
         return {k if isinstance(k, str) else f"\0{_canonical(k)}": _ordered(v, inside) for k, v in value.items()}
     if isinstance(value, list | tuple):
         return [_ordered(item, inside) for item in value]

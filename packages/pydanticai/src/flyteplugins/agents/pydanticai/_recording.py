@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import AsyncIterable, Mapping
 from contextlib import AbstractAsyncContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -86,11 +87,8 @@ def steps_of(ctx: RunContext[Any]) -> Steps:
     return recording.steps
 
 
-@dataclass
-class Opened(AbstractCapability[Any]):
-    """How `run_agent` hands over the run that it has opened, so that no capability opens a second."""
-
-    run: Run
+# How `run_agent` hands over the run that it has opened, so that no capability opens a second.
+handed_over: ContextVar[Run | None] = ContextVar("flyteplugins.agents.pydanticai.run", default=None)
 
 
 class Engine:
@@ -118,8 +116,9 @@ class Recording(AbstractCapability[Any]):
         return Recording(self.options, self.name)
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
-        given = find(ctx.root_capability, Opened)
-        async with contextlib.nullcontext(given.run) if given else self._open(ctx) as run:
+        given = handed_over.get()
+        handed_over.set(None)  # An agent that a tool runs opens its own.
+        async with contextlib.nullcontext(given) if given else self._open(ctx) as run:
             self.steps = Steps(run, ctx.usage)
             if engine := find(ctx.root_capability, Engine):
                 engine._durable = run.options.durable
@@ -196,12 +195,11 @@ class Recording(AbstractCapability[Any]):
         """The SDK streams its requests if any capability says so."""
         return hasattr(self, "steps") and self.steps.run.streaming
 
-    async def wrap_run_event_stream(
+    def wrap_run_event_stream(
         self, ctx: RunContext[Any], *, stream: AsyncIterable[AgentStreamEvent]
     ) -> AsyncIterable[AgentStreamEvent]:
         # An engine sees the live stream, and passes on the text itself.
-        async for event in stream if self._engine else passing_on_text(self.steps.run, stream):
-            yield event
+        return stream if self._engine else passing_on_text(self.steps.run, stream)
 
 
 async def passing_on_text(run: Run, events: AsyncIterable[AgentStreamEvent]) -> AsyncIterable[AgentStreamEvent]:

@@ -15,7 +15,7 @@ from flyteplugins.agents.core.adapter import Entrypoints, Request, check_names
 
 from . import _codec
 from ._durability import FlyteDurability
-from ._recording import SDK, Opened, Recording, find, opened, with_defaults
+from ._recording import SDK, Recording, find, handed_over, opened, with_defaults
 from ._tools import tool
 
 Input: TypeAlias = str | Sequence[UserContent] | None
@@ -43,7 +43,11 @@ async def _run(request: _Request) -> RunResult[Any]:
         if run.memory and run.memory.messages:
             keywords["message_history"] = _codec.from_memory(run.memory)
             capabilities.append(ReinjectSystemPrompt())
-        result = await start(request.input, capabilities=[*capabilities, Opened(run)], **keywords)
+        token = handed_over.set(run)
+        try:
+            result = await start(request.input, capabilities=capabilities, **keywords)
+        finally:
+            handed_over.reset(token)
         return run.finish(result.output, result, run.memory and _codec.to_memory(result.new_messages()))
 
 

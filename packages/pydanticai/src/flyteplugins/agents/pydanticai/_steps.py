@@ -29,6 +29,15 @@ class Step:
 current_step: ContextVar[Step | None] = ContextVar("flyteplugins.agents.pydanticai.step", default=None)
 
 
+def snapshot(usage: RunUsage) -> RunUsage:
+    """As `deepcopy`, which is slow for something that each call does twice."""
+    copied = object.__new__(type(usage))
+    vars(copied).update(
+        {name: copy.deepcopy(part) if isinstance(part, dict | list) else part for name, part in vars(usage).items()}
+    )
+    return copied
+
+
 class Steps:
     """`usage` is the SDK's own tally for the run, which its limits are checked against."""
 
@@ -53,16 +62,16 @@ class Steps:
         """Record `execute`, and what it adds to `usage`, which is the run's tally or a copy of it."""
 
         async def measured() -> Outcome:
-            step, before = Step(self, usage), copy.deepcopy(usage)
+            step, before = Step(self, usage), snapshot(usage)
             token = current_step.set(step)
             try:
                 outcome = await execute()
             finally:
                 current_step.reset(token)
-                spent = usage - before
-                if usage is not self._usage:
+                spent = None if vars(usage) == vars(before) else usage - before
+                if spent is not None and usage is not self._usage:
                     self._usage.incr(spent)
-            if not (counts := _codec.dump_usage(spent)):
+            if spent is None or not (counts := _codec.dump_usage(spent)):
                 return outcome
             tokens = outcome.tokens + self._uncounted(call, _codec.to_tokens(spent) - step.counted)
             return dataclasses.replace(outcome, tokens=tokens, extra={**(outcome.extra or {}), "usage": counts})

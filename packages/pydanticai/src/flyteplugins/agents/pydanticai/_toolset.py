@@ -1,6 +1,5 @@
 """Tool calls as steps, by whatever route the tool came."""
 
-import copy
 import dataclasses
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from flyteplugins.agents.core import jsonable
 from flyteplugins.agents.core.adapter import Call, Json, Outcome, RunOptions, Tool
 
 from . import _approval, _code, _refusals, _sdk
-from ._steps import Steps
+from ._steps import Steps, snapshot
 from ._tools import OURS, PARTS, for_model
 
 Body: TypeAlias = Callable[[RunContext[Any]], Awaitable[object]]
@@ -139,7 +138,7 @@ def carrier() -> FunctionToolset[Any]:
 async def through_engine(carry: Carry, ctx: RunContext[Any], call: Call, body: Body) -> object:
     # On a tally of its own, what a call spends can be told from what the calls beside it do.
     pending = ToolCall(call, body)
-    result = await carry(dataclasses.replace(ctx, usage=copy.deepcopy(ctx.usage)), pending)
+    result = await carry(dataclasses.replace(ctx, usage=snapshot(ctx.usage)), pending)
     return for_model(pending.plain) if pending.plain else result
 
 

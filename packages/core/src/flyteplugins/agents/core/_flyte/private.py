@@ -1,20 +1,40 @@
-"""The pieces of Flyte that we need and that it does not export."""
+"""The pieces of Flyte that we need and that it does not export. Those that are slow to import wait for their use."""
 
-from typing import Any
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
-import flyte.storage
-from flyte._internal.controllers import get_controller
-from flyte._internal.resolvers.default import DefaultTaskResolver
-from flyte._utils.asyn import loop_manager
-from flyte._utils.asyncify import run_sync_in_thread
+# `flyte.extend` has these two, and imports the image builder with them.
+from flyte._task import AsyncFunctionTaskTemplate, TaskTemplate
 
 from .._text import logger
 
-__all__ = ["DefaultTaskResolver", "keep_answer", "loop_manager", "object_store", "run_sync_in_thread"]
+__all__ = ["AsyncFunctionTaskTemplate", "TaskTemplate"]
+
+T = TypeVar("T")
+
+
+def default_resolver() -> Any:
+    from flyte._internal.resolvers.default import DefaultTaskResolver
+
+    return DefaultTaskResolver()
+
+
+def run_on_background_loop(main: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    from flyte._utils.asyn import loop_manager
+
+    return loop_manager.run_sync(main)
+
+
+async def run_in_thread(call: Callable[[], T]) -> T:
+    from flyte._utils.asyncify import run_sync_in_thread
+
+    return await run_sync_in_thread(call)
 
 
 def object_store(protocol: str, bucket: str) -> Any:
     """The obstore client behind Flyte's storage, with Flyte's endpoint, credentials and retries."""
+    import flyte.storage
+
     filesystem = flyte.storage.get_underlying_filesystem(protocol)
     if not hasattr(filesystem, "_construct_store"):
         raise ValueError(f"{protocol}:// has no conditional writes; use s3://, gs://, abfs:// or a folder")
@@ -23,6 +43,8 @@ def object_store(protocol: str, bucket: str) -> Any:
 
 async def keep_answer(condition: str) -> None:
     """Flyte takes a condition that was pending at a restart for a task, and would drop the answer that follows."""
+    from flyte._internal.controllers import get_controller
+
     controller: Any = get_controller()
     try:
         action = controller._pending_conditions[condition]

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
 
-from .private import loop_manager, run_sync_in_thread
+from .private import run_in_thread, run_on_background_loop
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,7 +22,7 @@ def run_coro_sync(coro: Coroutine[Any, Any, R]) -> R:
         return await coro
 
     try:
-        return loop_manager.run_sync(main)
+        return run_on_background_loop(main)
     except KeyboardInterrupt:
         # Otherwise the agent would go on spending in the background of a notebook.
         for task in tasks:
@@ -57,5 +57,5 @@ async def call_any(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         except StopIteration as error:  # A future cannot carry this one, and its waiter would hang.
             raise RuntimeError("the function raised StopIteration") from error
 
-    result = await run_sync_in_thread(call)
+    result = await run_in_thread(call)
     return await result if inspect.isawaitable(result) else result

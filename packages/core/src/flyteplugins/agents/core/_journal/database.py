@@ -3,15 +3,15 @@
 import asyncio
 import contextlib
 import errno
+import itertools
 import os
 import sqlite3
 import threading
 import time
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from queue import Empty, SimpleQueue
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from .._errors import JournalError
 from . import schema
@@ -23,6 +23,17 @@ Job: TypeAlias = Callable[[sqlite3.Connection], T]
 FILE_NAME = "journal.db"
 DAMAGED = "is damaged ({}). Restore it from a backup, or move it away to start with an empty journal."
 _BUSY_SECONDS = 60
+_IDLE_SECONDS = 5
+
+
+class _Order(Generic[T]):
+    """A job, and the future of whoever waits for it. Cancelling that does not take the job back."""
+
+    def __init__(self, job: Callable[..., T], *, writes: bool = False, synced: bool = False) -> None:
+        self.job, self.writes, self.synced = job, writes, synced
+        self.done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self.result: Any = None
+        self.error: Exception | None = None
 
 
 class Database:
@@ -30,10 +41,11 @@ class Database:
 
     def __init__(self, home: Path) -> None:
         self.path = home / FILE_NAME
-        self._thread = ThreadPoolExecutor(1, "flyte-agents-journal")
-        self._writes: deque[tuple[Job[Any], Future[Any]]] = deque()
+        self._orders: SimpleQueue[_Order[Any]] = SimpleQueue()
         self._users = 0
         self._open: tuple[sqlite3.Connection, Claims] | None = None
+        self._syncs = True
+        self._serving = threading.Lock()
 
     @property
     def claims(self) -> Claims:
@@ -42,20 +54,15 @@ class Database:
 
     @contextlib.asynccontextmanager
     async def using(self) -> AsyncIterator[None]:
-        self._thread.submit(self._count_user, 1)
+        self._give(_Order(lambda: self._count_user(1)))
         try:
             yield
         finally:
-            await _uncancellable(self._thread.submit(self._count_user, -1))
+            await self._give(_Order(lambda: self._count_user(-1)))
 
     async def run(self, job: Job[T]) -> T:
         """Run a job outside any transaction."""
-
-        def explained() -> T:
-            with self._explaining():
-                return job(self._connect()[0])
-
-        return await _uncancellable(self._thread.submit(explained))
+        return await self._give(_Order(lambda: job(self._connect()[0])))
 
     async def peek(self, job: Job[T], otherwise: T) -> T:
         """Run a job that only reads, or give `otherwise` if there is no file yet. Asking creates none."""
@@ -67,31 +74,59 @@ class Database:
         async with self.using():
             return await self.run(job)
 
-    async def write(self, job: Job[T]) -> T:
-        """Run a job in a transaction, and return once that is synced. Jobs that wait together share one sync."""
-        done: Future[T] = Future()
-        self._writes.append((job, done))
-        self._thread.submit(self._commit_waiting)
-        return await _uncancellable(done)
+    async def write(self, job: Job[T], *, synced: bool = True) -> T:
+        """Run a job in a transaction, and return once that is synced. Jobs that wait together share one sync.
 
-    def _commit_waiting(self) -> None:
-        batch = [self._writes.popleft() for _ in range(len(self._writes))]
-        if batch:
-            self._commit(batch)
+        A write that is not `synced` survives the process's death, and a power cut once any later one is synced.
+        """
+        return await self._give(_Order(job, writes=True, synced=synced))
 
-    def _commit(self, batch: list[tuple[Job[Any], Future[Any]]]) -> None:
+    def _give(self, order: _Order[T]) -> asyncio.Future[T]:
+        self._orders.put(order)
+        if self._serving.acquire(blocking=False):
+            threading.Thread(target=self._serve, name="flyte-agents-journal", daemon=True).start()
+        return order.done
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                orders = [self._orders.get(timeout=_IDLE_SECONDS)]
+            except Empty:
+                self._serving.release()
+                if self._orders.empty() or not self._serving.acquire(blocking=False):
+                    return
+                continue
+            orders += [self._orders.get() for _ in range(self._orders.qsize())]
+            for writes, group in itertools.groupby(orders, lambda order: order.writes):
+                batch = list(group)
+                for together in [batch] if writes else ([order] for order in batch):
+                    self._do(together)
+            for loop in {order.done.get_loop() for order in orders}:
+                with contextlib.suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(_settle, [order for order in orders if order.done.get_loop() is loop])
+
+    def _do(self, batch: list[_Order[Any]]) -> None:
         try:
-            with self._explaining(), schema.transaction(db := self._connect()[0]):
-                results = [job(db) for job, _ in batch]
+            with self._explaining():
+                if batch[0].writes:
+                    self._commit(batch)
+                else:
+                    batch[0].result = batch[0].job()
         except Exception as error:  # noqa: BLE001 - raised again where the job was given
             if len(batch) == 1:
-                batch[0][1].set_exception(error)
+                batch[0].error = error
             else:
-                for write in batch:  # One run's bad write must not fail another's.
-                    self._commit([write])
-        else:
-            for (_, done), result in zip(batch, results, strict=True):
-                done.set_result(result)
+                for order in batch:  # One run's bad write must not fail another's.
+                    self._do([order])
+
+    def _commit(self, batch: list[_Order[Any]]) -> None:
+        db, synced = self._connect()[0], any(order.synced for order in batch)
+        if synced != self._syncs:
+            db.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
+            self._syncs = synced
+        with schema.transaction(db):
+            for order in batch:
+                order.result = order.job(db)
 
     def _count_user(self, change: int) -> None:
         self._users += change
@@ -103,10 +138,11 @@ class Database:
     def _connect(self) -> tuple[sqlite3.Connection, Claims]:
         if self._open is None:
             self._create_file()
-            db = sqlite3.connect(self.path, timeout=_BUSY_SECONDS, isolation_level=None)
+            db = sqlite3.connect(self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
             try:
                 _prepare(db, self.path)
                 self._open = db, Claims(self.path.with_name("claims.lock"))
+                self._syncs = True
             except BaseException:
                 db.close()
                 raise
@@ -173,8 +209,10 @@ def _cause(error: Exception) -> str:
     return f"cannot be used ({error}). Check its disk and permissions, or set FLYTE_AGENTS_HOME to another folder."
 
 
-async def _uncancellable(future: Future[T]) -> T:
-    return await asyncio.shield(asyncio.wrap_future(future))
+def _settle(orders: list[_Order[Any]]) -> None:
+    for order in orders:
+        if not order.done.done():
+            order.done.set_exception(order.error) if order.error else order.done.set_result(order.result)
 
 
 _databases: dict[tuple[int, Path], Database] = {}

@@ -133,14 +133,16 @@ class _SqliteLog:
             if finished:
                 db.execute("UPDATE runs SET finished = 1 WHERE key = ?", (_key(self._run_id),))
 
-        await self._db.write(insert)
+        # The claim keeps other writers out, and a tool whose start a power cut loses runs again either way.
+        await self._db.write(insert, synced=entry.kind != "start")
 
 
 def _append(db: sqlite3.Connection, run_id: str, origin: str, body: str, blob: encoding.Blob | None) -> None:
     key = _key(run_id)
-    if not db.execute("UPDATE runs SET length = length + 1 WHERE key = ?", (key,)).rowcount:
-        db.execute("INSERT INTO runs VALUES (?, ?, ?, 1, 0)", (key, run_id, origin))
-    (position,) = db.execute("SELECT length FROM runs WHERE key = ?", (key,)).fetchone()
+    counting = (
+        "INSERT INTO runs VALUES (?, ?, ?, 1, 0) ON CONFLICT (key) DO UPDATE SET length = length + 1 RETURNING length"
+    )
+    ((position,),) = db.execute(counting, (key, run_id, origin)).fetchall()
     if blob:
         db.execute("INSERT OR IGNORE INTO blobs VALUES (?, ?)", (blob.digest, blob.content))
     row = key, position, body, _checksum(key, position, body.encode()), blob and blob.digest

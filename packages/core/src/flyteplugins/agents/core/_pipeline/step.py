@@ -4,12 +4,11 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
-from flyte.extend import TaskTemplate
-
 from .._agent.agent import Agent
 from .._codec import Json, dumps, jsonable, values_digest
 from .._entrypoints import Entrypoints
 from .._errors import ConfigError
+from .._flyte.private import TaskTemplate
 from .._flyte.sync import is_async
 from .._run.outcome import Outcome
 from .._run.scope import current_call

@@ -3,9 +3,6 @@
 import logging
 import sys
 
-from rich.console import Console
-from rich.text import Text
-
 from .._events import AgentEvent, Listener
 from .._text import logger, printable
 from .totals import duration
@@ -14,6 +11,9 @@ from .totals import duration
 def listener() -> Listener | None:
     if not (sys.stderr and sys.stderr.isatty()) or logger.isEnabledFor(logging.INFO):  # The log has the same lines.
         return None
+    from rich.console import Console
+    from rich.text import Text
+
     console = Console(stderr=True, highlight=False)
 
     def show(event: AgentEvent) -> None:

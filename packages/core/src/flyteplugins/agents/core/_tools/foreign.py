@@ -7,10 +7,10 @@ from typing import Any
 
 import flyte
 import flyte.errors
-from flyte.extend import AsyncFunctionTaskTemplate, TaskTemplate
 
 from .._errors import ConfigError
 from .._flyte import references
+from .._flyte.private import AsyncFunctionTaskTemplate, TaskTemplate
 from .._run.outcome import Outcome
 from .._run.scope import current_call
 from .body import BodyError

@@ -9,10 +9,10 @@ from typing import Any, overload
 
 import flyte
 import pydantic
-from flyte.extend import AsyncFunctionTaskTemplate
 
 from .._codec import to_json
 from .._errors import ConfigError, ToolError
+from .._flyte.private import AsyncFunctionTaskTemplate
 from .._flyte.sync import call_any, is_async
 from .foreign import Foreign
 from .hints import runtime_parameters, type_hints, unmarked

@@ -5,15 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from flyte.extend import AsyncFunctionTaskTemplate, TaskTemplate
-
-from .._flyte.private import DefaultTaskResolver
+from .._flyte.private import AsyncFunctionTaskTemplate, TaskTemplate, default_resolver
 from .task import FunctionTask, derive
 
 _DERIVED = "as-tool"
 
 
-class ToolTaskResolver(DefaultTaskResolver):
+class ToolTaskResolver:
     """Loads a task whose name in its module belongs to the tool that wraps it."""
 
     @property
@@ -24,7 +22,10 @@ class ToolTaskResolver(DefaultTaskResolver):
         if loader_args[0] == _DERIVED:
             _, resolver, *rest = loader_args
             return as_tool_task(_unwrap(pkgutil.resolve_name(resolver)().load_task(rest)))
-        return _unwrap(super().load_task(list(loader_args)))
+        return _unwrap(default_resolver().load_task(list(loader_args)))
+
+    def loader_args(self, task: TaskTemplate[Any, Any, Any], root_dir: Path) -> list[str]:
+        return list(default_resolver().loader_args(task=task, root_dir=root_dir))
 
 
 class _DerivedTaskResolver(ToolTaskResolver):
@@ -33,7 +34,7 @@ class _DerivedTaskResolver(ToolTaskResolver):
     def __init__(self, source: FunctionTask) -> None:
         self._source = source
 
-    def loader_args(self, task: TaskTemplate[Any, Any, Any], root_dir: Path) -> list[str]:  # type: ignore[override]
+    def loader_args(self, task: TaskTemplate[Any, Any, Any], root_dir: Path) -> list[str]:
         resolver = self._source.task_resolver or ToolTaskResolver()
         return [_DERIVED, resolver.import_path, *resolver.loader_args(task=self._source, root_dir=root_dir)]
 

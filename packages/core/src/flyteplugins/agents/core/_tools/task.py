@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 
 import flyte
 import flyte.errors
-from flyte.extend import AsyncFunctionTaskTemplate
 from flyte.models import NativeInterface
 
 from .. import _errors
@@ -18,6 +17,7 @@ from .._codec import Json, digest, dumps, to_json
 from .._errors import AgentError, JournalError, ToolTaskError, UnstorableResultError, find_fault
 from .._flyte import references
 from .._flyte.context import current_task
+from .._flyte.private import AsyncFunctionTaskTemplate
 from .._flyte.signals import cancelled_by_sigterm
 from .._journal.choice import current_store, store_at
 from .._run.options import RunOptions

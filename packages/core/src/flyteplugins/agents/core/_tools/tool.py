@@ -10,11 +10,11 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, TypeAlias, TypedDict, Unpack
 
 import flyte
-from flyte.extend import AsyncFunctionTaskTemplate
 
 from .._codec import Json, NotJsonError, digest, jsonable, to_json, values_digest
 from .._errors import ConfigError, ToolError
 from .._flyte import references
+from .._flyte.private import AsyncFunctionTaskTemplate
 from .._flyte.sync import call_any
 from .._run import approval, unsafe
 from .._run.approvers import Subject
