@@ -6,12 +6,14 @@ import os
 import pty
 import subprocess
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from unittest import mock
 
 import pytest
 from click.testing import CliRunner
 
+from flyteplugins.agents.core import AgentError, ConfigError, ExecutionContext, tool
 from flyteplugins.agents.core._cli import agents
 from flyteplugins.agents.core._journal import questions
 from flyteplugins.agents.core._journal.sqlite import SqliteJournal
@@ -132,3 +134,45 @@ async def test_command_answers_while_the_terminal_is_asking(call_tool, refund, k
     (request,) = await waiting()
     await command("approve", request["id"])
     assert (await running).value == "refunded"
+
+
+async def test_overlapping_uses_in_one_call_keep_their_own_approvals_and_keys(call_tool):
+    asked, keys, second_paid = [], [], asyncio.Event()
+
+    @tool(requires_approval=True)
+    async def pay(order: str, call: ExecutionContext) -> None:
+        keys.append((order, call.idempotency_key))
+        second_paid.set()
+
+    async def settle() -> None:
+        await asyncio.gather(pay("a"), pay("a"), pay("b"))
+        if len(keys) == 3:
+            raise AgentError("A crash.")
+
+    async def approve(_, args):
+        asked.append(args["order"])
+        return args["order"] == "b" or await second_paid.wait()
+
+    with pytest.raises(AgentError):
+        await call_tool(settle, run_id="r", approval_callback=approve)
+    await call_tool(settle, run_id="r", approval_callback=approve)
+    assert asked == ["a", "a", "b"]
+    assert sorted(keys[:3]) == sorted(keys[3:])
+    assert len(set(keys)) == 3
+
+
+async def test_showing_an_iterable_does_not_use_it_up(call_tool):
+    def ship(orders: Iterable[str]) -> list:
+        return list(orders)
+
+    gated = tool(tool(ship, requires_approval=True), name="send")
+    seen = []
+    outcome = await call_tool(
+        gated, {"orders": ["a"]}, run_id="r", approval_callback=lambda it, args: not seen.append((it.name, args))
+    )
+    assert (outcome.value, seen) == (["a"], [("send", {"orders": ["a"]})])
+
+
+def test_gate_on_an_unbound_method_is_refused():
+    with pytest.raises(ConfigError, match="is a method"):
+        tool(lambda self: None, name="refund", requires_approval=True)

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import threading
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import date, datetime
 from typing import NotRequired, TypedDict
 
 import flyte
@@ -247,3 +247,22 @@ async def test_text_that_looks_like_a_reference_grants_nothing(call_tool):
 async def test_guarded_tool_raises_what_the_model_would_be_told():
     with pytest.raises(ToolError, match="Invalid arguments"):
         await tool(assemble, params={"tag": "x"})("T", 3)
+
+
+class Booking(pydantic.BaseModel, strict=True):
+    day: date
+
+
+async def test_strict_model_takes_what_json_can_say(call_tool):
+    def book(booking: Booking) -> int:
+        return booking.day.year
+
+    assert (await call_tool(book, {"booking": {"day": "2030-01-02"}}, durable=False)).value == 2030
+    assert (await call_tool(book, {"booking": {"day": 5}}, durable=False)).failed
+
+
+async def test_direct_call_keeps_bytes():
+    def reverse(data: bytes) -> list[bytes]:
+        return [data[::-1]]
+
+    assert await tool(reverse, params={})(b"\xff\x00") == [b"\x00\xff"]

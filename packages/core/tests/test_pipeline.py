@@ -3,6 +3,8 @@ import itertools
 import signal
 import subprocess
 import sys
+import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from flyteplugins.agents.core import (
     Context,
     DriftError,
     S,
+    StateDelta,
     ToolError,
     fan_out,
     read_memory,
@@ -244,3 +247,85 @@ async def test_bad_elements(elements, message):
 
 def len_of(element_id: Context[str]) -> int:
     return len(element_id)
+
+
+async def test_fan_out_never_gives_another_elements_result():
+    paid = []
+
+    async def pay(who: str) -> str:
+        if who == "typo":
+            raise LookupError(who)
+        return paid.append(who) or who
+
+    def batch(*names, **options):
+        elements = [{"element_id": number, "who": who} for number, who in enumerate(names)]
+        return fan_out(pay, elements, concurrency=1, run_id="r", **options)
+
+    with pytest.raises(LookupError):
+        await batch("ann", "typo")
+    with pytest.raises(DriftError, match="element-0, but that element had other values"):
+        await batch("cat", "dan")
+    assert await batch("ann", "bob") == await batch("ann", "bob", on_drift="raise") == {0: "ann", 1: "bob"}
+    assert await batch("cat", "bob", on_drift="rerun") == {0: "cat", 1: "bob"}
+    assert paid == ["ann", "bob", "cat"]
+
+
+async def test_failing_fast_records_the_threads_that_it_cannot_stop():
+    sent, started, broken = [], threading.Barrier(2), ["bad"]
+
+    def send(element_id: Context[str]) -> None:
+        if broken:
+            started.wait()
+            if element_id in broken:
+                raise LookupError
+            time.sleep(0.1)
+        sent.append(element_id)
+
+    with pytest.raises(LookupError):
+        await fan_out(send, ["slow", "bad", "later"], concurrency=2, run_id="r")
+    assert sent == ["slow"]
+    broken.clear()
+    await fan_out(send, ["slow", "bad", "later"], concurrency=1, run_id="r")
+    assert sent == ["slow", "bad", "later"]
+
+
+async def test_async_step_may_return_a_delta_or_a_replacement():
+    async def only_a(state):
+        return S.pick("a")(state)
+
+    async def add_z(state):
+        return StateDelta({"z": 3})
+
+    for _ in range(2):
+        assert await (S.identity() >> only_a >> add_z).run({"a": 1, "b": 2}, run_id="r") == {"a": 1, "z": 3}
+
+
+async def test_temp_key_never_repeats_an_approved_act():
+    ran = []
+
+    @tool(requires_approval=True)
+    def charge() -> dict:
+        return ran.append(1) or {"temp:receipt": 7}
+
+    with pytest.raises(ConfigError, match="writes a temp: key"):
+        step(charge, writes="temp:receipt")
+    await step(charge).run(run_id="r", approval_callback=lambda *_: True)
+    with pytest.raises(ConfigError, match="writes a temp: key"):
+        await step(charge).run(run_id="r", approval_callback=lambda *_: True)
+    assert ran == [1]
+
+
+async def test_step_in_an_except_block_raises_its_own_error():
+    async def down(*_):
+        raise ConnectionError
+
+    async def look() -> dict:
+        raise LookupError
+
+    try:
+        await Agent(call_llm=down).run.aio("Go.", run_id="primary")
+    except ConnectionError:
+        with pytest.raises(LookupError):
+            await step(look).run(run_id="fallback")
+    else:
+        pytest.fail("The primary agent did not fail.")

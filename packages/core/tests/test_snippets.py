@@ -140,3 +140,11 @@ async def test_tool_may_use_code_mode_itself(run):
 def test_limits_are_checked():
     with pytest.raises(ConfigError, match="at_once"):
         CodeLimits(at_once=0)
+
+
+async def test_fork_within_a_snippet_draws_the_same_numbers(run, command):
+    code = "import random\nfirst = await echo(random.random())\nawait echo()\nfirst"
+    drawn = (await run(code, echo, run_id="r")).value
+    *_, last = json.loads((await command("show", "r", "--json")).stdout)["steps"]
+    forked = (await command("fork", "r", "--at", last["path"])).stdout.strip()
+    assert (await run(code, echo, run_id=forked)).value == drawn != (await run(code, echo, run_id="s")).value

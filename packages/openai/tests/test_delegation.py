@@ -80,3 +80,15 @@ async def test_guardrails_run_and_hooks_step_are_recorded_under_the_run(world):
     first, second = [await world.run_with(keywords) for _ in range(2)]
     assert (len(world.provider.answered), bills) == (2, [True])
     assert first.usage.paid.requests == second.usage.replayed.requests == 2
+
+
+async def test_agent_tool_may_have_an_output_schema_object(world):
+    schema = agents.AgentOutputSchema(int, strict_json_schema=False)
+    tool = world.driver.agent("specialist", output_type=schema).as_tool("ask", "Ask.")
+    world.script = lambda it: (
+        Reply(text='{"response": 7}' if not it.tools else "Done.")
+        if it.results or not it.tools
+        else Reply(calls=[Call("ask", {"input": "Well?"})])
+    )
+    await world.run_with({"agent": world.driver.agent("support", tools=[tool]), "run_id": "r"})
+    assert world.last.results[0].text == "7"

@@ -3,6 +3,8 @@
 import asyncio
 import datetime
 import json
+import time
+from unittest import mock
 
 import flyte
 import pytest
@@ -22,10 +24,10 @@ from pydantic_ai import (
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.toolsets import ExternalToolset
 
-from flyteplugins.agents.core import ConfigError
+from flyteplugins.agents.core import ConfigError, step
 from flyteplugins.agents.core.testing import Call, Reply, _ledger
 from flyteplugins.agents.core.testing._suite.media import png
-from flyteplugins.agents.pydanticai import tool
+from flyteplugins.agents.pydanticai import run_agent, tool
 
 MODEL = "openai:gpt-5"
 LOOKUP = Call("lookup", {"order": "7"})
@@ -231,3 +233,30 @@ async def test_snippets_calls_pass_the_agents_hooks(world, turns):
     turns(Call("run_code", {"code": "await lookup('7')\nawait refund('7')"}))
     await world.run(capabilities=[Guard()], code_mode=True, run_id="r")
     assert (world.ran, "Blocked." in world.last.results[0].text) == (["lookup"], True)
+
+
+async def test_output_function_of_a_pipeline_step_runs_once(world):
+    def book(seat: int) -> dict:
+        return booked.append(seat) or {"seat": seat}
+
+    booked, world.script = [], lambda _: Reply(calls=[Call("final_result", {"seat": 4})])
+    for _ in range(2):
+        assert await step(run_agent, "Book.", model=MODEL, output_type=book).run(run_id="r") == {"output": {"seat": 4}}
+    assert booked == [4]
+
+
+async def test_flagged_call_that_was_approved_in_time_runs_after_the_deadline(world):
+    def refund() -> None:
+        ran.append(1)
+
+    def attempt():
+        return world.run(tools=[Tool(refund, requires_approval=True)], approval_timeout=600, run_id="r")
+
+    ran, world.script = [], lambda it: Reply(text="Done.") if it.results else Reply(calls=[Call("refund")])
+    [request] = await world.waiting(first := asyncio.ensure_future(attempt()))
+    first.cancel()
+    await asyncio.wait([first])
+    await world.command("approve", request["id"])
+    with mock.patch("time.time", return_value=time.time() + 601):
+        await attempt()
+    assert ran == [1]

@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping, Set
 from types import SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any, NewType, TypeAlias, get_origin
 
 import pydantic
 import pydantic_core
@@ -15,6 +15,10 @@ from ._text import logger
 # A recursive alias would be exact, but every reader of a record would need a cast.
 Json: TypeAlias = Any
 
+MAX_CHARACTERS = 256 * 2**20
+MAX_DEPTH = 100
+TOO_DEEP = f"nested deeper than the {MAX_DEPTH} levels that a record holds"
+
 _SCALARS = (str, int, float)
 _compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 _sorted = json.JSONEncoder(sort_keys=True).encode
@@ -22,6 +26,10 @@ _sorted = json.JSONEncoder(sort_keys=True).encode
 
 class NotJsonError(TypeError):
     """A value has no JSON form. The message is the type at fault."""
+
+
+class TooBigError(ValueError):
+    """A value is past a limit on records. The message says which, and reads on from "is"."""
 
 
 def to_json(value: object) -> Json:
@@ -38,6 +46,48 @@ def to_json(value: object) -> Json:
         return pydantic_core.to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", fallback=refuse)
     except (TypeError, ValueError) as error:
         raise NotJsonError(culprits[-1].__qualname__) from error
+
+
+def from_json(value: Json, declared: Any) -> Any:
+    """What `to_json` was given, as far as the `declared` type tells. A value that does not fit stays as it is."""
+    if declared in (Any, str) or not is_type(declared):
+        return value
+    try:
+        # In a tuple, because a model or a dataclass takes no config from outside.
+        adapter = pydantic.TypeAdapter[Any](tuple[declared], config=pydantic.ConfigDict(val_json_bytes="base64"))
+        return adapter.validate_python((value,))[0]
+    except (pydantic.ValidationError, pydantic.PydanticUserError):
+        return value
+
+
+def is_type(declared: object) -> bool:
+    """SDKs also take functions and markers as output types. Pydantic would call the one and trip on the other."""
+    is_alias = type(declared).__name__ == "TypeAliasType"
+    return isinstance(declared, type | NewType) or is_alias or get_origin(declared) is not None
+
+
+def is_too_deep(value: Json) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        holders = [part.values() if type(part) is dict else part for part in level if type(part) in (dict, list)]
+        if not holders:
+            return False
+        level = [part for holder in holders for part in holder]
+    return True
+
+
+def as_read(value: Json) -> Json:
+    """A copy of a value, as it would be read back from a record. Raises `TooBigError`."""
+    try:
+        text = dumps(value)
+        if len(text) > MAX_CHARACTERS:
+            raise TooBigError(f"{len(text):,} characters of JSON, and a record holds up to {MAX_CHARACTERS:,}")
+        copy = json.loads(text)
+        if text.count("[") + text.count("{") <= MAX_DEPTH or not is_too_deep(copy):
+            return copy
+    except RecursionError:
+        pass
+    raise TooBigError(TOO_DEEP)
 
 
 def dumps(value: Json) -> str:

@@ -65,18 +65,21 @@ def mark_fault(error: BaseException) -> None:
     vars(error)[_FAULT] = True
 
 
-def find_fault(error: BaseException) -> BaseException | None:
-    """The error, or the one behind it, that must fail the attempt."""
-    return next((e for e in _chain(error) if isinstance(e, AgentError) or _FAULT in vars(e)), None)
+def find_fault(error: BaseException, *, handled: BaseException | None = None) -> BaseException | None:
+    """The error, or the one behind it, that must fail the attempt.
+
+    `handled` is the exception of an `except` block around the work. Python chains it to whatever is raised there.
+    """
+    return next((e for e in _chain(error, handled) if isinstance(e, AgentError) or _FAULT in vars(e)), None)
 
 
-def _chain(error: BaseException) -> Iterator[BaseException]:
+def _chain(error: BaseException, handled: BaseException | None) -> Iterator[BaseException]:
     pending, seen = [error], set()
     while pending:
         current = pending.pop()
         if id(current) not in seen:
             seen.add(id(current))
             yield current
-            pending += [e for e in (current.__context__, current.__cause__) if e is not None]
+            pending += [e for e in (current.__context__, current.__cause__) if e is not None and e is not handled]
             if isinstance(current, BaseExceptionGroup):
                 pending += current.exceptions

@@ -116,7 +116,7 @@ class Unrecorded:
         if isinstance(tool.on_invoke_tool, _Invoker):
             self._inner.on_invoke_tool, self.returns = tool.on_invoke_tool.outcome, tool.on_invoke_tool.tool.returns
         elif sub_agent := _sdk.agent_behind(tool):
-            self.returns = sub_agent.output_type
+            self.returns = getattr(sub_agent.output_type, "output_type", sub_agent.output_type)  # AgentOutputSchema
         else:
             self.returns = return_type(wrapped) if (wrapped := getattr(tool, "__wrapped__", None)) else Any
 

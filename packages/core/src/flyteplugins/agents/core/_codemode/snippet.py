@@ -2,6 +2,7 @@
 
 import asyncio
 import datetime
+import secrets
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -50,7 +51,7 @@ class Snippet:
     async def run(self, code: str) -> str:
         """What to tell the model. Raises `ToolError` if the snippet failed, and a fault as it is."""
         declared = stubs.HEADER + stubs.render(self._functions, lenient=True)
-        seed = int(digest([self._attempt.run_id, self._path]), 16)
+        seed = await self._once("seed", secrets.randbits(48))
         try:
             try:
                 async with worker.started(self._limits, declared, seed) as process:
@@ -168,11 +169,12 @@ class Snippet:
         return None
 
     async def _now(self) -> float:
-        recorder, path = self._attempt.recorder, f"{self._path}/$clock-{self._requests}"
-        entry = recorder.history.step(path).result or await recorder.write(
-            Entry(kind="value", path=path, value=time.time())
-        )
-        return float(entry.value)
+        return float(await self._once(f"clock-{self._requests}", time.time()))
+
+    async def _once(self, name: str, fresh: Json) -> Json:
+        recorder, path = self._attempt.recorder, f"{self._path}/${name}"
+        entry = recorder.history.step(path).result or await recorder.write(Entry(kind="value", path=path, value=fresh))
+        return entry.value
 
     def _plain(self, value: object, what: str) -> Json:
         """A value from the sandbox as JSON. It is measured first: a few shared lists can stand for gigabytes."""

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import pydantic
 
-from .._codec import Json, NotJsonError, to_json
+from .._codec import MAX_DEPTH, Json, NotJsonError, to_json
 from .._errors import ToolError
 
 # Each one's fields, by its kind and location.
@@ -41,7 +41,7 @@ def verify(value: object, known: Callable[[], References]) -> None:
                 setattr(item, name, fields.get(name))
 
 
-def _instances(value: object, seen: set[int]) -> Iterator[tuple[str, Any]]:
+def _instances(value: object, seen: set[int], depth: int = 0) -> Iterator[tuple[str, Any]]:
     if value is None or isinstance(value, str | bytes | int | float) or id(value) in seen:
         return
     seen.add(id(value))
@@ -59,5 +59,5 @@ def _instances(value: object, seen: set[int]) -> Iterator[tuple[str, Any]]:
         parts = value
     elif dataclasses.is_dataclass(value):
         parts = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    for part in parts:
-        yield from _instances(part, seen)
+    for part in parts if depth < MAX_DEPTH else ():
+        yield from _instances(part, seen, depth + 1)

@@ -30,6 +30,7 @@ class StateDelta:
     """Entries to overlay on a state. Nothing is removed."""
 
     updates: dict[str, Any]
+    _state_change: str = field(default="updates", init=False, repr=False)
 
     def __eq__(self, other: object) -> bool:
         return _same(self.updates, other.updates if isinstance(other, StateDelta) else other)
@@ -40,6 +41,7 @@ class StateReplacement:
     """Entries to overlay on just the scoped keys of a state."""
 
     new_state: dict[str, Any]
+    _state_change: str = field(default="new_state", init=False, repr=False)
 
     def __eq__(self, other: object) -> bool:
         return _same(self.new_state, other.new_state if isinstance(other, StateReplacement) else other)
@@ -60,6 +62,8 @@ class Change:
     @classmethod
     def of(cls, returned: object, state: State, name: str) -> "Change":
         """What a user's function means by its result."""
+        if isinstance(returned, dict) and (kind := returned.get("_state_change")):  # A step's result comes as JSON.
+            returned = (StateDelta if kind == "updates" else StateReplacement)(returned[kind])
         if isinstance(returned, StateReplacement):
             new = returned.new_state
             changed = {key: value for key, value in new.items() if key not in state or differs(state[key], value)}

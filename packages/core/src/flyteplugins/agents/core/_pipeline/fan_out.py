@@ -1,11 +1,12 @@
 """One target, run once for each element of a list."""
 
 import asyncio
+import collections
 import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypeAlias
 
-from .._codec import digest, jsonable, values_digest
+from .._codec import digest, values_digest
 from .._errors import ConfigError, DriftError, JournalError, RunConflictError
 from .._flyte import references
 from .._run.options import RunOptions
@@ -13,6 +14,7 @@ from .._run.outcome import Outcome
 from .._run.run import Run, open_run
 from .._run.scope import current_call, holding
 from .._run.steps import Call
+from .._tools.tool import can_be_stopped
 from .change import lasting
 from .record import recorded, segment
 from .runner import SDK
@@ -73,21 +75,27 @@ async def fan_out(
                 if work.tool:
                     work.tool.check(_options(run, element))
         run._attempt.given |= references.collect([shared, by_id])
-        pending = iter(by_id.items())
+        pending = collections.deque(by_id.items())
 
         async def worker() -> None:
-            for element_id, element in pending:
+            while pending:
+                element_id, element = pending.popleft()
                 try:
                     results[element_id] = await _one(run, work, element, shared | element)
                 except Exception as error:
                     error.add_note(f"In the element {element_id!r} of run {run.id!r}.")
                     if on_error == "raise" or isinstance(error, DriftError | JournalError | RunConflictError):
+                        pending.clear()
                         raise
                     results[element_id] = error
 
         workers = [asyncio.ensure_future(worker()) for _ in range(min(concurrency, len(by_id)))]
         try:
             await asyncio.gather(*workers)
+        except Exception:
+            if isinstance(work, Step) and work.tool and not can_be_stopped(work.tool):
+                await asyncio.wait(workers)  # They act whether or not they are cancelled, so their results must count.
+            raise
         finally:
             for task in workers:
                 task.cancel()
@@ -122,7 +130,8 @@ async def _one(run: Run, work: STransform, element: dict[str, Any], state: dict[
             final = await work.run(state, on_drift=run.options.on_drift, durable=run.options.durable)
         return Outcome.of(work.__name__, lasting(final))
 
-    place, asked = f"element-{segment(str(element[_ID]))}", values_digest(lasting(element))
-    asked = digest([asked, work.configuration() if isinstance(work, Step) else work.__name__])
-    outcome = await recorded(run, place, Call(place, work.__name__, jsonable({_ID: element[_ID]})), asked, execute)
+    place = f"element-{segment(str(element[_ID]))}"
+    call = Call(place, work.__name__, {_ID: element[_ID]})
+    asked = digest(work.configuration() if isinstance(work, Step) else work.__name__)
+    outcome = await recorded(run, place, call, asked, execute, subject=values_digest(lasting(element)))
     return outcome.as_python(work.returns if isinstance(work, Step) else Any)

@@ -6,6 +6,7 @@ from .._codec import digest
 from .._errors import DriftError, ToolError
 from .._journal.protocol import Entry
 from .._run.call import Execute, run_call
+from .._run.history import calls_prefix
 from .._run.outcome import Outcome
 from .._run.run import Run
 from .._run.steps import Call
@@ -20,18 +21,30 @@ def segment(name: str) -> str:
     return safe if len(safe) <= _LONGEST else f"{safe[: _LONGEST - 20]}~{digest(name, 16)}"
 
 
-async def recorded(run: Run, place: str, call: Call, asked: str, execute: Execute) -> Outcome:
-    """The outcome of the step at `place`. `asked` is a digest of its inputs and settings, which shows drift."""
-    attempt, marker = run._attempt, f"{place}/$asked"
+async def recorded(run: Run, place: str, call: Call, asked: str, execute: Execute, *, subject: str = "") -> Outcome:
+    """The outcome of the step at `place`. `asked` is a digest of its inputs and settings, which shows drift.
+
+    `subject` is a digest of what it works on. A result for another subject never stands.
+    """
+    attempt, marker, digests = run._attempt, f"{place}/$asked", [asked, subject]
     attempt.check()
-    entry, generation = attempt.recorder.history.step(marker).result, run._generation
+    history = attempt.recorder.history
+    entry, generation, marked = history.step(marker).result, run._generation, False
     if entry and entry.generation >= generation:
-        generation = entry.generation
-        if entry.value != asked and not await _stands(run, place):
-            generation = attempt.recorder.history.next_generation()
-    if not entry or entry.generation != generation:
-        await attempt.recorder.write(Entry(kind="value", path=marker, generation=generation, value=asked))
-    outcome = await run_call(attempt, f"{place}.{generation}" if generation else place, call, execute)
+        generation, marked = entry.generation, entry.value == digests
+        finished = history.step(calls_prefix(place, generation)).result is not None
+        if finished and entry.value[1] != subject and run.options.on_drift != "rerun":
+            raise DriftError(
+                printable(f"Run {run.id!r} has a result for {place}, but that element had other values. For other ")
+                + 'work, pass another name= or run_id=; to redo the element, on_drift="rerun".'
+            )
+        if not marked and await _stands(run, place):
+            marked = finished
+        elif not marked:
+            generation = history.next_generation()
+    if not marked:
+        await attempt.recorder.write(Entry(kind="value", path=marker, generation=generation, value=digests))
+    outcome = await run_call(attempt, calls_prefix(place, generation), call, execute)
     if outcome.failed:  # A denial.
         raise ToolError(outcome.text)
     return outcome

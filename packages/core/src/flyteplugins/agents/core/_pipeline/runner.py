@@ -187,6 +187,7 @@ class _Walk:
         more, updates = outcome.extra, outcome.value
         if more["temp"] and not live:
             if isinstance(node, Step):
+                node.check_repeatable()
                 refuse_live(self._run.id, f"`{place}`, whose temp: key is not stored")
             with holding(current_call, self._run._attempt.scope(place)):
                 live.append(await work())

@@ -13,8 +13,8 @@ from .._flyte.sync import is_async
 from .._run.outcome import Outcome
 from .._run.scope import current_call
 from .._tools.foreign import Foreign
-from .._tools.tool import Tool
-from .change import State, copied, lasting
+from .._tools.tool import Tool, can_be_repeated
+from .change import TEMP, State, copied, lasting
 from .transform import STransform
 
 _FIELD = re.compile(r"\{\{|\}\}|\{([^\W\d][\w:.-]*)(\??)\}")
@@ -76,6 +76,13 @@ class Step(STransform):
             raise ConfigError(f"The step `{self.__name__}` reads {missing[0]!r}, which is not in the state.")
         return {key: value for key, value in state.items() if self.reads is None or key in self.reads}
 
+    def check_repeatable(self) -> None:
+        if self.tool and not can_be_repeated(self.tool):
+            raise ConfigError(
+                f"The step `{self.__name__}` writes a temp: key, so each retry would run it again, but it needs "
+                "approval or is not retry-safe. Have it write a key that is stored."
+            )
+
     def configuration(self) -> str:
         """A digest of all but the state that decides what the step does."""
         raise NotImplementedError
@@ -126,6 +133,8 @@ class FunctionStep(Step):
             tool.name, prompt, key, needs, None if self._is_open or _WHOLE_STATE in self._named else self._named
         )
         self.tool, self.returns, self._keywords = tool, tool.returns, keywords
+        if key and key.startswith(TEMP):
+            self.check_repeatable()
 
     def configuration(self) -> str:
         return values_digest({**self._keywords, "$prompt": self._prompt})

@@ -35,15 +35,16 @@ async def decide(
     subject: Subject,
     covered: object,
     *,
+    use: int | None = None,
     needed: Callable[[], Awaitable[bool]] | None = None,
     ask: Ask | None = None,
 ) -> Verdict:
-    """A decision holds for the tool's next run within the call, and only while `covered` is the same."""
+    """A decision holds for one `use` of the tool within the call, by default the next, while `covered` is the same."""
     if scope is None or scope.attempt is None or not scope.path:
         raise ConfigError(
             f"`{subject.name}` needs approval, which only a tool call of a run can ask for. Give it to run_agent."
         )
-    path = f"{scope.path}/$approval-{digest([subject.name, covered, scope.uses[subject.name]])}"
+    path = f"{scope.path}/$approval-{digest([subject.name, covered, use or scope.uses[subject.name] + 1])}"
     if path not in scope.verdicts:
         entry = scope.attempt.recorder.history.step(path).result
         if entry is None and needed and not await needed():

@@ -76,7 +76,7 @@ async def obtain(attempt: Attempt, question: Json, subject: Subject, ask: Ask | 
     async def own() -> Verdict | None:
         return await ask() if ask else None
 
-    if ask and (verdict := await _first(attempt, question, own())):
+    if ask and not _expired(question) and (verdict := await _first(attempt, question, own())):
         return verdict
     if callback := attempt.options.approval_callback:
         verdict = await _first(attempt, question, _from_callback(callback, subject))
@@ -132,6 +132,10 @@ async def _from_condition(question: Json, call: str) -> Verdict:
     return _too_late() if approved is None else Verdict(approved=approved, by=f"the Flyte condition {name}")
 
 
+def _expired(question: Json) -> bool:
+    return question["expires"] is not None and bool(time.time() >= question["expires"])
+
+
 def _too_late() -> Verdict:
     return Verdict(approved=False, by="approval_timeout", reason="Nobody approved it in time.")
 
@@ -147,7 +151,7 @@ async def _first(attempt: Attempt, question: Json, *sources: Coroutine[Any, Any,
     waiting = set(tasks)
     try:
         while waiting:
-            if question["expires"] is not None and time.time() >= question["expires"]:
+            if _expired(question):
                 return _too_late()
             done, waiting = await asyncio.wait(waiting, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
             if verdict := next(filter(None, (task.result() for task in done)), None):

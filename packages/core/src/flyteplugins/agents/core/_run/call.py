@@ -5,11 +5,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import TypeAlias
 
-from .._errors import UnstorableResultError
+from .._codec import TooBigError
+from .._errors import JournalError, UnstorableResultError
 from .._journal.protocol import Entry
 from . import history
 from .attempt import Attempt
-from .outcome import Outcome
+from .outcome import Outcome, unstorable
 from .replay import refuse_live
 from .scope import current_call, holding
 from .steps import Call
@@ -65,4 +66,10 @@ async def _execute(attempt: Attempt, path: str, generation: int, call: Call, exe
         outcome = replace(outcome, tokens=outcome.tokens + scope.totals()[0])
         entry = history.outcome_entry(path, generation, call.name, outcome, scope.references)
     attempt.paid += scope.totals()[1]
-    return await recorder.write(history.timed(entry, began))
+    try:
+        return await recorder.write(history.timed(entry, began))
+    except JournalError as error:
+        if not isinstance(error.__cause__, TooBigError):
+            raise
+        refusal = unstorable(f"The result of `{call.name}` is {error.__cause__}", "Return it as a flyte.io.File.")
+    return await recorder.write(history.unstorable_entry(path, generation, call.name, scope.totals()[0], str(refusal)))

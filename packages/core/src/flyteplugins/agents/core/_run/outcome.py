@@ -5,9 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-import pydantic
-
-from .._codec import Json, NotJsonError, dumps, to_json
+from .._codec import Json, NotJsonError, dumps, from_json, to_json
 from .._errors import UnstorableResultError
 from .._events import EventType
 from .._usage import Tokens
@@ -45,11 +43,10 @@ class Outcome:
             return cls(value=to_json(result), extra=extra)
         except NotJsonError as error:
             held = "" if str(error) == type(result).__qualname__ else f" inside a `{type(result).__qualname__}`"
-            raise UnstorableResultError(
-                f"`{tool}` returned a `{error}`{held}, which cannot be stored. Return text, bytes, JSON values, a "
-                "dataclass or a pydantic model. The call did run, so a retry stops here and does not repeat it; "
-                'on_drift="rerun" runs it again.'
-            ) from error
+            what = f"`{tool}` returned a `{error}`{held}, which cannot be stored"
+            if str(error.__cause__).startswith(("Circular reference", "Maximum serialization depth")):
+                what = f"The result of `{tool}` contains itself, or is nested too deep to be stored"
+            raise unstorable(what, "Return text, bytes, JSON values, a dataclass or a pydantic model.") from error
 
     @property
     def is_image(self) -> bool:
@@ -67,12 +64,7 @@ class Outcome:
 
     def as_type(self, declared: Any) -> Any:
         """`value` as the type that the tool declares, where it fits; otherwise as it is."""
-        if declared in (Any, str, None):
-            return self.value
-        try:
-            return pydantic.TypeAdapter(declared).validate_python(self.value)
-        except (pydantic.ValidationError, pydantic.PydanticUserError):
-            return self.value
+        return from_json(self.value, declared)
 
     def as_event(self) -> tuple[EventType, dict[str, Json]]:
         if self.failed:
@@ -89,6 +81,13 @@ class Outcome:
         if self.media_type:
             return _describe(base64.b64decode(self.value), self.media_type)
         return fit(self._whole_text)
+
+
+def unstorable(what: str, advice: str) -> UnstorableResultError:
+    return UnstorableResultError(
+        f'{what}. {advice} The call did run, so a retry stops here and does not repeat it; on_drift="rerun" runs it '
+        "again."
+    )
 
 
 def fit(text: str) -> str:

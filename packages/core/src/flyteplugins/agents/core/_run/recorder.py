@@ -2,12 +2,11 @@
 
 import contextlib
 import functools
-import json
 import shlex
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
-from .._codec import Json, dumps
+from .._codec import Json, TooBigError, as_read
 from .._errors import JournalError
 from .._flyte.context import current_task
 from .._journal.choice import current_store
@@ -28,7 +27,11 @@ class Recorder:
 
     async def write(self, entry: Entry, *, finished: bool = False) -> Entry:
         """Make an entry durable, and return it as a later attempt would read it."""
-        entry = replace(entry, value=json.loads(dumps(entry.value)))
+        try:
+            entry = replace(entry, value=as_read(entry.value))
+        except TooBigError as error:
+            what = printable(f"{entry.path or 'the input'} of run {self.identity.run_id!r}")
+            raise JournalError(f"Cannot record {what}: it is {error}. Pass large data as a flyte.io.File.") from error
         await self._log.append(entry, finished=finished)
         self.history.add(entry)
         return entry

@@ -6,8 +6,8 @@ from contextlib import nullcontext
 from typing import Any, TypeAlias, TypeVar
 from urllib.parse import quote
 
-from .._codec import Json, digest, jsonable, values_digest
-from .._errors import AgentError, ConfigError, DriftError, find_fault, mark_fault
+from .._codec import TOO_DEEP, Json, digest, jsonable, values_digest
+from .._errors import AgentError, ConfigError, DriftError, JournalError, find_fault, mark_fault
 from .._events import Listener
 from .._flyte import references
 from .._journal.protocol import Entry
@@ -186,9 +186,13 @@ def _new_attempt(name: str, options: RunOptions, recorder: Recorder, listeners: 
 
 
 def _input_digest(sdk: str, input: object, options: RunOptions) -> str:
-    if options.memory_key is None and not options.tool_context:
-        return digest([sdk, input], 20)
-    return digest([sdk, input, options.memory_key, values_digest(options.tool_context or {})], 20)
+    more = []
+    if options.memory_key is not None or options.tool_context:
+        more = [options.memory_key, values_digest(options.tool_context or {})]
+    try:
+        return digest([sdk, input, *more], 20)
+    except RecursionError:
+        raise JournalError(f"Cannot record the input of the run: it is {TOO_DEEP}. Pass it as text.") from None
 
 
 async def _begin(recorder: Recorder, options: RunOptions, data: dict[str, Json], input: object) -> int:

@@ -52,7 +52,7 @@ class CallScope:
     """A tool call in progress, as the runs that it starts see it. They report their usage and faults here.
 
     With an empty `path`, it is the part of a run that is in no call. Inside a tool's task it has no `attempt`.
-    `uses` counts the tools that have run in it, and `references` are the files that they gave.
+    `uses` counts the tools that were invoked in it, and `references` are the files that they gave.
     """
 
     run_id: str

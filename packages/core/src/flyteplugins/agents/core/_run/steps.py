@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._codec import Json
+from .._codec import Json, is_too_deep
 from .._usage import Tokens
 
 
@@ -40,7 +40,7 @@ class Call:
                 parsed = json.loads(self.args or "{}")
             except (ValueError, RecursionError):
                 return
-            if isinstance(parsed, dict):
+            if isinstance(parsed, dict) and not is_too_deep([[[parsed]]]):  # As deep as it lies in a turn's record.
                 object.__setattr__(self, "args", parsed)
 
 

@@ -1,6 +1,7 @@
 """Running a tool's own code, and sorting its exceptions into the model's and the attempt's."""
 
 import asyncio
+import sys
 from collections.abc import Callable, Collection, Coroutine, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import flyte.errors
 
 from .._errors import AgentError, ToolError, ToolOutputError, find_fault
 from .._flyte import references
-from .._flyte.sync import call_any
+from .._flyte.sync import call_any, is_async
 from .._run.outcome import Outcome
 from .._run.scope import current_call
 from .hints import required_keys, runtime_parameters, type_hints
@@ -39,16 +40,20 @@ class Body:
         self._runtime = runtime_parameters(hints)
         self._required = required_keys(hints.get("return"))
 
+    @property
+    def hears_cancellation(self) -> bool:
+        return is_async(self._func) or ExecutionContext in self._runtime.values()
+
     async def run(self, kwargs: Mapping[str, Any], task: Task) -> Outcome:
         """Raises `BodyError` for an exception that the model should hear of, and any other as it is."""
-        call = current_call.get()
+        call, handled = current_call.get(), sys.exception()
         try:
             result = await self._call(kwargs, task)
             self._check(result)
         except Exception as error:
             classes = map(class_path, type(error).__mro__)
             deliberate = isinstance(error, ToolError) or any(path in self.model_errors for path in classes)
-            fault = find_fault(error)
+            fault = find_fault(error, handled=handled)
             if fault and (fault is error or not deliberate):
                 raise fault from fault.__cause__
             if isinstance(error, flyte.errors.RuntimeSystemError):

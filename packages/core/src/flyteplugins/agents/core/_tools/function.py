@@ -6,7 +6,7 @@ from typing import Any
 
 import pydantic
 
-from .._codec import Json
+from .._codec import Json, is_type
 from .._run.outcome import Outcome
 from .._run.steps import Call
 from .tool import Tool
@@ -41,6 +41,10 @@ class Function:
 def schema_of(returned: Any) -> dict[str, Json]:
     """The JSON schema of a type that a tool returns, or an empty one."""
     try:
-        return pydantic.TypeAdapter(returned).json_schema(mode="serialization")
+        return (
+            pydantic.TypeAdapter(returned).json_schema(mode="serialization")
+            if returned is None or is_type(returned)
+            else {}
+        )
     except pydantic.PydanticUserError:
         return {}

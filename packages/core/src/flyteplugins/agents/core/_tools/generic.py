@@ -4,13 +4,12 @@ import dataclasses
 import functools
 import inspect
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, overload
 
 import flyte
 import pydantic
 
-from .._codec import to_json
 from .._errors import ConfigError, ToolError
 from .._flyte.private import AsyncFunctionTaskTemplate
 from .._flyte.sync import call_any, is_async
@@ -65,6 +64,9 @@ def tool(
         return functools.partial(tool, name=name, description=description, **options)
     if options or Foreign.is_one(func):
         return _guarded(func, {"name": name, "description": description, **options})
+    source, merged = unwrapped(func, {"name": name, "description": description})
+    if source is not func and (name or description):
+        return tool(source, **merged)
     if not callable(func):
         raise ConfigError(f"A tool is a function, a callable object or a Flyte task, not {func!r}.")
     if not isinstance(func, AsyncFunctionTaskTemplate):
@@ -82,6 +84,8 @@ def _guarded(target: Callable[..., Any], options: dict[str, Any]) -> Callable[..
     target, options = unwrapped(target, options)
     made = Tool(target, **options)
     func = function_of(made)
+    if next(iter(made.parameters["properties"]), None) in ("self", "cls"):
+        raise ConfigError(f"`{made.name}` is a method. Give these options to the bound one: tool(it.{made.name}, ...).")
     hints = type_hints(made.name, func)
     parameters = [
         parameter.replace(annotation=hints.get(key, parameter.empty))
@@ -91,7 +95,8 @@ def _guarded(target: Callable[..., Any], options: dict[str, Any]) -> Callable[..
     signature = inspect.Signature(parameters, return_annotation=made.returns)
 
     async def run(*args: Any, **kwargs: Any) -> Any:
-        outcome = await made.invoke(to_json(signature.bind(*args, **kwargs).arguments))
+        given = signature.bind(*args, **kwargs).arguments
+        outcome = await made.invoke({key: list(it) if isinstance(it, Iterator) else it for key, it in given.items()})
         if outcome.failed:
             raise ToolError(outcome.text)
         return outcome.as_python(made.returns)

@@ -1,5 +1,6 @@
 """A function's parameters as a schema for the model, and the model's arguments as values for the function."""
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -11,7 +12,7 @@ import pydantic
 from docstring_parser import DocstringStyle
 from pydantic.json_schema import GenerateJsonSchema
 
-from .._codec import Json
+from .._codec import Json, dumps
 from .._errors import ConfigError, ToolError
 from .hidden import Hidden
 from .hints import declaration, for_pydantic, is_one_of, members, runtime_parameters, type_hints, unmarked
@@ -92,7 +93,7 @@ class Signature:
 
     def _validate(self, given: dict[str, Json]) -> pydantic.BaseModel:
         try:
-            return self._model.model_validate(given)
+            return self._parse(given)
         except pydantic.ValidationError as error:
             nulls = [e["loc"] for e in error.errors() if e["input"] is None and len(e["loc"]) > 1]
             if not nulls:
@@ -100,7 +101,15 @@ class Signature:
         given = copy.deepcopy(given)
         for location in nulls:
             _drop_null(given, location)
-        return self._model.model_validate(given)
+        return self._parse(given)
+
+    def _parse(self, given: dict[str, Json]) -> pydantic.BaseModel:
+        try:
+            return self._model.model_validate(given)
+        except pydantic.ValidationError:
+            with contextlib.suppress(TypeError, ValueError):  # A strict model takes a date as text only from JSON.
+                return self._model.model_validate_json(dumps(given))
+            raise
 
 
 def _drop_null(value: Json, location: tuple[int | str, ...]) -> None:

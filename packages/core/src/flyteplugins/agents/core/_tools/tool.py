@@ -14,6 +14,7 @@ import flyte
 from .._codec import Json, NotJsonError, digest, jsonable, to_json, values_digest
 from .._errors import ConfigError, ToolError
 from .._flyte import references
+from .._flyte.context import current_task
 from .._flyte.private import AsyncFunctionTaskTemplate
 from .._flyte.sync import call_any
 from .._run import approval, unsafe
@@ -170,19 +171,20 @@ class Tool:
         if not (self._gate or flagged):
             return None
         try:
-            inputs = self.arguments(args)
+            self.arguments(args)
         except ToolError:  # `invoke` will say so, and nobody need be asked.
             return None
-        return await self._admit(args, inputs, flagged=flagged)
+        return await self._admit(args, flagged=flagged)
 
-    async def _admit(self, args: Json, inputs: dict[str, Any], *, flagged: bool = False) -> Outcome | None:
-        shown = (dict(args) if self._signature.is_open else {}) | jsonable(inputs)
+    async def _admit(self, args: Json, *, use: int | None = None, flagged: bool = False) -> Outcome | None:
+        # Bound anew, since showing an `Iterable` uses it up.
+        shown = jsonable((dict(args) if self._signature.is_open else {}) | self._signature.bind(args))
         subject = Subject(
             name=self.name, args=shown, description=self.description, parameters=self.parameters, target=self._target
         )
         covered = [args, values_digest(self._params)] if self._params else args
         needed = None if flagged or isinstance(self._gate, bool) else functools.partial(_needed, self._gate, subject)
-        return (await approval.decide(current_call.get(), subject, covered, needed=needed)).refusal(self.name)
+        return (await approval.decide(current_call.get(), subject, covered, use=use, needed=needed)).refusal(self.name)
 
     async def invoke(
         self,
@@ -195,27 +197,28 @@ class Tool:
 
         Bad arguments and an exception from the body become a failed outcome, worded by `on_error` if it gives text.
         """
+        call, use = current_call.get(), 0
+        if call:  # Before any wait, so that uses which overlap each keep their own approval and key.
+            call.uses[self.name] = use = call.uses[self.name] + 1
         try:
-            inputs = self._verified(self._signature.bind(args), args, current_call.get())
-            if self._gate and (denial := await self._admit(args, inputs)):
+            inputs = self._verified(self._signature.bind(args), args, call)
+            if self._gate and (denial := await self._admit(args, use=use)):
                 return denial
-            return await self._run(args, inputs | dict.fromkeys(self._signature.context_parameters, context))
+            return await self._run(use, args, inputs | dict.fromkeys(self._signature.context_parameters, context))
         except (ToolError, BodyError) as error:
             text, cause = str(error), error.cause if isinstance(error, BodyError) else error
         worded = await on_error(cause) if on_error else None
         return Outcome(value=text if worded is None else worded, failed=True)
 
-    async def _run(self, args: Json, inputs: dict[str, Any]) -> Outcome:
+    async def _run(self, use: int, args: Json, inputs: dict[str, Any]) -> Outcome:
         call, key = current_call.get(), uuid.uuid4().hex
         kwargs = inputs | self._fixed | self._from_context(call.options if call else None)
         whole = Task(key, args, self._params, (call and call.options.tool_context) or {})
         if call and call.path:
-            call.uses[self.name] += 1
-            use = call.uses[self.name]
             whole = dataclasses.replace(whole, id=digest([call.run_id, call.path, self.name, use], 32))
             if not self._retry_safe:
                 child = action_of(call, kwargs) if self.task or self._foreign else None
-                if settled := await unsafe.begin(call, use, self.name, args, child):
+                if settled := await unsafe.begin(call, use, self.name, jsonable(args), child):
                     return settled
         if self._foreign:
             return await self._foreign.run(self.name, kwargs)
@@ -231,6 +234,16 @@ class Tool:
 def function_of(tool: Tool) -> Callable[..., Any]:
     """The function that declares a tool's parameters."""
     return tool._func
+
+
+def can_be_stopped(tool: Tool) -> bool:
+    """Whether cancelling a call can end its work. A thread runs on."""
+    task = current_task()
+    return bool(tool._foreign or (tool.task and task and task.on_cluster)) or tool._body.hears_cancellation
+
+
+def can_be_repeated(tool: Tool) -> bool:
+    return tool._retry_safe and not tool.is_gated
 
 
 async def _needed(predicate: Predicate, subject: Subject) -> bool:
