@@ -1,0 +1,1 @@
+"""Kill agents that talk to a real model, and check what comes back."""
