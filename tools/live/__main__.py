@@ -92,6 +92,10 @@ class Scenario:
         """Gives what was counted."""
         proxy, result = self.proxy, self.folder / agent.RESULT
         self.process(stream=self.options.stream, kill=True)
+        require(
+            (self.folder / agent.NOTES).exists(),
+            f"The tool never ran, so the SDK lost or refused the server's calls: {proxy.answers}",
+        )
         self.check_key()  # The write-ahead log is still there.
 
         self.process(stream=self.options.stream)

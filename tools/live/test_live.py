@@ -1,10 +1,8 @@
 """The live check, against the scripted provider: it passes when it should, and notices when it should not."""
 
-import pytest
+from flyteplugins.agents.core.testing import Call, Failure, Reply, ScriptedProvider
 from live import __main__ as live
 from live.agent import LINES
-
-from flyteplugins.agents.core.testing import Call, Failure, Reply, ScriptedProvider
 
 
 def story(line):
