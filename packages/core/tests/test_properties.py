@@ -58,7 +58,7 @@ def test_entry_is_read_back_as_the_live_run_saw_it(value, path, padding):
     )
 )
 def test_typed_result_comes_back_equal(receipt):
-    assert Outcome(value=as_read(Outcome.of("tool", receipt).value)).as_python(Receipt) == receipt
+    assert Outcome(value=as_read(Outcome.of("tool", receipt).value))._as_python(Receipt) == receipt
 
 
 @quick
@@ -66,7 +66,7 @@ def test_typed_result_comes_back_equal(receipt):
 def test_any_result_reaches_the_model_as_utf8_and_python_as_itself(result):
     outcome = Outcome.of("tool", result)
     assert outcome.text.encode().decode() == outcome.text
-    assert outcome.as_python(type(result)) == result
+    assert outcome._as_python(type(result)) == result
 
 
 @quick

@@ -1,11 +1,14 @@
 import asyncio
 import json
 import os
+import signal
 from typing import Literal, NotRequired, TypedDict
+from unittest import mock
 
 import pytest
 
 from flyteplugins.agents.core import AgentError, CodeLimits, ConfigError, DriftError
+from flyteplugins.agents.core._codemode.worker import Worker
 from flyteplugins.agents.core.adapter import Function, RunOptions, Tool, code_tool
 
 TIGHT = CodeLimits(seconds=0.5, memory=2**25, calls=50, output=10_000)
@@ -148,3 +151,18 @@ async def test_fork_within_a_snippet_draws_the_same_numbers(run, command):
     *_, last = json.loads((await command("show", "r", "--json")).stdout)["steps"]
     forked = (await command("fork", "r", "--at", last["path"])).stdout.strip()
     assert (await run(code, echo, run_id=forked)).value == drawn != (await run(code, echo, run_id="s")).value
+
+
+async def test_sandbox_that_is_killed_from_outside_fails_the_attempt(run):
+    ran = []
+
+    def pay(order: int) -> None:
+        ran.append(order)
+        if ran == [1]:
+            os.kill(opened.call_args.args[0]._pid, signal.SIGKILL)
+
+    code = "await pay(1)\nawait pay(2)\n'paid'"
+    with mock.patch.object(Worker, "_open", autospec=True, side_effect=Worker._open) as opened:
+        with pytest.raises(AgentError, match="killed from outside"):
+            await run(code, pay, run_id="r")
+        assert ((await run(code, pay, run_id="r")).value, ran) == ("paid", [1, 2])

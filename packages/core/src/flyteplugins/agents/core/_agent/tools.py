@@ -51,7 +51,7 @@ def as_agent_tool(tool: Tool) -> "AgentTool":
             raise ToolError(outcome.text)
         return outcome.as_type(tool.returns)
 
-    return AgentTool(tool.name, tool.description, tool.parameters, execute, tool.is_gated, "custom")
+    return AgentTool(tool.name, tool.description, tool.parameters, execute, tool._is_gated, "custom")
 
 
 def described(function: Function) -> dict[str, str]:

@@ -11,7 +11,7 @@ import flyte.errors
 import pydantic_monty as monty
 
 from .._codec import Json, NotJsonError, digest, dumps, to_json
-from .._errors import DriftError, ToolError, find_fault
+from .._errors import AgentError, DriftError, ToolError, find_fault
 from .._journal.protocol import Entry
 from .._run.attempt import Attempt
 from .._run.call import run_call
@@ -87,6 +87,10 @@ class Snippet:
         except monty.MontyRuntimeError as error:
             result, problem = "", shorten(error.display("type-msg"), 5000) + _place(error)
         except monty.MontyError as error:
+            if process.was_killed(error):
+                raise AgentError(
+                    f"The sandbox was killed from outside ({error}). A retry goes on from here."
+                ) from error
             result, problem = "", f"The sandbox stopped: {error}"
         except _EndedError as error:
             result, problem = "", str(error)

@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import os
+import re
 import signal
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from pydantic_monty import Monty, MontySession
+from pydantic_monty import Monty, MontyCrashedError, MontySession
 
 from .._run.limits import CodeLimits
 
@@ -41,6 +42,11 @@ class Worker:
         if self._room < 0 and not self.flooded:  # An exception from here would not stop the snippet.
             self.flooded = True
             self._kill()
+
+    def was_killed(self, error: Exception) -> bool:
+        """Whether the process ended by a signal that neither the snippet nor we caused. Monty names it only in text."""
+        crashed = isinstance(error, MontyCrashedError) and not (error.timed_out or self.flooded)
+        return crashed and re.search(r"\bSIG(KILL|TERM|INT|HUP)\b", str(error)) is not None
 
     def _kill(self) -> None:
         pid, self._pid = self._pid, None

@@ -57,7 +57,7 @@ class _Reader:
                 args = self._asked.get(entry.path) if entry.value is None else entry.value
                 yield self._event("tool_start", entry, tool=data["tool"], args=args)
             case "outcome":
-                kind, told = history.outcome_from(entry, replayed=False).as_event()
+                kind, told = history.outcome_from(entry, replayed=False)._as_event()
                 yield self._event(kind, entry, tool=data["tool"], seconds=seconds, **told)
             case "request":
                 yield self._event("approval_request", entry, call, args=entry.value, **data)

@@ -134,4 +134,4 @@ async def _one(run: Run, work: STransform, element: dict[str, Any], state: dict[
     call = Call(place, work.__name__, {_ID: element[_ID]})
     asked = digest(work.configuration() if isinstance(work, Step) else work.__name__)
     outcome = await recorded(run, place, call, asked, execute, subject=values_digest(lasting(element)))
-    return outcome.as_python(work.returns if isinstance(work, Step) else Any)
+    return outcome._as_python(work.returns if isinstance(work, Step) else Any)

@@ -58,7 +58,7 @@ async def _decide(
     attempt: Attempt, call_path: str, path: str, entry: Entry | None, subject: Subject, ask: Ask | None
 ) -> Verdict:
     if entry is None:
-        seconds = attempt.options.approval_seconds
+        seconds = attempt.options._approval_seconds
         expires = None if seconds is None else time.time() + seconds
         data = {"id": questions.new_id(), "tool": subject.name, "expires": expires}
         entry = await attempt.recorder.write(Entry(kind="request", path=path, data=data, value=subject.args))

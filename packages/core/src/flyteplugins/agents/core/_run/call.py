@@ -41,7 +41,7 @@ async def run_call(attempt: Attempt, path: str, call: Call, execute: Execute, *,
         raise UnstorableResultError(outcome.value)
     attempt.recorder.history.forget(path)
     attempt.returned |= entry.data.get("references", {})
-    kind, told = outcome.as_event()
+    kind, told = outcome._as_event()
     attempt.emit(kind, path, replayed=replayed, tool=call.name, seconds=history.seconds_of(entry), **told)
     return outcome
 

@@ -47,7 +47,7 @@ class RunOptions:
         for name in ("durable", "observability"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         self._require("on_drift", self.on_drift in get_args(OnDrift), '"continue", "raise" or "rerun"')
-        run_id, window, seconds = self.run_id, self.memory_window, self.approval_seconds
+        run_id, window, seconds = self.run_id, self.memory_window, self._approval_seconds
         if run_id is not None:
             fits = isinstance(run_id, str) and run_id.strip() and run_id.isprintable()
             self._require("run_id", fits, 'printable text such as "order-42"')
@@ -75,7 +75,7 @@ class RunOptions:
             raise ConfigError(f"{name}= takes {wanted}, not {getattr(self, name)!r}.")
 
     @property
-    def approval_seconds(self) -> float | None:
+    def _approval_seconds(self) -> float | None:
         timeout = self.approval_timeout
         return timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
 

@@ -66,12 +66,12 @@ class Outcome:
         """`value` as the type that the tool declares, where it fits; otherwise as it is."""
         return from_json(self.value, declared)
 
-    def as_event(self) -> tuple[EventType, dict[str, Json]]:
+    def _as_event(self) -> tuple[EventType, dict[str, Json]]:
         if self.failed:
             return "tool_error", {"error": self.text}
         return "tool_end", {"result": self.text if self.media_type else self.value}
 
-    def as_python(self, declared: Any) -> Any:
+    def _as_python(self, declared: Any) -> Any:
         """As `as_type`, but bytes are bytes again."""
         return base64.b64decode(self.value) if self.media_type else self.as_type(declared)
 

@@ -99,7 +99,7 @@ def _guarded(target: Callable[..., Any], options: dict[str, Any]) -> Callable[..
         outcome = await made.invoke({key: list(it) if isinstance(it, Iterator) else it for key, it in given.items()})
         if outcome.failed:
             raise ToolError(outcome.text)
-        return outcome.as_python(made.returns)
+        return outcome._as_python(made.returns)
 
     run.__annotations__ = {key: hints[key] for key in signature.parameters if key in hints} | {"return": made.returns}
     run.__name__, run.__qualname__, run.__doc__ = made.name, made.name, made.description

@@ -133,7 +133,7 @@ def _addressed(body: Body, call: CallScope | None, key: str) -> Iterator[None]:
             "stored": call.place is not None,
             "pinned": bool(call.place and call.place.pinned),
             "on_drift": call.options.on_drift,
-            "approval_timeout": call.options.approval_seconds,
+            "approval_timeout": call.options._approval_seconds,
         }
     with flyte.group(group_of(body.name, call)), flyte.custom_context(**{_CONTEXT_KEY: dumps(context)}):
         yield

@@ -127,7 +127,7 @@ class Tool:
         return self._signature.returns
 
     @property
-    def is_gated(self) -> bool:
+    def _is_gated(self) -> bool:
         """Whether some calls need approval."""
         return bool(self._gate)
 
@@ -243,7 +243,7 @@ def can_be_stopped(tool: Tool) -> bool:
 
 
 def can_be_repeated(tool: Tool) -> bool:
-    return tool._retry_safe and not tool.is_gated
+    return tool._retry_safe and not tool._is_gated
 
 
 async def _needed(predicate: Predicate, subject: Subject) -> bool:
