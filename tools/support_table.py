@@ -19,7 +19,7 @@ INTRODUCTION = """\
 
 Each row is a scenario of the conformance suite, run through the real SDK against a scripted provider. An adapter may
 fail one only with a stated reason, and a declared failure that starts to pass fails the tests. No scenario has been run
-against a hosted provider. Each adapter's README lists what it refuses.
+against a hosted provider. Each SDK's page lists what it refuses.
 """
 
 

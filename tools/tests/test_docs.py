@@ -1,15 +1,119 @@
+"""Every `python` block of the manual runs, against a scripted model that calls a tool once and then answers."""
+
+import ast
+import asyncio
+import inspect
 import re
 import runpy
+import signal
+import subprocess
+import sys
 import types
 from pathlib import Path
 
-from flyteplugins.agents.core.testing import World
+import agents
+import claude_agent_sdk
+import google.adk
+import pydantic_ai
+import pytest
+
+from flyteplugins.agents.core.testing import Call, Reply, World, _ledger
 
 ROOT = Path(__file__).parents[2]
+PAGES = [*sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("packages/*/README.md"))]
 
 
 def examples(page):
     return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+
+
+def script(conversation):
+    if conversation.results or not conversation.tools:
+        return Reply(text="Done.")
+    name, schema = next(iter(conversation.tools.items()))
+    values = {"order": "42", "amount": 500, "code": "await refund('42')"}
+    return Reply(calls=[Call(name, {key: values[key] for key in schema["properties"] if key in values})])
+
+
+async def refund(order: str, amount: float = 0) -> str:
+    return await _ledger.refund(order)
+
+
+def readers_own(page):
+    """What an example takes the reader to have."""
+
+    async def service(*arguments, **_):
+        return str(arguments)
+
+    own_agents = {
+        "pydanticai": lambda: pydantic_ai.Agent("openai:gpt-4.1", tools=[refund]),
+        "adk": lambda: google.adk.Agent(name="support", model="gemini-3.5-flash", tools=[refund]),
+    }
+    agent = own_agents.get(page.stem, lambda: agents.Agent("support", tools=[agents.function_tool(refund)]))()
+    return {
+        "refund": refund,
+        "lookup": _ledger.lookup,
+        "order": "42",
+        "payments": types.SimpleNamespace(refund=service),
+        "billing": types.SimpleNamespace(create_invoice=service),
+        "my_options": claude_agent_sdk.ClaudeAgentOptions(model="claude-sonnet-4-6", tools=[]),
+        **dict.fromkeys(["my_agent", "my_agent_or_app"], agent),
+        **dict.fromkeys(["my_context", "my_deps"]),
+    }
+
+
+async def approve_everything(world):
+    while True:
+        for request in await world.approvals():
+            await world.command("approve", request["id"])
+        await asyncio.sleep(0.1)
+
+
+@pytest.mark.parametrize(
+    ("page", "code"),
+    [
+        pytest.param(page, code, id=f"{page.relative_to(ROOT)}-{number}")
+        for page in PAGES
+        for number, code in enumerate(examples(page), 1)
+    ],
+)
+async def test_example_runs(page, code, tmp_path):
+    with World(None, tmp_path) as world:
+        world.script = script
+        if "__main__" in code:
+            (tmp_path / "example.py").write_text(code)
+            status, printed = await world.process(sys.executable, "example.py")
+            assert status == 0, printed
+        else:
+            program = compile(code, str(page), "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+            operator = asyncio.ensure_future(approve_everything(world))
+            try:
+                if inspect.iscoroutine(running := eval(program, readers_own(page) | {"__name__": "example"})):
+                    await running
+            finally:
+                operator.cancel()
+        results = [result.text for exchange in world.provider.answered for result in exchange.conversation.results]
+        assert not [text for text in results if re.search("Error|Invalid|denied|did not run", text)]
+        assert world.provider.refused == []
+        assert results or not re.search(r"tools=\[\w.*run_id=", code)
+
+
+async def test_readme_example_is_killed_resumed_and_reported(tmp_path):
+    (tmp_path / "example.py").write_text(examples("README.md")[0])
+    with World(None, tmp_path) as world:
+        with subprocess.Popen([sys.executable, "example.py"], cwd=tmp_path, stdout=subprocess.PIPE, text=True) as first:  # noqa: ASYNC220
+            assert first.stdout.readline().startswith("Refunding")
+            world.wait_until(lambda: world.recorded("outcome"))
+            first.kill()
+        status, printed = await world.process(sys.executable, "example.py")
+        assert (first.returncode, status, "Refunding" in printed, "Sending" in printed) == (
+            -signal.SIGKILL,
+            0,
+            False,
+            True,
+        )
+        await world.command("report", "order-42", "--output", str(tmp_path / "report.html"))
+        assert "send_mail" in (tmp_path / "report.html").read_text()
 
 
 def test_support_table_is_current():
