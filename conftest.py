@@ -16,6 +16,7 @@ from flyteplugins.agents.core.testing import clean_environment, loopback_only
 _home = tempfile.mkdtemp(prefix="agents-tests-")
 atexit.register(shutil.rmtree, _home, ignore_errors=True)
 _kept = {name: value for name, value in os.environ.items() if name.startswith(("PYTEST_", "TERM", "COLUMNS"))}
+_kept |= {"UV": os.environ["UV"]} if "UV" in os.environ else {}  # Where uv is, for the tests of releasing.
 os.environ.clear()
 os.environ.update(_kept, **clean_environment(Path(_home)))
 

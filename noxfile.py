@@ -2,16 +2,27 @@
 
 import os
 import shutil
+import sys
+import tempfile
 from pathlib import Path
 
 import nox
 
 ROOT = Path(__file__).parent
-PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
+sys.path.insert(0, str(ROOT / "tools"))
+
+from release import CORE, NAMES, Package, ReleaseError, oldest_core, run  # noqa: E402
+
+PYTHONS = ["3.11", "3.12", "3.13"]
+SDKS = {"adk": "google-adk", "claude": "claude-agent-sdk", "openai": "openai-agents", "pydanticai": "pydantic-ai-slim"}
 
 nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
 nox.options.error_on_external_run = True
+nox.options.error_on_missing_interpreters = True
+nox.options.sessions = ["lint", f"tests-{sys.version_info.major}.{sys.version_info.minor}", "workspace"]
+
+each_package = nox.parametrize("package", NAMES, ids=NAMES)
 
 
 def sync(session: nox.Session, *selection: str) -> None:
@@ -23,38 +34,16 @@ def sync(session: nox.Session, *selection: str) -> None:
 
 def pytest(session: nox.Session, *arguments: str) -> None:
     workers = f"--numprocesses={min(os.cpu_count() or 1, 8)}"
-    session.run("pytest", "--quiet", workers, "--dist=worksteal", *arguments, *session.posargs)
+    session.run("pytest", "--quiet", workers, "--dist=worksteal", *arguments)
 
 
-@nox.session(venv_backend="none")
-def lint(session: nox.Session) -> None:
-    """Style, types and the direction of imports."""
-    session.run("ruff", "check")
-    session.run("ruff", "format", "--check")
-    session.run("mypy")
-    session.run("lint-imports")
+def test_package(session: nox.Session, package: str) -> None:
+    stored = f"tools/stored/test_stored.py::test_every_format_replays[{package}]"
+    pytest(session, f"packages/{package}", stored, *session.posargs)
 
 
-@nox.session
-@nox.parametrize("package", PACKAGES, ids=PACKAGES)
-def tests(session: nox.Session, package: str) -> None:
-    """One package's tests, in an environment with no other SDK. An adapter's include the conformance suite."""
-    sync(session, f"--package=flyteplugins-agents-{package}", "--group=test")
-    pytest(session, f"packages/{package}")
-
-
-@nox.session(venv_backend="none")
-def workspace(session: nox.Session) -> None:
-    """The tests that span packages: the demo, the docs and the tools."""
-    pytest(session, "tools/tests")
-
-
-@nox.session(venv_backend="none", default=False)
-def browser(session: nox.Session) -> None:
-    """The pages, in the Chromium that is on the PATH. Screenshots go to .nox/screenshots."""
-    if not shutil.which("chromium"):
-        session.error("This needs chromium on the PATH. On Debian: apt-get install chromium")
-    pytest(session, "tools/browser", f"--chromium={shutil.which('chromium')}")
+def tool(session: nox.Session, name: str, *arguments: str) -> None:
+    session.run("python", "-m", name, *arguments, *session.posargs, env={"PYTHONPATH": str(ROOT / "tools")})
 
 
 def from_conda_forge(session: nox.Session, package: str, program: str) -> str | None:
@@ -68,18 +57,202 @@ def from_conda_forge(session: nox.Session, package: str, program: str) -> str | 
     return shutil.which(program, path=prefix / "bin")
 
 
-@nox.session(venv_backend="none", default=False)
+# For every change
+
+
+@nox.session(venv_backend="none")
+def lint(session: nox.Session) -> None:
+    """Style, types and the direction of imports."""
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+    session.run("lint-imports")
+
+
+@nox.session(python=PYTHONS)
+@each_package
+def tests(session: nox.Session, package: str) -> None:
+    """One package's tests, in an environment with no other SDK. An adapter's include the conformance suite."""
+    sync(session, f"--package={Package(package).distribution}", "--group=test")
+    test_package(session, package)
+
+
+@nox.session(venv_backend="none")
+def workspace(session: nox.Session) -> None:
+    """The tests that span packages: the demo, the manual's examples and the tools."""
+    pytest(session, "tools/tests", *session.posargs)
+
+
+# The whole system
+
+
+@nox.session(venv_backend="none")
+def browser(session: nox.Session) -> None:
+    """The pages, in the Chromium that is on the PATH. Screenshots go to .nox/screenshots."""
+    if not shutil.which("chromium"):
+        session.error("This needs chromium on the PATH. On Debian: apt-get install chromium")
+    pytest(session, "tools/browser", f"--chromium={shutil.which('chromium')}", *session.posargs)
+
+
+@nox.session(venv_backend="none")
 def cluster(session: nox.Session) -> None:
     """Flyte's real workers against a stand-in backend, and the journal's contract, on an S3 server on loopback."""
     if not (weed := from_conda_forge(session, "seaweedfs", "weed")):
         session.warn("SeaweedFS could not be installed (that needs micromamba), so a folder stands in for S3.")
     journal = ("packages/core/tests/test_journal_contract.py", "packages/core/tests/test_journal_objects.py")
-    pytest(session, "tools/cluster", *journal, *([f"--weed={weed}"] if weed else []))
+    pytest(session, "tools/cluster", *journal, *([f"--weed={weed}"] if weed else []), *session.posargs)
 
 
-@nox.session(default=False)
-@nox.parametrize("package", PACKAGES, ids=PACKAGES)
+@nox.session
+@each_package
 def slow(session: nox.Session, package: str) -> None:
     """The tests that take too long for every change."""
-    sync(session, f"--package=flyteplugins-agents-{package}", "--group=test")
-    pytest(session, f"packages/{package}", "-m", "slow")
+    sync(session, f"--package={Package(package).distribution}", "--group=test")
+    pytest(session, f"packages/{package}", "-m", "slow", *session.posargs)
+
+
+@nox.session(venv_backend="none")
+def soak(session: nox.Session) -> None:
+    """A seeded storm of kills. Options follow `--`."""
+    tool(session, "soak")
+
+
+@nox.session(venv_backend="none")
+def live(session: nox.Session) -> None:
+    """Kill and resume against a real model: `-- --base-url URL --model NAME`. Without one, test this check itself."""
+    if session.posargs:
+        tool(session, "live")
+    else:
+        pytest(session, "tools/live")
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """What durability costs, beside DBOS and Temporal. Options follow `--`."""
+    sync(session, "--no-dev", "--group=bench")
+    found = {"temporal": from_conda_forge(session, "temporalio-cli", "temporal")}
+    found["weed"] = from_conda_forge(session, "seaweedfs", "weed")
+    tool(session, "bench", *(f"--{name}={path}" for name, path in found.items() if path))
+
+
+# Other versions of our dependencies
+
+
+def install_unlocked(session: nox.Session, package: str, *options: str) -> None:
+    ours = {"core", package}
+    group = f"--group=packages/{package}/pyproject.toml:test"
+    session.install("--quiet", "--compile-bytecode", *options, group, *(f"--editable=packages/{name}" for name in ours))
+
+
+@nox.session(python=PYTHONS[0], reuse_venv=False)
+@each_package
+def lowest(session: nox.Session, package: str) -> None:
+    """One package's tests on the oldest direct dependencies that it and core admit."""
+    install_unlocked(session, package, "--resolution=lowest-direct")
+    session.run("uv", "pip", "check")
+    test_package(session, package)
+
+
+@nox.session(reuse_venv=False)
+@each_package
+def newest(session: nox.Session, package: str) -> None:
+    """One package's tests on the newest dependencies, with Flyte and the SDK taken past our upper bounds."""
+    install_unlocked(session, package, "--upgrade")
+    session.install("--quiet", "--upgrade", "flyte", *([SDKS[package]] if package in SDKS else []))
+    test_package(session, package)
+
+
+# What we ship
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into .nox/site, strictly. `nox -s docs -- serve` serves it."""
+    sync(session, "--only-group=docs")
+    session.run("mkdocs", *(session.posargs or ["build", "--strict"]))
+
+
+@nox.session
+def workflows(session: nox.Session) -> None:
+    """The GitHub workflows, by actionlint and zizmor."""
+    sync(session, "--only-group=workflows")
+    session.run("zizmor", "--offline", "--quiet", "--persona=pedantic", ".github")
+    if not (actionlint := from_conda_forge(session, "actionlint", "actionlint")):
+        session.skip("zizmor has passed. actionlint is not on the PATH, and installing it needs micromamba.")
+    session.run(actionlint, external=True)
+
+
+@nox.session(venv_backend="none")
+@each_package
+def api(session: nox.Session, package: str) -> None:
+    """One package's public API against its last release, or against the git reference after `--`."""
+    released = [Package(package).tag(version) for version in Package(package).released()]
+    if not (against := session.posargs or released[-1:]):
+        session.skip("It has no release yet.")
+    source = f"--search=packages/{package}/src"
+    session.run("griffe", "check", f"flyteplugins.agents.{package}", source, f"--against={against[0]}")
+
+
+def build(session: nox.Session, source: Path | str, folder: Path) -> str:
+    """Build an sdist, and from that the wheel whose path is returned."""
+    session.run("uv", "build", "--quiet", "--clear", "--no-sources", f"--out-dir={folder}", str(source))
+    return str(next(folder.glob("*.whl")))
+
+
+@nox.session(venv_backend="none")
+@nox.parametrize("installer", ["uv", "pip"], ids=["uv", "pip"])
+@nox.parametrize("source", ["wheels", "git"], ids=["wheels", "git"])
+@nox.parametrize("adapter", list(SDKS), ids=list(SDKS))
+def install(session: nox.Session, adapter: str, source: str, installer: str) -> None:
+    """Install one adapter outside the checkout, as a user would, and kill and resume it. `git` takes HEAD."""
+    with tempfile.TemporaryDirectory(prefix="agents-install-") as scratch:
+        folder, python = Path(scratch), f"{scratch}/venv/bin/python"
+        if source == "wheels":
+            wanted = [build(session, f"packages/{name}", folder / name) for name in ("core", adapter)]
+        else:
+            url = f"git+{ROOT.as_uri()}@{run('git', 'rev-parse', 'HEAD').strip()}#subdirectory=packages"
+            wanted = [f"{url}/{adapter}"] if installer == "uv" else [f"{url}/core", f"{url}/{adapter}"]
+        # The demo's model is OpenAI's, and Pydantic AI leaves each provider to an extra.
+        wanted += ["pydantic-ai-slim[openai]"] if adapter == "pydanticai" else []
+        with session.chdir(folder):
+            session.run(
+                "uv", "venv", "--quiet", f"--python={sys.executable}", *["--seed"] * (installer == "pip"), "venv"
+            )
+            command = ("uv", "pip") if installer == "uv" else (python, "-m", "pip")
+            option = f"--python={python}" if installer == "uv" else "--no-compile"
+            session.run(*command, "install", "--quiet", option, *wanted)
+            others = [
+                name for other, sdk in SDKS.items() if other != adapter for name in (sdk, Package(other).distribution)
+            ]
+            session.run(python, "-I", "-c", INSTALLED, f"{CORE.version}", *others)
+            session.run(python, "-I", str(ROOT / "tools/demo.py"), f"--sdk={adapter}", silent=True)
+
+
+INSTALLED = """
+import importlib.metadata, sys
+from flyteplugins.agents.core import adapter
+
+found = {it.name.replace("_", "-"): it.version for it in importlib.metadata.distributions()}
+assert (found["flyteplugins-agents-core"], adapter.__file__.startswith(sys.prefix)) == (sys.argv[1], True), found
+assert not (others := found.keys() & sys.argv[2:]), others
+"""
+
+
+@nox.session(reuse_venv=False)
+def wheel(session: nox.Session) -> None:
+    """Build the package of the tag after `--` into dist/, and test its wheel. An adapter gets its oldest core."""
+    try:
+        package = Package.tagged(" ".join(session.posargs))
+        core = None if package == CORE else oldest_core(package)
+    except ReleaseError as error:
+        session.error(str(error))
+    wheels = [build(session, package.folder, ROOT / "dist")]
+    if core:
+        folder = Path(session.create_tmp()).resolve()
+        run("git", "archive", f"--output={folder}/core.tar", f"{core}:packages/core")
+        shutil.unpack_archive(folder / "core.tar", folder / "source")
+        wheels.append(build(session, folder / "source", folder / "dist"))
+    session.install("--quiet", "--no-sources", f"--group={package.folder}/pyproject.toml:test", *wheels)
+    session.run("uv", "pip", "check")
+    pytest(session, str(package.folder))
+    (ROOT / ".nox/notes.md").write_text(f"{package.notes(package.version)}\n")

@@ -121,7 +121,7 @@ class Bench:
             print("\nNo S3 server, so the object store is not measured.")
             return
         variables = stack.enter_context(serving(self._arguments.weed, Path(tempfile.mkdtemp(dir=self._folder))))
-        ours = self._start(stack, "pydanticai", FLYTE_AGENTS_STORE=f"s3://{BUCKET}/bench", **variables)
+        ours = self._start(stack, "pydanticai", True, FLYTE_AGENTS_STORE=f"s3://{BUCKET}/bench", **variables)
         pair = {"bare": self._start(stack, "pydanticai", False), "S3 on loopback": ours}
         self._added_table("Store")
         for turns in (20, 200):
@@ -166,7 +166,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="bench", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--sdks", nargs="+", choices=SDKS, default=SDKS, help="for the sections adapters and long")
-    parser.add_argument("--rounds", type=int, default=5, help="engines times as many at 20 turns")
+    parser.add_argument("--rounds", type=int, default=5, help="three times as many at 20 turns")
     parser.add_argument("--long-rounds", type=int, default=1, help="at 2,000 turns, where an SDK takes minutes")
     parser.add_argument("--temporal", help="Temporal's command line program")
     parser.add_argument("--weed", help="SeaweedFS's program")

@@ -122,7 +122,8 @@ async def openai(durable: bool) -> Job:
 
 async def adk(durable: bool) -> Job:
     from google.adk.agents import LlmAgent, RunConfig
-    from google.adk.models import BaseLlm, LlmResponse
+    from google.adk.models import BaseLlm
+    from google.adk.models.llm_response import LlmResponse
     from google.adk.runners import InMemoryRunner
     from google.genai import types
 
