@@ -16,7 +16,8 @@ from ._run.steps import Answer, Call, Prompt
 from ._tools.function import Function, schema_of
 from ._tools.hints import return_type
 from ._tools.mcp import mcp_functions
-from ._tools.tool import Tool, ToolOptions, check_names, take_options
+from ._tools.options import ToolOptions, take_options
+from ._tools.tool import Tool, check_names
 
 __all__ = [
     "Answer",

@@ -9,7 +9,8 @@ from openai.types.responses import ResponseFunctionToolCall
 
 from flyteplugins.agents.core.adapter import Call, Function, Outcome, RunOptions, code_tool, schema_of
 
-from ._tools import Unrecorded, tool, unrecorded
+from ._calls import Unrecorded, unrecorded
+from ._tools import tool
 
 
 def offered(tools: list[agents.Tool], options: RunOptions) -> list[agents.Tool]:

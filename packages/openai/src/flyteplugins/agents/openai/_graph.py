@@ -13,8 +13,8 @@ from agents.tool_context import ToolContext
 from flyteplugins.agents.core.adapter import Run, open_run
 
 from . import _code, _refusals, _sdk
+from ._calls import Unrecorded, recorded, unrecorded
 from ._model import RecordedModel, RecordedProvider
-from ._tools import Unrecorded, recorded, unrecorded
 
 T = TypeVar("T")
 

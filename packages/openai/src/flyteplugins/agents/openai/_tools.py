@@ -1,7 +1,5 @@
-"""Functions and tasks as the SDK's tools, and tool calls as steps."""
+"""Functions and tasks as the SDK's tools."""
 
-import copy
-import dataclasses
 import functools
 import inspect
 import typing
@@ -12,25 +10,21 @@ import agents
 from agents import FunctionTool, RunContextWrapper, ToolOutputFileContent, ToolOutputImage, ToolOutputText
 from agents.tool_context import ToolContext
 
-from flyteplugins.agents.core import ConfigError, UnstorableResultError
+from flyteplugins.agents.core import ConfigError
 from flyteplugins.agents.core.adapter import (
     Call,
     Json,
     Outcome,
-    Run,
     RunOptions,
     Tool,
-    approve,
-    return_type,
     take_options,
 )
 
-from . import _codec, _sdk
+from . import _sdk
 from ._schema import strict_schema
 
 _SDK_TOOLS = tuple(typing.get_origin(kind) or kind for kind in typing.get_args(agents.Tool))
 _PARTS = (ToolOutputText, ToolOutputImage, ToolOutputFileContent)
-_UNRECORDED = "_flyte_unrecorded"
 
 
 @overload
@@ -68,7 +62,7 @@ def tool(func: Callable[..., Any] | None = None, **options: Any) -> Any:
     placeholder.__annotations__["return"] = ours.returns
     made = agents.function_tool(placeholder, name_override=ours.name, description_override=ours.description, **options)
     made.params_json_schema, made.strict_json_schema = strict or ours.parameters, strict is not None
-    made.on_invoke_tool = _Invoker(ours, options)
+    made.on_invoke_tool = Invoker(ours, options)
     ours.expose(made)
     return made
 
@@ -78,7 +72,7 @@ def as_sdk_tool(item: Any) -> agents.Tool:
     return made
 
 
-class _Invoker:
+class Invoker:
     """The `on_invoke_tool` of a tool that `tool` made. It also works under the SDK's own `Runner`."""
 
     def __init__(self, ours: Tool, options: dict[str, Any]) -> None:
@@ -86,7 +80,7 @@ class _Invoker:
         self._options = options
 
     async def __call__(self, context: ToolContext[Any], arguments: str) -> object:
-        return _for_sdk(await self.outcome(context, arguments), context, self.tool.returns, as_text=True)
+        return for_sdk(await self.outcome(context, arguments), context, self.tool.returns, as_text=True)
 
     async def outcome(self, context: ToolContext[Any], arguments: str) -> Outcome:
         async def on_error(error: Exception) -> str:
@@ -100,78 +94,11 @@ class _Invoker:
 
 
 def check_context(tool: agents.Tool, options: RunOptions) -> None:
-    if isinstance(tool, FunctionTool) and isinstance(tool.on_invoke_tool, _Invoker):
+    if isinstance(tool, FunctionTool) and isinstance(tool.on_invoke_tool, Invoker):
         tool.on_invoke_tool.tool.check(options)
 
 
-class Unrecorded:
-    """A tool's calls, with their approval and their time limit. `original` gives the user's object behind our copy."""
-
-    def __init__(self, tool: FunctionTool, run: Run, original: Callable[[Any], Any]) -> None:
-        self.tool = tool
-        self.ours = tool.on_invoke_tool.tool if isinstance(tool.on_invoke_tool, _Invoker) else None
-        self.run = run
-        self._original = original
-        self._inner = copy.copy(tool)
-        if isinstance(tool.on_invoke_tool, _Invoker):
-            self._inner.on_invoke_tool, self.returns = tool.on_invoke_tool.outcome, tool.on_invoke_tool.tool.returns
-        elif sub_agent := _sdk.agent_behind(tool):
-            self.returns = getattr(sub_agent.output_type, "output_type", sub_agent.output_type)  # AgentOutputSchema
-        else:
-            self.returns = return_type(wrapped) if (wrapped := getattr(tool, "__wrapped__", None)) else Any
-
-    async def execute(self, call: Call, context: ToolContext[Any], arguments: str) -> Outcome:
-        if denial := await self._denial(call, context, arguments):
-            return denial
-        # With our config, a `Runner.run` in the tool's body would add its turns to this run.
-        context.run_config = self._original(context.run_config)
-        output, failed = await _sdk.invoke(self._inner, context, arguments)
-        outcome = output if isinstance(output, Outcome) else _outcome(self.tool.name, output, self.run)
-        extra = Outcome.of(self.tool.name, _sdk.custom_data(context)).value
-        return dataclasses.replace(outcome, failed=outcome.failed or failed, extra=extra)
-
-    async def _denial(self, call: Call, context: ToolContext[Any], arguments: str) -> Outcome | None:
-        flagged = self.tool.needs_approval is not False and await _sdk.needs_approval(self.tool, context, arguments)
-        if self.ours:
-            return await self.ours.admit(call.args, flagged=flagged)
-        return (await approve(call)).refusal(call.name) if flagged else None
-
-
-def unrecorded(tool: agents.Tool) -> Unrecorded | None:
-    """What is behind a copy that `recorded` made."""
-    found: Unrecorded | None = vars(tool).get(_UNRECORDED)
-    return found
-
-
-def recorded(inner: Unrecorded) -> FunctionTool:
-    """A copy of a tool whose calls are steps."""
-    tool = inner.tool
-
-    async def invoke(context: ToolContext[Any], arguments: str) -> object:
-        call = Call(context.tool_call_id, tool.qualified_name, arguments)
-        outcome = await inner.run.branch().call(call, lambda: inner.execute(call, context, arguments))
-        _sdk.set_custom_data(context, outcome.extra)
-        if outcome.replayed and _sdk.agent_behind(tool):
-            context.usage.add(_codec.to_sdk_usage(outcome.tokens))
-        return _for_sdk(outcome, context, inner.returns, as_text=inner.ours is not None)
-
-    outer = copy.copy(tool)
-    # The timeout is the inner tool's, so that running out of time is an outcome like any other.
-    outer.on_invoke_tool, outer.timeout_seconds, outer.needs_approval = invoke, None, False
-    vars(outer)[_UNRECORDED] = inner
-    return outer
-
-
-def _outcome(name: str, output: object, run: Run) -> Outcome:
-    try:
-        return Outcome.of(name, output)
-    except UnstorableResultError:
-        if run.options.durable:
-            raise
-        return Outcome(value=str(output))
-
-
-def _for_sdk(outcome: Outcome, context: ToolContext[Any], returns: object, *, as_text: bool) -> object:
+def for_sdk(outcome: Outcome, context: ToolContext[Any], returns: object, *, as_text: bool) -> object:
     """What the SDK gets from a call. It would show the model a `repr` of anything but text and content parts."""
     if outcome.failed:
         _sdk.mark_failed(context)

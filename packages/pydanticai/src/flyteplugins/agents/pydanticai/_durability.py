@@ -14,10 +14,10 @@ from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from flyteplugins.agents.core import ConfigError
 from flyteplugins.agents.core.adapter import RunOptions
 
+from ._calls import ToolCall, carrier
 from ._model import Backend
 from ._recording import Engine, Recording, find, passing_on_text, steps_of
 from ._sdk import InProcessDurability
-from ._toolset import ToolCall, carrier
 
 
 @final

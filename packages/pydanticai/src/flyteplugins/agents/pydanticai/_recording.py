@@ -38,7 +38,7 @@ from pydantic_ai.toolsets import AbstractToolset
 from flyteplugins.agents.core import jsonable
 from flyteplugins.agents.core.adapter import Answer, Call, Run, RunOptions, open_run
 
-from . import _approval, _codec, _refusals, _sdk, _toolset
+from . import _approval, _calls, _codec, _refusals, _sdk
 from ._output import record_output
 from ._steps import Steps, current_step
 
@@ -96,7 +96,7 @@ class Engine:
 
     _durable: bool
 
-    async def _carry(self, ctx: RunContext[Any], call: _toolset.ToolCall) -> object:
+    async def _carry(self, ctx: RunContext[Any], call: _calls.ToolCall) -> object:
         raise NotImplementedError
 
 
@@ -144,19 +144,19 @@ class Recording(AbstractCapability[Any]):
     # Tools
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        return _toolset.RecordedToolset(toolset, self._call, lambda: self.steps.run.options)
+        return _calls.RecordedToolset(toolset, self._call, lambda: self.steps.run.options)
 
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
         return await _approval.answer(ctx, requests, self.steps.run.branch())
 
-    async def _call(self, ctx: RunContext[Any], call: Call, body: _toolset.Body) -> object:
+    async def _call(self, ctx: RunContext[Any], call: Call, body: _calls.Body) -> object:
         if self.steps.in_step:  # One tool calls another.
             return await body(ctx)
         if self._engine:
-            return await _toolset.through_engine(self._engine._carry, ctx, call, body)
-        return await _toolset.observed(self.steps, ctx, call, lambda: body(ctx))
+            return await _calls.through_engine(self._engine._carry, ctx, call, body)
+        return await _calls.observed(self.steps, ctx, call, lambda: body(ctx))
 
     async def prepare_output_tools(self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]) -> list[ToolDefinition]:
         # An output function spends from the run's own tally, so nothing else may while it runs.
@@ -171,7 +171,7 @@ class Recording(AbstractCapability[Any]):
         call = Call(f"output:{ctx.tool_call_id}", name, jsonable(output))
         if self._engine:
             return await record_output(self.steps, ctx, call, lambda: handler(output))
-        return await _toolset.observed(self.steps, ctx, call, lambda: handler(output))
+        return await _calls.observed(self.steps, ctx, call, lambda: handler(output))
 
     # Turns
 

@@ -16,9 +16,10 @@ from .._flyte.sync import call_any, is_async
 from .foreign import Foreign
 from .hints import runtime_parameters, type_hints, unmarked
 from .markers import INPUT
+from .options import SOURCE, Predicate, unwrapped
 from .resolver import attach_tool_resolver
 from .task import FunctionTask
-from .tool import SOURCE, Predicate, Tool, function_of, unwrapped
+from .tool import Tool, function_of
 
 _DEFAULTS = {"params": None, "requires_approval": False, "retry_safe": True}
 

@@ -7,7 +7,7 @@ import inspect
 import re
 import uuid
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, TypeAlias, TypedDict, Unpack
+from typing import Any, Unpack
 
 import flyte
 
@@ -27,38 +27,12 @@ from .agent_tool import adopted, is_agent_tool
 from .body import Body, BodyError, class_path
 from .foreign import Foreign
 from .markers import CONTEXT, PARAM, Task
+from .options import Predicate, ToolOptions, unwrapped
 from .resolver import as_tool_task, attach_tool_resolver
 from .signature import Signature
 from .task import FunctionTask, action_of, run_task
 
-Predicate: TypeAlias = Callable[[dict[str, Any]], bool | Awaitable[bool]]
-
 _SAFE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
-SOURCE = "__flyte_tool__"
-
-
-class ToolOptions(TypedDict, total=False):
-    """The options of `tool` that mean the same under every SDK.
-
-    Attributes:
-        name: By default, the function's.
-        description: By default, from the docstring.
-        params: The values of the function's `Param[T]` parameters.
-        requires_approval: True, or a predicate on the dict of arguments. A call skips approval only if that is False.
-        retry_safe: False for a tool that must not run again after an interruption, until an operator says so.
-    """
-
-    name: str | None
-    description: str | None
-    params: Mapping[str, Any] | None
-    requires_approval: bool | Predicate
-    retry_safe: bool
-
-
-def take_options(options: dict[str, Any]) -> ToolOptions:
-    """Remove our options from the keywords of an adapter's `tool`, which leaves the SDK's."""
-    taken: Any = {key: options.pop(key) for key in ToolOptions.__annotations__ if key in options}
-    return taken  # type: ignore[no-any-return]
 
 
 class Tool:
@@ -252,17 +226,6 @@ async def _needed(predicate: Predicate, subject: Subject) -> bool:
     except Exception:  # noqa: BLE001 - the gate fails closed
         logger.exception("The requires_approval predicate of `%s` failed, so the call needs approval.", subject.name)
         return True
-
-
-def unwrapped(target: Any, options: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-    if unknown := sorted(options.keys() - ToolOptions.__annotations__.keys()):
-        raise TypeError(f"tool() got an unexpected keyword argument {unknown[0]!r}")
-    if wrapped := getattr(target, "__dict__", {}).get(SOURCE):
-        wrapper, source, earlier = wrapped
-        if wrapper is target:  # `functools.wraps` copies the mark to a decorator that must not be skipped.
-            target, options = source, earlier | {key: value for key, value in options.items() if value is not None}
-    optional = ("name", "description", "params")
-    return target, {key: value for key, value in options.items() if value is not None or key not in optional}
 
 
 def check_names(names: Iterable[str]) -> None:

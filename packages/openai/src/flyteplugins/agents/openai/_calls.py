@@ -1,0 +1,91 @@
+"""Tool calls as steps."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import agents
+from agents import FunctionTool
+from agents.tool_context import ToolContext
+
+from flyteplugins.agents.core import UnstorableResultError
+from flyteplugins.agents.core.adapter import (
+    Call,
+    Outcome,
+    Run,
+    approve,
+    return_type,
+)
+
+from . import _codec, _sdk
+from ._tools import Invoker, for_sdk
+
+_UNRECORDED = "_flyte_unrecorded"
+
+
+class Unrecorded:
+    """A tool's calls, with their approval and their time limit. `original` gives the user's object behind our copy."""
+
+    def __init__(self, tool: FunctionTool, run: Run, original: Callable[[Any], Any]) -> None:
+        self.tool = tool
+        self.ours = tool.on_invoke_tool.tool if isinstance(tool.on_invoke_tool, Invoker) else None
+        self.run = run
+        self._original = original
+        self._inner = copy.copy(tool)
+        if isinstance(tool.on_invoke_tool, Invoker):
+            self._inner.on_invoke_tool, self.returns = tool.on_invoke_tool.outcome, tool.on_invoke_tool.tool.returns
+        elif sub_agent := _sdk.agent_behind(tool):
+            self.returns = getattr(sub_agent.output_type, "output_type", sub_agent.output_type)  # AgentOutputSchema
+        else:
+            self.returns = return_type(wrapped) if (wrapped := getattr(tool, "__wrapped__", None)) else Any
+
+    async def execute(self, call: Call, context: ToolContext[Any], arguments: str) -> Outcome:
+        if denial := await self._denial(call, context, arguments):
+            return denial
+        # With our config, a `Runner.run` in the tool's body would add its turns to this run.
+        context.run_config = self._original(context.run_config)
+        output, failed = await _sdk.invoke(self._inner, context, arguments)
+        outcome = output if isinstance(output, Outcome) else _outcome(self.tool.name, output, self.run)
+        extra = Outcome.of(self.tool.name, _sdk.custom_data(context)).value
+        return dataclasses.replace(outcome, failed=outcome.failed or failed, extra=extra)
+
+    async def _denial(self, call: Call, context: ToolContext[Any], arguments: str) -> Outcome | None:
+        flagged = self.tool.needs_approval is not False and await _sdk.needs_approval(self.tool, context, arguments)
+        if self.ours:
+            return await self.ours.admit(call.args, flagged=flagged)
+        return (await approve(call)).refusal(call.name) if flagged else None
+
+
+def unrecorded(tool: agents.Tool) -> Unrecorded | None:
+    """What is behind a copy that `recorded` made."""
+    found: Unrecorded | None = vars(tool).get(_UNRECORDED)
+    return found
+
+
+def recorded(inner: Unrecorded) -> FunctionTool:
+    """A copy of a tool whose calls are steps."""
+    tool = inner.tool
+
+    async def invoke(context: ToolContext[Any], arguments: str) -> object:
+        call = Call(context.tool_call_id, tool.qualified_name, arguments)
+        outcome = await inner.run.branch().call(call, lambda: inner.execute(call, context, arguments))
+        _sdk.set_custom_data(context, outcome.extra)
+        if outcome.replayed and _sdk.agent_behind(tool):
+            context.usage.add(_codec.to_sdk_usage(outcome.tokens))
+        return for_sdk(outcome, context, inner.returns, as_text=inner.ours is not None)
+
+    outer = copy.copy(tool)
+    # The timeout is the inner tool's, so that running out of time is an outcome like any other.
+    outer.on_invoke_tool, outer.timeout_seconds, outer.needs_approval = invoke, None, False
+    vars(outer)[_UNRECORDED] = inner
+    return outer
+
+
+def _outcome(name: str, output: object, run: Run) -> Outcome:
+    try:
+        return Outcome.of(name, output)
+    except UnstorableResultError:
+        if run.options.durable:
+            raise
+        return Outcome(value=str(output))
