@@ -11,6 +11,11 @@ from flyteplugins.agents import openai as adapter
 from flyteplugins.agents.core.testing import Call, ConformanceSuite, Driver
 
 
+def new_client():
+    # The default pool closes itself after the collector has freed its socket, and can hang that number's next owner.
+    return openai.AsyncOpenAI(max_retries=0, http_client=openai.DefaultAsyncHttpx2Client())
+
+
 class Responses(Driver):
     """Models by name, on the Responses API."""
 
@@ -19,7 +24,7 @@ class Responses(Driver):
     model_names = ("gpt-5", "gpt-4.1")
 
     def model(self, name):
-        return agents.OpenAIResponsesModel(name, openai.AsyncOpenAI(max_retries=0))
+        return agents.OpenAIResponsesModel(name, new_client())
 
     def agent(self, name, **options):
         return agents.Agent(name, model=self.model(self.model_names[0]), **options)
@@ -109,7 +114,7 @@ class ChatCompletions(Responses):
         self._models = {}
 
     def model(self, name):
-        client = openai.AsyncOpenAI(max_retries=0)
+        client = new_client()
         key = name, client.base_url, asyncio.get_running_loop()  # A client works on one loop only.
         return self._models.setdefault(key, agents.OpenAIChatCompletionsModel(name, client))
 
