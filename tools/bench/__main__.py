@@ -135,7 +135,7 @@ class Bench:
 
     def imports(self, _: contextlib.ExitStack) -> None:
         table("After", "Importing", "Adds, ms")
-        for before in ("import flyte", "import flyte; flyte.TaskEnvironment('a')"):
+        for before in ("import flyte", "import flyte, pydantic.main"):
             for ours in ("import flyteplugins.agents.core", "from flyteplugins.agents.core import *"):
                 code = f"{before}; import time; t = time.perf_counter(); {ours}; print(time.perf_counter() - t)"
                 runs = (subprocess.check_output([sys.executable, "-c", code], env=self._environment) for _ in range(7))
@@ -166,7 +166,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="bench", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--sdks", nargs="+", choices=SDKS, default=SDKS, help="for the sections adapters and long")
-    parser.add_argument("--rounds", type=int, default=5, help="three times as many at 20 turns")
+    parser.add_argument("--rounds", type=int, default=7, help="three times as many at 20 turns")
     parser.add_argument("--long-rounds", type=int, default=1, help="at 2,000 turns, where an SDK takes minutes")
     parser.add_argument("--temporal", help="Temporal's command line program")
     parser.add_argument("--weed", help="SeaweedFS's program")

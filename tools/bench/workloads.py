@@ -132,7 +132,8 @@ async def adk(durable: bool) -> Job:
             done, turns = len(llm_request.contents) // 2, int(llm_request.contents[0].parts[0].text)
             part = types.Part.from_function_call(name="page", args={"number": done})
             content = types.Content(role="model", parts=[part if done < turns else types.Part(text=DONE)])
-            yield LlmResponse(content=content, usage_metadata=types.GenerateContentResponseUsageMetadata())
+            usage = types.GenerateContentResponseUsageMetadata(prompt_token_count=100, candidates_token_count=10)
+            yield LlmResponse(content=content, usage_metadata=usage)
 
     async def bare(turns: int, _: str) -> object:
         config = RunConfig(max_llm_calls=turns + 1)

@@ -1,11 +1,14 @@
 """Tool calls as steps, by whatever route the tool came."""
 
+import copy
 import dataclasses
+import functools
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import pydantic
+import pydantic_ai
 from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, ToolFailed, ToolReturn
 from pydantic_ai.toolsets import FunctionToolset, ToolsetTool, WrapperToolset
 
@@ -128,11 +131,15 @@ def carrier() -> FunctionToolset[Any]:
 
     Left to itself, the engine wraps just the agent's own toolsets, of three kinds, and needs an id on each.
     """
+    return FunctionToolset[Any]([copy.copy(_carrying_tool())], id="flyte")
 
+
+@functools.cache
+def _carrying_tool() -> pydantic_ai.Tool[Any]:
     async def carry(ctx: RunContext[Any], call: Any) -> Any:
         return await call.run(ctx)
 
-    return FunctionToolset[Any]([carry], id="flyte")
+    return pydantic_ai.Tool(carry)
 
 
 async def through_engine(carry: Carry, ctx: RunContext[Any], call: Call, body: Body) -> object:

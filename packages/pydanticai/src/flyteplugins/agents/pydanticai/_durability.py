@@ -73,6 +73,7 @@ class FlyteDurability(InProcessDurability, Engine):
         self._given_name = name
         self._handler = event_stream_handler
         self._durable = durable
+        self._for_one_run = False
         self._backend = Backend(name or "agent")
         self._carrier = carrier()
         self._carrying: tuple[AbstractToolset[Any], ToolsetTool[Any]] | None = None
@@ -91,14 +92,18 @@ class FlyteDurability(InProcessDurability, Engine):
     async def for_run(self, ctx: RunContext[Any]) -> AbstractCapability[Any]:
         """An engine of the run's own, since it holds the run's models."""
         assert ctx.agent is not None
+        engine = self if self._for_one_run else self._another(ctx.agent)
+        if isinstance(ctx.model, Model):
+            engine.register_model(ctx.model_id or "flyte:run", ctx.model)
+        return engine
+
+    def _another(self, agent: AbstractAgent[Any, Any]) -> "FlyteDurability":
         fresh = FlyteDurability(
             durable=self._options.durable, name=self._given_name, event_stream_handler=self._handler
         )
         fresh._options = self._options
-        engine = find(fresh.for_agent(ctx.agent), FlyteDurability)
+        engine = find(fresh.for_agent(agent), FlyteDurability)
         assert engine is not None
-        if isinstance(ctx.model, Model):
-            engine.register_model(ctx.model_id or "flyte:run", ctx.model)
         return engine
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> None:
@@ -129,6 +134,13 @@ class FlyteDurability(InProcessDurability, Engine):
             await self._handler(ctx, events)
         async for _ in events:
             pass
+
+
+def for_one_run() -> FlyteDurability:
+    """One that no other run will share, which saves binding a copy of it: that takes the SDK milliseconds."""
+    made = FlyteDurability()
+    made._for_one_run = True
+    return made
 
 
 class _AsTheEngineSeesIt(WrapperAgent[Any, Any]):

@@ -14,7 +14,7 @@ from flyteplugins.agents.core import ConfigError, RunResult, apply_call_wrapper,
 from flyteplugins.agents.core.adapter import Entrypoints, Request, check_names
 
 from . import _codec
-from ._durability import FlyteDurability
+from ._durability import FlyteDurability, for_one_run
 from ._recording import SDK, Recording, find, handed_over, opened, with_defaults
 from ._tools import tool
 
@@ -35,7 +35,7 @@ async def _run(request: _Request) -> RunResult[Any]:
     own = next((found for root in roots if (found := find(root, FlyteDurability))), None)
     options = with_defaults(request.options, own._options) if own else request.options
     if own is None:
-        capabilities.append(FlyteDurability() if options.durable else Recording(options))
+        capabilities.append(for_one_run() if options.durable else Recording(options))
 
     name = request.name or (own and own._given_name) or agent.name or "agent"
     async with opened(name, _input(request.input, keywords), options, request.arguments) as run:
