@@ -13,6 +13,7 @@ sys.path.insert(0, str(ROOT / "tools"))
 
 from release import CORE, NAMES, Package, ReleaseError, oldest_core, run  # noqa: E402
 
+UV = os.environ.get("UV", "uv")  # `uv run` says where it is.
 PYTHONS = ["3.11", "3.12", "3.13"]
 SDKS = {"adk": "google-adk", "claude": "claude-agent-sdk", "openai": "openai-agents", "pydanticai": "pydantic-ai-slim"}
 
@@ -195,7 +196,7 @@ def api(session: nox.Session, package: str) -> None:
 
 def build(session: nox.Session, source: Path | str, folder: Path) -> str:
     """Build an sdist, and from that the wheel whose path is returned."""
-    session.run("uv", "build", "--quiet", "--clear", "--no-sources", f"--out-dir={folder}", str(source))
+    session.run(UV, "build", "--quiet", "--clear", "--no-sources", f"--out-dir={folder}", str(source), external=True)
     return str(next(folder.glob("*.whl")))
 
 
@@ -215,10 +216,8 @@ def install(session: nox.Session, adapter: str, source: str, installer: str) -> 
         # The demo's model is OpenAI's, and Pydantic AI leaves each provider to an extra.
         wanted += ["pydantic-ai-slim[openai]"] if adapter == "pydanticai" else []
         with session.chdir(folder):
-            session.run(
-                "uv", "venv", "--quiet", f"--python={sys.executable}", *["--seed"] * (installer == "pip"), "venv"
-            )
-            command = ("uv", "pip") if installer == "uv" else (python, "-m", "pip")
+            session.run(UV, "venv", "--quiet", f"--python={sys.executable}", *["--seed"] * (installer == "pip"), "venv")
+            command = (UV, "pip") if installer == "uv" else (python, "-m", "pip")
             option = f"--python={python}" if installer == "uv" else "--no-compile"
             session.run(*command, "install", "--quiet", option, *wanted)
             others = [

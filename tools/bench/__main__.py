@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -102,19 +103,24 @@ class Bench:
         pairs = [(engines["Ours"].measure(200, replay=True), engines["bare"].measure(200)) for _ in range(rounds)]
         row("Ours", spread((a.cpu / b.cpu for a, b in pairs), 2), spread((a.wall / b.wall for a, b in pairs), 2))
 
-    def _sdks(self, sizes: Mapping[int, int]) -> None:
+    def adapters(self, _: contextlib.ExitStack) -> None:
         self._added_table("SDK")
         for sdk in self._arguments.sdks:
             with contextlib.ExitStack() as stack:
                 pair = {"bare": self._start(stack, sdk, False), "ours": self._start(stack, sdk)}
-                for turns, rounds in sizes.items():
-                    self._added(pair, turns, rounds, sdk)
-
-    def adapters(self, _: contextlib.ExitStack) -> None:
-        self._sdks({20: 3 * self._arguments.rounds, 200: self._arguments.rounds})
+                self._added(pair, 20, 3 * self._arguments.rounds, sdk)
+                self._added(pair, 200, self._arguments.rounds, sdk)
 
     def long(self, _: contextlib.ExitStack) -> None:
-        self._sdks({2000: self._arguments.long_rounds})
+        """A run takes minutes, over which the machine's speed drifts by more than we add. So both share one core."""
+        table("SDK, at 2,000 turns", "Bare CPU, ms a turn", "CPU added", "Stored, KiB a turn")
+        for sdk in self._arguments.sdks:
+            with contextlib.ExitStack() as stack, ThreadPoolExecutor(2) as pool:
+                pair = [self._start(stack, sdk, durable) for durable in (False, True)]
+                for contender in pair:
+                    contender.pin()
+                bare, ours = pool.map(lambda contender: contender.measure(2000), pair)
+                row(sdk, f"{bare.cpu / 2:.1f}", f"{(ours.cpu - bare.cpu) / 2:.1f}", f"{ours.stored / 2000 / 1024:.2f}")
 
     def store(self, stack: contextlib.ExitStack) -> None:
         if not self._arguments.weed:
@@ -167,7 +173,6 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--sdks", nargs="+", choices=SDKS, default=SDKS, help="for the sections adapters and long")
     parser.add_argument("--rounds", type=int, default=7, help="three times as many at 20 turns")
-    parser.add_argument("--long-rounds", type=int, default=1, help="at 2,000 turns, where an SDK takes minutes")
     parser.add_argument("--temporal", help="Temporal's command line program")
     parser.add_argument("--weed", help="SeaweedFS's program")
     arguments = parser.parse_args()

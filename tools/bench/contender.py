@@ -5,6 +5,7 @@ import contextlib
 import gc
 import json
 import logging
+import os
 import resource
 import sqlite3
 import subprocess
@@ -32,6 +33,11 @@ class Sample:
 class Contender:
     def __init__(self, process: subprocess.Popen[str]) -> None:
         self._process = process
+
+    def pin(self) -> None:
+        """Keep the main thread, and whatever it starts from now on, to the last core. Only Linux can."""
+        if sys.platform == "linux":
+            os.sched_setaffinity(self._process.pid, {max(os.sched_getaffinity(0))})
 
     def measure(self, turns: int, *, runs: int = 1, replay: bool = False, heap: bool = False) -> Sample:
         assert self._process.stdin
