@@ -11,7 +11,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -112,15 +111,16 @@ class Bench:
                 self._added(pair, 200, self._arguments.rounds, sdk)
 
     def long(self, _: contextlib.ExitStack) -> None:
-        """A run takes minutes, over which the machine's speed drifts by more than we add. So both share one core."""
-        table("SDK, at 2,000 turns", "Bare CPU, ms a turn", "CPU added", "Stored, KiB a turn")
+        """A run takes minutes, over which the machine's speed drifts by more than we add. So the two alternate."""
+        table("SDK", "Turns", "Bare CPU, ms a turn", "CPU added: median (quartiles)")
         for sdk in self._arguments.sdks:
-            with contextlib.ExitStack() as stack, ThreadPoolExecutor(2) as pool:
-                pair = [self._start(stack, sdk, durable) for durable in (False, True)]
-                for contender in pair:
-                    contender.pin()
-                bare, ours = pool.map(lambda contender: contender.measure(2000), pair)
-                row(sdk, f"{bare.cpu / 2:.1f}", f"{(ours.cpu - bare.cpu) / 2:.1f}", f"{ours.stored / 2000 / 1024:.2f}")
+            with contextlib.ExitStack() as stack:
+                runs = [self._start(stack, sdk, durable).step_by_step(2000) for durable in (False, True)]
+                turns = [(1000 * bare, 1000 * (ours - bare)) for bare, ours in zip(*runs, strict=True)]
+            for label, part in {"2 to 100": turns[:99], "all 2,000": turns, "the last 200": turns[-200:]}.items():
+                bare, added = zip(*part, strict=True)
+                low, middle, high = statistics.quantiles(added)
+                row(sdk, label, f"{statistics.median(bare):.1f}", f"{middle:.1f} ({low:.1f} to {high:.1f})")
 
     def store(self, stack: contextlib.ExitStack) -> None:
         if not self._arguments.weed:

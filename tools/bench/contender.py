@@ -5,7 +5,6 @@ import contextlib
 import gc
 import json
 import logging
-import os
 import resource
 import sqlite3
 import subprocess
@@ -16,6 +15,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from . import workloads
 
@@ -34,18 +34,23 @@ class Contender:
     def __init__(self, process: subprocess.Popen[str]) -> None:
         self._process = process
 
-    def pin(self) -> None:
-        """Keep the main thread, and whatever it starts from now on, to the last core. Only Linux can."""
-        if sys.platform == "linux":
-            os.sched_setaffinity(self._process.pid, {max(os.sched_getaffinity(0))})
-
     def measure(self, turns: int, *, runs: int = 1, replay: bool = False, heap: bool = False) -> Sample:
+        return Sample(**self._ask([turns, runs, replay, heap, False]))
+
+    def step_by_step(self, turns: int) -> Iterator[float]:
+        """The process's CPU time for each turn but the first. The run waits between them."""
+        before = self._ask([turns, 1, False, False, True])
+        for _ in range(turns - 1):
+            yield (now := self._ask(None)) - before
+            before = now
+
+    def _ask(self, order: object) -> Any:
         assert self._process.stdin
         assert self._process.stdout
-        print(json.dumps([turns, runs, replay, heap]), file=self._process.stdin, flush=True)
+        print(json.dumps(order), file=self._process.stdin, flush=True)
         if not (line := self._process.stdout.readline()):
             raise RuntimeError(f"{self._process.args!r} has failed.")
-        return Sample(**json.loads(line))
+        return json.loads(line)
 
 
 @contextlib.contextmanager
@@ -103,8 +108,15 @@ async def _serve(workload: str, durable: bool) -> None:
     replies, sys.stdout = sys.stdout, sys.stderr
     logging.getLogger("flyteplugins.agents").setLevel(logging.ERROR)
     job = await getattr(workloads, workload)(durable)
+
+    def wait() -> None:
+        print(time.process_time(), file=replies, flush=True)
+        sys.stdin.readline()
+
     while line := await asyncio.to_thread(sys.stdin.readline):
-        print(json.dumps(vars(await _sample(job, *json.loads(line)))), file=replies, flush=True)
+        *order, stepped = json.loads(line)
+        workloads.at_each_turn[:] = [wait] if stepped else []
+        print(json.dumps(vars(await _sample(job, *order))), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -10,10 +10,13 @@ from typing import Any, TypeAlias
 # Takes the number of turns and the run's id. The id of a finished run replays it.
 Job: TypeAlias = Callable[[int, str], Awaitable[object]]
 DONE = "Done."
+at_each_turn: list[Callable[[], None]] = []
 
 
 async def page(number: int) -> str:
     """Read a page."""
+    for call in at_each_turn:
+        call()
     return base64.b64encode(os.urandom(768)).decode()
 
 
