@@ -1,6 +1,7 @@
 """Every test runs in a clean environment, and can reach only loopback."""
 
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -50,6 +51,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("second_wire") and "crash_at_every_step" not in item.name:
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The SDKs are imported by now. Every full collection would walk their objects again.
 
 
 @pytest.fixture(autouse=True)

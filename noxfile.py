@@ -29,7 +29,7 @@ each_package = nox.parametrize("package", NAMES, ids=NAMES)
 def sync(session: nox.Session, *selection: str) -> None:
     """Make the session's environment hold exactly this part of the lock."""
     location = session.virtualenv.location
-    command = ("uv", "sync", "--quiet", "--locked", "--compile-bytecode", f"--python={location}", *selection)
+    command = ("uv", "sync", "--quiet", "--locked", f"--python={location}", *selection)
     session.run_install(*command, env={"UV_PROJECT_ENVIRONMENT": location})
 
 
@@ -142,7 +142,7 @@ def bench(session: nox.Session) -> None:
 def install_unlocked(session: nox.Session, package: str, *options: str) -> None:
     ours = {"core", package}
     group = f"--group=packages/{package}/pyproject.toml:test"
-    session.install("--quiet", "--compile-bytecode", *options, group, *(f"--editable=packages/{name}" for name in ours))
+    session.install("--quiet", *options, group, *(f"--editable=packages/{name}" for name in ours))
 
 
 @nox.session(python=PYTHONS[0], reuse_venv=False)

@@ -32,6 +32,8 @@ def clean_environment(home: Path, provider_url: str | None = None) -> dict[str, 
         environment |= {f"{vendor}_API_KEY": "dummy-key" for vendor in ("ANTHROPIC", "GOOGLE", "OPENAI")}
         environment |= {"ANTHROPIC_BASE_URL": provider_url, "GOOGLE_GEMINI_BASE_URL": provider_url}
         environment["OPENAI_BASE_URL"] = f"{provider_url}/v1"
+        # Loopback needs no public authority, and an SDK reads them all again for each client that it makes.
+        environment["SSL_CERT_FILE"] = str(Path(__file__).with_name("_no_authority.pem"))
     return environment
 
 
