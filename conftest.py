@@ -13,6 +13,8 @@ import pytest
 
 from flyteplugins.agents.core.testing import clean_environment, loopback_only
 
+pytest.register_assert_rewrite("flyteplugins.agents.core.testing._suite")  # Some tests import its helpers directly.
+
 # Some SDKs read their settings as they are imported, which is before any fixture runs.
 _home = tempfile.mkdtemp(prefix="agents-tests-")
 atexit.register(shutil.rmtree, _home, ignore_errors=True)

@@ -18,8 +18,6 @@ from flyteplugins.agents.core._cli import agents
 from flyteplugins.agents.core.adapter import Answer, Call, Memory, Prompt, RunOptions, Tool, open_run
 from flyteplugins.agents.core.testing import clean_environment
 
-pytest.register_assert_rewrite("flyteplugins.agents.core.testing._suite")  # Some tests import its helpers directly.
-
 USAGE = SimpleNamespace(prompt_tokens=1000, completion_tokens=100)
 
 
