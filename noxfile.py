@@ -187,11 +187,7 @@ def workflows(session: nox.Session) -> None:
 @each_package
 def api(session: nox.Session, package: str) -> None:
     """One package's public API against its last release, or against the git reference after `--`."""
-    released = [Package(package).tag(version) for version in Package(package).released()]
-    if not (against := session.posargs or released[-1:]):
-        session.skip("It has no release yet.")
-    source = f"--search=packages/{package}/src"
-    session.run("griffe", "check", f"flyteplugins.agents.{package}", source, f"--against={against[0]}")
+    tool(session, "api", package)
 
 
 def build(session: nox.Session, source: Path | str, folder: Path) -> str:

@@ -17,6 +17,7 @@ from packaging.version import Version
 ROOT = Path(__file__).resolve().parent.parent
 PREFIX = "flyteplugins-agents-"
 NAMES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
+FIRST_RELEASE = "b65b50b"  # This commit counts as a release of every package, though it has no tag.
 _NUMBER = r"(?:0|[1-9]\d*)\.(?:0|[1-9]\d*)\.(?:0|[1-9]\d*)"
 _PARTS = ("major", "minor", "patch")
 # The modules of core that an adapter may import, and the files that list their names.
@@ -69,6 +70,11 @@ class Package:
     def released(self) -> list[Version]:
         """The tagged versions, oldest first."""
         return sorted(map(Version, re.findall(rf"^{self.distribution}-v({_NUMBER})$", run("git", "tag"), re.M)))
+
+    def last_release(self) -> str:
+        """The git reference of the newest release."""
+        versions = self.released()
+        return self.tag(versions[-1]) if versions else FIRST_RELEASE
 
     def notes(self, version: Version) -> str | None:
         changelog = (self.folder / "CHANGELOG.md").read_text()

@@ -1,0 +1,1 @@
+"""Check that a package still offers all that its last release did."""
