@@ -1,4 +1,4 @@
-"""Write today's format for each agent kind that has no archive of it: `python -m stored`, from `tools/`."""
+"""Write the archives that today's format lacks: `python -m stored [PACKAGE ...]`, from `tools/`."""
 
 import asyncio
 import json
@@ -9,10 +9,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from flyteplugins.agents.core._run.history import FORMAT
+from flyteplugins.agents.core import S
 from flyteplugins.agents.core.testing import World, clean_environment
 
-from . import scenario
+from . import scenario, write_cases
 
 _ATTEMPT = """
 import asyncio, sys
@@ -28,7 +28,7 @@ async def record(package: str, store: str, scratch: Path, archive: Path) -> None
     """A finished run with its export, and one that was killed in an approved call."""
     with World(scenario.driver(package), scratch / store) as world:
         (folder := archive / store).mkdir(parents=True)
-        os.environ["FLYTE_AGENTS_HOME" if store == "sqlite" else "FLYTE_AGENTS_STORE"] = str(folder / "store")
+        os.environ[scenario.STORES[store]] = str(folder / "store")
         finished = await scenario.run(world, "finished")
         await world.command("export", "finished", f"--output={folder / 'finished.jsonl'}")
         world.crash_after("refund")
@@ -40,16 +40,27 @@ async def record(package: str, store: str, scratch: Path, archive: Path) -> None
         (folder / "expected.json").write_text(json.dumps(expected))
 
 
+async def current_format(scratch: Path) -> int:
+    """The version in the first line of an export."""
+    with World(scenario.driver("core"), scratch / "version") as world:
+        await S.identity().run(run_id="empty")
+        header = (await world.command("export", "empty")).splitlines()[0]
+    return int(json.loads(header)["flyte_agents_export"])
+
+
 def main() -> None:
-    for package in scenario.DRIVERS:
-        if (target := scenario.FOLDER / f"format-{FORMAT}" / f"{package}.zip").exists():
-            continue
-        with tempfile.TemporaryDirectory() as scratch:
-            os.environ.clear()  # Some SDKs read their settings as they are imported.
-            os.environ.update(clean_environment(Path(scratch)))
-            for store in ("sqlite", "objects"):
-                asyncio.run(record(package, store, Path(scratch), Path(scratch, "archive")))
-            print(shutil.make_archive(str(target.with_suffix("")), "zip", Path(scratch, "archive")))
+    with tempfile.TemporaryDirectory() as temporary:
+        os.environ.clear()  # Some SDKs read their settings as they are imported.
+        os.environ.update(clean_environment(Path(temporary)))
+        folder = scenario.FOLDER / f"format-{asyncio.run(current_format(Path(temporary)))}"
+        for package in sys.argv[1:] or scenario.DRIVERS:
+            for name, write in {package: record, f"{package}-cases": write_cases.record}.items():
+                if (folder / f"{name}.zip").exists():
+                    continue
+                scratch = Path(temporary, name)
+                for store in scenario.STORES:
+                    asyncio.run(write(package, store, scratch, scratch / "archive"))
+                print(shutil.make_archive(str(folder / name), "zip", scratch / "archive"))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ DRIVERS = {
     "openai": "Responses",
     "pydanticai": "Responses",
 }
+STORES = {"sqlite": "FLYTE_AGENTS_HOME", "objects": "FLYTE_AGENTS_STORE"}
 PROMPTS = {"finished": "Where is order 42?", "interrupted": "Refund it.", "later": "Thank you."}
 
 
