@@ -17,7 +17,8 @@ from packaging.version import Version
 ROOT = Path(__file__).resolve().parent.parent
 PREFIX = "flyteplugins-agents-"
 NAMES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
-FIRST_RELEASE = "b65b50b"  # This commit counts as a release of every package, though it has no tag.
+# This commit counts as a release of every package, though it has no tag.
+FIRST_RELEASE = "b65b50bc37932030b5bf8d90ef61598ebb5b1d5f"
 _NUMBER = r"(?:0|[1-9]\d*)\.(?:0|[1-9]\d*)\.(?:0|[1-9]\d*)"
 _PARTS = ("major", "minor", "patch")
 # The modules of core that an adapter may import, and the files that list their names.

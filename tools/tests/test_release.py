@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from release import FIRST_RELEASE
 
 ROOT = Path(__file__).parents[2]
 CORE = "packages/core/src/flyteplugins/agents/core"
@@ -103,13 +104,15 @@ def test_refusals_change_nothing(repository):
     refused("notes.txt", "openai", "patch", "--dry-run")
 
 
-def test_api_check_sees_what_breaks_a_caller(repository):
-    repository.release("core", "0.1.0")
-    repository.commit(f"{CORE}/_run/memory.py", lambda text: text + "\n\ndef added(): ...\n")
-    assert repository.run("nox", "--session", "api(core)")[0] == 0
-    repository.commit(f"{CORE}/_api.py", lambda text: text.replace('    "abbrev",\n', ""))
-    repository.commit(
-        f"{CORE}/_pipeline/fan_out.py", lambda text: text.replace("concurrency: int = 16", "concurrency: int")
-    )
+def test_api_check_compares_with_the_last_release(repository):
     status, printed = repository.run("nox", "--session", "api(core)")
-    assert (status, "abbrev" in printed, "concurrency" in printed) == (1, True, True), printed
+    assert (status, FIRST_RELEASE in printed, "git fetch" in printed) == (1, True, True), printed
+
+    added = '\ndef novelty(): ...\n__all__ += ["novelty"]\n'
+    repository.commit(f"{CORE}/reference.py", lambda text: text + added)
+    repository.release("core", "0.1.0")
+    repository.commit(f"{CORE}/reference.py", lambda text: text.removesuffix(added))
+    status, printed = repository.run("nox", "--session", "api(core)")
+    assert (status, "core-v0.1.0" in printed, "novelty: Public object was removed" in printed) == (1, True, True), (
+        printed
+    )
