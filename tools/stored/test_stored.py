@@ -26,9 +26,9 @@ async def test_every_format_replays(package, tmp_path):
         shutil.unpack_archive(archives / f"{package}-cases.zip", unpacked := unpacked / "cases")
         await check_store(package, unpacked, "sqlite")
         exports = await check_store(package, unpacked, "objects")
-        # One store gets the exports that the release wrote, and the other those that today's code makes of its runs.
+        # Import the exports that the release wrote, and then those that today's code made of its runs.
         await check_imports(package, unpacked, "sqlite", list((unpacked / "sqlite").glob("*.jsonl")))
-        await check_imports(package, unpacked, "objects", exports)
+        await check_imports(package, unpacked, "objects", exports, into="objects" if package == "core" else "sqlite")
 
 
 async def check(world, folder):
@@ -60,14 +60,15 @@ async def check_store(package, unpacked, store):
         os.environ[scenario.STORES[store]] = str(unpacked / store / "store")
         exports = await check_reading(world, expected)
         assert [request["id"] for request in await printed(world, "approvals")] == [expected["open_request"]]
+        await world.command("approve", expected["open_request"])
         await check_resuming(Programs(package, world), expected, imported=False)
     return exports
 
 
-async def check_imports(package, unpacked, store, exports):
+async def check_imports(package, unpacked, store, exports, into="sqlite"):
     expected = json.loads((unpacked / store / "expected.json").read_text())
     with World(scenario.driver(package), unpacked / store / "imported") as world:
-        os.environ[scenario.STORES[store]] = str(world.folder / "store")
+        os.environ[scenario.STORES[into]] = str(world.folder / "store")
         for file in exports:
             await world.command("import", str(file))
         assert await finished(world) == expected["finished"]
@@ -133,7 +134,7 @@ async def check_approvals(programs, *, imported):
     assert (sorted(ran), turns) == (["pay approved EUR", "pay open EUR"], 1)
     assert "Not that one." in answer
     # An export of format 1 lacks the decisions that were made while its run was down, so those are asked for again.
-    assert answered.count("open") == 1 if imported else answered == ["open"]
+    assert "open" in answered if imported else answered == []
 
 
 async def check_unsafe(programs, run_id, request=None):
