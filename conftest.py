@@ -10,10 +10,12 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from variants import is_exhaustive
 
 from flyteplugins.agents.core.testing import clean_environment, loopback_only
 
-pytest.register_assert_rewrite("flyteplugins.agents.core.testing._suite")  # Some tests import its helpers directly.
+SUITE = "flyteplugins.agents.core.testing._suite"
+pytest.register_assert_rewrite(SUITE)  # Some tests import its helpers directly.
 
 # Some SDKs read their settings as they are imported, which is before any fixture runs.
 _home = tempfile.mkdtemp(prefix="agents-tests-")
@@ -51,12 +53,29 @@ def object_store(s3, tmp_path):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("second_wire") and "crash_at_every_step" not in item.name:
-            item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("second_wire"):
+            item.add_marker("exhaustive" if "crash_at_every_step" in item.name else "slow")
+        elif _is_exhaustive_scenario(item):
+            item.add_marker("exhaustive")
+
+
+def _is_exhaustive_scenario(item):
+    parent, _, module = item.function.__module__.rpartition(".")
+    if parent != SUITE:
+        return False
+    first_variant = not hasattr(item, "callspec") or not any(item.callspec.indices.values())
+    package = item.path.parents[1].name
+    return is_exhaustive(package=package, module=module, name=item.name, first_variant=first_variant)
+
+
+def pytest_collection():
+    gc.disable()  # Importing an SDK makes many objects and little garbage.
 
 
 def pytest_collection_finish():
     gc.freeze()  # The SDKs are imported by now. Every full collection would walk their objects again.
+    gc.set_threshold(20_000)
+    gc.enable()
 
 
 @pytest.fixture(autouse=True)

@@ -16,12 +16,16 @@ from release import CORE, NAMES, Package, ReleaseError, oldest_core, run  # noqa
 UV = os.environ.get("UV", "uv")  # `uv run` says where it is.
 PYTHONS = ["3.11", "3.12", "3.13"]
 SDKS = {"adk": "google-adk", "claude": "claude-agent-sdk", "openai": "openai-agents", "pydanticai": "pydantic-ai-slim"}
+CORES = min(os.cpu_count() or 1, 8)
+ONLY_EXHAUSTIVE = ("-m", "exhaustive and not slow")
+WITH_EXHAUSTIVE = ("-m", "not slow")
 
 nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
 nox.options.error_on_external_run = True
 nox.options.error_on_missing_interpreters = True
-nox.options.sessions = ["lint", f"tests-{sys.version_info.major}.{sys.version_info.minor}", "workspace"]
+nox.options.sessions = ["lint", "workspace", f"tests-{sys.version_info.major}.{sys.version_info.minor}"]
+nox.options.parallel = 4  # Tests often wait for a child process, so this pays even on two cores.
 
 each_package = nox.parametrize("package", NAMES, ids=NAMES)
 
@@ -33,14 +37,16 @@ def sync(session: nox.Session, *selection: str) -> None:
     session.run_install(*command, env={"UV_PROJECT_ENVIRONMENT": location})
 
 
-def pytest(session: nox.Session, *arguments: str) -> None:
-    workers = f"--numprocesses={min(os.cpu_count() or 1, 8)}"
-    session.run("pytest", "--quiet", workers, "--dist=worksteal", *arguments)
+def pytest(session: nox.Session, *arguments: str, workers: int = CORES) -> None:
+    """Run pytest. Each worker imports the SDK again, so sessions that run side by side ask for fewer."""
+    spread = [f"--numprocesses={workers}", "--dist=worksteal"] if workers > 1 else []
+    # Without bytecode files, every process would compile its SDK from source.
+    session.run("pytest", "--quiet", *spread, *arguments, env={"PYTHONDONTWRITEBYTECODE": None})
 
 
-def test_package(session: nox.Session, package: str) -> None:
+def pytest_package(session: nox.Session, package: str, *options: str, workers: int = CORES) -> None:
     stored = f"tools/stored/test_stored.py::test_every_format_replays[{package}]"
-    pytest(session, f"packages/{package}", stored, *session.posargs)
+    pytest(session, f"packages/{package}", stored, *options, *session.posargs, workers=workers)
 
 
 def tool(session: nox.Session, name: str, *arguments: str) -> None:
@@ -61,7 +67,7 @@ def from_conda_forge(session: nox.Session, package: str, program: str) -> str | 
 # For every change
 
 
-@nox.session(venv_backend="none")
+@nox.session(venv_backend="none", allow_parallel=True)
 def lint(session: nox.Session) -> None:
     """Style, types and the direction of imports."""
     session.run("ruff", "check")
@@ -70,21 +76,35 @@ def lint(session: nox.Session) -> None:
     session.run("lint-imports")
 
 
-@nox.session(python=PYTHONS)
+@nox.session(python=PYTHONS, allow_parallel=True)
 @each_package
 def tests(session: nox.Session, package: str) -> None:
     """One package's tests, in an environment with no other SDK. An adapter's include the conformance suite."""
     sync(session, f"--package={Package(package).distribution}", "--group=test")
-    test_package(session, package)
+    pytest_package(session, package, workers=CORES // 2)
 
 
-@nox.session(venv_backend="none")
+@nox.session(venv_backend="none", allow_parallel=True)
 def workspace(session: nox.Session) -> None:
     """The tests that span packages: the demo, the manual's examples and the tools."""
-    pytest(session, "tools/tests", *session.posargs)
+    pytest(session, "tools/tests", *session.posargs, workers=CORES // 2)
 
 
 # The whole system
+
+
+@nox.session(python=PYTHONS, allow_parallel=True)
+@each_package
+def exhaustive(session: nox.Session, package: str) -> None:
+    """The variants of one package's tests that `tests` leaves out."""
+    sync(session, f"--package={Package(package).distribution}", "--group=test")
+    pytest_package(session, package, *ONLY_EXHAUSTIVE, workers=CORES // 2)
+
+
+@nox.session(venv_backend="none", allow_parallel=True)
+def exhaustive_workspace(session: nox.Session) -> None:
+    """The variants that `workspace` leaves out."""
+    pytest(session, "tools/tests", *ONLY_EXHAUSTIVE, *session.posargs, workers=CORES // 2)
 
 
 @nox.session(venv_backend="none")
@@ -92,7 +112,7 @@ def browser(session: nox.Session) -> None:
     """The pages, in the Chromium that is on the PATH. Screenshots go to .nox/screenshots."""
     if not shutil.which("chromium"):
         session.error("This needs chromium on the PATH. On Debian: apt-get install chromium")
-    pytest(session, "tools/browser", f"--chromium={shutil.which('chromium')}", *session.posargs)
+    pytest(session, "tools/browser", f"--chromium={shutil.which('chromium')}", *WITH_EXHAUSTIVE, *session.posargs)
 
 
 @nox.session(venv_backend="none")
@@ -101,7 +121,8 @@ def cluster(session: nox.Session) -> None:
     if not (weed := from_conda_forge(session, "seaweedfs", "weed")):
         session.warn("SeaweedFS could not be installed (that needs micromamba), so a folder stands in for S3.")
     journal = ("packages/core/tests/test_journal_contract.py", "packages/core/tests/test_journal_objects.py")
-    pytest(session, "tools/cluster", *journal, *([f"--weed={weed}"] if weed else []), *session.posargs)
+    store = [f"--weed={weed}"] if weed else []
+    pytest(session, "tools/cluster", *journal, *store, *WITH_EXHAUSTIVE, *session.posargs)
 
 
 @nox.session
@@ -124,7 +145,7 @@ def live(session: nox.Session) -> None:
     if session.posargs:
         tool(session, "live")
     else:
-        pytest(session, "tools/live")
+        pytest(session, "tools/live", *WITH_EXHAUSTIVE)
 
 
 @nox.session
@@ -151,7 +172,7 @@ def lowest(session: nox.Session, package: str) -> None:
     """One package's tests on the oldest direct dependencies that it and core admit."""
     install_unlocked(session, package, "--resolution=lowest-direct")
     session.run("uv", "pip", "check")
-    test_package(session, package)
+    pytest_package(session, package, *WITH_EXHAUSTIVE)
 
 
 @nox.session(reuse_venv=False)
@@ -160,7 +181,7 @@ def newest(session: nox.Session, package: str) -> None:
     """One package's tests on the newest dependencies, with Flyte and the SDK taken past our upper bounds."""
     install_unlocked(session, package, "--upgrade")
     session.install("--quiet", "--upgrade", "flyte", *([SDKS[package]] if package in SDKS else []))
-    test_package(session, package)
+    pytest_package(session, package, *WITH_EXHAUSTIVE)
 
 
 # What we ship
@@ -196,7 +217,7 @@ def build(session: nox.Session, source: Path | str, folder: Path) -> str:
     return str(next(folder.glob("*.whl")))
 
 
-@nox.session(venv_backend="none")
+@nox.session(venv_backend="none", allow_parallel=True)
 @nox.parametrize("installer", ["uv", "pip"], ids=["uv", "pip"])
 @nox.parametrize("source", ["wheels", "git"], ids=["wheels", "git"])
 @nox.parametrize("adapter", list(SDKS), ids=list(SDKS))
@@ -249,5 +270,5 @@ def wheel(session: nox.Session) -> None:
         wheels.append(build(session, folder / "source", folder / "dist"))
     session.install("--quiet", "--no-sources", f"--group={package.folder}/pyproject.toml:test", *wheels)
     session.run("uv", "pip", "check")
-    pytest(session, str(package.folder))
+    pytest(session, str(package.folder), *WITH_EXHAUSTIVE)
     (ROOT / ".nox/notes.md").write_text(f"{package.notes(package.version)}\n")

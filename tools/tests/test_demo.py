@@ -16,7 +16,9 @@ def demo(environment, *arguments):
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
 
 
-@pytest.mark.parametrize("sdk", SDKS)
+@pytest.mark.parametrize(
+    "sdk", [sdk if sdk == "openai" else pytest.param(sdk, marks=pytest.mark.exhaustive) for sdk in SDKS]
+)
 def test_killed_agent_repeats_nothing(sdk, tmp_path):
     done = demo(clean_environment(tmp_path), "--sdk", sdk)
     assert done.returncode == 0, done.stdout + done.stderr

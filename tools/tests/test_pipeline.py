@@ -6,13 +6,16 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
+
 from flyteplugins.agents.core.testing import Call, Reply, World
 
 EXAMPLE = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/pipelines.md").read_text(), re.DOTALL)[
     0
 ]
 PROGRAM = f"""
-import asyncio
+import asyncio, gc
+gc.disable()  # Four SDKs are imported much sooner without it.
 from flyteplugins.agents.core.testing._ledger import lookup, refund
 
 async def main():
@@ -20,6 +23,7 @@ async def main():
     print("STATE", state)
 
 asyncio.run(main())
+gc.freeze()
 """
 
 
@@ -29,10 +33,13 @@ def script(conversation):
     return Reply(calls=[Call(*conversation.tools, {"order": conversation.nonce})])
 
 
-async def test_pipeline_killed_in_each_step_repeats_nothing(tmp_path):
+@pytest.mark.parametrize(
+    "kills", [pytest.param([8], id="once"), pytest.param([2, 5, 8, 11], id="each_step", marks=pytest.mark.exhaustive)]
+)
+async def test_killed_pipeline_repeats_nothing(tmp_path, kills):
     with World(None, tmp_path) as world:
         world.script = script
-        for step in (2, 5, 8, 11):
+        for step in kills:
             world.crash_at(step)
             status, printed = await world.process(sys.executable, "-c", PROGRAM)
             assert (status, world.steps) == (-signal.SIGKILL, step), printed
