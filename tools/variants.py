@@ -5,7 +5,7 @@ The marker is applied from here and not in the suite, because other projects inh
 
 # Scenarios that take seconds and depend little on the SDK. The default tests run each for this package alone.
 ONLY_FOR = {
-    "test_storage_grows_linearly": "openai",
+    "test_storage_grows_linearly": "core",
     "test_sigkill_of_flyte_run[twice]": "openai",
     "test_mcp_crash_at_every_step[stdio]": "openai",
     "test_second_process_fails_while_the_first_lives": "openai",

@@ -308,6 +308,7 @@ class World:
                 if not self._dead:
                     self._dead, self._crash_when = True, None
                     self._kill()
+            return True  # By now the attempt may have ended, which resets `_dead`.
         return self._dead
 
     def _answer(self, conversation: Conversation) -> Reply | Failure:
