@@ -25,7 +25,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          paths: [packages/core/src]
+          paths: [packages/core/src, packages/openai/src, packages/claude/src, packages/pydanticai/src, packages/adk/src]
           options:
             filters: ["!^_"]
             show_root_heading: true

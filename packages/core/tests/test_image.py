@@ -34,7 +34,7 @@ def test_git_url_names_core_too():
     ("packages", "source", "message"),
     [
         (["adk"], {}, "either wheels="),
-        (["langchain"], {"git": "https://example.com/a"}, "none of core"),
+        (["flyteplugins-agents-adk"], {"git": "https://example.com/a"}, "not a package's short name"),
         (["adk"], {"git": "flyteplugins-agents"}, "takes a URL"),
         (["adk"], {"wheels": "nowhere"}, "has 0 wheels of flyteplugins-agents-core"),
     ],
@@ -42,6 +42,10 @@ def test_git_url_names_core_too():
 def test_bad_source_is_named(packages, source, message):
     with pytest.raises(ConfigError, match=message):
         agents_image(BASE, packages, **source)
+
+
+def test_adapter_that_core_has_never_heard_of_is_installed():
+    assert requirements(agents_image(BASE, ["newsdk"], git="https://example.com/a"))[1].endswith("packages/newsdk")
 
 
 def test_worker_needs_no_wheels():

@@ -2,12 +2,14 @@
 
 import inspect
 import types
+from typing import Unpack
 from unittest.mock import ANY
 
 import pytest
 
 from flyteplugins.agents import core
-from flyteplugins.agents.core.adapter import Entrypoints
+from flyteplugins.agents.core import native
+from flyteplugins.agents.core.adapter import AgentKeywords, Entrypoints
 from flyteplugins.agents.core.testing import assert_adapter_conforms
 
 # Each parameter is a name, or a name and its default.
@@ -65,6 +67,9 @@ def adapter():
 async def few_keywords(input, *, tools=None): ...
 
 
+async def few_typed_keywords(input, *, agent=None, **keywords: "Unpack[AgentKeywords]"): ...
+
+
 def hides_the_task(func=None, **options):
     return hides_the_task if func is None else core.tool(func).__call__
 
@@ -78,6 +83,7 @@ def skips_the_resolver(func=None, **options):
     [
         ("run_agent", print, "`run_agent` must be an async function"),
         ("run_agent", few_keywords, "`run_agent` lacks the keywords agent, model, .*durable"),
+        ("run_agent", few_typed_keywords, "`run_agent` lacks the keywords model, instructions, output_type$"),
         ("run_agent_result", None, "`run_agent_result` must be an async function"),
         ("run_agent_sync", few_keywords, "`run_agent_sync` must be a sync function"),
         ("stream_agent", few_keywords, "`stream_agent` must be an async generator"),
@@ -91,6 +97,12 @@ def test_one_wrong_name_makes_a_conforming_adapter_fail(adapter, name, replaceme
     setattr(adapter, name, replacement)
     with pytest.raises(AssertionError, match=f"my_adapter does not conform:\n.*{problem}"):
         assert_adapter_conforms(adapter)
+
+
+def test_typed_functions_and_wrapped_methods_conform(adapter):
+    assert_adapter_conforms(native)
+    adapter.run_agent_sync = core.sync_variant(adapter.run_agent)
+    assert_adapter_conforms(adapter)
 
 
 def test_every_problem_is_listed_at_once():

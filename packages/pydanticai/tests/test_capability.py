@@ -198,3 +198,47 @@ async def test_capability_that_the_model_loads_is_loaded_again_on_replay(world, 
 def test_bad_keyword_is_refused_by_name(keywords):
     with pytest.raises(ConfigError, match=next(iter(keywords))):
         FlyteDurability(**keywords)
+
+
+@pytest.mark.parametrize(("keywords", "executions"), [({}, 2), ({"on_drift": "continue"}, 1)])
+async def test_keyword_that_equals_the_default_wins_over_the_capability(keywords, executions):
+    ran = []
+
+    async def refund() -> None:
+        ran.append(1)
+
+    for instructions in ("Be brief.", "Be kind."):
+        agent = Agent(
+            "test", instructions=instructions, tools=[refund], capabilities=[FlyteDurability(on_drift="rerun")]
+        )
+        await run_agent("Refund it.", agent=agent, run_id="r", **keywords)
+    assert len(ran) == executions
+
+
+@pytest.mark.parametrize(("options", "executions"), [({}, 2), ({"on_drift": "continue"}, 1)])
+async def test_sub_agents_own_option_wins_over_its_parents(options, executions):
+    ran, instructions = [], ["Be brief.", "Be kind."]
+
+    class OutageError(BaseException): ...
+
+    async def refund() -> None:
+        ran.append(1)
+
+    async def delegate() -> str:
+        clerk = Agent(
+            "test", instructions=instructions.pop(), tools=[refund], capabilities=[FlyteDurability(**options)]
+        )
+        output = (await clerk.run("Refund it.")).output
+        if instructions:
+            raise OutageError
+        return output
+
+    with pytest.raises(OutageError):
+        await run_agent("Go.", model="test", tools=[delegate], run_id="r", on_drift="rerun")
+    await run_agent("Go.", model="test", tools=[delegate], run_id="r", on_drift="rerun")
+    assert len(ran) == executions
+
+
+def test_capability_refuses_a_keyword_that_it_does_not_have():
+    with pytest.raises(TypeError, match="memory_key"):
+        FlyteDurability(memory_key="ann")

@@ -23,10 +23,11 @@ from flyteplugins.agents.core import (
     apply_instrumentation,
     fingerprint,
 )
-from flyteplugins.agents.core.adapter import Entrypoints, Request, Run, check_names, open_run
+from flyteplugins.agents.core.adapter import Request, Run, check_names, open_run
 
 from . import _codec, _memory, _refusals, _sdk
 from ._closing import closing
+from ._keywords import RunnerKeywords
 from ._output import output
 from ._plugin import Recording
 from ._scope import BAD_ANSWER, SDK, Scope
@@ -38,11 +39,10 @@ Agent: TypeAlias = BaseNode | App
 
 _SERVICES = ("artifact_service", "memory_service", "credential_service")
 _SESSION = ("app_name", "user_id", "session_id")
-_KEYWORDS = {*_SERVICES, *_SESSION, "session_service", "auto_create_session", "plugins", "state_delta", "run_config"}
 
 
-async def _run(request: Request[Input, Agent]) -> RunResult[Any]:
-    request.check_extra(_KEYWORDS)
+async def run_request(request: Request[Input, Agent]) -> RunResult[Any]:
+    request.check_extra(RunnerKeywords.__annotations__)
     message = _message(request.input)
     keywords = apply_instrumentation(SDK, dict(request.extra))
     app, config = _app(request, keywords), _config(request, keywords)
@@ -171,10 +171,3 @@ def _agent(request: Request[Input, Agent], agent: BaseNode | None) -> BaseNode:
 def _root(app: App) -> BaseNode:
     assert app.root_agent is not None
     return app.root_agent
-
-
-_entrypoints = Entrypoints(_run)
-run_agent = _entrypoints.run_agent
-run_agent_sync = _entrypoints.run_agent_sync
-run_agent_result = _entrypoints.run_agent_result
-stream_agent = _entrypoints.stream_agent

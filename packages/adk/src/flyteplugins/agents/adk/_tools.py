@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable
-from typing import Any, overload
+from typing import Any, Unpack, overload
 
 from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.base_toolset import BaseToolset
@@ -16,6 +16,7 @@ from flyteplugins.agents.core import ConfigError
 from flyteplugins.agents.core.adapter import Outcome, Tool, take_options
 
 from . import _codec, _sdk
+from ._keywords import ToolKeywords
 
 _SDK_TOOLS = (BaseTool, BaseToolset, BaseNode)
 _ATTRIBUTES = ("title", "is_long_running", "custom_metadata", "behavior", "response_scheduling")
@@ -24,19 +25,32 @@ _TEXT_ONLY = re.compile(r"gemini-[12]\b")
 
 
 @overload
-def tool(func: Callable[..., Any], **options: Any) -> FunctionTool: ...
+def tool(func: Callable[..., Any], **options: Unpack[ToolKeywords]) -> FunctionTool: ...
 @overload
-def tool(func: None = None, **options: Any) -> Callable[[Callable[..., Any]], FunctionTool]: ...
-def tool(func: Callable[..., Any] | None = None, **options: Any) -> Any:
+def tool(func: None = None, **options: Unpack[ToolKeywords]) -> Callable[[Callable[..., Any]], FunctionTool]: ...
+def tool(func: Callable[..., Any] | None = None, **options: Unpack[ToolKeywords]) -> Any:
     """Make a `FunctionTool` from a Flyte task or any callable. Use it bare, with options, or as a call.
 
     Args:
         func: A task runs as a child action, with its own container, resources and retries.
-        options: `name`, `description`, `params`, `requires_approval` and `retry_safe`, as under every SDK.
+        **options: `name`, `description`, `params`, `requires_approval` and `retry_safe`, as under every SDK.
             Also those of ADK's `FunctionTool` and `BaseTool`, such as `is_long_running` and `custom_metadata`.
+
+    Raises:
+        ConfigError: `func` is a tool already, or its signature cannot be shown to a model.
+
+    Example:
+        ```python
+        @tool(requires_approval=True)
+        async def refund(order: str) -> str: ...
+        ```
     """
     if func is None:
         return functools.partial(tool, **options)
+    return _make_tool(func, dict(options))
+
+
+def _make_tool(func: Callable[..., Any], options: dict[str, Any]) -> FunctionTool:
     if isinstance(func, _SDK_TOOLS):
         raise ConfigError(f"This {type(func).__name__} is a tool already. Pass it in tools= as it is.")
     ours = Tool(func, context_types=(ToolContext,), **take_options(options))

@@ -8,7 +8,7 @@ if importlib.util.find_spec("flyteplugins.agents.core.adapter") is None:
         "and install packages/core from the repository that this adapter came from."
     )
 
-from ._run import run_agent, run_agent_result, run_agent_sync, stream_agent
+from ._entrypoints import run_agent, run_agent_result, run_agent_sync, stream_agent
 from ._tools import tool
 
 __all__ = ["run_agent", "run_agent_result", "run_agent_sync", "stream_agent", "tool"]

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import claude_agent_sdk as sdk
 
 from flyteplugins.agents.core import ConfigError, RunResult, Tokens, apply_call_wrapper, apply_instrumentation
-from flyteplugins.agents.core.adapter import Answer, Entrypoints, Json, Prompt, Request, Run, check_names, open_run
+from flyteplugins.agents.core.adapter import Answer, Json, Prompt, Request, Run, check_names, open_run
 
 from . import _code, _gateway, _options, _provider, _refusals, _sdk, _settings
 from ._errors import BadAnswerError, NoAnswerError, sorted_error
@@ -21,7 +21,7 @@ from ._tools import as_sdk_tool, behind
 Input: TypeAlias = str | list[dict[str, Any]] | AsyncIterable[dict[str, Any]]
 
 
-async def _run(request: Request[Input, sdk.ClaudeAgentOptions]) -> RunResult[Any]:
+async def run_request(request: Request[Input, sdk.ClaudeAgentOptions]) -> RunResult[Any]:
     _check_input(request.input)
     output, tools = Output(request.output_type), [as_sdk_tool(item) for item in request.tools]
     check_names(tool.name for tool in tools)
@@ -141,10 +141,3 @@ def _check_input(input: object) -> None:
             'The input is text, or a list of content blocks such as {"type": "text", "text": ...}, and not empty. '
             f"This {type(input).__name__} is neither."
         )
-
-
-_entrypoints = Entrypoints(_run)
-run_agent = _entrypoints.run_agent
-run_agent_sync = _entrypoints.run_agent_sync
-run_agent_result = _entrypoints.run_agent_result
-stream_agent = _entrypoints.stream_agent

@@ -4,7 +4,7 @@ import copy
 import functools
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
-from typing import Any, TypeAlias, overload
+from typing import Any, TypeAlias, Unpack, overload
 
 from claude_agent_sdk import SdkMcpTool
 from mcp.server import Server
@@ -15,6 +15,7 @@ from flyteplugins.agents.core.adapter import Call, Json, Outcome, Tool
 
 from . import _cli
 from ._calls import Execute
+from ._keywords import ToolKeywords
 
 RunHere: TypeAlias = Callable[[Call, Execute], Awaitable[Outcome]]
 
@@ -26,19 +27,32 @@ _faults: ContextVar[list[Exception]] = ContextVar("flyteplugins.agents.claude.fa
 
 
 @overload
-def tool(func: Callable[..., Any], **options: Any) -> SdkMcpTool[Any]: ...
+def tool(func: Callable[..., Any], **options: Unpack[ToolKeywords]) -> SdkMcpTool[Any]: ...
 @overload
-def tool(func: None = None, **options: Any) -> Callable[[Callable[..., Any]], SdkMcpTool[Any]]: ...
-def tool(func: Callable[..., Any] | None = None, **options: Any) -> Any:
+def tool(func: None = None, **options: Unpack[ToolKeywords]) -> Callable[[Callable[..., Any]], SdkMcpTool[Any]]: ...
+def tool(func: Callable[..., Any] | None = None, **options: Unpack[ToolKeywords]) -> Any:
     """Make an `SdkMcpTool` from a Flyte task or any callable. Use it bare, with options, or as a call.
 
     Args:
         func: A task runs as a child action, with its own container, resources and retries.
-        options: `name`, `description`, `params`, `requires_approval` and `retry_safe`, as under every SDK.
+        **options: `name`, `description`, `params`, `requires_approval` and `retry_safe`, as under every SDK.
             Also the SDK's `annotations`. Calls in one turn run side by side only with `readOnlyHint`.
+
+    Raises:
+        ConfigError: `func` is a tool already, or its signature cannot be shown to a model.
+
+    Example:
+        ```python
+        @tool(requires_approval=True)
+        async def refund(order: str) -> str: ...
+        ```
     """
     if func is None:
         return functools.partial(tool, **options)
+    return _make_tool(func, dict(options))
+
+
+def _make_tool(func: Callable[..., Any], options: dict[str, Any]) -> SdkMcpTool[Any]:
     if isinstance(func, SdkMcpTool):
         raise ConfigError(f"`{func.name}` is an SdkMcpTool already. Pass it in tools= as it is.")
     annotations = options.pop("annotations", None)

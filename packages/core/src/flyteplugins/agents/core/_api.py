@@ -17,8 +17,8 @@ from ._errors import (
 )
 from ._events import AgentEvent
 from ._flyte.image import agents_image
-from ._flyte.memory_store import resolve_memory
 from ._flyte.sync import run_coro_sync, sync_variant
+from ._helpers import ReportTimeline, abbrev, duration_ms, resolve_memory
 from ._instrumentation import (
     apply_call_wrapper,
     apply_instrumentation,
@@ -31,9 +31,8 @@ from ._instrumentation import (
 from ._pipeline.change import StateDelta, StateReplacement
 from ._pipeline.factories import S
 from ._pipeline.fan_out import fan_out
-from ._pipeline.step import step
-from ._pipeline.transform import STransform
-from ._report.tab import ReportTimeline, abbrev, duration_ms, flush_report
+from ._pipeline.transform import STransform, step
+from ._report.tab import flush_report
 from ._run.durable_step import durable_step
 from ._run.limits import CodeLimits
 from ._run.memory import delete_memory, read_memory

@@ -2,22 +2,24 @@
 
 import asyncio
 import inspect
+import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from datetime import timedelta
 from typing import Any, Generic, TypeVar, overload
 
 from ._errors import ConfigError
 from ._events import AgentEvent
 from ._flyte.sync import run_coro_sync
-from ._run.limits import CodeLimits
-from ._run.options import ApprovalCallback, OnDrift, RunOptions
+from ._keywords import SHARED_KEYWORDS
+from ._run.options import RunOptions, split_options
 from ._run.scope import current_stream, holding
 from ._usage import RunResult
 
 T = TypeVar("T")
 InputT = TypeVar("InputT")
 AgentT = TypeVar("AgentT")
+
+_registered = weakref.WeakKeyDictionary[Callable[..., Any], "Entrypoints[Any, Any]"]()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,10 +68,19 @@ class Request(Generic[InputT, AgentT]):
 
 
 class Entrypoints(Generic[InputT, AgentT]):
-    """An adapter exports this object's four methods as its functions."""
+    """Makes the four ways to run an agent from one function that runs a `Request`.
+
+    Each method takes `agent`, `model`, `instructions`, `output_type` and the `AgentKeywords`, and puts any other
+    keyword in `Request.extra`. An adapter can export the methods as they are. To have its keywords type-checked, it
+    exports typed functions that call them, and passes those to `register`.
+    """
 
     def __init__(self, run: Callable[[Request[InputT, AgentT]], Awaitable[RunResult[Any]]]) -> None:
         self._run = run
+
+    def register(self, *functions: Callable[..., Any]) -> None:
+        """Declare that these functions only call this object's methods, so that `step` treats them as agents."""
+        _registered.update(dict.fromkeys(functions, self))
 
     @overload
     async def run_agent(self, input: InputT, *, output_type: type[T], **options: Any) -> T: ...
@@ -134,88 +145,18 @@ class Entrypoints(Generic[InputT, AgentT]):
             await asyncio.gather(task, return_exceptions=True)
 
 
-def _request(
-    input: InputT,
-    *,
-    agent: Any = None,
-    tools: Iterable[Any] | None = None,
-    model: Any = None,
-    instructions: Any = None,
-    name: str | None = None,
-    output_type: Any = None,
-    max_turns: int | None = None,
-    durable: bool = True,
-    observability: bool = True,
-    run_id: str | None = None,
-    on_drift: OnDrift = "continue",
-    memory_key: str | None = None,
-    memory_window: int | None = None,
-    approval_callback: ApprovalCallback | None = None,
-    approval_timeout: float | timedelta | None = None,
-    tool_context: Mapping[str, Any] | None = None,
-    code_mode: bool | CodeLimits = False,
-    **extra: Any,
-) -> Request[InputT, Any]:
-    """
-    Args:
-        input: The user's message, or whatever else the SDK takes as input.
-        agent: An agent that you built with the SDK. It is never changed.
-        tools: Functions, Flyte tasks or the SDK's own tools. With `agent`, they are added to its own.
-        model: Whatever the SDK takes as a model.
-        instructions: The system prompt.
-        name: The agent's name, which is part of the run's identity.
-        output_type: The type of a structured output.
-        max_turns: By default, the SDK's own limit.
-        durable: Record each step, and replay recorded ones.
-        observability: Write the "Agent" tab of the task's report.
-        run_id: The run's identity, in place of the one that a Flyte task gives it.
-        on_drift: What to do when a retry differs from the record: "continue", "raise" or "rerun".
-        memory_key: The conversation to continue.
-        memory_window: How many of its latest exchanges the model sees. By default, all.
-        approval_callback: Decides on calls that need approval, in place of a person: `(tool, args) -> bool | Decision`.
-        approval_timeout: Seconds after which a call that nobody has approved is denied. By default, wait.
-        tool_context: Values for the tools' `Context[T]` parameters.
-        code_mode: Offer the tools through one sandboxed `run_code` tool.
-        extra: Passed on to the SDK.
-    """
+def find_entrypoints(function: object) -> Entrypoints[Any, Any] | None:
+    """The `Entrypoints` that `function` is a method of, or was registered with."""
+    if inspect.isfunction(function):
+        return _registered.get(function)
+    owner = getattr(function, "__self__", None)
+    return owner if isinstance(owner, Entrypoints) else None
+
+
+def _request(input: InputT, /, **keywords: Any) -> Request[InputT, Any]:
+    tools = keywords.pop("tools", None)
     if tools is not None and (isinstance(tools, str | Mapping) or not isinstance(tools, Iterable)):
         raise ConfigError(f"tools= takes a list of tools, not a {type(tools).__name__}. Write tools=[...].")
-    return Request(
-        input=input,
-        agent=agent,
-        tools=tuple(tools or ()),
-        model=model,
-        instructions=instructions,
-        name=name,
-        output_type=output_type,
-        max_turns=max_turns,
-        options=RunOptions(
-            durable=durable,
-            observability=observability,
-            run_id=run_id,
-            on_drift=on_drift,
-            memory_key=memory_key,
-            memory_window=memory_window,
-            approval_callback=approval_callback,
-            approval_timeout=approval_timeout,
-            tool_context=tool_context,
-            code_mode=code_mode,
-        ),
-        extra=extra,
-    )
-
-
-def keywords() -> list[inspect.Parameter]:
-    return list(inspect.signature(_request).parameters.values())
-
-
-def _document_keywords() -> None:
-    """Show the shared keywords in each entry point's `help()` and `inspect.signature`."""
-    for name in ("run_agent", "run_agent_sync", "run_agent_result", "stream_agent"):
-        method = getattr(Entrypoints, name)
-        own = inspect.signature(method)
-        method.__signature__ = own.replace(parameters=[own.parameters["self"], *keywords()])
-        method.__doc__ = f"{inspect.getdoc(method)}\n\n{inspect.getdoc(_request)}"
-
-
-_document_keywords()
+    options, extra = split_options(keywords)
+    shared = {name: extra.pop(name) for name in SHARED_KEYWORDS if name in extra}
+    return Request(input=input, tools=tuple(tools or ()), options=options, extra=extra, **shared)

@@ -4,7 +4,8 @@ from ._codec import Json, to_json
 from ._codemode.tool import code_tool
 from ._entrypoints import Entrypoints, Request
 from ._errors import unrecordable
-from ._pipeline.runner import apply_transform
+from ._keywords import AgentKeywords, RecordingKeywords
+from ._pipeline.transform import apply_transform
 from ._run.approval import approve
 from ._run.approvers import Verdict
 from ._run.branch import Branch
@@ -20,6 +21,7 @@ from ._tools.options import ToolOptions, take_options
 from ._tools.tool import Tool, check_names
 
 __all__ = [
+    "AgentKeywords",
     "Answer",
     "Branch",
     "Call",
@@ -29,6 +31,7 @@ __all__ = [
     "Memory",
     "Outcome",
     "Prompt",
+    "RecordingKeywords",
     "Request",
     "Run",
     "RunOptions",

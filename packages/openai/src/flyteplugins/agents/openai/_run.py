@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from agents import Agent, ItemHelpers, RunConfig, Runner, TResponseInputItem
 
 from flyteplugins.agents.core import ConfigError, RunResult, apply_call_wrapper, apply_instrumentation
-from flyteplugins.agents.core.adapter import Entrypoints, Memory, Request, check_names, open_run, to_json
+from flyteplugins.agents.core.adapter import Memory, Request, check_names, open_run, to_json
 
 from . import _graph, _refusals, _sdk
 from ._tools import as_sdk_tool
@@ -17,7 +17,7 @@ Input: TypeAlias = str | list[TResponseInputItem]
 _RUN_KEYWORDS = inspect.signature(Runner.run).parameters.keys() - {"starting_agent", "input", "max_turns"}
 
 
-async def _run(request: Request[Input, Agent[Any]]) -> RunResult[Any]:
+async def run_request(request: Request[Input, Agent[Any]]) -> RunResult[Any]:
     request.check_extra(_RUN_KEYWORDS)
     request.check_one_history("session", "conversation_id", "previous_response_id")
     agent, keywords = _agent(request), dict(request.extra)
@@ -75,10 +75,3 @@ def _agent(request: Request[Input, Agent[Any]]) -> Agent[Any]:
     agent.tools = [*agent.tools, *tools]
     check_names(_graph.function_names(agent.tools))
     return agent
-
-
-_entrypoints = Entrypoints(_run)
-run_agent = _entrypoints.run_agent
-run_agent_sync = _entrypoints.run_agent_sync
-run_agent_result = _entrypoints.run_agent_result
-stream_agent = _entrypoints.stream_agent

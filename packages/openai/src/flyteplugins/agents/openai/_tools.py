@@ -4,7 +4,7 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable
-from typing import Any, overload
+from typing import Any, Unpack, overload
 
 import agents
 from agents import FunctionTool, RunContextWrapper, ToolOutputFileContent, ToolOutputImage, ToolOutputText
@@ -21,6 +21,7 @@ from flyteplugins.agents.core.adapter import (
 )
 
 from . import _sdk
+from ._keywords import ToolKeywords
 from ._schema import strict_schema
 
 _SDK_TOOLS = tuple(typing.get_origin(kind) or kind for kind in typing.get_args(agents.Tool))
@@ -28,19 +29,32 @@ _PARTS = (ToolOutputText, ToolOutputImage, ToolOutputFileContent)
 
 
 @overload
-def tool(func: Callable[..., Any], **options: Any) -> FunctionTool: ...
+def tool(func: Callable[..., Any], **options: Unpack[ToolKeywords]) -> FunctionTool: ...
 @overload
-def tool(func: None = None, **options: Any) -> Callable[[Callable[..., Any]], FunctionTool]: ...
-def tool(func: Callable[..., Any] | None = None, **options: Any) -> Any:
+def tool(func: None = None, **options: Unpack[ToolKeywords]) -> Callable[[Callable[..., Any]], FunctionTool]: ...
+def tool(func: Callable[..., Any] | None = None, **options: Unpack[ToolKeywords]) -> Any:
     """Make a `FunctionTool` from a Flyte task or any callable. Use it bare, with options, or as a call.
 
     Args:
         func: A task runs as a child action, with its own container, resources and retries.
-        options: `name`, `description`, `params`, `requires_approval` and `retry_safe`, as under every SDK.
+        **options: `name`, `description`, `params`, `requires_approval` and `retry_safe`, as under every SDK.
             Also those of the SDK's `function_tool`, such as `is_enabled`, `timeout` and `failure_error_function`.
+
+    Raises:
+        ConfigError: `func` is a tool already, or its signature cannot be shown to a model.
+
+    Example:
+        ```python
+        @tool(requires_approval=True)
+        async def refund(order: str) -> str: ...
+        ```
     """
     if func is None:
         return functools.partial(tool, **options)
+    return _make_tool(func, dict(options))
+
+
+def _make_tool(func: Callable[..., Any], options: dict[str, Any]) -> FunctionTool:
     if isinstance(func, _SDK_TOOLS):
         raise ConfigError(f"This {type(func).__name__} is a tool already. Pass it in tools= as it is.")
     for key in ("name", "description"):

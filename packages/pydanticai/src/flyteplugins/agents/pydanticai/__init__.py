@@ -9,7 +9,7 @@ if importlib.util.find_spec("flyteplugins.agents.core.adapter") is None:
     )
 
 from ._durability import FlyteDurability
-from ._run import run_agent, run_agent_result, run_agent_sync, stream_agent
+from ._entrypoints import run_agent, run_agent_result, run_agent_sync, stream_agent
 from ._tools import tool
 
 __all__ = ["FlyteDurability", "run_agent", "run_agent_result", "run_agent_sync", "stream_agent", "tool"]

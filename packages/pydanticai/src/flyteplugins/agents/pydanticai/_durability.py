@@ -1,8 +1,7 @@
 """The capability that makes a run durable."""
 
-from collections.abc import AsyncIterable, Callable, Mapping, Sequence
-from datetime import timedelta
-from typing import Any, Literal, final
+from collections.abc import AsyncIterable, Sequence
+from typing import Any, Unpack, final
 
 from pydantic_ai import AgentStreamEvent, RunContext
 from pydantic_ai.agent import AbstractAgent, EventStreamHandler, WrapperAgent
@@ -12,7 +11,7 @@ from pydantic_ai.models import Model
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
 from flyteplugins.agents.core import ConfigError
-from flyteplugins.agents.core.adapter import RunOptions
+from flyteplugins.agents.core.adapter import RecordingKeywords, RunOptions
 
 from ._calls import ToolCall, carrier
 from ._model import Backend
@@ -27,13 +26,10 @@ class FlyteDurability(InProcessDurability, Engine):
     Put it in `capabilities=[...]`, on the agent or on one run.
 
     Args:
-        run_id: The run's identity, in place of the one that a Flyte task gives it.
-        on_drift: What to do when a retry differs from the record: "continue", "raise" or "rerun".
-        durable: Record each step, and replay recorded ones.
-        observability: Write the "Agent" tab of the task's report.
-        approval_callback, approval_timeout, tool_context: As in `run_agent`.
         name: By default, the agent's. It is part of the run's identity.
         event_stream_handler: Gets a model's events as they arrive. Other handlers get them once the turn is recorded.
+        **options: `run_id`, `on_drift`, `durable`, `observability`, `approval_callback`, `approval_timeout` and
+            `tool_context`, as in `run_agent`. An option that is passed to `run_agent` wins over the one given here.
     """
 
     engine_spec = DurabilityEngineSpec(
@@ -48,31 +44,19 @@ class FlyteDurability(InProcessDurability, Engine):
     def __init__(
         self,
         *,
-        run_id: str | None = None,
-        on_drift: Literal["continue", "raise", "rerun"] = "continue",
-        durable: bool = True,
-        observability: bool = True,
-        approval_callback: Callable[..., Any] | None = None,
-        approval_timeout: float | timedelta | None = None,
-        tool_context: Mapping[str, Any] | None = None,
         name: str | None = None,
         event_stream_handler: EventStreamHandler[Any] | None = None,
+        **options: Unpack[RecordingKeywords],
     ) -> None:
+        if unknown := sorted(options.keys() - RecordingKeywords.__annotations__.keys()):
+            raise TypeError(f"FlyteDurability() got an unexpected keyword argument {unknown[0]!r}")
         if name is not None and not (isinstance(name, str) and name):
             raise ConfigError(f"name= takes text, not {name!r}.")
         super().__init__(name=name, event_stream_handler=self._on_events)
-        self._options = RunOptions(
-            durable=durable,
-            observability=observability,
-            run_id=run_id,
-            on_drift=on_drift,
-            approval_callback=approval_callback,
-            approval_timeout=approval_timeout,
-            tool_context=tool_context,
-        )
+        self._options = RunOptions(**options)
         self._given_name = name
         self._handler = event_stream_handler
-        self._durable = durable
+        self._durable = self._options.durable
         self._for_one_run = False
         self._backend = Backend(name or "agent")
         self._carrier = carrier()

@@ -61,14 +61,6 @@ def opened(
     )
 
 
-def with_defaults(options: RunOptions, defaults: RunOptions) -> RunOptions:
-    """`options`, with `defaults` wherever it has the usual value."""
-    given = {name: value for name, value in vars(options).items() if value != getattr(RunOptions, name)}
-    if "run_id" in given or "durable" in given:  # The two contradict each other, so they come from one side.
-        given |= {"run_id": options.run_id, "durable": options.durable}
-    return dataclasses.replace(defaults, **given)
-
-
 def find(root: AbstractCapability[Any] | None, kind: type[C]) -> C | None:
     leaves: list[Any] = []
     if root:
@@ -132,7 +124,7 @@ class Recording(AbstractCapability[Any]):
     def _open(self, ctx: RunContext[Any]) -> AbstractAsyncContextManager[Run]:
         options = self.options
         if step := current_step.get():
-            options = with_defaults(options, step.steps.run.options.for_sub_agent())
+            options = options.with_defaults(step.steps.run.options.for_sub_agent())
         name = self.name or (ctx.agent and ctx.agent.name) or "agent"
         return opened(name, _codec.to_input(ctx.prompt, ctx.messages), options, {"agent": ctx.agent, "deps": ctx.deps})
 

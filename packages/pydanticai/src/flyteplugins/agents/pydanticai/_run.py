@@ -11,11 +11,11 @@ from pydantic_ai.capabilities import AbstractCapability, ReinjectSystemPrompt
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
 from flyteplugins.agents.core import ConfigError, RunResult, apply_call_wrapper, apply_instrumentation
-from flyteplugins.agents.core.adapter import Entrypoints, Request, check_names
+from flyteplugins.agents.core.adapter import Request, check_names
 
 from . import _codec
 from ._durability import FlyteDurability, for_one_run
-from ._recording import SDK, Recording, find, handed_over, opened, with_defaults
+from ._recording import SDK, Recording, find, handed_over, opened
 from ._tools import tool
 
 Input: TypeAlias = str | Sequence[UserContent] | None
@@ -25,7 +25,7 @@ _OURS = {"self", "user_prompt", "model", "instructions", "output_type", "run_id"
 _RUN_KEYWORDS = inspect.signature(Agent.run).parameters.keys() - _OURS
 
 
-async def _run(request: _Request) -> RunResult[Any]:
+async def run_request(request: _Request) -> RunResult[Any]:
     request.check_extra(_RUN_KEYWORDS)
     request.check_one_history("message_history", "conversation")
     agent = _agent(request)
@@ -33,7 +33,7 @@ async def _run(request: _Request) -> RunResult[Any]:
     capabilities = list(keywords.pop("capabilities", None) or ())
     roots = [agent.root_capability, *(item for item in capabilities if isinstance(item, AbstractCapability))]
     own = next((found for root in roots if (found := find(root, FlyteDurability))), None)
-    options = with_defaults(request.options, own._options) if own else request.options
+    options = request.options.with_defaults(own._options) if own else request.options
     if own is None:
         capabilities.append(for_one_run() if options.durable else Recording(options))
 
@@ -92,10 +92,3 @@ def _input(prompt: Input, keywords: dict[str, Any]) -> object:
         raise ConfigError("The input is the user's new message. Pass earlier messages as message_history=.")
     conversation = keywords.get("conversation")
     return _codec.to_input(prompt, conversation.messages if conversation else keywords.get("message_history"))
-
-
-_entrypoints = Entrypoints(_run)
-run_agent = _entrypoints.run_agent
-run_agent_sync = _entrypoints.run_agent_sync
-run_agent_result = _entrypoints.run_agent_result
-stream_agent = _entrypoints.stream_agent

@@ -6,7 +6,7 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable
-from typing import Any, overload
+from typing import Any, Unpack, overload
 
 import pydantic
 import pydantic_ai
@@ -16,6 +16,8 @@ from pydantic_ai.messages import UploadedFile
 
 from flyteplugins.agents.core import ConfigError, ToolError
 from flyteplugins.agents.core.adapter import Json, Outcome, Tool, schema_of, take_options
+
+from ._keywords import ToolKeywords
 
 # Results that the SDK does not send to the model as JSON.
 PARTS = (ToolReturn, BinaryContent, FileUrl, UploadedFile)
@@ -28,19 +30,34 @@ IN_SNIPPET = "snippet:"
 
 
 @overload
-def tool(func: Callable[..., Any], **options: Any) -> pydantic_ai.Tool[Any]: ...
+def tool(func: Callable[..., Any], **options: Unpack[ToolKeywords]) -> pydantic_ai.Tool[Any]: ...
 @overload
-def tool(func: None = None, **options: Any) -> Callable[[Callable[..., Any]], pydantic_ai.Tool[Any]]: ...
-def tool(func: Callable[..., Any] | None = None, **options: Any) -> Any:
+def tool(
+    func: None = None, **options: Unpack[ToolKeywords]
+) -> Callable[[Callable[..., Any]], pydantic_ai.Tool[Any]]: ...
+def tool(func: Callable[..., Any] | None = None, **options: Unpack[ToolKeywords]) -> Any:
     """Make a `pydantic_ai.Tool` from a Flyte task or any callable. Use it bare, with options, or as a call.
 
     Args:
         func: A task runs as a child action, with its own container, resources and retries.
-        options: `name`, `description`, `params`, `requires_approval` and `retry_safe`, as under every SDK.
+        **options: `name`, `description`, `params`, `requires_approval` and `retry_safe`, as under every SDK.
             Also those of the SDK's `Tool`, such as `prepare`, `timeout`, `sequential` and `max_retries`.
+
+    Raises:
+        ConfigError: `func` is a tool already, or its signature cannot be shown to a model.
+
+    Example:
+        ```python
+        @tool(requires_approval=True)
+        async def refund(order: str) -> str: ...
+        ```
     """
     if func is None:
         return functools.partial(tool, **options)
+    return _make_tool(func, dict(options))
+
+
+def _make_tool(func: Callable[..., Any], options: dict[str, Any]) -> pydantic_ai.Tool[Any]:
     if isinstance(func, pydantic_ai.Tool):
         raise ConfigError(f"`{func.name}` is a Tool already. Pass it in tools= as it is.")
     if given := sorted(options.keys() & {"function_schema", "schema_generator", "takes_ctx"}):

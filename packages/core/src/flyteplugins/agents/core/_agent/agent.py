@@ -4,21 +4,27 @@ import dataclasses
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeAlias, TypeVar, Unpack, cast
 
+from .._entrypoints import Entrypoints, Request
 from .._errors import ConfigError
 from .._flyte.sync import run_coro_sync
+from .._instrumentation import apply_instrumentation
+from .._keywords import AgentKeywords
 from .._run.limits import CodeLimits
 from .._run.options import ApprovalCallback
 from .._tools.function import Function
 from .._tools.tool import Tool, check_names
+from .._usage import RunResult
 from . import llm, tools
+from .loop import Input, OutOfTurnsError, run_loop
 
 if TYPE_CHECKING:
     from flyte.ai.agents import AgentResult, AgentTool, LLMCallable, MCPServerSpec, MemoryStore
 
 P = ParamSpec("P")
 R = TypeVar("R")
+EarlierMessages: TypeAlias = "list[dict[str, Any]] | MemoryStore | None"
 
 
 class Blocking(Generic[P, R]):
@@ -33,6 +39,20 @@ class Blocking(Generic[P, R]):
             return await self.aio(*args, **kwargs)
 
         return run_coro_sync(call())
+
+
+class RunMethod(Protocol):
+    """The type of `Agent.run`."""
+
+    def __call__(
+        self, message: Input, memory: EarlierMessages = None, **keywords: Unpack[AgentKeywords]
+    ) -> "AgentResult":
+        """Answer a message durably, and block until the answer is there."""
+
+    async def aio(
+        self, message: Input, memory: EarlierMessages = None, **keywords: Unpack[AgentKeywords]
+    ) -> "AgentResult":
+        """Answer a message durably, from async code."""
 
 
 @dataclass(kw_only=True)
@@ -91,12 +111,12 @@ class Agent:
         return [tools.described(Function.of(tool)) for tool in self._tools]
 
     @property
-    def run(self) -> "Blocking[..., AgentResult]":
+    def run(self) -> RunMethod:
         """`run(message, memory=None, **keywords)`, or `await run.aio(...)`."""
-        return Blocking(self._run)
+        return cast(RunMethod, Blocking(self._run))
 
     async def _run(
-        self, message: Any, memory: "list[dict[str, Any]] | MemoryStore | None" = None, **keywords: Any
+        self, message: Input, memory: EarlierMessages = None, **keywords: Unpack[AgentKeywords]
     ) -> "AgentResult":
         """Answer a message, durably. A provider's error is raised, so that the task retries.
 
@@ -107,11 +127,32 @@ class Agent:
         """
         from flyte.ai.agents import AgentResult, MemoryStore
 
-        from .loop import OutOfTurnsError, entrypoints
-
         store = memory if isinstance(memory, MemoryStore) else None
         try:
             result = await entrypoints.run_agent_result(message, agent=self, memory=memory, **keywords)
         except OutOfTurnsError as error:
             return AgentResult(error=str(error), attempts=error.turns, memory=store)
         return dataclasses.replace(result.native, memory=store)  # type: ignore[no-any-return]
+
+
+async def _run(request: Request[Input, Agent]) -> RunResult[Any]:
+    request.check_extra(["memory"])
+    request.check_one_history("memory")
+    if not isinstance(request.input, str | list):
+        raise ConfigError(f"The message is text or a list of content parts, not a {type(request.input).__name__}.")
+    return await run_loop(request, apply_instrumentation(tools.SDK, _agent(request)))
+
+
+def _agent(request: Request[Input, Agent]) -> Agent:
+    if not isinstance(request.agent, Agent | None):
+        raise ConfigError(f"agent= takes a `flyteplugins.agents.core.Agent`, not a {type(request.agent).__name__}.")
+    given = {key: getattr(request, key) for key in ("model", "instructions", "max_turns")}
+    base = request.agent or Agent(name="agent")
+    agent = dataclasses.replace(base, tools=(), **{key: value for key, value in given.items() if value is not None})
+    agent._tools = base._tools
+    for item in request.tools:
+        agent._add(item, None)
+    return agent
+
+
+entrypoints = Entrypoints(_run)

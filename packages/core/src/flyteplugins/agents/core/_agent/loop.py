@@ -2,18 +2,20 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import functools
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import pydantic
 
 from .._codec import Json, dumps, jsonable
 from .._codemode.tool import code_tool
-from .._entrypoints import Entrypoints, Request
+from .._entrypoints import Request
 from .._errors import AgentError, ConfigError
-from .._instrumentation import apply_call_wrapper, apply_instrumentation
+from .._instrumentation import apply_call_wrapper
+from .._run.limits import CodeLimits
 from .._run.memory import Memory
+from .._run.options import ApprovalCallback, RunOptions
 from .._run.outcome import Outcome
 from .._run.run import Run, open_run
 from .._run.steps import Answer, Call, Prompt
@@ -23,9 +25,11 @@ from .._tools.mcp import mcp_functions
 from .._tools.tool import Tool, check_names
 from .._usage import RunResult
 from . import llm
-from .agent import Agent
 from .history import History
 from .tools import SDK
+
+if TYPE_CHECKING:
+    from flyte.ai.agents import LLMCallable, MCPServerSpec
 
 Input: TypeAlias = str | list[dict[str, Any]]
 
@@ -46,17 +50,27 @@ class BadOutputError(AgentError):
     """The model's last answer is not the typed output that was asked for."""
 
 
-async def _run(request: Request[Input, Agent]) -> RunResult[Any]:
-    request.check_extra(["memory"])
-    request.check_one_history("memory")
-    if not isinstance(request.input, str | list):
-        raise ConfigError(f"The message is text or a list of content parts, not a {type(request.input).__name__}.")
-    agent, history = apply_instrumentation(SDK, _agent(request)), History(request.extra.get("memory"))
-    options = dataclasses.replace(
-        request.options,
-        approval_callback=request.options.approval_callback or agent.approval_callback,
-        code_mode=request.options.code_mode or agent.code_mode,
-    )
+class AgentSettings(Protocol):
+    """What the loop reads from an `Agent`."""
+
+    name: str
+    model: str
+    mcp_servers: "Sequence[MCPServerSpec]"
+    max_turns: int
+    call_llm: "LLMCallable"
+    approval_callback: ApprovalCallback | None
+    parallel_tool_calls: bool
+    code_mode: bool | CodeLimits
+    _tools: list[Tool]
+
+    @property
+    def system_prompt(self) -> str: ...
+
+
+async def run_loop(request: Request[Input, Any], agent: AgentSettings) -> RunResult[Any]:
+    history = History(request.extra.get("memory"))
+    own: dict[str, Any] = {"approval_callback": agent.approval_callback, "code_mode": agent.code_mode}
+    options = request.options.with_defaults(RunOptions(**{name: value for name, value in own.items() if value}))
     async with (
         open_run(
             sdk=SDK,
@@ -80,19 +94,7 @@ async def _run(request: Request[Input, Agent]) -> RunResult[Any]:
         return run.finish(output, native, Memory(messages[len(earlier) :]))
 
 
-def _agent(request: Request[Input, Agent]) -> Agent:
-    if not isinstance(request.agent, Agent | None):
-        raise ConfigError(f"agent= takes a `flyteplugins.agents.core.Agent`, not a {type(request.agent).__name__}.")
-    given = {key: getattr(request, key) for key in ("model", "instructions", "max_turns")}
-    base = request.agent or Agent(name="agent")
-    agent = dataclasses.replace(base, tools=(), **{key: value for key, value in given.items() if value is not None})
-    agent._tools = base._tools
-    for item in request.tools:
-        agent._add(item, None)
-    return agent
-
-
-async def _functions(agent: Agent, run: Run, stack: contextlib.AsyncExitStack) -> dict[str, Function]:
+async def _functions(agent: AgentSettings, run: Run, stack: contextlib.AsyncExitStack) -> dict[str, Function]:
     for tool in agent._tools:
         tool.check(run.options)
     functions = [Function.of(tool) for tool in agent._tools]
@@ -106,7 +108,7 @@ async def _functions(agent: Agent, run: Run, stack: contextlib.AsyncExitStack) -
 
 
 class _Loop:
-    def __init__(self, agent: Agent, run: Run, functions: dict[str, Function], output_type: Any) -> None:
+    def __init__(self, agent: AgentSettings, run: Run, functions: dict[str, Function], output_type: Any) -> None:
         self._agent = agent
         self._run = run
         self._functions = functions
@@ -168,6 +170,3 @@ class _Loop:
 
         outcome = await self._run.branch().call(call, execute)
         return {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": outcome.text}
-
-
-entrypoints = Entrypoints(_run)

@@ -9,7 +9,7 @@ import flyte
 
 from .._errors import ConfigError
 
-_PACKAGE = re.compile(r"(?P<name>core|openai|claude|pydanticai|adk)(?P<extras>\[[\w, -]+\])?")
+_PACKAGE = re.compile(r"(?P<name>[a-z][a-z0-9]*)(?P<extras>\[[\w, -]+\])?")
 _IN_THE_IMAGE = "/opt/flyteplugins-agents"
 
 
@@ -29,7 +29,9 @@ def agents_image(
     extras = {"core": ""}
     for package in [packages] if isinstance(packages, str) else packages:
         if not (found := _PACKAGE.fullmatch(package)):
-            raise ConfigError(f"{package!r} is none of core, openai, claude, pydanticai and adk.")
+            raise ConfigError(
+                f"{package!r} is not a package's short name. Write NAME or NAME[extras] for flyteplugins-agents-NAME."
+            )
         extras[found["name"]] = found["extras"] or ""
     if "_U_RUN_BASE" in os.environ:  # A worker imports the task's module again, and has no folder of wheels.
         return image

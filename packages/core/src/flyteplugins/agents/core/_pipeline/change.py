@@ -9,6 +9,10 @@ State: TypeAlias = Mapping[str, Any]
 APP, USER, TEMP = "app:", "user:", "temp:"
 
 
+class CheckError(ValueError):
+    """A guard, a requirement or a validation failed."""
+
+
 def is_scoped(key: object) -> bool:
     return isinstance(key, str) and key.startswith((APP, USER, TEMP))
 

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 from .._errors import ConfigError
 from .change import APP, USER, State
+from .nodes import Both, Chain, Keys, Leaf, Node, Switch, union
 from .step import Step
-from .transform import Both, Chain, Keys, Leaf, STransform, Switch, union
 
 
-def check(pipeline: STransform, state: State) -> None:
+def check(pipeline: Node, state: State) -> None:
     problems: list[str] = []
     _walk(pipeline, frozenset(state), problems)
     if problems:
@@ -18,7 +18,7 @@ def check(pipeline: STransform, state: State) -> None:
         )
 
 
-def _walk(node: STransform, known: Keys, problems: list[str]) -> Keys:
+def _walk(node: Node, known: Keys, problems: list[str]) -> Keys:
     """The keys that there may be after `node`, given those before. `None` is any."""
 
     def read(keys: Iterable[str], *, strictly: bool = False) -> None:

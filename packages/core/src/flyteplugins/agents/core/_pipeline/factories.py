@@ -3,15 +3,25 @@
 import builtins
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec
 
 from . import shapes, ui
-from .change import Change, State, copied, is_scoped
-from .transform import Capture, Leaf, STransform, Switch, union
+from .change import Change, CheckError, State, copied, is_scoped
+from .nodes import Capture, Leaf, Node, Switch, union
+from .transform import STransform, as_node
+
+P = ParamSpec("P")
 
 
-class CheckError(ValueError):
-    """A guard, a requirement or a validation failed."""
+def _as_factory(node_type: Callable[P, Node]) -> Callable[P, STransform]:
+    return lambda *args, **keywords: STransform._of(node_type(*args, **keywords))
+
+
+_leaf = _as_factory(Leaf)
+
+
+def _switch(name: str, key: str | None, choose: Callable[[State], str | None], routes: dict[str, Any]) -> STransform:
+    return STransform._of(Switch(name, key, choose, {label: as_node(route) for label, route in routes.items()}))
 
 
 class S:
@@ -21,7 +31,7 @@ class S:
     def pick(*keys: str) -> STransform:
         """Keep only these session keys."""
         kept = frozenset(_checked(keys))
-        return Leaf(
+        return _leaf(
             ["pick", *keys],
             lambda _: Change(kept=kept),
             reads=None,
@@ -33,7 +43,7 @@ class S:
     def drop(*keys: str) -> STransform:
         """Remove these session keys."""
         removed = frozenset(key for key in _checked(keys) if not is_scoped(key))
-        return Leaf(
+        return _leaf(
             ["drop", *keys],
             lambda state: Change({}, frozenset(state), removed),
             reads=None,
@@ -53,7 +63,7 @@ class S:
             updates = {new: state[old] for old, new in moves.items() if old in state}
             return Change(updates, frozenset(state), frozenset(moves.keys() & state.keys() - updates.keys()))
 
-        return Leaf(
+        return _leaf(
             ["rename", *mapping],
             change,
             reads=mapping,
@@ -68,7 +78,7 @@ class S:
         def change(state: State) -> Change:
             return Change({key: copied(value) for key, value in defaults.items() if key not in state})
 
-        return Leaf(["default", *defaults], change, reads=defaults, writes=defaults, optional=defaults)
+        return _leaf(["default", *defaults], change, reads=defaults, writes=defaults, optional=defaults)
 
     @staticmethod
     def merge(*keys: str, into: str, fn: Callable[..., Any] | None = None) -> STransform:
@@ -81,7 +91,7 @@ class S:
                 raise CheckError(f"Cannot merge into {into!r}: the state lacks {_listed(missing)}.")
             return Change({into: fn(*(copied(state[key]) for key in keys))})
 
-        return Leaf(["merge", *_checked(keys)], change, reads=keys, writes=[into], calls_user=fn is not None)
+        return _leaf(["merge", *_checked(keys)], change, reads=keys, writes=[into], calls_user=fn is not None)
 
     @staticmethod
     def transform(key: str, fn: Callable[[Any], Any]) -> STransform:
@@ -90,7 +100,7 @@ class S:
         def change(state: State) -> Change:
             return Change({key: fn(copied(state[key]))} if key in state else {})
 
-        return Leaf(["transform", key], change, reads=[key], writes=[key], calls_user=True)
+        return _leaf(["transform", key], change, reads=[key], writes=[key], calls_user=True)
 
     @staticmethod
     def guard(predicate: Callable[[dict[str, Any]], object], msg: str = "State guard failed") -> STransform:
@@ -101,7 +111,7 @@ class S:
                 raise CheckError(msg)
             return Change()
 
-        return Leaf(["guard"], change, reads=None, calls_user=True)
+        return _leaf(["guard"], change, reads=None, calls_user=True)
 
     @staticmethod
     def log(*keys: str, label: str = "") -> STransform:
@@ -112,7 +122,7 @@ class S:
             print(f"[{label}] {shown}" if label else shown)
             return Change()
 
-        return Leaf(["log", *_checked(keys)], change, reads=keys or None)
+        return _leaf(["log", *_checked(keys)], change, reads=keys or None)
 
     @staticmethod
     def compute(**factories: Callable[[dict[str, Any]], Any]) -> STransform:
@@ -121,22 +131,22 @@ class S:
         def change(state: State) -> Change:
             return Change({key: fn(copied(dict(state))) for key, fn in factories.items()})
 
-        return Leaf(["compute", *factories], change, reads=None, writes=factories, calls_user=True)
+        return _leaf(["compute", *factories], change, reads=None, writes=factories, calls_user=True)
 
     @staticmethod
     def set(**values: Any) -> STransform:
         """Write these values."""
-        return Leaf(["set", *values], lambda _: Change(copied(values)), writes=values)
+        return _leaf(["set", *values], lambda _: Change(copied(values)), writes=values)
 
     @staticmethod
     def capture(key: str) -> STransform:
         """Write the user's message, in a pipeline. On a dict it changes nothing."""
-        return Capture(key)
+        return STransform._of(Capture(key))
 
     @staticmethod
     def identity() -> STransform:
         """Change nothing."""
-        return Leaf(["identity"], lambda _: Change())
+        return _leaf(["identity"], lambda _: Change())
 
     @staticmethod
     def when(predicate: Callable[[dict[str, Any]], object] | str, transform: Any) -> STransform:
@@ -147,12 +157,12 @@ class S:
             return "then" if holds else None
 
         key = predicate if isinstance(predicate, str) else None
-        return Switch("when" if key is None else f"when_{key}", key, choose, {"then": transform})
+        return _switch("when" if key is None else f"when_{key}", key, choose, {"then": transform})
 
     @staticmethod
     def branch(key: str, /, **transforms: Any) -> STransform:
         """Run the transform or step that is named `str(state[key])`, if there is one."""
-        return Switch(
+        return _switch(
             f"branch_{key}", key, lambda state: None if state.get(key) is None else str(state[key]), transforms
         )
 
@@ -168,7 +178,7 @@ class S:
         def change(state: State) -> Change:
             return Change({key: state.get(key, 0) + step})
 
-        return Leaf(["counter", key], change, reads=[key], writes=[key], optional=[key])
+        return _leaf(["counter", key], change, reads=[key], writes=[key], optional=[key])
 
     @staticmethod
     def history(key: str, max_size: int = 10) -> STransform:
@@ -188,7 +198,7 @@ class S:
                 raise CheckError(f"The state does not fit {schema_cls.__name__}: {error}") from error
             return Change()
 
-        return Leaf(["validate", schema_cls.__name__], change, reads=None, calls_user=True)
+        return _leaf(["validate", schema_cls.__name__], change, reads=None, calls_user=True)
 
     @staticmethod
     def require(*keys: str) -> STransform:
@@ -199,7 +209,7 @@ class S:
                 raise CheckError(f"Required state keys are missing or empty: {_listed(missing)}.")
             return Change()
 
-        return Leaf(["require", *_checked(keys)], change, reads=keys)
+        return _leaf(["require", *_checked(keys)], change, reads=keys)
 
     @staticmethod
     def flatten(key: str, separator: str = ".") -> STransform:
@@ -210,14 +220,14 @@ class S:
                 raise TypeError(f"Cannot flatten {key!r}: it is a {type(nested).__name__}, not a dict.")
             return Change(dict(shapes.leaves(nested, separator)))
 
-        return Leaf(["flatten", key], change, reads=[key], writes=None)
+        return _leaf(["flatten", key], change, reads=[key], writes=None)
 
     @staticmethod
     def unflatten(separator: str = ".") -> STransform:
         """Turn each session key that has the separator into nested dicts."""
         if not separator:
             raise ValueError("The separator cannot be empty.")
-        return Leaf(["unflatten"], lambda state: shapes.unflattened(state, separator), reads=None, writes=None)
+        return _leaf(["unflatten"], lambda state: shapes.unflattened(state, separator), reads=None, writes=None)
 
     @staticmethod
     def zip(*keys: str, into: str = "zipped") -> STransform:
@@ -226,12 +236,12 @@ class S:
         def change(state: State) -> Change:
             return Change({into: list(builtins.zip(*(state.get(key, ()) for key in keys), strict=False))})
 
-        return Leaf(["zip", *_checked(keys)], change, reads=keys, writes=[into])
+        return _leaf(["zip", *_checked(keys)], change, reads=keys, writes=[into])
 
     @staticmethod
     def to_ui(*keys: str, surface: str = "default") -> STransform:
         """Add these keys to an A2UI surface's data. A pipeline also emits them, as `ui_update` events."""
-        return ui.ToUi(_checked(keys), surface)
+        return STransform._of(ui.ToUi(_checked(keys), surface))
 
     @staticmethod
     def from_ui(*keys: str, surface: str = "default") -> STransform:
@@ -241,7 +251,7 @@ class S:
             return Change({key: value for key, value in ui.surface_data(state, surface).items() if key in keys})
 
         source = [ui.data_key(surface)]  # Absent until the client has sent something.
-        return Leaf(["from_ui", *_checked(keys)], change, reads=source, writes=keys, optional=source)
+        return _leaf(["from_ui", *_checked(keys)], change, reads=source, writes=keys, optional=source)
 
     @staticmethod
     def group_by(items_key: str, key_fn: Callable[[Any], Any], into: str) -> STransform:
@@ -253,7 +263,7 @@ class S:
                 groups.setdefault(str(key_fn(item)), []).append(item)
             return Change({into: groups})
 
-        return Leaf(["group_by", items_key], change, reads=[items_key], writes=[into], calls_user=True)
+        return _leaf(["group_by", items_key], change, reads=[items_key], writes=[into], calls_user=True)
 
 
 def _appending(factory: str, key: str, target: str, size: int | None) -> STransform:
@@ -262,7 +272,7 @@ def _appending(factory: str, key: str, target: str, size: int | None) -> STransf
             raise TypeError(f"Cannot append to {target!r}: it is a {type(items).__name__}, not a list.")
         return Change({target: list(items) if state.get(key) is None else [*items, state[key]][-(size or 0) :]})
 
-    return Leaf([factory, key], change, reads=[key, target], writes=[target], optional=[target])
+    return _leaf([factory, key], change, reads=[key, target], writes=[target], optional=[target])
 
 
 def _checked(keys: Any) -> list[str]:

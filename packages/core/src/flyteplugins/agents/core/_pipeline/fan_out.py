@@ -4,11 +4,12 @@ import asyncio
 import collections
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, Unpack
 
 from .._codec import digest, values_digest
 from .._errors import ConfigError, DriftError, JournalError, RunConflictError
 from .._flyte import references
+from .._keywords import RecordingKeywords
 from .._run.options import RunOptions
 from .._run.outcome import Outcome
 from .._run.run import Run, open_run
@@ -16,10 +17,11 @@ from .._run.scope import current_call, holding
 from .._run.steps import Call
 from .._tools.tool import can_be_stopped
 from .change import lasting
+from .nodes import Node
 from .record import recorded, segment
-from .runner import SDK
-from .step import Step, step
-from .transform import STransform
+from .runner import SDK, entrypoints
+from .step import Step, inherited_options
+from .transform import STransform, make_step
 
 ElementId: TypeAlias = str | int
 _ID = "element_id"
@@ -33,7 +35,7 @@ async def fan_out(
     on_error: Literal["raise", "collect"] = "raise",
     inputs: Mapping[str, Any] | None = None,
     name: str | None = None,
-    **options: Any,
+    **options: Unpack[RecordingKeywords],
 ) -> dict[Any, Any]:
     """Run a target once for each element, and return the results by element id, in the elements' order.
 
@@ -47,7 +49,7 @@ async def fan_out(
         on_error: "raise" cancels the others at the first error. "collect" gives the exception as that element's result.
         inputs: Values that all elements share.
         name: By default, the target's. It is part of the fan-out's identity.
-        options: `run_id`, `on_drift`, `tool_context`, `approval_callback`, `approval_timeout`, `durable` and
+        **options: `run_id`, `on_drift`, `tool_context`, `approval_callback`, `approval_timeout`, `durable` and
             `observability`, as in `run_agent`.
     """
     if type(concurrency) is not int or concurrency < 1:
@@ -57,7 +59,7 @@ async def fan_out(
     if refused := options.keys() & {"memory_key", "memory_window", "code_mode"}:
         raise ConfigError(f"{refused.pop()}= is an agent's. Give it to the step.")
     work, by_id, shared = (
-        target if isinstance(target, STransform) else step(target),
+        target._node if isinstance(target, STransform) else make_step(target, None, None, {}),
         _by_id(elements),
         dict(inputs or {}),
     )
@@ -120,14 +122,14 @@ def _options(run: Run, element: dict[str, Any]) -> RunOptions:
     return dataclasses.replace(run.options, tool_context={**(run.options.tool_context or {}), **element})
 
 
-async def _one(run: Run, work: STransform, element: dict[str, Any], state: dict[str, Any]) -> Any:
+async def _one(run: Run, work: Node, element: dict[str, Any], state: dict[str, Any]) -> Any:
     async def execute() -> Outcome:
         call = current_call.get()
         assert call is not None
         with holding(current_call, dataclasses.replace(call, options=_options(run, element))):
             if isinstance(work, Step):
                 return await work.execute(work.inputs(state), None)
-            final = await work.run(state, on_drift=run.options.on_drift, durable=run.options.durable)
+            final = await entrypoints.run_agent(state, agent=work, **inherited_options(run.options)._as_keywords())
         return Outcome.of(work.__name__, lasting(final))
 
     place = f"element-{segment(str(element[_ID]))}"

@@ -22,18 +22,17 @@ from .._run.scope import current_call, current_place, holding
 from .._run.steps import Call
 from .._usage import RunResult
 from . import contract, ui
-from .change import APP, TEMP, USER, Change, State, differs, lasting
-from .factories import CheckError
+from .change import APP, TEMP, USER, Change, CheckError, State, differs, lasting
+from .nodes import Both, Capture, Chain, Group, Leaf, Node, Switch
 from .record import recorded, segment
 from .step import Step
-from .transform import Both, Capture, Chain, Group, Leaf, STransform, Switch
 
 SDK = "pipeline"
 T = TypeVar("T")
 Position = tuple[int, ...]
 
 
-async def _run(request: Request[Any, STransform]) -> RunResult[Any]:
+async def _run(request: Request[Any, Node]) -> RunResult[Any]:
     message, given = _start(request)
     pipeline = request.agent
     assert pipeline is not None
@@ -52,7 +51,7 @@ async def _run(request: Request[Any, STransform]) -> RunResult[Any]:
         return run.finish(state, state, run.memory and Memory(state=Outcome.of(name, _scope(USER, new)).value))
 
 
-def _start(request: Request[Any, STransform]) -> tuple[str | None, dict[str, Any]]:
+def _start(request: Request[Any, Node]) -> tuple[str | None, dict[str, Any]]:
     request.check_extra(["state", "ui"])
     if request.tools or request.max_turns or request.options.code_mode or request.options.memory_window is not None:
         raise ConfigError("tools=, max_turns=, code_mode= and memory_window= are an agent's. Give them to its step.")
@@ -74,10 +73,11 @@ def _scope(prefix: str, state: State) -> dict[str, Any]:
     return {key: value for key, value in state.items() if key.startswith(prefix)}
 
 
-async def apply_transform(transform: STransform, state: State, message: str | None) -> dict[str, Any]:
-    """The state after a transform, for an SDK that keeps the state itself. Within a run, its user code is recorded."""
+async def apply_node(transform: Node, state: State, message: str | None) -> dict[str, Any]:
+    """Apply a transform to a state that the caller keeps, with no stored `app:` or `user:` keys."""
     call = current_call.get()
-    options = call.options.for_sub_agent() if call else RunOptions(durable=current_place() is not None)
+    outside = RunOptions(durable=False) if current_place() is None else RunOptions()
+    options = call.options.for_sub_agent() if call else outside
     async with open_run(sdk=SDK, name=transform.__name__, input=_identity(message, state), options=options) as run:
         return run.finish(await _Walk(run, transform, message).apply(state), None).output
 
@@ -85,7 +85,7 @@ async def apply_transform(transform: STransform, state: State, message: str | No
 class _Walk:
     """A step's place is its name and how many of that name stand before it, so adding another moves none."""
 
-    def __init__(self, run: Run, root: STransform, message: str | None) -> None:
+    def __init__(self, run: Run, root: Node, message: str | None) -> None:
         self._run = run
         self._root = root
         self._message = message
@@ -101,7 +101,7 @@ class _Walk:
         self._run._attempt.given |= references.collect(state)
         return (await self._change(self._root, (), state)).apply(state)
 
-    async def _change(self, node: STransform, position: Position, state: State) -> Change:
+    async def _change(self, node: Node, position: Position, state: State) -> Change:
         if isinstance(node, Chain):
             net = Change()
             for index, part in enumerate(node.parts):
@@ -141,7 +141,7 @@ class _Walk:
         label: str | None = (await self._record(node, place, state, execute)).value
         return label
 
-    async def _single(self, node: STransform, place: str, state: State) -> Change:
+    async def _single(self, node: Node, place: str, state: State) -> Change:
         if isinstance(node, Step):
             return await self._step(node, place, state)
         if isinstance(node, Capture):
@@ -172,7 +172,7 @@ class _Walk:
         return Change({node.key: Outcome(value=made.updates[node.key]).as_type(node.returns)})
 
     async def _changing(
-        self, node: STransform, place: str, state: State, work: Callable[[], Awaitable[Change]], asked: str = ""
+        self, node: Node, place: str, state: State, work: Callable[[], Awaitable[Change]], asked: str = ""
     ) -> Change:
         """Record a change without its `temp:` keys. A replay does the work again for those."""
         live: list[Change] = []
@@ -195,14 +195,14 @@ class _Walk:
         return Change(updates, None if more["kept"] is None else frozenset(more["kept"]), frozenset(more["removed"]))
 
     async def _record(
-        self, node: STransform, place: str, state: State, execute: Callable[[], Awaitable[Outcome]], asked: str = ""
+        self, node: Node, place: str, state: State, execute: Callable[[], Awaitable[Outcome]], asked: str = ""
     ) -> Outcome:
         read = {key: value for key, value in lasting(state).items() if node.reads is None or key in node.reads}
         call = Call(place, node.__name__, {} if node.reads is None else jsonable(read))
         return await recorded(self._run, place, call, digest([asked, values_digest(read)]), execute)
 
 
-def _nodes(node: STransform, position: Position) -> Iterator[tuple[Position, STransform]]:
+def _nodes(node: Node, position: Position) -> Iterator[tuple[Position, Node]]:
     """Every node but chains and sums, in the order in which they are written."""
     if not isinstance(node, Group):
         yield position, node

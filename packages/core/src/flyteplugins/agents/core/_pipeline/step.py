@@ -4,51 +4,25 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
-from .._agent.agent import Agent
 from .._codec import Json, dumps, jsonable, values_digest
-from .._entrypoints import Entrypoints
 from .._errors import ConfigError
-from .._flyte.private import TaskTemplate
-from .._flyte.sync import is_async
+from .._run.options import RunOptions, split_options
 from .._run.outcome import Outcome
 from .._run.scope import current_call
-from .._tools.foreign import Foreign
 from .._tools.tool import Tool, can_be_repeated
 from .change import TEMP, State, copied, lasting
-from .transform import STransform
+from .nodes import Node
 
 _FIELD = re.compile(r"\{\{|\}\}|\{([^\W\d][\w:.-]*)(\??)\}")
 _WHOLE_STATE = "state"
 
 
-def step(target: Any, prompt: str | None = None, /, *, writes: str | None = None, **keywords: Any) -> STransform:
-    """Make a durable step of a pipeline.
-
-    Args:
-        target: An adapter's `run_agent`, a native `Agent`, a Flyte task, or a function. A task or a function gets the
-            state keys that its parameters name, and the whole state in one that is called `state`.
-        prompt: A template for an agent's input, or for a function's first parameter. `{key}` is a state key's value,
-            `{key?}` is empty if that is absent, and `{{` is a brace. By default, an agent gets the user's message.
-        writes: The key for the result. By default an agent's goes to "output", and a function's is a dict of changes.
-        keywords: For `run_agent`, or fixed arguments of the function.
-    """
-    if not isinstance(prompt, str | None) or not isinstance(writes, str | None):
-        raise ConfigError("A step's prompt is text, and writes= is one key.")
-    if isinstance(target, Agent):
-        from .._agent.loop import entrypoints
-
-        return AgentStep(entrypoints.run_agent, prompt, writes or "output", {"agent": target, **keywords})
-    if isinstance(owner := getattr(target, "__self__", None), Entrypoints):
-        return AgentStep(owner.run_agent, prompt, writes or "output", keywords)
-    return FunctionStep(Tool(target), prompt, writes, keywords)
+def inherited_options(options: RunOptions) -> RunOptions:
+    """The options that a pipeline or a fan-out passes on to its steps, besides those that every nested run inherits."""
+    return options._only("on_drift", "durable")
 
 
-def needs_a_step(given: Any) -> bool:
-    """Whether something on the right of `>>` is more than a sync function of the state."""
-    return isinstance(given, Agent | TaskTemplate) or Foreign.is_one(given) or (callable(given) and is_async(given))
-
-
-class Step(STransform):
+class Step(Node):
     """`needs` are the reads that it cannot do without. `key` is for its result, unless that is a dict of changes."""
 
     returns: Any
@@ -111,9 +85,10 @@ class AgentStep(Step):
     async def execute(self, state: State, message: str | None) -> Outcome:
         if (prompt := message if self._prompt is None else self._rendered(state)) is None:
             raise ConfigError(f"The step `{self.__name__}` has no prompt, and the pipeline was given no message.")
-        options = call.options if (call := current_call.get()) else None
-        inherited = {"on_drift": options.on_drift, "durable": options.durable} if options else {}
-        return Outcome.of(self.__name__, await self._run_agent(prompt, **inherited | self._keywords))
+        options, keywords = split_options(self._keywords)
+        if call := current_call.get():
+            options = options.with_defaults(inherited_options(call.options))
+        return Outcome.of(self.__name__, await self._run_agent(prompt, **keywords, **options._as_keywords()))
 
 
 class FunctionStep(Step):

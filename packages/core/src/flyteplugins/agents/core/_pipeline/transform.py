@@ -1,19 +1,38 @@
-"""`STransform`, and the ways in which transforms compose."""
+"""`STransform` and `step`: how users build and run a pipeline."""
 
-import functools
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import AsyncGenerator, Iterable
+from typing import Any, Unpack
 
+from .._agent.agent import Agent
+from .._agent.agent import entrypoints as native_entrypoints
+from .._entrypoints import find_entrypoints
+from .._errors import ConfigError
 from .._events import AgentEvent
+from .._flyte.private import TaskTemplate
+from .._flyte.sync import is_async
+from .._keywords import RecordingKeywords
+from .._tools.foreign import Foreign
+from .._tools.tool import Tool
+from . import runner
 from .change import Change, State, StateDelta, StateReplacement, copied
+from .nodes import Both, Chain, Keys, Leaf, Node
+from .step import AgentStep, FunctionStep, Step
 
-Keys: TypeAlias = frozenset[str] | None
 
+class PipelineKeywords(RecordingKeywords, total=False):
+    """The keywords of a pipeline's `run` and `stream`.
 
-def union(sets: Iterable[Keys]) -> Keys:
-    """`None` is unknown, and absorbs everything."""
-    parts = list(sets)
-    return None if None in parts else frozenset(key for part in parts for key in part or ())
+    Attributes:
+        state: The initial state.
+        ui: An A2UI client's data model.
+        name: The pipeline's name, under which `app:` keys are stored.
+        memory_key: The key under which `user:` keys are stored.
+    """
+
+    state: State | None
+    ui: object
+    name: str | None
+    memory_key: str | None
 
 
 class STransform:
@@ -25,144 +44,101 @@ class STransform:
     """
 
     def __init__(self, name: str, reads: Iterable[str] | None, writes: Iterable[str] | None) -> None:
-        self.__name__ = name
-        self.reads: Keys = None if reads is None else frozenset(reads)
-        self.writes: Keys = None if writes is None else frozenset(writes)
+        self._node = Node(name, reads, writes)
+        self.reads: Keys = self._node.reads
+        self.writes: Keys = self._node.writes
+
+    @staticmethod
+    def _of(node: Node) -> "STransform":
+        transform = STransform(node.__name__, node.reads, node.writes)
+        transform._node = node
+        return transform
+
+    @property
+    def __name__(self) -> str:
+        return self._node.__name__
+
+    @__name__.setter
+    def __name__(self, name: str) -> None:
+        self._node.__name__ = name
 
     def __repr__(self) -> str:
         return f"STransform({self.__name__})"
 
-    def _change(self, state: State) -> Change:
-        raise TypeError(f"`{self.__name__}` is a pipeline step. Run it with `await pipeline.run(...)`.")
-
     def __call__(self, state: State) -> StateDelta | StateReplacement:
         """A description of the change to `state`."""
-        return self._change(state).described(state)
+        return self._node._change(state).described(state)
 
     def apply(self, state: State) -> dict[str, Any]:
         """The new state. `state` stays as it is."""
-        return self._change(state).apply(state)
+        return self._node._change(state).apply(state)
 
     def __rshift__(self, other: Any) -> "STransform":
-        return Chain(self, as_transform(other))
+        return STransform._of(Chain(self._node, as_node(other)))
 
     __or__ = __rshift__
 
     def __add__(self, other: Any) -> "STransform":
-        return Both(self, as_transform(other))
+        return STransform._of(Both(self._node, as_node(other)))
 
-    async def run(self, message: str | State | None = None, **options: Any) -> dict[str, Any]:
+    async def run(self, message: str | State | None = None, **options: Unpack[PipelineKeywords]) -> dict[str, Any]:
         """Run this as a durable pipeline, and return the final state.
 
         Args:
             message: The user's message, for `S.capture`; or the initial state.
-            options: `state`, the initial state; `ui`, an A2UI client's data model; `name`, under which `app:` keys
+            **options: `state`, the initial state; `ui`, an A2UI client's data model; `name`, under which `app:` keys
                 persist; and the keywords of `run_agent` that do not build an agent, such as `run_id`, `on_drift` and
                 `memory_key`.
         """
-        from .runner import entrypoints
-
-        state: dict[str, Any] = await entrypoints.run_agent(message, agent=self, **options)
+        state: dict[str, Any] = await runner.entrypoints.run_agent(message, agent=self._node, **options)
         return state
 
-    def stream(self, message: str | State | None = None, **options: Any) -> AsyncGenerator[AgentEvent, None]:
+    def stream(
+        self, message: str | State | None = None, **options: Unpack[PipelineKeywords]
+    ) -> AsyncGenerator[AgentEvent, None]:
         """As `run`, but yield the events of the pipeline and its agents. The last has the result in `data`."""
-        from .runner import entrypoints
-
-        return entrypoints.stream_agent(message, agent=self, **options)
+        return runner.entrypoints.stream_agent(message, agent=self._node, **options)
 
 
-class Leaf(STransform):
-    """One factory's transform.
+async def apply_transform(transform: STransform, state: State, message: str | None) -> dict[str, Any]:
+    """The state after a transform, for an SDK that keeps the state itself. Within a run, its user code is recorded."""
+    return await runner.apply_node(transform._node, state, message)
 
-    `calls_user` says that a pipeline must record it. `optional` are reads that it can do without. `leaves` tells the
-    contract check which keys there may be after it, given those before, where `writes` does not.
+
+def step(target: Any, prompt: str | None = None, /, *, writes: str | None = None, **keywords: Any) -> STransform:
+    """Make a durable step of a pipeline.
+
+    Args:
+        target: An adapter's `run_agent`, a native `Agent`, a Flyte task, or a function. A task or a function gets the
+            state keys that its parameters name, and the whole state in one that is called `state`.
+        prompt: A template for an agent's input, or for a function's first parameter. `{key}` is a state key's value,
+            `{key?}` is empty if that is absent, and `{{` is a brace. By default, an agent gets the user's message.
+        writes: The key for the result. By default an agent's goes to "output", and a function's is a dict of changes.
+        keywords: For `run_agent`, or fixed arguments of the function.
     """
-
-    def __init__(
-        self,
-        name: Iterable[str],
-        change: Callable[[State], Change],
-        *,
-        reads: Iterable[str] | None = (),
-        writes: Iterable[str] | None = (),
-        calls_user: bool = False,
-        optional: Iterable[str] = (),
-        leaves: Callable[[Keys], Keys] | None = None,
-    ) -> None:
-        super().__init__("_".join(name), reads, writes)
-        self._make = change
-        self.calls_user = calls_user
-        self.optional = frozenset(optional)
-        self.leaves = leaves or (lambda known: union([known, self.writes]))
-
-    def _change(self, state: State) -> Change:
-        return self._make(state)
+    return STransform._of(make_step(target, prompt, writes, keywords))
 
 
-class Capture(Leaf):
-    def __init__(self, key: str) -> None:
-        super().__init__(["capture", key], lambda _: Change(), writes=[key])
-        self.key = key
+def make_step(target: Any, prompt: str | None, writes: str | None, keywords: dict[str, Any]) -> Step:
+    if not isinstance(prompt, str | None) or not isinstance(writes, str | None):
+        raise ConfigError("A step's prompt is text, and writes= is one key.")
+    if isinstance(target, Agent):
+        return AgentStep(native_entrypoints.run_agent, prompt, writes or "output", {"agent": target, **keywords})
+    if owner := find_entrypoints(target):
+        return AgentStep(owner.run_agent, prompt, writes or "output", keywords)
+    return FunctionStep(Tool(target), prompt, writes, keywords)
 
 
-class Group(STransform):
-    """Nested groups of one kind are flat, so that brackets change nothing."""
-
-    joint: str
-
-    def __init__(self, *given: STransform) -> None:
-        self.parts: list[STransform] = [
-            p for one in given for p in (one.parts if isinstance(one, type(self)) else [one])
-        ]
-        reads, writes = (union(getattr(part, side) for part in self.parts) for side in ("reads", "writes"))
-        super().__init__(self.joint.join(part.__name__ for part in self.parts), reads, writes)
+def _needs_a_step(given: Any) -> bool:
+    """Whether something on the right of `>>` is more than a sync function of the state."""
+    return isinstance(given, Agent | TaskTemplate) or Foreign.is_one(given) or (callable(given) and is_async(given))
 
 
-class Chain(Group):
-    joint = "_then_"
-
-    def _change(self, state: State) -> Change:
-        net = Change()
-        for part in self.parts:
-            change = part._change(state)
-            net, state = net.then(change), change.apply(state)
-        return net
-
-
-class Both(Group):
-    joint = "_and_"
-
-    def _change(self, state: State) -> Change:
-        return functools.reduce(Change.beside, (part._change(state) for part in self.parts))
-
-
-class Switch(STransform):
-    """Runs the route that `choose` names, if any. `key` is all that `choose` reads, or `None` if it is the user's."""
-
-    def __init__(
-        self, name: str, key: str | None, choose: Callable[[State], str | None], routes: Mapping[str, Any]
-    ) -> None:
-        self.key = key
-        self.choose = choose
-        self.routes = {label: as_transform(route) for label, route in routes.items()}
-        reads = union([None if key is None else frozenset([key]), *(route.reads for route in self.routes.values())])
-        super().__init__(name, reads, union(route.writes for route in self.routes.values()))
-
-    def route(self, label: str | None) -> STransform | None:
-        return None if label is None else self.routes.get(label)
-
-    def _change(self, state: State) -> Change:
-        return route._change(state) if (route := self.route(self.choose(state))) else Change()
-
-
-def as_transform(given: Any) -> STransform:
-    from .step import needs_a_step, step
-
+def as_node(given: Any) -> Node:
     if isinstance(given, STransform):
-        return given
-    if needs_a_step(given):
-        return step(given)
+        return given._node
+    if _needs_a_step(given):
+        return make_step(given, None, None, {})
     if not callable(given):
         raise TypeError(f"A pipeline is made of transforms, steps and functions of the state, not {given!r}.")
     name = getattr(given, "__name__", type(given).__name__)

@@ -6,7 +6,7 @@ from typing import Any
 from .._codec import Json, jsonable
 from .._errors import ConfigError
 from .change import Change, State
-from .transform import Leaf
+from .nodes import Leaf
 
 _VERSION = "v0.9"
 

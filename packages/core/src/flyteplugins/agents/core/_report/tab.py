@@ -5,7 +5,6 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import AsyncIterator
-from typing import Any
 
 import flyte
 import flyte.report
@@ -16,23 +15,6 @@ from .timeline import Timeline
 
 _TAB = "Agent"
 _REFRESH_SECONDS = 2
-
-
-class ReportTimeline(flyte.report.Timeline):
-    """Rows in a tab of the task report, by default "Agent". Outside a task it writes nothing."""
-
-    def __init__(self, tab_name: str = _TAB) -> None:
-        super().__init__(tab_name)
-
-
-def abbrev(value: Any, limit: int = 300) -> str:
-    """`value` as escaped HTML for a report row. Past `limit` characters it is a preview that expands on a click."""
-    return flyte.report.abbreviate(value, limit)
-
-
-def duration_ms(start_iso: Any, end_iso: Any) -> str:
-    """The time between two ISO 8601 timestamps as `"<n> ms"`, or `""` if either cannot be read."""
-    return flyte.report.duration_ms(start_iso, end_iso)
 
 
 async def flush_report() -> None:

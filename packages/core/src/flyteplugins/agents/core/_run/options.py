@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import InitVar, dataclass, field, fields
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, get_args
 
 from .._errors import ConfigError, require_extra
 from .limits import CodeLimits
@@ -30,7 +30,11 @@ ApprovalCallback: TypeAlias = Callable[["AgentTool", dict[str, Any]], bool | Dec
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    """The keywords of `run_agent` that mean the same under every SDK."""
+    """The keywords of `run_agent` that mean the same under every SDK.
+
+    It remembers which options were passed to it, so that `with_defaults` can tell an option that was left out from one
+    that was set to its default value. Equality compares only the values.
+    """
 
     durable: bool = True
     observability: bool = True
@@ -42,8 +46,22 @@ class RunOptions:
     approval_timeout: float | timedelta | None = None
     tool_context: Mapping[str, Any] | None = field(default=None, repr=False)
     code_mode: bool | CodeLimits = False
+    # The names of the options that were given. It is an argument so that `dataclasses.replace` copies it.
+    _given: InitVar[frozenset[str] | None] = None
 
-    def __post_init__(self) -> None:
+    def __new__(cls, **keywords: Any) -> Self:
+        # The generated `__init__` cannot tell which of its arguments were passed.
+        options = super().__new__(cls)
+        vars(options)["_given"] = frozenset(keywords)
+        return options
+
+    def __post_init__(self, _given: frozenset[str] | None = None) -> None:  # noqa: RUF033
+        if _given is not None:
+            changed = {option.name for option in fields(self) if getattr(self, option.name) != option.default}
+            vars(self)["_given"] = _given | changed
+        self._validate()
+
+    def _validate(self) -> None:
         for name in ("durable", "observability"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         self._require("on_drift", self.on_drift in get_args(OnDrift), '"continue", "raise" or "rerun"')
@@ -79,15 +97,52 @@ class RunOptions:
         timeout = self.approval_timeout
         return timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
 
+    def _was_given(self, name: str) -> bool:
+        """Whether the caller set this option, on this run or on one that it inherits the option from."""
+        return name in vars(self)["_given"]
+
+    def _as_keywords(self) -> dict[str, Any]:
+        """The options that were given, as keyword arguments."""
+        return {option.name: getattr(self, option.name) for option in fields(self) if self._was_given(option.name)}
+
+    def _only(self, *names: str) -> "RunOptions":
+        """A copy in which every other option is left out."""
+        return type(self)(**{name: value for name, value in self._as_keywords().items() if name in names})
+
+    def with_defaults(self, defaults: "RunOptions") -> "RunOptions":
+        """Return these options, with each one that was left out taken from `defaults`.
+
+        An option that was given always wins, even if it equals the default value. A default that would contradict a
+        given option is dropped: for example, `durable=False` drops a default `run_id`.
+        """
+        given, inherited = self._as_keywords(), defaults._as_keywords()
+        if self.run_id is not None:
+            inherited.pop("durable", None)
+        if not self.durable:
+            inherited.pop("run_id", None)
+        if "memory_key" in given and self.memory_key is None:
+            inherited.pop("memory_window", None)
+        return type(self)(**inherited | given)
+
     def for_sub_agent(self) -> "RunOptions":
-        """The options of a run that the SDK starts within one of this run's tool calls."""
-        return replace(self, run_id=None, memory_key=None, memory_window=None, code_mode=False)
+        """Return the options for a run that the SDK starts inside one of this run's tool calls."""
+        not_inherited = ("run_id", "memory_key", "memory_window", "code_mode")
+        return self._only(*(option.name for option in fields(self) if option.name not in not_inherited))
 
     def within(self, outer: "RunOptions") -> "RunOptions":
-        """These options for a run inside another, whose approver and tool context it has unless it names its own."""
-        return replace(
-            self,
-            approval_callback=self.approval_callback or outer.approval_callback,
-            approval_timeout=outer.approval_timeout if self.approval_timeout is None else self.approval_timeout,
-            tool_context={**(outer.tool_context or {}), **(self.tool_context or {})} or None,
-        )
+        """Return these options for a run that is nested in another.
+
+        The run inherits the outer run's approval options unless it was given its own. The tool contexts are merged.
+        """
+        merged = self.with_defaults(outer._only("approval_callback", "approval_timeout"))._as_keywords()
+        if outer.tool_context or self.tool_context is not None:
+            merged["tool_context"] = {**(outer.tool_context or {}), **(self.tool_context or {})} or None
+        return type(self)(**merged)
+
+
+def split_options(keywords: Mapping[str, Any]) -> tuple[RunOptions, dict[str, Any]]:
+    """Separate a call's keywords into its run options and the rest."""
+    rest = dict(keywords)
+    return RunOptions(
+        **{option.name: rest.pop(option.name) for option in fields(RunOptions) if option.name in rest}
+    ), rest

@@ -6,7 +6,8 @@ from typing import Any
 
 import flyte
 
-from .._entrypoints import keywords
+from .._entrypoints import find_entrypoints
+from .._keywords import SHARED_KEYWORDS, declared_keywords
 from .._tools.resolver import ToolTaskResolver
 
 _ENTRY_POINTS: dict[str, tuple[str, Callable[[Any], bool]]] = {
@@ -36,8 +37,11 @@ def _entry_point_problems(adapter: Any) -> list[str]:
         if not fits(function):
             problems.append(f"`{name}` must be {kind}")
             continue
-        offered = inspect.signature(function).parameters
-        if missing := [p.name for p in keywords() if p.kind is p.KEYWORD_ONLY and p.name not in offered]:
+        original = inspect.unwrap(function, stop=inspect.ismethod)
+        if inspect.ismethod(original) and find_entrypoints(original):  # These methods take every keyword.
+            continue
+        offered = declared_keywords(function)
+        if missing := [keyword for keyword in SHARED_KEYWORDS if keyword not in offered]:
             problems.append(f"`{name}` lacks the keywords {', '.join(missing)}")
     return problems
 

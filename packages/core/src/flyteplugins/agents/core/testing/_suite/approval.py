@@ -172,7 +172,10 @@ class Approval(Scenarios):
             with world.mcp_server() as server:
                 for crash in (True, False):
                     async with self.driver.flagged(route, ship, server, approver) as agent:
-                        run = world.run_with({"approval_callback": approver, **agent, "run_id": f"run-{number}"})
+                        keywords = {"approval_callback": approver, **agent, "run_id": f"run-{number}"}
+                        if keywords["approval_callback"] is None:  # The driver has put the approver on the agent.
+                            del keywords["approval_callback"]
+                        run = world.run_with(keywords)
                         await (world.crash(world.steps + 1, run) if crash else run)
             assert ([args for _, args in approver.asked], world.ran[before:]) == ([{"order": "7"}], ["ship"] * answer)
             assert ("denied" in world.last.results[0].text) != answer, route

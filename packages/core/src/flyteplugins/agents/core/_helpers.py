@@ -1,11 +1,31 @@
-"""Flyte's own keyed memory store."""
+"""Small public helpers for adapter authors. Nothing in core or in our adapters uses them."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from .._text import logger
+import flyte.report
+
+from ._report.tab import _TAB
+from ._text import logger
 
 if TYPE_CHECKING:
     from flyte.ai.agents import MemoryStore
+
+
+class ReportTimeline(flyte.report.Timeline):
+    """Rows in a tab of the task report, by default "Agent". Outside a task it writes nothing."""
+
+    def __init__(self, tab_name: str = _TAB) -> None:
+        super().__init__(tab_name)
+
+
+def abbrev(value: Any, limit: int = 300) -> str:
+    """`value` as escaped HTML for a report row. Past `limit` characters it is a preview that expands on a click."""
+    return flyte.report.abbreviate(value, limit)
+
+
+def duration_ms(start_iso: Any, end_iso: Any) -> str:
+    """The time between two ISO 8601 timestamps as `"<n> ms"`, or `""` if either cannot be read."""
+    return flyte.report.duration_ms(start_iso, end_iso)
 
 
 async def resolve_memory(memory_key: str | None, audit: bool = True) -> "MemoryStore | None":
