@@ -16,6 +16,7 @@ from release import CORE, NAMES, Package, ReleaseError, oldest_core, run  # noqa
 UV = os.environ.get("UV", "uv")  # `uv run` says where it is.
 PYTHONS = ["3.11", "3.12", "3.13"]
 SDKS = {"adk": "google-adk", "claude": "claude-agent-sdk", "openai": "openai-agents", "pydanticai": "pydantic-ai-slim"}
+TESTS = f"tests-{sys.version_info.major}.{sys.version_info.minor}"
 CORES = min(os.cpu_count() or 1, 8)
 ONLY_EXHAUSTIVE = ("-m", "exhaustive and not slow")
 WITH_EXHAUSTIVE = ("-m", "not slow")
@@ -24,7 +25,9 @@ nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
 nox.options.error_on_external_run = True
 nox.options.error_on_missing_interpreters = True
-nox.options.sessions = ["lint", "workspace", f"tests-{sys.version_info.major}.{sys.version_info.minor}"]
+# The longest start first, so that no core is idle at the end.
+nox.options.sessions = [f"{TESTS}(core)", f"{TESTS}(claude)", "lint", "workspace"]
+nox.options.sessions += [f"{TESTS}({name})" for name in NAMES if name not in ("core", "claude")]
 nox.options.parallel = 4  # Tests often wait for a child process, so this pays even on two cores.
 
 each_package = nox.parametrize("package", NAMES, ids=NAMES)

@@ -1,24 +1,38 @@
-"""Decides which conformance scenarios are `exhaustive` for an adapter.
+"""Decides which conformance scenarios are `exhaustive` for a package.
 
 The marker is applied from here and not in the suite, because other projects inherit the suite and do not have it.
 """
 
-# Scenarios that take seconds and depend little on the SDK. The default tests run each for this package alone.
-ONLY_FOR = {
-    "test_storage_grows_linearly": "core",
-    "test_sigkill_of_flyte_run[twice]": "openai",
-    "test_mcp_crash_at_every_step[stdio]": "openai",
-    "test_second_process_fails_while_the_first_lives": "openai",
-    "test_pending_call_resumes_with_another_home_and_folder": "claude",  # Its CLI keeps files in both.
+# The packages for which the default tests run a scenario, or one variant of it. This overrides the rules below.
+DEFAULT_FOR = {
+    "test_crash_at_every_step[with_task_retries]": {"adk", "core", "openai", "pydanticai"},
+    "test_crash_at_every_step[prebuilt]": {"adk", "core", "openai", "pydanticai"},
+    "test_delegating_crash_at_every_step[handoff]": {"openai"},  # Core's agent has no handoffs.
+    "test_delegating_crash_at_every_step[sub_agent]": {"adk", "core", "openai", "pydanticai"},
+    "test_mcp_crash_at_every_step[http]": {"adk", "core", "openai", "pydanticai"},
+    "test_mcp_crash_at_every_step[stdio]": set(),  # It starts seven servers. The next scenario uses stdio too.
+    "test_one_connection_and_one_listing": {"openai"},
+    "test_pending_call_resumes_with_another_home_and_folder": {"claude"},  # Its CLI keeps files in both.
+    "test_second_process_fails_while_the_first_lives": {"openai"},
+    "test_sigkill_of_flyte_run[twice]": {"openai"},
+    "test_storage_grows_linearly": {"core"},
+    "test_streamed_crash_at_every_step": {"adk", "core", "openai", "pydanticai"},  # Claude's CLI always streams.
 }
 
-# Each Claude run starts the CLI, which costs ten times a run of another SDK. So by default Claude runs only the first
-# variant of a scenario, and none of the scenarios in these modules, which test rules that live in core.
-NOT_FOR_CLAUDE = {"binding", "drift", "identity"}
+# Each Claude run starts the CLI, which is slow. These modules of the suite mostly test rules that live in core.
+NOT_FOR_CLAUDE = {"binding", "drift", "identity", "memory"}
+
+# Tests outside the suite.
+OTHER_TESTS = {"test_every_format_replays[claude]", "test_twenty_processes_leave_twenty_whole_exchanges"}
 
 
 def is_exhaustive(*, package: str, module: str, name: str, first_variant: bool) -> bool:
-    """Whether the default tests leave out the scenario `name`, from the suite's `module`, for this package."""
-    if name in ONLY_FOR:
-        return package != ONLY_FOR[name]
-    return package == "claude" and (module in NOT_FOR_CLAUDE or not first_variant)
+    """Whether the default tests leave out the scenario `name`, from the suite's `module`, for this package.
+
+    Core's own agent runs every variant of a scenario, and an adapter runs the first.
+    """
+    if name in DEFAULT_FOR:
+        return package not in DEFAULT_FOR[name]
+    if package == "claude" and module in NOT_FOR_CLAUDE:
+        return True
+    return package != "core" and not first_variant

@@ -33,13 +33,11 @@ def script(conversation):
     return Reply(calls=[Call(*conversation.tools, {"order": conversation.nonce})])
 
 
-@pytest.mark.parametrize(
-    "kills", [pytest.param([8], id="once"), pytest.param([2, 5, 8, 11], id="each_step", marks=pytest.mark.exhaustive)]
-)
-async def test_killed_pipeline_repeats_nothing(tmp_path, kills):
+@pytest.mark.exhaustive
+async def test_pipeline_killed_in_each_step_repeats_nothing(tmp_path):
     with World(None, tmp_path) as world:
         world.script = script
-        for step in kills:
+        for step in (2, 5, 8, 11):
             world.crash_at(step)
             status, printed = await world.process(sys.executable, "-c", PROGRAM)
             assert (status, world.steps) == (-signal.SIGKILL, step), printed

@@ -49,6 +49,7 @@ TAMPERING = {
 }
 
 
+@pytest.mark.exhaustive
 def test_tampering_between_attempts_is_reported(tmp_path):
     with serving(JOB.kind, tmp_path / "server") as forks:
         for number, (script, expected) in enumerate(TAMPERING.items()):

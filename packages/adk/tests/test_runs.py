@@ -24,7 +24,7 @@ def signatures(body):
 
 
 @pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
-@pytest.mark.parametrize("driver", ["GeminiApi", "LiteLlmChat"])
+@pytest.mark.parametrize("driver", ["GeminiApi", pytest.param("LiteLlmChat", marks=pytest.mark.exhaustive)])
 async def test_signature_on_the_first_of_two_calls_survives_a_crash(worlds, driver, streamed):
     async def run():
         if streamed:
