@@ -15,11 +15,11 @@ from google.adk.tools.tool_confirmation import ToolConfirmation
 from google.adk.tools.tool_context import ToolContext
 
 from flyteplugins.agents.core import Tokens, fingerprint, jsonable
-from flyteplugins.agents.core.adapter import Answer, Branch, Call, Outcome, Prompt, approve, open_run
+from flyteplugins.agents.core.adapter import Answer, Branch, Call, Outcome, Prompt, approve
 
 from . import _codec, _refusals, _sdk
 from ._effects import Effects
-from ._scope import BAD_ANSWER, SDK, Lane, Scope
+from ._scope import SDK, Lane, Scope
 from ._tools import FlyteTool, for_sdk
 
 _ORIGINAL = "_flyte_original"
@@ -142,8 +142,8 @@ class ToolCall:
         return await self._tool.run_async(args=self._args, tool_context=self._context)
 
     async def _run_sub_agent(self, tool: AgentTool) -> object:
-        options, name = self._run.options.for_sub_agent(), tool.agent.name
-        async with open_run(sdk=SDK, name=name, input=self._call.args, options=options, bad_answer=BAD_ANSWER) as run:
+        name = tool.agent.name
+        async with SDK.open_sub_run(self._run, name=name, input=self._call.args) as run:
             with Scope(run, root=name).entered(), contextlib.ExitStack() as stack:
                 if not tool.include_plugins:
                     tool = copy.copy(tool)

@@ -1,6 +1,5 @@
 """Model calls as steps."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable
 
@@ -9,7 +8,7 @@ from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 from pydantic import InstanceOf
 
-from flyteplugins.agents.core.adapter import Answer, unrecordable
+from flyteplugins.agents.core.adapter import Answer, Relay, unrecordable
 
 from . import _codec
 from ._scope import Lane, NoAnswerError
@@ -35,15 +34,10 @@ class RecordedModel(BaseLlm):
             wanted = self.may_stream and self.lane.scope.run.streaming
             responses = await self._turn(llm_request, (lambda _: None) if wanted else None)
         else:
-            partials: asyncio.Queue[LlmResponse | None] = asyncio.Queue()
-            turn = asyncio.ensure_future(self._turn(llm_request, partials.put_nowait))
-            turn.add_done_callback(lambda _: partials.put_nowait(None))
-            try:
-                while partial := await partials.get():
+            async with Relay[LlmResponse, list[LlmResponse]](lambda emit: self._turn(llm_request, emit)) as partials:
+                async for partial in partials:
                     yield partial
-                responses = await turn
-            finally:
-                turn.cancel()
+                responses = await partials.result()
         for response in responses:
             yield response
 

@@ -11,7 +11,6 @@ from google.adk.apps import App
 from google.adk.artifacts import InMemoryArtifactService
 from google.adk.events import Event
 from google.adk.sessions import InMemorySessionService, Session
-from google.adk.tools.base_tool import BaseTool
 from google.adk.workflow import BaseNode
 from google.genai import types
 
@@ -19,20 +18,18 @@ from flyteplugins.agents.core import (
     AgentError,
     ConfigError,
     RunResult,
-    apply_call_wrapper,
-    apply_instrumentation,
     fingerprint,
 )
-from flyteplugins.agents.core.adapter import Request, Run, check_names, open_run
+from flyteplugins.agents.core.adapter import Request, Run
 
 from . import _codec, _memory, _refusals, _sdk
 from ._closing import closing
 from ._keywords import RunnerKeywords
 from ._output import output
 from ._plugin import Recording
-from ._scope import BAD_ANSWER, SDK, Scope
+from ._scope import SDK, Scope
 from ._session import Draft, Store
-from ._tools import as_sdk_tool
+from ._tools import tool_factory
 
 Input: TypeAlias = str | types.Content | list[str | types.Part]
 Agent: TypeAlias = BaseNode | App
@@ -44,7 +41,7 @@ _SESSION = ("app_name", "user_id", "session_id")
 async def run_request(request: Request[Input, Agent]) -> RunResult[Any]:
     request.check_extra(RunnerKeywords.__annotations__)
     message = _message(request.input)
-    keywords = apply_instrumentation(SDK, dict(request.extra))
+    keywords = SDK.instrument(dict(request.extra))
     app, config = _app(request, keywords), _config(request, keywords)
     if keywords.get("session_service") is not None and not keywords.get("session_id"):
         raise ConfigError("session_service= needs session_id=, and user_id= and app_name= if the session has them.")
@@ -52,14 +49,8 @@ async def run_request(request: Request[Input, Agent]) -> RunResult[Any]:
 
     # As a digest, since the input is stored and state may hold a token.
     context = {key: keywords[key] for key in (*_SESSION, "state_delta") if keywords.get(key)}
-    async with open_run(
-        sdk=SDK,
-        name=request.name or _root(app).name,
-        input=[_codec.dump(message), fingerprint(context)] if context else _codec.dump(message),
-        options=request.options,
-        arguments=request.arguments,
-        bad_answer=BAD_ANSWER,
-    ) as run:
+    identity = [_codec.dump(message), fingerprint(context)] if context else _codec.dump(message)
+    async with SDK.open_run(request, input=identity, agent_name=_root(app).name) as run:
         _refusals.check_run(app, config, run.options)
         answer, session = await _invoke(run, app, message, config, keywords)
         return run.finish(answer, session, run.memory and _memory.exchange(session.events[len(run.memory.messages) :]))
@@ -89,7 +80,7 @@ async def _invoke(
         **services,
     )
     runner.invocation_id = draft.invocation_id if draft else None
-    stream = apply_call_wrapper(SDK, runner.run_async)(
+    stream = SDK.wrap_call(runner.run_async)(
         user_id=store.user_id,
         session_id=store.session_id,
         new_message=message,
@@ -146,25 +137,22 @@ def _app(request: Request[Input, Agent], keywords: Mapping[str, Any]) -> App:
 
 
 def _agent(request: Request[Input, Agent], agent: BaseNode | None) -> BaseNode:
-    tools = [as_sdk_tool(item) for item in request.tools]
     if agent is None:
         name = re.sub(r"\W|^(?=\d|user$)", "_", request.name or "agent", flags=re.ASCII)  # ADK takes identifiers only.
-        agent = LlmAgent(
+        return LlmAgent(
             name=name,
             model=request.model or "",
             instruction=request.instructions or "",
             output_schema=None if request.output_type is str else request.output_type,
-            tools=tools,
+            tools=tool_factory.convert(request.tools),
         )
-    elif not isinstance(agent, BaseNode):
+    if not isinstance(agent, BaseNode):
         raise ConfigError(f"agent= takes an ADK agent or an `App`, not a {type(agent).__name__}.")
-    elif tools:
-        if not isinstance(agent, LlmAgent):
-            raise ConfigError(f"A {type(agent).__name__} has no tools to add tools= to. Give them to its sub-agents.")
-        agent = agent.clone({"tools": [*agent.tools, *tools]})
     if isinstance(agent, LlmAgent):
-        names = (t.name if isinstance(t, BaseTool) else getattr(t, "__name__", None) for t in agent.tools)
-        check_names(filter(None, names))
+        tools = tool_factory.convert(request.tools, existing=agent.tools)
+        return agent.clone({"tools": tools}) if request.tools else agent
+    if request.tools:
+        raise ConfigError(f"A {type(agent).__name__} has no tools to add tools= to. Give them to its sub-agents.")
     return agent
 
 

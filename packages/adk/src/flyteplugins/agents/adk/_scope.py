@@ -10,19 +10,17 @@ import pydantic
 from google.adk.agents import Context
 
 from flyteplugins.agents.core import AgentError
-from flyteplugins.agents.core.adapter import Branch, Prompt, Run
+from flyteplugins.agents.core.adapter import Branch, Prompt, Run, Sdk
 
 from . import _sdk
 from ._effects import StateWrites
-
-SDK = "google"
 
 
 class NoAnswerError(AgentError):
     """The model ended a turn without an answer that can be used."""
 
 
-BAD_ANSWER = (pydantic.ValidationError, NoAnswerError)
+SDK = Sdk(name="google", bad_answer=(pydantic.ValidationError, NoAnswerError))
 
 
 @dataclass

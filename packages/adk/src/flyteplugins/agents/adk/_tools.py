@@ -1,6 +1,5 @@
 """Functions and tasks as ADK's tools."""
 
-import functools
 import re
 from collections.abc import Callable
 from typing import Any, Unpack, overload
@@ -13,7 +12,7 @@ from google.adk.workflow import BaseNode
 from google.genai import types
 
 from flyteplugins.agents.core import ConfigError
-from flyteplugins.agents.core.adapter import Outcome, Tool, take_options
+from flyteplugins.agents.core.adapter import Outcome, Tool, ToolFactory, take_options
 
 from . import _codec, _sdk
 from ._keywords import ToolKeywords
@@ -45,14 +44,10 @@ def tool(func: Callable[..., Any] | None = None, **options: Unpack[ToolKeywords]
         async def refund(order: str) -> str: ...
         ```
     """
-    if func is None:
-        return functools.partial(tool, **options)
-    return _make_tool(func, dict(options))
+    return tool_factory.tool(func, **options)
 
 
 def _make_tool(func: Callable[..., Any], options: dict[str, Any]) -> FunctionTool:
-    if isinstance(func, _SDK_TOOLS):
-        raise ConfigError(f"This {type(func).__name__} is a tool already. Pass it in tools= as it is.")
     ours = Tool(func, context_types=(ToolContext,), **take_options(options))
     if "tool_context" in ours.parameters.get("properties", {}):
         raise ConfigError(f"The model would be asked for `tool_context` of `{ours.name}`. Annotate it: ToolContext.")
@@ -64,8 +59,11 @@ def _make_tool(func: Callable[..., Any], options: dict[str, Any]) -> FunctionToo
     return made
 
 
-def as_sdk_tool(item: Any) -> Any:
-    return item if isinstance(item, _SDK_TOOLS) else tool(item)
+def _tool_name(item: object) -> str | None:
+    return item.name if isinstance(item, BaseTool) else getattr(item, "__name__", None)
+
+
+tool_factory = ToolFactory(make=_make_tool, sdk_types=_SDK_TOOLS, name_of=_tool_name)
 
 
 class FlyteTool(_sdk.DeclaredTool):

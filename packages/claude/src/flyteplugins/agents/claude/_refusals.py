@@ -4,9 +4,6 @@ from collections.abc import Iterator
 
 from claude_agent_sdk import ClaudeAgentOptions
 
-from flyteplugins.agents.core import ConfigError
-from flyteplugins.agents.core.adapter import unrecordable
-
 from . import _cli, _settings
 
 _PROVIDERS = {
@@ -22,9 +19,9 @@ _SESSION_FLAGS = ("resume", "continue", "session-id")
 _DIRECT = "Use the Anthropic API, directly or through ANTHROPIC_BASE_URL."
 
 
-def find(input: object, options: ClaudeAgentOptions) -> ConfigError | None:
-    """The error for the first thing in a run that cannot be recorded."""
-    return next((unrecordable(what, instead) for what, instead in _unrecordable(input, options)), None)
+def find(input: object, options: ClaudeAgentOptions) -> tuple[str, str] | None:
+    """Return the first thing in a run that cannot be recorded, and what to do instead."""
+    return next(_unrecordable(input, options), None)
 
 
 def _unrecordable(input: object, options: ClaudeAgentOptions) -> Iterator[tuple[str, str]]:

@@ -9,43 +9,33 @@ from typing import Any, TypeAlias
 
 import claude_agent_sdk as sdk
 
-from flyteplugins.agents.core import ConfigError, RunResult, Tokens, apply_call_wrapper, apply_instrumentation
-from flyteplugins.agents.core.adapter import Answer, Json, Prompt, Request, Run, check_names, open_run
+from flyteplugins.agents.core import ConfigError, RunResult, Tokens
+from flyteplugins.agents.core.adapter import Answer, Json, Prompt, Request, Run, unrecordable
 
 from . import _code, _gateway, _options, _provider, _refusals, _sdk, _settings
-from ._errors import BadAnswerError, NoAnswerError, sorted_error
+from ._errors import sorted_error
 from ._output import Output
 from ._session import SDK, Session
-from ._tools import as_sdk_tool, behind
+from ._tools import behind, tool_factory
 
 Input: TypeAlias = str | list[dict[str, Any]] | AsyncIterable[dict[str, Any]]
 
 
 async def run_request(request: Request[Input, sdk.ClaudeAgentOptions]) -> RunResult[Any]:
     _check_input(request.input)
-    output, tools = Output(request.output_type), [as_sdk_tool(item) for item in request.tools]
-    check_names(tool.name for tool in tools)
-    options = apply_instrumentation(SDK, output.asked_of(_options.from_request(request)))
+    output, tools = Output(request.output_type), tool_factory.convert(request.tools)
+    options = SDK.instrument(output.asked_of(_options.from_request(request)))
     refusal = _refusals.find(request.input, options)
     if refusal and request.options.durable:
-        raise refusal
+        raise unrecordable(*refusal)
     if refusal and request.options.memory_key is not None:
+        what, instead = refusal
         raise ConfigError(
-            f"memory_key= works only for a run that could be recorded. {str(refusal).partition(' To run')[0]}"
+            f"memory_key= works only for a run that could be recorded. {what} cannot be recorded. {instead}"
         )
 
-    async with (
-        contextlib.AsyncExitStack() as stack,
-        open_run(
-            sdk=SDK,
-            name=request.name or "agent",
-            input=request.input if isinstance(request.input, str | list) else None,
-            options=request.options,
-            arguments=request.arguments,
-            bad_answer=(BadAnswerError,),
-            no_answer=(NoAnswerError, sdk.CLIConnectionError),
-        ) as run,
-    ):
+    identity = request.input if isinstance(request.input, str | list) else None
+    async with contextlib.AsyncExitStack() as stack, SDK.open_run(request, input=identity) as run:
         for ours in filter(None, map(behind, tools)):
             ours.check(run.options)
         if run.options.code_mode:
@@ -100,7 +90,7 @@ async def _query(
 ) -> sdk.ResultMessage:
     async def read() -> sdk.ResultMessage:
         result, prompt = None, _one_message(input) if isinstance(input, list) else input
-        async for message in apply_call_wrapper(SDK, _sdk.query)(prompt=prompt, options=options):
+        async for message in SDK.wrap_call(_sdk.query)(prompt=prompt, options=options):
             hear(message)
             result = message if isinstance(message, sdk.ResultMessage) else result
         if result is None:

@@ -11,15 +11,15 @@ from typing import Any
 import claude_agent_sdk as sdk
 
 from flyteplugins.agents.core import AgentError
-from flyteplugins.agents.core.adapter import Call, Json, Memory, Outcome, Run, approve, open_run, unrecordable
+from flyteplugins.agents.core.adapter import Call, Json, Memory, Outcome, Run, Sdk, approve, unrecordable
 
 from . import _cli, _options, _permissions
 from ._calls import Execute, Step
-from ._errors import NoAnswerError
+from ._errors import BadAnswerError, NoAnswerError
 from ._gateway import Exchange
 from ._model import Conversation
 
-SDK = "claude"
+SDK = Sdk(name="claude", bad_answer=(BadAnswerError,), no_answer=(NoAnswerError, sdk.CLIConnectionError))
 # The CLI announces a sub-agent on its output while that agent's first request comes in over HTTP.
 _ANNOUNCEMENT_WAIT = 60
 _FINISHED = "This call finished in an earlier attempt of the run."
@@ -180,10 +180,7 @@ class Session:
 
     async def _follow_sub_agent(self, parent: Run, step: Step) -> Outcome:
         name, agent_id = step.call.args.get("subagent_type") or step.call.name, step.sub_agent.result()
-        options = parent.options.for_sub_agent()
-        async with open_run(
-            sdk=SDK, name=name, input=step.call.args, options=options, no_answer=(NoAnswerError,)
-        ) as run:
+        async with SDK.open_sub_run(parent, name=name, input=step.call.args) as run:
             definition = (self._options.agents or {}).get(name)
             conversation = self._conversation(run, definition and definition.prompt)
             self._agents[agent_id].set_result(conversation)

@@ -1,7 +1,6 @@
 """Functions and tasks as the SDK's tools, and in-process MCP servers whose calls are steps."""
 
 import copy
-import functools
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, TypeAlias, Unpack, overload
@@ -10,8 +9,7 @@ from claude_agent_sdk import SdkMcpTool
 from mcp.server import Server
 from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
 
-from flyteplugins.agents.core import ConfigError
-from flyteplugins.agents.core.adapter import Call, Json, Outcome, Tool
+from flyteplugins.agents.core.adapter import Call, Json, Outcome, Tool, ToolFactory
 
 from . import _cli
 from ._calls import Execute
@@ -47,14 +45,10 @@ def tool(func: Callable[..., Any] | None = None, **options: Unpack[ToolKeywords]
         async def refund(order: str) -> str: ...
         ```
     """
-    if func is None:
-        return functools.partial(tool, **options)
-    return _make_tool(func, dict(options))
+    return tool_factory.tool(func, **options)
 
 
 def _make_tool(func: Callable[..., Any], options: dict[str, Any]) -> SdkMcpTool[Any]:
-    if isinstance(func, SdkMcpTool):
-        raise ConfigError(f"`{func.name}` is an SdkMcpTool already. Pass it in tools= as it is.")
     annotations = options.pop("annotations", None)
     ours = Tool(func, **options)
     # The SDK reads a schema that has no `properties` as a mapping of names to types.
@@ -63,8 +57,7 @@ def _make_tool(func: Callable[..., Any], options: dict[str, Any]) -> SdkMcpTool[
     return made
 
 
-def as_sdk_tool(item: Any) -> SdkMcpTool[Any]:
-    return item if isinstance(item, SdkMcpTool) else tool(item)
+tool_factory = ToolFactory(make=_make_tool, sdk_types=(SdkMcpTool,), name_of=lambda made: made.name)
 
 
 def behind(made: SdkMcpTool[Any]) -> Tool | None:

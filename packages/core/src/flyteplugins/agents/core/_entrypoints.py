@@ -1,6 +1,5 @@
 """The four ways to run an agent, made from an adapter's one."""
 
-import asyncio
 import inspect
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
@@ -11,6 +10,7 @@ from ._errors import ConfigError
 from ._events import AgentEvent
 from ._flyte.sync import run_coro_sync
 from ._keywords import SHARED_KEYWORDS
+from ._relay import Relay
 from ._run.options import RunOptions, split_options
 from ._run.scope import current_stream, holding
 from ._usage import RunResult
@@ -123,26 +123,20 @@ class Entrypoints(Generic[InputT, AgentT]):
 
         Closing the iterator cancels the run. If the run fails, the iterator raises its error.
         """
-        request, loop = _request(input, **options), asyncio.get_running_loop()
-        queue: asyncio.Queue[AgentEvent | None] = asyncio.Queue()
+        request = _request(input, **options)
 
-        def deliver(event: AgentEvent | None) -> None:
-            loop.call_soon_threadsafe(queue.put_nowait, event)
+        async def run(emit: Callable[[AgentEvent], None]) -> None:
+            with holding(current_stream, emit):
+                await self._run(request)
 
-        with holding(current_stream, deliver):
-            task = asyncio.ensure_future(self._run(request))
-        task.add_done_callback(lambda _: deliver(None))
-        try:
+        async with Relay(run) as events:
             run_id = None
-            while event := await queue.get():
+            async for event in events:
                 run_id = run_id or event.run_id
                 if event.type == "agent_end" and event.run_id == run_id:
-                    await task  # So that a consumer who stops at this event cancels nothing.
+                    await events.result()  # So that a consumer who stops at this event cancels nothing.
                 yield event
-            await task
-        finally:
-            task.cancel()
-            await asyncio.gather(task, return_exceptions=True)
+            await events.result()
 
 
 def find_entrypoints(function: object) -> Entrypoints[Any, Any] | None:

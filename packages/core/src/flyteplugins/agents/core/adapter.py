@@ -6,6 +6,7 @@ from ._entrypoints import Entrypoints, Request
 from ._errors import unrecordable
 from ._keywords import AgentKeywords, RecordingKeywords
 from ._pipeline.transform import apply_transform
+from ._relay import Relay
 from ._run.approval import approve
 from ._run.approvers import Verdict
 from ._run.branch import Branch
@@ -14,6 +15,7 @@ from ._run.options import RunOptions
 from ._run.outcome import Outcome
 from ._run.run import Run, open_run
 from ._run.steps import Answer, Call, Prompt
+from ._sdk import Sdk, ToolFactory
 from ._tools.function import Function, schema_of
 from ._tools.hints import return_type
 from ._tools.mcp import mcp_functions
@@ -32,10 +34,13 @@ __all__ = [
     "Outcome",
     "Prompt",
     "RecordingKeywords",
+    "Relay",
     "Request",
     "Run",
     "RunOptions",
+    "Sdk",
     "Tool",
+    "ToolFactory",
     "ToolOptions",
     "Verdict",
     "apply_transform",

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import agents
@@ -10,7 +9,7 @@ from agents import Agent, FunctionTool, Handoff, Model, RunConfig, RunContextWra
 from agents.exceptions import ModelRefusalError, ModelTimeoutError
 from agents.tool_context import ToolContext
 
-from flyteplugins.agents.core.adapter import Run, open_run
+from flyteplugins.agents.core.adapter import Run, Sdk
 
 from . import _code, _refusals, _sdk
 from ._calls import Unrecorded, recorded, unrecorded
@@ -18,9 +17,11 @@ from ._model import RecordedModel, RecordedProvider
 
 T = TypeVar("T")
 
-SDK = "openai"
-BAD_ANSWER = (agents.ModelBehaviorError, ModelRefusalError, agents.OutputGuardrailTripwireTriggered)
-NO_ANSWER = (ModelTimeoutError,)
+SDK = Sdk(
+    name="openai",
+    bad_answer=(agents.ModelBehaviorError, ModelRefusalError, agents.OutputGuardrailTripwireTriggered),
+    no_answer=(ModelTimeoutError,),
+)
 
 
 class Graph:
@@ -98,10 +99,7 @@ class Graph:
     async def _run_sub_agent(
         self, tool: FunctionTool, agent: Agent[Any], context: ToolContext[Any], arguments: str
     ) -> object:
-        options = self._run.options.for_sub_agent()
-        async with open_run(
-            sdk=SDK, name=agent.name, input=arguments, options=options, bad_answer=BAD_ANSWER, no_answer=NO_ANSWER
-        ) as run:
+        async with SDK.open_sub_run(self._run, name=agent.name, input=arguments) as run:
             graph = Graph(run)
             output = await _sdk.agent_tool_runner(tool, graph.agent(agent), graph.config)(context, arguments)
             return run.finish(output, None).output
@@ -128,7 +126,3 @@ def _listed_once(agent: Agent[Any]) -> object:
         return listings[0]
 
     return get_mcp_tools
-
-
-def function_names(tools: Iterable[agents.Tool]) -> list[str]:
-    return [tool.qualified_name for tool in tools if isinstance(tool, FunctionTool)]

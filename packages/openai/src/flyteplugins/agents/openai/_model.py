@@ -1,6 +1,5 @@
 """Model calls as steps."""
 
-import asyncio
 import dataclasses
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -9,7 +8,7 @@ from agents import Model, ModelBehaviorError, ModelProvider, ModelResponse, Mode
 from agents.items import TResponseStreamEvent
 from agents.retry import ModelRetryAdvice, ModelRetryAdviceRequest
 
-from flyteplugins.agents.core.adapter import Answer, Run
+from flyteplugins.agents.core.adapter import Answer, Relay, Run
 
 from . import _codec, _sdk
 
@@ -38,15 +37,11 @@ class RecordedModel(Model):
     async def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[TResponseStreamEvent]:
         """Events as they arrive, but for the last. The SDK starts tools on that one, so it waits for the record."""
         request = dict(zip(_POSITIONAL, args, strict=False), **kwargs)
-        events: asyncio.Queue[TResponseStreamEvent | None] = asyncio.Queue()
-        turn = asyncio.ensure_future(self._turn(request, events.put_nowait))
-        turn.add_done_callback(lambda _: events.put_nowait(None))
-        try:
-            while event := await events.get():
+        async with Relay[TResponseStreamEvent, ModelResponse](lambda emit: self._turn(request, emit)) as events:
+            async for event in events:
                 yield event
-            yield _codec.completed_event(await turn)
-        finally:
-            turn.cancel()
+            response = await events.result()
+        yield _codec.completed_event(response)
 
     async def _turn(
         self, request: dict[str, Any], on_event: Callable[[TResponseStreamEvent], None] | None

@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 
 from agents import Agent, ItemHelpers, RunConfig, Runner, TResponseInputItem
 
-from flyteplugins.agents.core import ConfigError, RunResult, apply_call_wrapper, apply_instrumentation
-from flyteplugins.agents.core.adapter import Memory, Request, check_names, open_run, to_json
+from flyteplugins.agents.core import ConfigError, RunResult
+from flyteplugins.agents.core.adapter import Memory, Request, to_json
 
 from . import _graph, _refusals, _sdk
-from ._tools import as_sdk_tool
+from ._tools import tool_factory
 
 Input: TypeAlias = str | list[TResponseInputItem]
 
@@ -23,24 +23,17 @@ async def run_request(request: Request[Input, Agent[Any]]) -> RunResult[Any]:
     agent, keywords = _agent(request), dict(request.extra)
     if request.max_turns is not None:
         keywords["max_turns"] = request.max_turns
-    keywords = apply_instrumentation(_graph.SDK, keywords)
+    keywords = _graph.SDK.instrument(keywords)
     given = keywords.pop("run_config", None)
     config = given if isinstance(given, RunConfig) else RunConfig(**(given or {}))
     _refusals.check_run(request.input, config, keywords, request.options)
 
     previous = keywords.get("previous_response_id")
+    identity = [previous, request.input] if previous else request.input
     try:
-        async with open_run(
-            sdk=_graph.SDK,
-            name=request.name or agent.name,
-            input=[previous, request.input] if previous else request.input,
-            options=request.options,
-            arguments=request.arguments,
-            bad_answer=_graph.BAD_ANSWER,
-            no_answer=_graph.NO_ANSWER,
-        ) as run:
+        async with _graph.SDK.open_run(request, input=identity, agent_name=agent.name) as run:
             graph = _graph.Graph(run)
-            start = apply_call_wrapper(_graph.SDK, Runner.run)
+            start = _graph.SDK.wrap_call(Runner.run)
             asked = ItemHelpers.input_to_new_input_list(request.input)
             input = [*run.memory.messages, *asked] if run.memory else request.input
             result = await start(graph.agent(agent), input, run_config=graph.config(config), **keywords)
@@ -54,24 +47,21 @@ async def run_request(request: Request[Input, Agent[Any]]) -> RunResult[Any]:
 
 
 def _agent(request: Request[Input, Agent[Any]]) -> Agent[Any]:
-    tools = [as_sdk_tool(item) for item in request.tools]
     if request.agent is None:
-        check_names(_graph.function_names(tools))
         return Agent(
             name=request.name or "agent",
             model=request.model,
             instructions=request.instructions,
             output_type=request.output_type,
-            tools=tools,
+            tools=tool_factory.convert(request.tools),
         )
     if not isinstance(request.agent, Agent):
         raise ConfigError(
             f"agent= takes an `agents.Agent`, not a {type(request.agent).__name__}. Realtime sessions and voice "
             "pipelines have no turns to record: run them with the SDK itself."
         )
-    if not tools:
+    if not request.tools:
         return request.agent
     agent = copy.copy(request.agent)
-    agent.tools = [*agent.tools, *tools]
-    check_names(_graph.function_names(agent.tools))
+    agent.tools = tool_factory.convert(request.tools, existing=agent.tools)
     return agent

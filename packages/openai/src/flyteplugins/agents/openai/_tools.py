@@ -1,6 +1,5 @@
 """Functions and tasks as the SDK's tools."""
 
-import functools
 import inspect
 import typing
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from flyteplugins.agents.core.adapter import (
     Outcome,
     RunOptions,
     Tool,
+    ToolFactory,
     take_options,
 )
 
@@ -49,14 +49,10 @@ def tool(func: Callable[..., Any] | None = None, **options: Unpack[ToolKeywords]
         async def refund(order: str) -> str: ...
         ```
     """
-    if func is None:
-        return functools.partial(tool, **options)
-    return _make_tool(func, dict(options))
+    return tool_factory.tool(func, **options)
 
 
 def _make_tool(func: Callable[..., Any], options: dict[str, Any]) -> FunctionTool:
-    if isinstance(func, _SDK_TOOLS):
-        raise ConfigError(f"This {type(func).__name__} is a tool already. Pass it in tools= as it is.")
     for key in ("name", "description"):
         options[key] = options.pop(f"{key}_override", None) or options.get(key)
     ours = Tool(
@@ -81,9 +77,11 @@ def _make_tool(func: Callable[..., Any], options: dict[str, Any]) -> FunctionToo
     return made
 
 
-def as_sdk_tool(item: Any) -> agents.Tool:
-    made: agents.Tool = item if isinstance(item, _SDK_TOOLS) else tool(item)
-    return made
+def _function_name(item: agents.Tool) -> str | None:
+    return item.qualified_name if isinstance(item, FunctionTool) else None
+
+
+tool_factory = ToolFactory(make=_make_tool, sdk_types=_SDK_TOOLS, name_of=_function_name)
 
 
 class Invoker:

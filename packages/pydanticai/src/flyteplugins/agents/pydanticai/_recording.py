@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterable, Mapping
+from collections.abc import AsyncIterable
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -36,7 +36,7 @@ from pydantic_ai.output import OutputContext
 from pydantic_ai.toolsets import AbstractToolset
 
 from flyteplugins.agents.core import jsonable
-from flyteplugins.agents.core.adapter import Answer, Call, Run, RunOptions, open_run
+from flyteplugins.agents.core.adapter import Answer, Call, Run, RunOptions, Sdk, open_run
 
 from . import _approval, _calls, _codec, _refusals, _sdk
 from ._output import record_output
@@ -44,21 +44,7 @@ from ._steps import Steps, current_step
 
 C = TypeVar("C")
 
-SDK = "pydantic_ai"
-
-
-def opened(
-    name: str, input: object, options: RunOptions, arguments: Mapping[str, object]
-) -> AbstractAsyncContextManager[Run]:
-    return open_run(
-        sdk=SDK,
-        name=name,
-        input=input,
-        options=options,
-        arguments=arguments,
-        bad_answer=(UnexpectedModelBehavior,),
-        no_answer=(ModelAPIError, FallbackExceptionGroup),
-    )
+SDK = Sdk(name="pydantic_ai", bad_answer=(UnexpectedModelBehavior,), no_answer=(ModelAPIError, FallbackExceptionGroup))
 
 
 def find(root: AbstractCapability[Any] | None, kind: type[C]) -> C | None:
@@ -125,8 +111,15 @@ class Recording(AbstractCapability[Any]):
         options = self.options
         if step := current_step.get():
             options = options.with_defaults(step.steps.run.options.for_sub_agent())
-        name = self.name or (ctx.agent and ctx.agent.name) or "agent"
-        return opened(name, _codec.to_input(ctx.prompt, ctx.messages), options, {"agent": ctx.agent, "deps": ctx.deps})
+        return open_run(
+            sdk=SDK.name,
+            name=self.name or (ctx.agent and ctx.agent.name) or "agent",
+            input=_codec.to_input(ctx.prompt, ctx.messages),
+            options=options,
+            arguments={"agent": ctx.agent, "deps": ctx.deps},
+            bad_answer=SDK.bad_answer,
+            no_answer=SDK.no_answer,
+        )
 
     async def before_node_run(self, ctx: RunContext[Any], *, node: "AgentNode[Any]") -> "AgentNode[Any]":
         if self._engine and isinstance(node, UserPromptNode) and node.deferred_tool_results is not None:

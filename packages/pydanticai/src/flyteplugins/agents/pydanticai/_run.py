@@ -5,18 +5,18 @@ import inspect
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from pydantic_ai import Agent, ModelRequest, ModelResponse, Tool, UsageLimits, UserContent
+from pydantic_ai import Agent, ModelRequest, ModelResponse, UsageLimits, UserContent
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import AbstractCapability, ReinjectSystemPrompt
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
-from flyteplugins.agents.core import ConfigError, RunResult, apply_call_wrapper, apply_instrumentation
-from flyteplugins.agents.core.adapter import Request, check_names
+from flyteplugins.agents.core import ConfigError, RunResult
+from flyteplugins.agents.core.adapter import Request
 
 from . import _codec
 from ._durability import FlyteDurability, for_one_run
-from ._recording import SDK, Recording, find, handed_over, opened
-from ._tools import tool
+from ._recording import SDK, Recording, find, handed_over
+from ._tools import tool_factory
 
 Input: TypeAlias = str | Sequence[UserContent] | None
 _Request: TypeAlias = Request[Input, AbstractAgent[Any, Any]]
@@ -29,17 +29,18 @@ async def run_request(request: _Request) -> RunResult[Any]:
     request.check_extra(_RUN_KEYWORDS)
     request.check_one_history("message_history", "conversation")
     agent = _agent(request)
-    keywords = apply_instrumentation(SDK, _keywords(request))
+    keywords = SDK.instrument(_keywords(request))
     capabilities = list(keywords.pop("capabilities", None) or ())
     roots = [agent.root_capability, *(item for item in capabilities if isinstance(item, AbstractCapability))]
     own = next((found for root in roots if (found := find(root, FlyteDurability))), None)
-    options = request.options.with_defaults(own._options) if own else request.options
     if own is None:
-        capabilities.append(for_one_run() if options.durable else Recording(options))
+        capabilities.append(for_one_run() if request.options.durable else Recording(request.options))
+    else:
+        request = dataclasses.replace(request, options=request.options.with_defaults(own._options))
 
-    name = request.name or (own and own._given_name) or agent.name or "agent"
-    async with opened(name, _input(request.input, keywords), options, request.arguments) as run:
-        start = apply_call_wrapper(SDK, agent.run)
+    name = (own._given_name if own else None) or agent.name
+    async with SDK.open_run(request, input=_input(request.input, keywords), agent_name=name) as run:
+        start = SDK.wrap_call(agent.run)
         if run.memory and run.memory.messages:
             keywords["message_history"] = _codec.from_memory(run.memory)
             capabilities.append(ReinjectSystemPrompt())
@@ -70,8 +71,7 @@ def _keywords(request: _Request) -> dict[str, Any]:
     # The SDK would name a nameless agent after one of our variables.
     keywords: dict[str, Any] = {"infer_name": False, **request.extra}
     toolsets = [item for item in request.tools if isinstance(item, AbstractToolset)]
-    if tools := [_as_tool(item) for item in request.tools if not isinstance(item, AbstractToolset)]:
-        check_names(item.name for item in tools)
+    if tools := tool_factory.convert(item for item in request.tools if not isinstance(item, AbstractToolset)):
         toolsets.append(FunctionToolset(tools))
     if toolsets:
         keywords["toolsets"] = [*(keywords.get("toolsets") or ()), *toolsets]
@@ -79,10 +79,6 @@ def _keywords(request: _Request) -> dict[str, Any]:
         limits = keywords.get("usage_limits") or UsageLimits()
         keywords["usage_limits"] = dataclasses.replace(limits, request_limit=request.max_turns)
     return keywords
-
-
-def _as_tool(item: Any) -> Tool[Any]:
-    return item if isinstance(item, Tool) else tool(item)
 
 
 def _input(prompt: Input, keywords: dict[str, Any]) -> object:

@@ -2,7 +2,6 @@
 
 import base64
 import dataclasses
-import functools
 import inspect
 import typing
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from pydantic_ai.exceptions import AgentRunError, ApprovalRequired, CallDeferred
 from pydantic_ai.messages import UploadedFile
 
 from flyteplugins.agents.core import ConfigError, ToolError
-from flyteplugins.agents.core.adapter import Json, Outcome, Tool, schema_of, take_options
+from flyteplugins.agents.core.adapter import Json, Outcome, Tool, ToolFactory, schema_of, take_options
 
 from ._keywords import ToolKeywords
 
@@ -52,14 +51,10 @@ def tool(func: Callable[..., Any] | None = None, **options: Unpack[ToolKeywords]
         async def refund(order: str) -> str: ...
         ```
     """
-    if func is None:
-        return functools.partial(tool, **options)
-    return _make_tool(func, dict(options))
+    return tool_factory.tool(func, **options)
 
 
 def _make_tool(func: Callable[..., Any], options: dict[str, Any]) -> pydantic_ai.Tool[Any]:
-    if isinstance(func, pydantic_ai.Tool):
-        raise ConfigError(f"`{func.name}` is a Tool already. Pass it in tools= as it is.")
     if given := sorted(options.keys() & {"function_schema", "schema_generator", "takes_ctx"}):
         raise ConfigError(f"tool() reads the function's signature itself. For {given[0]}=, use `pydantic_ai.Tool`.")
     style = options.get("docstring_format", "auto")
@@ -82,6 +77,9 @@ def _make_tool(func: Callable[..., Any], options: dict[str, Any]) -> pydantic_ai
     made = pydantic_ai.Tool[Any](call, name=ours.name, function_schema=schema, **options)
     ours.expose(made)
     return made
+
+
+tool_factory = ToolFactory(make=_make_tool, sdk_types=(pydantic_ai.Tool,), name_of=lambda made: made.name)
 
 
 def for_model(outcome: Outcome) -> object:
