@@ -65,7 +65,7 @@ async def test_reminders_come_off_a_result_and_go_back_on(world):
 
 async def test_tools_that_are_known_by_name_exist(world):
     world.script = lambda _: Reply(text="Done.")
-    wanted = [*_cli.ASKING_TOOLS, "Read", "Skill"]
+    wanted = [*_cli.MODEL_CALLING_TOOLS, "Read", "Skill"]
     await bare_query(world.driver.options(tools=wanted))
     assert sorted(world.last.tools) == sorted(wanted)
 

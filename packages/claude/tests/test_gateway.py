@@ -92,7 +92,7 @@ async def test_gateway_serves_only_its_own_prefix(world):
 
 
 async def test_base_url_that_is_no_url_is_named(world):
-    with pytest.raises(ConfigError, match="ANTHROPIC_BASE_URL is no http or https URL"):
+    with pytest.raises(ConfigError, match="ANTHROPIC_BASE_URL is not an http or https URL"):
         await world.run(env={"ANTHROPIC_BASE_URL": "localhost"}, run_id="typo")
 
 

@@ -1,4 +1,4 @@
-"""Tool calls as steps."""
+"""Record tool calls as steps."""
 
 import contextlib
 import copy
@@ -19,28 +19,28 @@ from flyteplugins.agents.core.adapter import Answer, Branch, Call, Outcome, Prom
 
 from . import _codec, _refusals, _sdk
 from ._effects import Effects
-from ._scope import SDK, Lane, Scope
+from ._scope import SDK, AgentTurns, Scope
 from ._tools import FlyteTool, for_sdk
 
 _ORIGINAL = "_flyte_original"
 
 
-def record_tools(request: LlmRequest, lane: Lane, plugin: BasePlugin) -> None:
-    """Swap a request's tools for copies whose calls are steps.
+def record_tools(request: LlmRequest, agent_turns: AgentTurns, plugin: BasePlugin) -> None:
+    """Replace a request's tools with copies that record each call as a step.
 
     ADK looks up every call here, however the tool was registered, and runs it only if the user's callbacks let it.
     """
     for name, tool in request.tools_dict.items():
         if _ORIGINAL not in vars(tool):
-            _refusals.check_tool(tool, lane.scope.run.options)
-            request.tools_dict[name] = _recorded(tool, name, lane, plugin)
+            _refusals.check_tool(tool, agent_turns.scope.run.options)
+            request.tools_dict[name] = _recording_copy(tool, name, agent_turns, plugin)
 
 
-def _recorded(tool: BaseTool, name: str, lane: Lane, plugin: BasePlugin) -> BaseTool:
+def _recording_copy(tool: BaseTool, name: str, agent_turns: AgentTurns, plugin: BasePlugin) -> BaseTool:
     async def run_async(*, args: dict[str, Any], tool_context: ToolContext) -> object:
-        return await ToolCall(tool, name, args, tool_context, lane, plugin).run()
+        return await ToolCall(tool, name, args, tool_context, agent_turns, plugin).run()
 
-    return stand_in(tool, run_async)
+    return with_run_async(tool, run_async)
 
 
 def original(copied: BaseTool) -> BaseTool:
@@ -48,49 +48,55 @@ def original(copied: BaseTool) -> BaseTool:
     return tool
 
 
-def stand_in(tool: BaseTool, run_async: Callable[..., Awaitable[object]]) -> BaseTool:
-    async def never(*_: object) -> bool:
-        """ADK would end the run to ask. The call itself asks, and waits."""
+def with_run_async(tool: BaseTool, run_async: Callable[..., Awaitable[object]]) -> BaseTool:
+    async def needs_no_confirmation(*_: object) -> bool:
+        """ADK would end the run to ask for confirmation. Instead, the call asks for approval and waits."""
         return False
 
     copied = copy.copy(tool)
-    vars(copied).update({"run_async": run_async, "check_require_confirmation": never, _ORIGINAL: tool})
+    vars(copied).update({"run_async": run_async, "check_require_confirmation": needs_no_confirmation, _ORIGINAL: tool})
     return copied
 
 
 class ToolCall:
     def __init__(
-        self, tool: BaseTool, name: str, args: dict[str, Any], context: ToolContext, lane: Lane, plugin: BasePlugin
+        self,
+        tool: BaseTool,
+        name: str,
+        args: dict[str, Any],
+        context: ToolContext,
+        agent_turns: AgentTurns,
+        plugin: BasePlugin,
     ) -> None:
         self._tool = tool
         self._args = args
         self._context = context
-        self._lane = lane
+        self._agent_turns = agent_turns
         self._plugin = plugin
-        self._run = lane.scope.run
+        self._run = agent_turns.scope.run
         self._call = Call(context.function_call_id or "", name, jsonable(args))
-        self._effects = Effects(name, context, lane.scope.writes)
+        self._effects = Effects(name, context, agent_turns.scope.writes)
         self._result: object = None
 
     async def run(self) -> object:
-        branch, call = await self._place()
+        branch, call = await self._find_branch()
         inner = self._scope(call)
 
-        async def settle(error: Exception, result: object) -> None:
-            """An `on_tool_error` callback has answered in the tool's place, so that is the call's outcome."""
-            if isinstance(self._tool, FlyteTool):  # It raises nothing but faults of the attempt.
+        async def record_callback_result(error: Exception, result: object) -> None:
+            """Record the result that an `on_tool_error` callback gave as the call's outcome."""
+            if isinstance(self._tool, FlyteTool):  # Our tools raise only errors that must fail the attempt.
                 raise error
 
-            async def recall() -> Outcome:
+            async def failed_outcome() -> Outcome:
                 return dataclasses.replace(self._outcome(result), failed=True)
 
-            await branch.call(call, recall)
+            await branch.call(call, failed_outcome)
 
         async def execute() -> Outcome:
             try:
-                await self._act(inner)
+                await self._approve_and_invoke(inner)
             except Exception as error:
-                self._lane.failed_calls[self._context] = functools.partial(settle, error)
+                self._agent_turns.failed_calls[self._context] = functools.partial(record_callback_result, error)
                 raise
             return self._outcome(self._result)
 
@@ -99,37 +105,37 @@ class ToolCall:
             await self._effects.restore(outcome.extra or {})
         elif not (self._run.options.durable or isinstance(self._result, Outcome)):
             return self._result
-        return for_sdk(outcome, self._lane.model)
+        return for_sdk(outcome, self._agent_turns.model)
 
     async def execute(self) -> Outcome:
-        """Run the call for a snippet, which records it."""
-        await self._act(self._scope(self._call))
+        """Run the call without recording it. Code mode records its calls itself."""
+        await self._approve_and_invoke(self._scope(self._call))
         return self._outcome(self._result)
 
     def _scope(self, call: Call) -> Scope:
-        """A tool of any kind may run an agent, with an `AgentTool` of its own making."""
-        return Scope(self._run, prefix=self._lane.beside(f"{call.name}.{call.id}"))
+        """Return the scope for agents that this call runs. Any tool can run one, by creating an `AgentTool`."""
+        return Scope(self._run, prefix=self._agent_turns.new_branch_names(f"{call.name}.{call.id}"))
 
-    async def _act(self, inner: Scope) -> None:
-        with self._effects.watching(), inner.entered():
+    async def _approve_and_invoke(self, inner: Scope) -> None:
+        with self._effects.tracking_artifacts(), inner.entered():
             self._result = await self._denial() or await self._invoke()
 
-    async def _place(self) -> tuple[Branch, Call]:
-        """The branch whose latest turn asked for this call. One that a callback made up gets a turn of its own."""
-        if self._lane.branch.asked_for(self._call.id):
-            return self._lane.branch, self._call
+    async def _find_branch(self) -> tuple[Branch, Call]:
+        """Find the branch whose latest turn asked for this call. A call from a callback gets a turn of its own."""
+        if self._agent_turns.branch.asked_for(self._call.id):
+            return self._agent_turns.branch, self._call
 
         async def ask() -> Answer:
             return Answer(payload=None, calls=[self._call], tokens=Tokens())
 
         digest = fingerprint({"tool": self._call.name, "args": self._call.args})[:12]
-        branch = self._run.branch(*self._lane.beside(f"callback.{digest}"))
+        branch = self._run.branch(*self._agent_turns.new_branch_names(f"callback.{digest}"))
         return branch, (await branch.turn(Prompt(model="callback"), ask)).calls[0]
 
     async def _denial(self) -> Outcome | None:
         if not await self._tool.check_require_confirmation(self._args, self._context):
             return None
-        self._context.tool_confirmation = ToolConfirmation(confirmed=True)  # The tool looks too, if it gets to run.
+        self._context.tool_confirmation = ToolConfirmation(confirmed=True)  # The tool checks this too when it runs.
         if isinstance(self._tool, FlyteTool):
             return await self._tool.tool.admit(self._args, flagged=True)
         return (await approve(self._call)).refusal(self._call.name)

@@ -1,4 +1,4 @@
-"""Closing toolsets and plug-ins, as ADK's runner does, but not under another run that shares them."""
+"""Close toolsets and plug-ins as ADK's runner does, but only when no other run is still using them."""
 
 import contextlib
 import threading
@@ -9,7 +9,7 @@ from google.adk.apps import App
 from google.adk.plugins import BasePlugin
 from google.adk.tools.base_toolset import BaseToolset
 
-from ._refusals import nodes
+from ._refusals import reachable_agents
 
 _users: Counter[int] = Counter()
 _lock = threading.Lock()
@@ -17,7 +17,7 @@ _lock = threading.Lock()
 
 @contextlib.asynccontextmanager
 async def closing(app: App) -> AsyncIterator[None]:
-    tools = [tool for node in nodes(app.root_agent) for tool in getattr(node, "tools", ())]
+    tools = [tool for node in reachable_agents(app.root_agent) for tool in getattr(node, "tools", ())]
     shared: list[BasePlugin | BaseToolset] = [*app.plugins, *(t for t in tools if isinstance(t, BaseToolset))]
     async with contextlib.AsyncExitStack() as stack:
         for item in shared:

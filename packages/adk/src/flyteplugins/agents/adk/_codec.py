@@ -1,4 +1,4 @@
-"""ADK's requests, responses and values, to and from what core records."""
+"""Convert ADK's requests, responses and values to and from core's records."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ from . import _sdk
 
 ModelT = TypeVar("ModelT", bound=pydantic.BaseModel)
 
-# These are compared on their own, or say how a request travels. Credentials live there too.
+# These fields are compared separately, or affect only how a request is sent and may hold credentials.
 _NOT_SETTINGS = {"tools", "system_instruction", "http_options", "labels"}
 _GENAI_TYPE = "$genai"
 
@@ -46,7 +46,7 @@ def _definitions(config: types.GenerateContentConfig) -> Iterator[tuple[str, obj
 
 
 def to_answer(responses: Sequence[LlmResponse], *, paid: bool = True) -> Answer:
-    """The whole responses of one model call. A call without an id gets one, which later attempts then share."""
+    """Convert one model call's complete responses. A call without an id gets one, which later attempts reuse."""
     calls = [call for response in responses for call in response.get_function_calls()]
     for call in calls:
         call.id = call.id or _sdk.new_call_id()
@@ -67,7 +67,7 @@ def _tokens(responses: Sequence[LlmResponse]) -> Tokens:
     if usage is None:
         return Tokens(requests=1)
     sent = (usage.prompt_token_count or 0) + (usage.tool_use_prompt_token_count or 0)
-    # Gemini counts thoughts beside the answer and LiteLLM within it, so only the total means the same in both.
+    # Gemini counts thinking tokens separately and LiteLLM as part of the answer, so only the total is comparable.
     received = (usage.candidates_token_count or 0) + (usage.thoughts_token_count or 0)
     return Tokens(
         requests=1,
@@ -86,12 +86,12 @@ def dump(model: pydantic.BaseModel) -> Json:
 
 
 def load(kind: type[ModelT], value: Json) -> ModelT:
-    # As JSON text, which turns base64 back into bytes and shares nothing with the record.
+    # Validating JSON text turns base64 back into bytes and shares nothing with the record.
     return kind.model_validate_json(json.dumps(value))
 
 
 def tagged(value: object) -> object:
-    """`value` with its `google.genai` objects marked, since ADK acts on their type: a `Part` is sent as media."""
+    """Tag the `google.genai` objects in `value` with their type, which ADK needs: it sends a `Part` as media."""
     if isinstance(value, pydantic.BaseModel) and getattr(types, type(value).__name__, None) is type(value):
         return {_GENAI_TYPE: type(value).__name__, "value": dump(value)}
     if isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""What a tool does through its context, besides returning a value: state, artifacts and control."""
+"""Record and restore what a tool changes through its context: state, artifacts and control flow."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from flyteplugins.agents.core.adapter import Json, Outcome
 
 from . import _codec, _sdk
 
-_OWN_RECORD = {"state_delta", "artifact_delta"}
+_RECORDED_SEPARATELY = {"state_delta", "artifact_delta"}
 _SAVED = "_flyte_saved"
 
 
@@ -26,8 +26,8 @@ class StateWrites:
     clock: int = 0
     latest: dict[str, tuple[int, object]] = field(default_factory=dict)
 
-    def note(self, key: str, value: object, order: int) -> bool:
-        """Whether this write is the newest so far."""
+    def register(self, key: str, value: object, order: int) -> bool:
+        """Register a write, and return whether it is the newest so far for its key."""
         self.clock = max(self.clock, order)
         if order < self.latest.get(key, (0, None))[0]:
             return False
@@ -45,8 +45,8 @@ class Effects:
         self._saved: list[Json] = []
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        """Note the artifacts that the tool saves. Those of an agent that it runs come through the same method."""
+    def tracking_artifacts(self) -> Iterator[None]:
+        """Track the artifacts that the tool saves, including those of any agent that it runs."""
         save = self._context.save_artifact
 
         async def save_artifact(
@@ -70,17 +70,17 @@ class Effects:
                 continue
             state[key] = self._storable(key, value)
             is_current = session.get(key) is value
-            if (restored := _codec.untagged(state[key])) != value:  # This attempt goes on with what a replay would get.
+            if (restored := _codec.untagged(state[key])) != value:  # Continue with the value that a replay would get.
                 actions.state_delta[key] = value = restored
                 session.update({key: value} if is_current else {})
             if is_current:
-                self._writes.note(key, value, order)
+                self._writes.register(key, value, order)
             else:
                 overtaken.append(key)
         effects = {
             "state": state and {"values": state, "order": order, "overtaken": overtaken},
             "artifacts": self._storable("artifacts", self._saved, tag=False),
-            "actions": actions.model_dump(mode="json", exclude=_OWN_RECORD, exclude_defaults=True),
+            "actions": actions.model_dump(mode="json", exclude=_RECORDED_SEPARATELY, exclude_defaults=True),
         }
         return {name: value for name, value in effects.items() if value} or None
 
@@ -89,7 +89,7 @@ class Effects:
         if state := effects.get("state"):
             for key, stored in state["values"].items():
                 actions.state_delta[key] = value = _codec.untagged(stored)
-                if key not in state["overtaken"] and self._writes.note(key, value, state["order"]):
+                if key not in state["overtaken"] and self._writes.register(key, value, state["order"]):
                     self._context.session.state[key] = value
         recorded = _codec.load(EventActions, effects.get("actions", {}))
         for name in recorded.model_fields_set:
@@ -98,7 +98,7 @@ class Effects:
             await self._restore_artifact(saved)
 
     async def _restore_artifact(self, saved: Json) -> None:
-        """Save it again only if the service has lost it, as one in memory has."""
+        """Save an artifact again, but only if the service has lost it, as an in-memory service does in a crash."""
         filename, version, artifact, metadata = saved
         invocation = _sdk.invocation(self._context)
         service, session = invocation.artifact_service, invocation.session

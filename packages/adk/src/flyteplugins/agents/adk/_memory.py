@@ -1,4 +1,4 @@
-"""A conversation as the start of a session, and a run's events as its next exchange."""
+"""Load a stored conversation into a session, and store a run's events as the conversation's next exchange."""
 
 from google.adk.events import Event
 from google.adk.sessions import InMemorySessionService, State
@@ -6,10 +6,10 @@ from google.adk.sessions import InMemorySessionService, State
 from flyteplugins.agents.core.adapter import Memory, to_json
 
 from . import _codec
-from ._session import Store
+from ._session import SessionStore
 
 
-async def restore(store: Store, memory: Memory) -> None:
+async def restore(store: SessionStore, memory: Memory) -> None:
     assert isinstance(store.service, InMemorySessionService)
     session = await store.service.create_session(
         app_name=store.app_name, user_id=store.user_id, session_id=store.session_id, state=_codec.untagged(memory.state)
@@ -18,9 +18,9 @@ async def restore(store: Store, memory: Memory) -> None:
 
 
 def exchange(events: list[Event]) -> Memory:
-    """State is kept beside the events, so that it outlasts a window that leaves them out."""
+    """Convert events to a memory. State is stored separately, so it survives when `memory_window` drops events."""
     changes = {key: value for event in events for key, value in event.actions.state_delta.items()}
     state = {key: _codec.tagged(value) for key, value in changes.items() if not key.startswith(State.TEMP_PREFIX)}
     bare: dict[str, dict[str, object]] = {"state_delta": {}, "artifact_delta": {}}
-    said = [event.model_copy(update={"actions": event.actions.model_copy(update=bare)}) for event in events]
-    return Memory([_codec.dump(event) for event in said if event.content], to_json(state))
+    agent_events = [event.model_copy(update={"actions": event.actions.model_copy(update=bare)}) for event in events]
+    return Memory([_codec.dump(event) for event in agent_events if event.content], to_json(state))

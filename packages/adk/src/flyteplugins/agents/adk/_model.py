@@ -1,4 +1,4 @@
-"""Model calls as steps."""
+"""Record model calls as steps."""
 
 import contextlib
 from collections.abc import AsyncGenerator, Callable
@@ -11,27 +11,27 @@ from pydantic import InstanceOf
 from flyteplugins.agents.core.adapter import Answer, Relay, unrecordable
 
 from . import _codec
-from ._scope import Lane, NoAnswerError
+from ._scope import AgentTurns, NoAnswerError
 
 
 class RecordedModel(BaseLlm):
-    """Stands in for a model at the moment of a call only, so ADK's checks of a model's class still see the user's.
+    """Wraps a model only at the moment of a call, so that ADK's checks of the model's class still see the user's.
 
     `before` sees each request, after the user's callbacks. `may_stream` allows a stream that ADK did not ask for.
     """
 
     inner: BaseLlm
-    lane: InstanceOf[Lane]
+    agent_turns: InstanceOf[AgentTurns]
     before: Callable[[LlmRequest], None]
     may_stream: bool
 
     async def generate_content_async(
         self, llm_request: LlmRequest, stream: bool = False
     ) -> AsyncGenerator[LlmResponse, None]:
-        """Partial responses as they arrive. ADK starts tools on a whole one, so those wait for the record."""
+        """Yield partial responses as they arrive. ADK starts tools on a complete one, so that is recorded first."""
         self.before(llm_request)
         if not stream:
-            wanted = self.may_stream and self.lane.scope.run.streaming
+            wanted = self.may_stream and self.agent_turns.scope.run.streaming
             responses = await self._turn(llm_request, (lambda _: None) if wanted else None)
         else:
             async with Relay[LlmResponse, list[LlmResponse]](lambda emit: self._turn(llm_request, emit)) as partials:
@@ -42,8 +42,8 @@ class RecordedModel(BaseLlm):
             yield response
 
     async def _turn(self, request: LlmRequest, on_partial: Callable[[LlmResponse], None] | None) -> list[LlmResponse]:
-        lane, prompt = self.lane, _codec.to_prompt(self.model, request)
-        if lane.asking and lane.scope.run.options.durable:
+        agent_turns, prompt = self.agent_turns, _codec.to_prompt(self.model, request)
+        if agent_turns.in_model_call and agent_turns.scope.run.options.durable:
             raise unrecordable(
                 "An agent that runs twice at once on one branch", "Give each run an agent with a name of its own."
             )
@@ -52,15 +52,15 @@ class RecordedModel(BaseLlm):
             try:
                 return _codec.to_answer(await self._ask(request, on_partial))
             except Exception:
-                lane.failed_turn = prompt
+                agent_turns.failed_turn = prompt
                 raise
 
-        lane.asking, lane.failed_turn, lane.model = True, None, prompt.model
+        agent_turns.in_model_call, agent_turns.failed_turn, agent_turns.model = True, None, prompt.model
         try:
-            answer = await lane.branch.turn(prompt, ask)
+            answer = await agent_turns.branch.turn(prompt, ask)
         finally:
-            lane.asking = False
-        lane.turns += 1
+            agent_turns.in_model_call = False
+        agent_turns.count += 1
         return _codec.from_answer(answer)
 
     async def _ask(self, request: LlmRequest, on_partial: Callable[[LlmResponse], None] | None) -> list[LlmResponse]:
@@ -71,29 +71,29 @@ class RecordedModel(BaseLlm):
                     whole.append(response)
                 elif on_partial:
                     if text := _codec.text(response.content):
-                        self.lane.branch.text(text)
+                        self.agent_turns.branch.text(text)
                         shown = True
                     on_partial(response)
-        if not whole or (on_partial and self._was_cut(whole[-1])):
+        if not whole or (on_partial and self._was_cut_off(whole[-1])):
             raise NoAnswerError(f"The stream from {self.model} ended before its answer was complete. Try again.")
         if on_partial and not shown and (text := "".join(_codec.text(response.content) for response in whole)):
-            self.lane.branch.text(text)
+            self.agent_turns.branch.text(text)
         return whole
 
-    def _was_cut(self, last: LlmResponse) -> bool:
-        """ADK sums up whatever Gemini has streamed, even if the end never came."""
+    def _was_cut_off(self, last: LlmResponse) -> bool:
+        """Whether Gemini's stream was cut off. ADK combines whatever has arrived, even if the end never came."""
         is_gemini = isinstance(self.inner, Gemini) and not self.inner.use_interactions_api
         return is_gemini and not (last.finish_reason or last.error_code)
 
 
-async def record_fallback(lane: Lane, response: LlmResponse) -> None:
+async def record_fallback(agent_turns: AgentTurns, response: LlmResponse) -> None:
     """Record an `on_model_error` callback's answer as the failed turn, or the next turn would take its place."""
-    if (prompt := lane.failed_turn) is None or response.partial:
+    if (prompt := agent_turns.failed_turn) is None or response.partial:
         return
 
     async def ask() -> Answer:
         return _codec.to_answer([response], paid=False)
 
-    lane.failed_turn = None
-    await lane.branch.turn(prompt, ask)
-    lane.turns += 1
+    agent_turns.failed_turn = None
+    await agent_turns.branch.turn(prompt, ask)
+    agent_turns.count += 1

@@ -1,4 +1,4 @@
-"""A run's output, from its events."""
+"""Find a run's output in its events."""
 
 import json
 from typing import Any
@@ -12,24 +12,26 @@ from google.genai import types
 from flyteplugins.agents.core import jsonable
 
 from . import _codec, _sdk
-from ._refusals import nodes
+from ._refusals import reachable_agents
 from ._scope import NoAnswerError
 
 
 def output(root: BaseNode | None, events: list[Event]) -> object:
-    """The last thing that an agent said or, if none said anything, the last result of a tool."""
-    said = [event for event in events if event.author != "user" and not event.partial]
-    last = next((event for event in reversed(said) if event.content or event.error_code), None)
+    """Return an agent's last answer or, if no agent gave one, the last result of a tool."""
+    agent_events = [event for event in events if event.author != "user" and not event.partial]
+    last = next((event for event in reversed(agent_events) if event.content or event.error_code), None)
     if last and last.error_code and not _codec.text(last.content):
         reason = ": ".join(filter(None, [last.error_code, last.error_message]))
         raise NoAnswerError(f"The model of {last.author!r} gave no answer ({reason}). A retry asks it again.")
-    if not isinstance(root, BaseAgent) and (outputs := [event.output for event in said if event.output is not None]):
-        return outputs[-1]  # A workflow's.
-    answer = next((e for e in reversed(said) if e.is_final_response() and _codec.text(e.content)), None)
+    if not isinstance(root, BaseAgent) and (
+        outputs := [event.output for event in agent_events if event.output is not None]
+    ):
+        return outputs[-1]  # The output of a workflow.
+    answer = next((e for e in reversed(agent_events) if e.is_final_response() and _codec.text(e.content)), None)
     if answer is None:
-        results = [result.response for event in said for result in event.get_function_responses()]
+        results = [result.response for event in agent_events for result in event.get_function_responses()]
         return json.dumps(jsonable(results[-1]), ensure_ascii=False) if results else ""
-    author = next((node for node in nodes(root) if node.name == answer.author), None)
+    author = next((node for node in reachable_agents(root) if node.name == answer.author), None)
     if (schema := getattr(author, "output_schema", None)) is None:
         return _codec.text(answer.content)
     kind = Any if isinstance(schema, dict | types.Schema) else schema

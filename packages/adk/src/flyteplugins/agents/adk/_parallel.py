@@ -1,4 +1,4 @@
-"""What a `ParallelAgent` leaves in the session, made independent of the order in which its branches finish."""
+"""Make what a `ParallelAgent` leaves in the session independent of the order in which its branches finish."""
 
 import asyncio
 import itertools
@@ -13,8 +13,8 @@ from . import _codec
 from ._scope import Scope
 
 
-async def settle(agent: BaseAgent, invocation: InvocationContext, scope: Scope, earlier: set[str]) -> None:
-    """Put the events of `agent`, but for the `earlier` ones, in the order of its sub-agents."""
+async def order_events(agent: BaseAgent, invocation: InvocationContext, scope: Scope, earlier: set[str]) -> None:
+    """Sort the events of `agent` in the order of its sub-agents. The `earlier` events stay where they are."""
     if (task := asyncio.current_task()) and task.cancelling():  # ADK calls back for a cancelled agent too.
         return
     base = f"{invocation.branch}.{agent.name}" if invocation.branch else agent.name
@@ -25,18 +25,20 @@ async def settle(agent: BaseAgent, invocation: InvocationContext, scope: Scope, 
 
     events = invocation.session.events
     own = sorted((event for event in events if event.id not in earlier and rank(event) >= 0), key=rank)
-    _settle_state(own, rank, invocation, scope)
+    _resolve_state_conflicts(own, rank, invocation, scope)
     names = {sub_agent.name for sub_agent in agent.sub_agents}
     scope.rounds[base] += 1
     if exits := [event for event in own if event.actions.escalate and event.author in names]:
-        calls = [result.id or "" for result in exits[0].get_function_responses()]  # New ones if the turn is redone.
-        own = await _as_first_seen(own, "/".join([*scope.prefix, base, str(scope.rounds[base]), *calls]), scope)
+        calls = [result.id or "" for result in exits[0].get_function_responses()]  # A redone turn has new ids.
+        own = await _record_events(own, "/".join([*scope.prefix, base, str(scope.rounds[base]), *calls]), scope)
         for event in own:
             invocation.session.state.update(event.actions.state_delta)
     events[:] = [*(event for event in events if event.id in earlier or rank(event) < 0), *own]
 
 
-def _settle_state(own: list[Event], rank: Callable[[Event], int], invocation: InvocationContext, scope: Scope) -> None:
+def _resolve_state_conflicts(
+    own: list[Event], rank: Callable[[Event], int], invocation: InvocationContext, scope: Scope
+) -> None:
     """Of the branches that wrote one key, the tool that wrote last wins, as it may have built on the others' values.
 
     Where no tool's write is the final one, as with an `output_key`, the last sub-agent wins.
@@ -50,8 +52,8 @@ def _settle_state(own: list[Event], rank: Callable[[Event], int], invocation: In
             invocation.session.state[key] = writers[-1].actions.state_delta[key] = winner
 
 
-async def _as_first_seen(own: list[Event], name: str, scope: Scope) -> list[Event]:
-    """A branch that escalates cancels the others wherever they are, which a replay cannot repeat. So it is recorded."""
+async def _record_events(own: list[Event], name: str, scope: Scope) -> list[Event]:
+    """Record the events. An escalating branch cancels the others at a point that a replay cannot reproduce."""
 
     async def read() -> Json:
         return [_codec.dump(event) for event in own]

@@ -1,4 +1,4 @@
-"""The plug-in through which a run reaches every agent, however and whenever that was made."""
+"""The ADK plug-in that adds recording to every agent of a run, however and whenever the agent was created."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ from ._tools import tool
 
 
 class Recording(BasePlugin):
-    """Comes first and never answers a callback, so the user's plug-ins and callbacks run as they would without it."""
+    """Runs first and never overrides a callback, so the user's plug-ins and callbacks run as they would without it."""
 
     def __init__(self) -> None:
         super().__init__("flyteplugins_agents")
@@ -28,28 +28,28 @@ class Recording(BasePlugin):
         _refusals.check_one_agent(agent, current_scope().run.options)
         if isinstance(agent, LlmAgent):
             # Each run of an agent has an invocation of its own, from which ADK takes the model and the tools.
-            _sdk.invocation(callback_context).agent = self._stand_in(agent, callback_context)
+            _sdk.invocation(callback_context).agent = self._recording_copy(agent, callback_context)
         elif isinstance(agent, ParallelAgent):
             events = callback_context.session.events
-            current_scope().lane(callback_context).earlier_events = {event.id for event in events}
+            current_scope().agent_turns(callback_context).earlier_events = {event.id for event in events}
 
-    def _stand_in(self, agent: LlmAgent, context: Context) -> LlmAgent:
-        copied, lane = agent.model_copy(), current_scope().lane(context)
+    def _recording_copy(self, agent: LlmAgent, context: Context) -> LlmAgent:
+        copied, agent_turns = agent.model_copy(), current_scope().agent_turns(context)
         config = _sdk.invocation(context).run_config
         if any(isinstance(item, TaskTemplate) for item in agent.tools):
             copied.tools = [tool(item) if isinstance(item, TaskTemplate) else item for item in agent.tools]
 
         def before(request: LlmRequest) -> None:
-            record_tools(request, lane, self)
-            if lane.scope.run.options.code_mode:
-                _code.offer(request, lane, self)
+            record_tools(request, agent_turns, self)
+            if agent_turns.scope.run.options.code_mode:
+                _code.apply_code_mode(request, agent_turns, self)
 
         async def canonical_model_async(ctx: ReadonlyContext) -> BaseLlm:
             model = await type(agent).canonical_model_async(copied, ctx)
             return RecordedModel(
                 model=model.model,
                 inner=model,
-                lane=lane,
+                agent_turns=agent_turns,
                 before=before,
                 may_stream=not (config and config.service_tier == "deferred"),
             )
@@ -59,18 +59,20 @@ class Recording(BasePlugin):
 
     async def after_agent_callback(self, *, agent: BaseAgent, callback_context: Context) -> None:
         if isinstance(agent, ParallelAgent) and current_scope().run.options.durable:
-            lane = current_scope().lane(callback_context)
-            await _parallel.settle(agent, _sdk.invocation(callback_context), lane.scope, lane.earlier_events)
+            agent_turns = current_scope().agent_turns(callback_context)
+            await _parallel.order_events(
+                agent, _sdk.invocation(callback_context), agent_turns.scope, agent_turns.earlier_events
+            )
 
     async def before_model_callback(self, *, callback_context: Context, llm_request: LlmRequest) -> None:
-        # The model's stand-in does this too, but a callback may answer in the model's place, with tool calls.
-        record_tools(llm_request, current_scope().lane(callback_context), self)
+        # `RecordedModel` does this too, but a callback may answer in the model's place, with tool calls.
+        record_tools(llm_request, current_scope().agent_turns(callback_context), self)
 
     async def after_model_callback(self, *, callback_context: Context, llm_response: LlmResponse) -> None:
-        await record_fallback(current_scope().lane(callback_context), llm_response)
+        await record_fallback(current_scope().agent_turns(callback_context), llm_response)
 
     async def after_tool_callback(
         self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: Context, result: dict[str, Any]
     ) -> None:
-        if settle := current_scope().lane(tool_context).failed_calls.pop(tool_context, None):
-            await settle(result)
+        if record_callback_result := current_scope().agent_turns(tool_context).failed_calls.pop(tool_context, None):
+            await record_callback_result(result)

@@ -1,4 +1,4 @@
-"""What ADK can do and a journal cannot follow."""
+"""Refuse the ADK features that cannot be recorded."""
 
 import inspect
 from collections.abc import Iterator
@@ -18,12 +18,12 @@ from . import _sdk
 from ._tools import FlyteTool
 
 # ADK's other agents (remote, managed, LangGraph) call models in ways of their own.
-_KNOWN = {BaseNode, BaseAgent, LlmAgent, LoopAgent, ParallelAgent, SequentialAgent}
+_SUPPORTED_AGENTS = {BaseNode, BaseAgent, LlmAgent, LoopAgent, ParallelAgent, SequentialAgent}
 _USE_AGENTS = "Use LlmAgent, AgentTool, and the sequential, parallel and loop agents."
 
 
 def check_run(app: App, config: RunConfig, options: RunOptions) -> None:
-    for node in nodes(app.root_agent):
+    for node in reachable_agents(app.root_agent):
         check_one_agent(node, options)
     if not options.durable:
         return
@@ -36,8 +36,8 @@ def check_run(app: App, config: RunConfig, options: RunOptions) -> None:
         )
 
 
-def nodes(root: BaseNode | None) -> Iterator[BaseNode]:
-    """An agent and all that it is known to reach."""
+def reachable_agents(root: BaseNode | None) -> Iterator[BaseNode]:
+    """Yield an agent, and all the sub-agents and `AgentTool` agents that it can reach."""
     pending, seen = [root], set()
     while pending:
         if (node := pending.pop()) is not None and id(node) not in seen:
@@ -53,7 +53,7 @@ def check_one_agent(agent: BaseNode, options: RunOptions) -> None:
     if not options.durable:
         return
     from_adk = {kind for kind in type(agent).__mro__ if kind.__module__.startswith("google.adk.")}
-    if not isinstance(agent, BaseAgent) or from_adk - _KNOWN:
+    if not isinstance(agent, BaseAgent) or from_adk - _SUPPORTED_AGENTS:
         raise unrecordable(f"The {type(agent).__name__} {agent.name!r}", _USE_AGENTS)
     if not isinstance(agent, LlmAgent):
         return
@@ -92,10 +92,13 @@ def check_actions(tool: str, actions: EventActions) -> None:
 
 
 def check_event(event: Event) -> None:
-    """Catch the pauses that nothing showed beforehand: a confirmation that a callback asks for, or a sign-in."""
+    """Refuse the pauses that only appear while running: a confirmation that a callback asks for, or a sign-in."""
     for call in event.get_function_calls():
         if call.name == "adk_request_confirmation":
             name = (call.args or {}).get("originalFunctionCall", {}).get("name")
             raise unrecordable(f"The confirmation that `{name}` needs", "Use require_confirmation=.")
         if call.name == "adk_request_credential":
-            raise unrecordable(f"The sign-in that a toolset of {event.author!r} needs", "Give it its credential.")
+            raise unrecordable(
+                f"The sign-in that a toolset of {event.author!r} needs",
+                "Give the toolset its credential before the run.",
+            )

@@ -1,4 +1,4 @@
-"""Build or adopt the agent, and run it."""
+"""Build an agent or take the user's, and run it."""
 
 import contextlib
 import copy
@@ -28,7 +28,7 @@ from ._keywords import RunnerKeywords
 from ._output import output
 from ._plugin import Recording
 from ._scope import SDK, Scope
-from ._session import Draft, Store
+from ._session import BufferedSessionService, SessionStore
 from ._tools import tool_factory
 
 Input: TypeAlias = str | types.Content | list[str | types.Part]
@@ -47,7 +47,7 @@ async def run_request(request: Request[Input, Agent]) -> RunResult[Any]:
         raise ConfigError("session_service= needs session_id=, and user_id= and app_name= if the session has them.")
     request.check_one_history("session_service")
 
-    # As a digest, since the input is stored and state may hold a token.
+    # These are added as a digest, since the input is stored and state may hold a token.
     context = {key: keywords[key] for key in (*_SESSION, "state_delta") if keywords.get(key)}
     identity = [_codec.dump(message), fingerprint(context)] if context else _codec.dump(message)
     async with SDK.open_run(request, input=identity, agent_name=_root(app).name) as run:
@@ -60,7 +60,7 @@ async def _invoke(
     run: Run, app: App, message: types.Content, config: RunConfig, keywords: Mapping[str, Any]
 ) -> tuple[object, Session]:
     service = keywords.get("session_service")
-    store = Store(
+    store = SessionStore(
         service=InMemorySessionService() if service is None else service,
         app_name=keywords.get("app_name") or app.name,
         user_id=keywords.get("user_id") or "user",
@@ -69,22 +69,22 @@ async def _invoke(
     )
     if run.memory:
         await _memory.restore(store, run.memory)
-    draft = await Draft.open(store, run, config.get_session_config) if run.options.durable else None
+    buffered = await BufferedSessionService.open(store, run, config.get_session_config) if run.options.durable else None
     services: dict[str, Any] = {key: keywords[key] for key in _SERVICES if key in keywords}
     services.setdefault("artifact_service", InMemoryArtifactService())
     runner = _sdk.Runner(
         app=app,
         app_name=store.app_name,
-        session_service=draft or store.service,
+        session_service=buffered or store.service,
         auto_create_session=store.create,
         **services,
     )
-    runner.invocation_id = draft.invocation_id if draft else None
+    runner.invocation_id = buffered.invocation_id if buffered else None
     stream = SDK.wrap_call(runner.run_async)(
         user_id=store.user_id,
         session_id=store.session_id,
         new_message=message,
-        state_delta=copy.deepcopy(keywords.get("state_delta")) if draft else keywords.get("state_delta"),
+        state_delta=copy.deepcopy(keywords.get("state_delta")) if buffered else keywords.get("state_delta"),
         run_config=config,
     )
     events: list[Event] = []
@@ -92,18 +92,18 @@ async def _invoke(
         with Scope(run, root=_root(app).name).entered():
             async with closing(app), contextlib.aclosing(stream):
                 async for event in stream:
-                    if draft:
+                    if buffered:
                         _refusals.check_event(event)
                     events.append(event)
     except RuntimeError as error:
         if isinstance(cause := error.__cause__, AgentError):  # ADK wraps what a plug-in raises.
             raise cause from cause.__cause__
         raise
-    if draft is None:
+    if buffered is None:
         await store.service.flush()
         return output(app.root_agent, events), await store.read()
-    answer = output(app.root_agent, draft.added)
-    return answer, await draft.commit()
+    answer = output(app.root_agent, buffered.added)
+    return answer, await buffered.commit()
 
 
 def _message(input: object) -> types.Content:
@@ -112,7 +112,7 @@ def _message(input: object) -> types.Content:
     items = [input] if isinstance(input, str) else input
     if not (isinstance(items, list) and items and all(isinstance(item, str | types.Part) for item in items)):
         raise ConfigError(
-            f"The input is text, a `types.Content` or a list of parts, not a {type(input).__name__}. "
+            f"The input must be text, a `types.Content` or a list of parts, not a {type(input).__name__}. "
             "A live session has no turns to record: run it with ADK's `Runner.run_live`."
         )
     parts = [types.Part(text=item) if isinstance(item, str) else item.model_copy(deep=True) for item in items]

@@ -1,4 +1,4 @@
-"""Which branch of which run an agent's steps belong to."""
+"""Track the run and the branch that each agent's steps belong to."""
 
 import contextlib
 from collections import Counter
@@ -24,17 +24,17 @@ SDK = Sdk(name="google", bad_answer=(pydantic.ValidationError, NoAnswerError))
 
 
 @dataclass
-class Lane:
-    """One agent's turns. Agents that run side by side can finish in any order without changing each other's paths.
+class AgentTurns:
+    """One agent's branch. Concurrent agents can finish in any order without changing each other's paths.
 
-    `failed_turn` and `failed_calls` are steps that raised, for which a callback of the user's may yet give a result.
+    `failed_turn` and `failed_calls` are steps that raised, for which a user's callback may still give a result.
     """
 
     scope: "Scope"
     names: tuple[str, ...]
-    turns: int = 0
+    count: int = 0
     model: str = ""
-    asking: bool = False
+    in_model_call: bool = False
     failed_turn: Prompt | None = None
     failed_calls: dict[Context, Callable[[object], Awaitable[None]]] = field(default_factory=dict)
     earlier_events: set[str] = field(default_factory=set)
@@ -44,34 +44,34 @@ class Lane:
     def branch(self) -> Branch:
         return self.scope.run.branch(*self.names)
 
-    def beside(self, name: str) -> tuple[str, ...]:
-        """Names for another branch that belongs to the latest turn, different each time."""
-        key = f"turn-{self.turns}.{name}"
+    def new_branch_names(self, name: str) -> tuple[str, ...]:
+        """Return the names for a new branch under the latest turn. Each call returns different names."""
+        key = f"turn-{self.count}.{name}"
         self.seen[key] += 1
         return (*self.names, f"{key}.{self.seen[key]}")
 
 
 @dataclass
 class Scope:
-    """The agents of one run or, with a `prefix`, those that one of its tools runs. `root` has the main branch."""
+    """The agents of one run or, with a `prefix`, those that one of its tools runs. `root` is on the main branch."""
 
     run: Run
     root: str = ""
     prefix: tuple[str, ...] = ()
     writes: StateWrites = field(default_factory=StateWrites)
     rounds: Counter[str] = field(default_factory=Counter)
-    _lanes: dict[tuple[str, ...], Lane] = field(default_factory=dict)
+    _turns_by_agent: dict[tuple[str, ...], AgentTurns] = field(default_factory=dict)
 
-    def lane(self, context: Context) -> Lane:
+    def agent_turns(self, context: Context) -> AgentTurns:
         agent, branch = context.agent_name, _sdk.invocation(context).branch
         own: tuple[str, ...]
         if branch:
             own = (branch,) if branch.endswith(f".{agent}") else (branch, agent)
         else:
             own = () if agent == self.root else (agent,)
-        if own not in self._lanes:
-            self._lanes[own] = Lane(self, (*self.prefix, *own))
-        return self._lanes[own]
+        if own not in self._turns_by_agent:
+            self._turns_by_agent[own] = AgentTurns(self, (*self.prefix, *own))
+        return self._turns_by_agent[own]
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:

@@ -32,7 +32,7 @@ class Runner(runners.Runner):
 
 
 class DeclaredTool(FunctionTool):
-    """A function tool whose schema is given, and not read from its function."""
+    """A function tool with an explicit schema, instead of one read from its function."""
 
     parameters: dict[str, Any]
 
@@ -43,13 +43,13 @@ class DeclaredTool(FunctionTool):
 
 
 def invocation(context: Context) -> InvocationContext:
-    """The invocation itself. `get_invocation_context` gives a copy."""
+    """Return the invocation itself. `get_invocation_context` returns a copy."""
     return context._invocation_context
 
 
 @contextlib.contextmanager
 def only_plugin(context: Context, plugin: BasePlugin) -> Iterator[None]:
-    """Have an `AgentTool` that is called with `context` find just this plug-in to pass on."""
+    """Make an `AgentTool` that is called with `context` pass only this plug-in to its agent."""
     original = context._invocation_context
     context._invocation_context = original.model_copy(update={"plugin_manager": PluginManager([plugin])})
     try:
@@ -59,7 +59,7 @@ def only_plugin(context: Context, plugin: BasePlugin) -> Iterator[None]:
 
 
 def artifact_route(context: Context) -> Iterator[Context]:
-    """`context`, and those of the `AgentTool` calls around it, through which its artifacts are saved."""
+    """Yield `context` and the contexts of the enclosing `AgentTool` calls, through which its artifacts are saved."""
     yield context
     if isinstance(service := context._invocation_context.artifact_service, ForwardingArtifactService):
         yield from artifact_route(service.tool_context)

@@ -18,7 +18,7 @@ from . import _codec
 
 
 @dataclass(frozen=True, kw_only=True)
-class Store:
+class SessionStore:
     """Where a session is kept."""
 
     service: BaseSessionService
@@ -38,10 +38,10 @@ class Store:
         return session or await self.service.create_session(app_name=app, user_id=user, session_id=session_id)
 
 
-class Draft(BaseSessionService):
-    """The service that the runner gets. It keeps the run's events to itself until `commit`."""
+class BufferedSessionService(BaseSessionService):
+    """The session service that the runner gets. It buffers the run's events until `commit`."""
 
-    def __init__(self, store: Store, run: Run, snapshot: Json) -> None:
+    def __init__(self, store: SessionStore, run: Run, snapshot: Json) -> None:
         self._store = store
         self._run = run
         self.invocation_id: str = snapshot["invocation"]
@@ -49,7 +49,7 @@ class Draft(BaseSessionService):
         self._stored = len(self.session.events)
 
     @classmethod
-    async def open(cls, store: Store, run: Run, config: GetSessionConfig | None) -> "Draft":
+    async def open(cls, store: SessionStore, run: Run, config: GetSessionConfig | None) -> "BufferedSessionService":
         async def read() -> Json:
             return {"invocation": f"e-{uuid.uuid4()}", "session": _codec.dump(await store.read(config))}
 
@@ -67,7 +67,7 @@ class Draft(BaseSessionService):
         for index, event in enumerate(events):
             name = fingerprint({"invocation": self.invocation_id, "revision": self._run.revision, "index": index})
             event.id = str(uuid.UUID(name[:32]))
-            # Services order by time, and this run's events are to follow, in one piece, whatever is stored by now.
+            # Services sort by time, and this run's events must stay together, after whatever is stored by now.
             event.timestamp = now - (len(events) - index) * 1e-5
         session = await self._store.read()
         stored = {event.id for event in session.events}
@@ -92,7 +92,7 @@ class Draft(BaseSessionService):
         event.actions.state_delta = copy.deepcopy(event.actions.state_delta)
         return event
 
-    # The rest is for tools and callbacks that reach for other sessions.
+    # These delegate to the real service, for tools and callbacks that use other sessions.
 
     async def create_session(self, **keywords: Any) -> Session:
         return await self._store.service.create_session(**keywords)

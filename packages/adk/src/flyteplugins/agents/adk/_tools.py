@@ -1,4 +1,4 @@
-"""Functions and tasks as ADK's tools."""
+"""Turn functions and Flyte tasks into ADK's tools."""
 
 import re
 from collections.abc import Callable
@@ -67,7 +67,7 @@ tool_factory = ToolFactory(make=_make_tool, sdk_types=_SDK_TOOLS, name_of=_tool_
 
 
 class FlyteTool(_sdk.DeclaredTool):
-    """What `tool` makes. It also works under ADK's own `Runner`."""
+    """The tool type that `tool` returns. It also works under ADK's own `Runner`."""
 
     tool: Tool
 
@@ -83,7 +83,7 @@ class FlyteTool(_sdk.DeclaredTool):
 
 
 def for_sdk(outcome: Outcome, model: str = "") -> object:
-    """What ADK gets from a call, and shows to `model`."""
+    """Convert an outcome to the result that ADK shows to `model`."""
     if outcome.failed and isinstance(outcome.value, str):
         return {"error": outcome.text}
     if outcome.is_image and not _TEXT_ONLY.search(model):

@@ -1,4 +1,4 @@
-"""A state transform among ADK's agents."""
+"""Run a state transform as an ADK agent."""
 
 import re
 from collections.abc import AsyncGenerator
@@ -10,14 +10,27 @@ from pydantic import InstanceOf
 from flyteplugins.agents.core import ConfigError, STransform
 from flyteplugins.agents.core.adapter import apply_transform
 
-# ADK's state cannot delete. A removed key is None there, and this lists those that are not None by choice.
+# ADK cannot delete a state key, so a removed key is set to None. This key lists them, to tell them from a real None.
 _REMOVED = "_flyte_removed"
 
 
 def transform_agent(transform: STransform, name: str | None = None) -> BaseAgent:
-    """An agent that applies a transform or a pipeline to the session's state, for a `SequentialAgent` or a loop."""
+    """Make an agent that applies a transform to the session's state, for a `SequentialAgent` or a loop.
+
+    Args:
+        transform: A transform or a pipeline, made with `S` or `step`.
+        name: The agent's name. By default, the transform's.
+
+    Raises:
+        ConfigError: `transform` is not an `STransform`.
+
+    Example:
+        ```python
+        SequentialAgent(name="desk", sub_agents=[writer, transform_agent(S.pick("draft")), reviewer])
+        ```
+    """
     if not isinstance(transform, STransform):
-        raise ConfigError(f"transform_agent takes what `S` or `step` made, not {transform!r}.")
+        raise ConfigError(f"transform_agent takes a transform made with `S` or `step`, not {transform!r}.")
     return _TransformAgent(name=name or re.sub(r"\W", "_", transform.__name__), transform=transform)
 
 

@@ -1,4 +1,4 @@
-"""Tool calls as steps, whether they run in this process or in the CLI."""
+"""Record tool calls as steps, whether they run in this process or in the CLI."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -10,15 +10,16 @@ from . import _cli
 
 Execute: TypeAlias = Callable[[], Awaitable[Outcome]]
 
-# A CLI that is being killed makes up results for the calls that it abandons. It is gone within this many seconds.
-_DYING = 5
+# A CLI that is being killed invents results for the calls that it abandons. It exits within this many seconds.
+_SHUTDOWN_SECONDS = 5
 
 
 class Step:
     """One call that the model asked for.
 
-    A call that runs here is `run`. The CLI's own are `open` from its hook before the call until it reports the result.
-    One that never reaches a tool, being invalid or forbidden, is recorded by `settle`, so that it stays that way.
+    A call to an in-process tool goes through `run`. A call that the CLI runs starts with `open`, from the CLI's hook,
+    and lasts until the CLI reports its result. A call that never reaches a tool, because it is invalid or forbidden,
+    is recorded by `ensure_recorded`, so that it fails the same way in a retry.
     """
 
     def __init__(self, branch: Branch, call: Call) -> None:
@@ -28,14 +29,14 @@ class Step:
         self.result: asyncio.Future[Json] = loop.create_future()
         self.sub_agent: asyncio.Future[str] = loop.create_future()
         self._branch = branch
-        self._runs_here = False
+        self._runs_in_process = False
         self._ended = False
         self._reported: Json = None
 
     @property
     def restored(self) -> Json:
-        """The recorded result, if the CLI has something else in its place."""
-        if self._runs_here or not self._finished or not (outcome := self._finished).replayed:
+        """The recorded result to send instead of the CLI's, if the call was replayed and the CLI did not run it."""
+        if self._runs_in_process or not self._finished or not (outcome := self._finished).replayed:
             return None
         block = {"type": "tool_result", "tool_use_id": self.call.id}
         if isinstance(outcome.extra, dict):
@@ -47,11 +48,11 @@ class Step:
         return self.task.result() if self.task and self.task.done() and not self.task.cancelled() else None
 
     async def run(self, execute: Execute) -> Outcome:
-        self._runs_here = True
+        self._runs_in_process = True
         return await self._start(execute)
 
     async def open(self, execute: Execute) -> bool:
-        """Whether the CLI may go ahead. If the call is live, `execute` waits for its `result`."""
+        """Start the step, and return whether the CLI may run the tool. If it may, `execute` waits for `result`."""
         live = asyncio.get_running_loop().create_future()
 
         async def started() -> Outcome:
@@ -63,29 +64,29 @@ class Step:
         if live.done():
             return True
         # A skill that used tokens ran as a sub-agent.
-        return self.call.name in _cli.LOADING_TOOLS and not task.result().failed and not task.result().tokens.requests
+        return self.call.name in _cli.CLI_STATE_TOOLS and not task.result().failed and not task.result().tokens.requests
 
     def end(self) -> None:
-        """The CLI's tool has returned."""
+        """Note that the CLI's tool has returned."""
         self._ended = True
 
     def report(self, block: Json) -> None:
-        """The CLI has worded the call's result."""
+        """Take the result block that the CLI reported for the call."""
         self._reported = block
         if self._ended:
             self._accept(block)
         elif self.task and not self.task.done():
-            asyncio.get_running_loop().call_later(_DYING, self._accept, block)
+            asyncio.get_running_loop().call_later(_SHUTDOWN_SECONDS, self._accept, block)
 
-    async def durable(self) -> None:
-        """Wait for the record of a call that has ended."""
+    async def wait_until_recorded(self) -> None:
+        """If the call has ended, wait until its outcome is recorded."""
         if self.task and self._ended:
-            # The bound is for a CLI that keeps a result back until a later call has started.
-            await asyncio.wait([self.task], timeout=_DYING)
+            # The timeout is for a CLI that holds a result back until a later call has started.
+            await asyncio.wait([self.task], timeout=_SHUTDOWN_SECONDS)
             _ = self._finished
 
-    async def settle(self, block: Json) -> Json:
-        """Make the outcome durable, now that the CLI is about to send it as `block`. Gives `restored`."""
+    async def ensure_recorded(self, block: Json) -> Json:
+        """Record the outcome, now that the CLI is about to send it as `block`. Returns `restored`."""
         if block and not self._reported:
             self._reported = {**block, "content": _cli.split_reminders(block.get("content", ""))[0]}
         if self._reported:
@@ -95,7 +96,7 @@ class Step:
         if self.task:
             await asyncio.wait([self.task])
         if self._reported and not self._finished:
-            self._runs_here = False
+            self._runs_in_process = False
             await self._start(self.outcome)
         return self.restored
 

@@ -1,4 +1,4 @@
-"""What we rely on in the CLI that the SDK does not promise. `tests/test_canary.py` holds the CLI to it."""
+"""The undocumented CLI behaviour that this adapter relies on. `tests/test_canary.py` checks it."""
 
 import re
 
@@ -16,12 +16,20 @@ CALL_ID = "claudecode/toolUseId"
 RESULT_LIMIT = "anthropic/maxResultSizeChars"
 OUTPUT_TOOL = "StructuredOutput"
 
-# These ask a model themselves, and make a tool error of the provider's.
-ASKING_TOOLS = ("WebFetch", "WebSearch")
-# These change only what the CLI remembers, and later calls need that: it edits no file that it has not read.
-LOADING_TOOLS = ("Read", "Skill", "TaskCreate", "TaskUpdate", "TodoWrite", "ToolSearch")
-# These work on past their call, or move the session to where a new CLI would not be.
-LASTING_TOOLS = ("CronCreate", "EnterPlanMode", "EnterWorktree", "Monitor", "ScheduleWakeup", "SendMessage", "Workflow")
+# These tools call a model themselves, and turn a provider's error into a tool error.
+MODEL_CALLING_TOOLS = ("WebFetch", "WebSearch")
+# These tools change only the CLI's own state, which later calls need: it edits no file that it has not read.
+CLI_STATE_TOOLS = ("Read", "Skill", "TaskCreate", "TaskUpdate", "TodoWrite", "ToolSearch")
+# These tools keep working after their call ends, or put the session in a state that a new CLI would not have.
+UNRECORDABLE_TOOLS = (
+    "CronCreate",
+    "EnterPlanMode",
+    "EnterWorktree",
+    "Monitor",
+    "ScheduleWakeup",
+    "SendMessage",
+    "Workflow",
+)
 
 _OPENING = "<system-reminder>"
 _TRAILING_REMINDERS = re.compile(r"\n\n<system-reminder>\n.*</system-reminder>\s*\Z", re.DOTALL)
@@ -32,7 +40,7 @@ def is_reminder(text: str) -> bool:
 
 
 def split_reminders(content: Json) -> tuple[Json, list[str]]:
-    """A tool result's own content, and the notes that the CLI has added to its end."""
+    """Split a tool result into its own content and the reminders that the CLI appended to it."""
     if isinstance(content, str):
         found = _TRAILING_REMINDERS.search(content)
         return (content[: found.start()], [found[0][2:]]) if found else (content, [])

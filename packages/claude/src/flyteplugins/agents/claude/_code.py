@@ -1,4 +1,4 @@
-"""An agent's tools as the functions of a snippet. The CLI is not asked about those calls, so we connect ourselves."""
+"""Code mode: offer an agent's tools as functions. Those calls bypass the CLI, so we connect to MCP servers here."""
 
 import contextlib
 import dataclasses
@@ -15,15 +15,15 @@ from flyteplugins.agents.core.adapter import Function, Json, RunOptions, check_n
 from . import _codec, _tools
 
 
-async def offered(
+async def apply_code_mode(
     stack: contextlib.AsyncExitStack, options: ClaudeAgentOptions, tools: Sequence[SdkMcpTool[Any]], run: RunOptions
 ) -> tuple[ClaudeAgentOptions, list[SdkMcpTool[Any]]]:
-    """The options without their MCP servers, and `run_code` in the place of those and of `tools`."""
+    """Return the options without their MCP servers, and a `run_code` tool that replaces those and `tools`."""
     _check(options)
     assert isinstance(options.mcp_servers, dict)
-    functions = [Function.of(ours) for made in tools if (ours := _tools.behind(made))]
+    functions = [Function.of(core_tool) for made in tools if (core_tool := _tools.core_tool_of(made))]
     servers: dict[str, Json] = dict(options.mcp_servers)
-    if native := [made for made in tools if not _tools.behind(made)]:
+    if native := [made for made in tools if not _tools.core_tool_of(made)]:
         servers[_codec.SERVER] = create_sdk_mcp_server(_codec.SERVER, tools=native)
     functions = [function for function in functions if _permitted(options, _codec.SERVER, function.name)]
     for name, config in servers.items():
@@ -43,8 +43,8 @@ def _check(options: ClaudeAgentOptions) -> None:
     }
     if found := next((name for name, given in guards.items() if given), None):
         raise ConfigError(
-            f"code_mode= cannot be combined with {found}, which a snippet's calls would pass by. Leave one of them "
-            "out. tool(..., requires_approval=) works in a snippet."
+            f"code_mode= cannot be combined with {found}, because calls made from code would bypass it. "
+            "Leave one of them out. tool(..., requires_approval=) does work in code mode."
         )
 
 

@@ -1,4 +1,4 @@
-"""The Messages API's requests and streams, to and from records."""
+"""Convert the Messages API's requests and streams to and from core's records."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -9,22 +9,22 @@ from flyteplugins.agents.core.adapter import Answer, Call, Json, Prompt
 from . import _cli
 
 SERVER = "flyte"
-_OURS = f"mcp__{SERVER}__"
-_KNOWN_AT_THE_START = ("id", "type", "role", "model")
+_TOOL_PREFIX = f"mcp__{SERVER}__"
+_START_EVENT_FIELDS = ("id", "type", "role", "model")
 
 
 def wire_name(name: str) -> str:
-    """What the CLI calls a tool that was given in `tools=`."""
-    return _OURS + name
+    """Return the CLI's name for a tool that was given in `tools=`."""
+    return _TOOL_PREFIX + name
 
 
 def to_prompt(body: Json, instructions: object, settings: object) -> Prompt:
-    """The CLI writes dates, paths and ids into its prompt and messages, so the user's own options stand for them."""
+    """Describe a request for drift checks by the user's options, since the CLI's prompt has dates, paths and ids."""
     return Prompt(
         model=body["model"],
         instructions=instructions,
         settings=settings,
-        tools={tool["name"].removeprefix(_OURS): _definition(tool) for tool in body.get("tools", ())},
+        tools={tool["name"].removeprefix(_TOOL_PREFIX): _definition(tool) for tool in body.get("tools", ())},
         messages=[sorted(latest_results(body["messages"]))],
     )
 
@@ -40,7 +40,7 @@ def blocks(message: Json) -> list[Json]:
 
 
 def latest_results(messages: list[Json]) -> dict[str, Json]:
-    """The tool results after the last answer, by the id of their call."""
+    """Return the tool results after the last answer, by the id of their call."""
     results: dict[str, Json] = {}
     for message in reversed(messages):
         if message["role"] == "assistant":
@@ -50,13 +50,13 @@ def latest_results(messages: list[Json]) -> dict[str, Json]:
 
 
 def to_answer(message: Json, sent: Json = None) -> Answer:
-    """`sent` is what the request added to the history."""
+    """Convert a response message. `sent` is what its request added to the history."""
     content = message["content"]
     calls = [block for block in content if block["type"] == "tool_use" and block["name"] != _cli.OUTPUT_TOOL]
     return Answer(
         payload={"message": message, "sent": sent},
         text="".join(block["text"] for block in content if block["type"] == "text"),
-        calls=[Call(block["id"], block["name"].removeprefix(_OURS), block["input"]) for block in calls],
+        calls=[Call(block["id"], block["name"].removeprefix(_TOOL_PREFIX), block["input"]) for block in calls],
         tokens=to_tokens(message.get("usage") or {}),
     )
 
@@ -68,7 +68,7 @@ def to_tokens(usage: Mapping[str, Json], requests: int = 1) -> Tokens:
 
 
 def from_events(events: list[Json]) -> Json:
-    """The message that a whole stream spells out."""
+    """Assemble the message from the events of a complete stream."""
     message: Json = {}
     arguments: dict[int, str] = {}
     for event in events:
@@ -100,24 +100,24 @@ def _extend(block: Json, delta: Json) -> None:
 
 
 def opening_event(message: Json) -> Json:
-    known = {name: message[name] for name in (*_KNOWN_AT_THE_START, "usage") if name in message}
+    known = {name: message[name] for name in (*_START_EVENT_FIELDS, "usage") if name in message}
     return {"type": "message_start", "message": {**known, "content": [], "stop_reason": None, "stop_sequence": None}}
 
 
 def closing_events(message: Json, first_block: int) -> Iterator[Json]:
-    """The stream of a message, from one of its blocks to the end."""
+    """Yield the stream events of a message, from `first_block` to the end."""
     for index, block in list(enumerate(message["content"]))[first_block:]:
-        empty, deltas = _taken_apart(block)
+        empty, deltas = _split_into_deltas(block)
         yield {"type": "content_block_start", "index": index, "content_block": {**block, **empty}}
         yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
         yield {"type": "content_block_stop", "index": index}
-    rest = {name: part for name, part in message.items() if name not in (*_KNOWN_AT_THE_START, "content", "usage")}
+    rest = {name: part for name, part in message.items() if name not in (*_START_EVENT_FIELDS, "content", "usage")}
     # The API has some of these in the delta and some beside it, and the record does not say which.
     yield {**rest, "type": "message_delta", "delta": rest, "usage": message.get("usage", {})}
     yield {"type": "message_stop"}
 
 
-def _taken_apart(block: Json) -> tuple[Json, list[Json]]:
+def _split_into_deltas(block: Json) -> tuple[Json, list[Json]]:
     if "input" in block:
         text = block["input"] if isinstance(block["input"], str) else json.dumps(block["input"])
         return {"input": {}}, [{"type": "input_json_delta", "partial_json": text}]

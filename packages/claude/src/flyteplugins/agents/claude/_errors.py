@@ -1,4 +1,4 @@
-"""The SDK's `ResultError`, told apart by what a retry should do about it."""
+"""Subclasses of the SDK's `ResultError` that say what a retry should do."""
 
 from claude_agent_sdk import ProcessError, ResultError
 
@@ -10,11 +10,11 @@ class NoAnswerError(ResultError):
 
 
 class BadAnswerError(ResultError):
-    """The model's last answer is of no use. A retry asks for it again."""
+    """The model's last answer cannot be used. A retry asks for it again."""
 
 
-def sorted_error(error: ProcessError, *, answered: bool) -> ProcessError:
-    """What to raise for the SDK's `error`. `answered` says that the CLI's last request got an answer."""
+def classify_error(error: ProcessError, *, answered: bool) -> ProcessError:
+    """Return the error to raise for the SDK's `error`. `answered` says that the CLI's last request got an answer."""
     data = error.data if isinstance(error, ResultError) else {}
     if data.get("subtype") in _LIMITS:
         return error

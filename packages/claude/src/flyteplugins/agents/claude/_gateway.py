@@ -1,4 +1,4 @@
-"""The loopback server that stands between the CLI and the provider."""
+"""The loopback HTTP server through which the CLI reaches the provider."""
 
 import asyncio
 import contextlib
@@ -16,13 +16,20 @@ from . import _cli, _codec
 
 HOST = "127.0.0.1"
 # These describe one connection or one encoding of the body, and each side of the gateway has its own.
-_OWN_HEADERS = ("accept-encoding", "connection", "content-encoding", "content-length", "host", "transfer-encoding")
+_PER_CONNECTION_HEADERS = (
+    "accept-encoding",
+    "connection",
+    "content-encoding",
+    "content-length",
+    "host",
+    "transfer-encoding",
+)
 _STREAM = "text/event-stream"
 _PING = {"type": "ping"}
 
 
 class ProviderError(Exception):
-    """A request got no whole answer. `response` is what to tell the CLI, unless its stream has begun."""
+    """A request got no complete answer. `response` is the reply for the CLI, unless its stream has begun."""
 
     def __init__(self, message: str, response: web.Response | None = None) -> None:
         super().__init__(message)
@@ -53,9 +60,9 @@ class Exchange:
         content = self._raw if body == self.body else json.dumps(body).encode()
         try:
             async with self._provider.stream(
-                "POST", self._path, content=content, headers=_end_to_end(self.headers.items())
+                "POST", self._path, content=content, headers=_forwardable_headers(self.headers.items())
             ) as reply:
-                self._reply_headers = _end_to_end(reply.headers.multi_items(), "content-type")
+                self._reply_headers = _forwardable_headers(reply.headers.multi_items(), "content-type")
                 if reply.is_success and reply.headers.get("content-type", "").startswith(_STREAM):
                     return await self._relay(reply, on_text)
                 await reply.aread()
@@ -78,7 +85,7 @@ class Exchange:
             # The CLI starts a tool as soon as it has read the call.
             is_call = event.get("content_block", {}).get("type") == "tool_use"
             holding = holding or is_call or event["type"] in ("message_delta", "message_stop")
-            # A ping for each event that is held leaves the CLI able to tell a slow answer from a stalled one.
+            # Send a ping for each event that is held back, so that the CLI can tell a slow answer from a stalled one.
             await self._send([_PING if holding else event])
             self._blocks_sent += not holding and event["type"] == "content_block_stop"
             if event.get("delta", {}).get("type") == "text_delta":
@@ -88,7 +95,7 @@ class Exchange:
         return _codec.from_events(events)
 
     async def finish(self, message: Json) -> None:
-        """Give the CLI whatever it lacks of a message that is now durable."""
+        """Send the CLI the rest of a message, now that it is recorded."""
         if not self.body.get("stream"):
             self.response = web.json_response(message, headers=self._reply_headers)
             return
@@ -118,7 +125,7 @@ class Exchange:
 async def serving(
     provider: httpx2.AsyncClient, session_id: str, answer: Callable[[Exchange], Awaitable[None]]
 ) -> AsyncIterator[str]:
-    """Have `answer` deal with the model requests of one CLI, and pass all else on. Gives the base URL."""
+    """Serve one CLI: `answer` handles its model requests, and all others are forwarded. Yields the base URL."""
     prefix, handlers = f"/{secrets.token_urlsafe(24)}", set[asyncio.Future[web.StreamResponse]]()
 
     async def respond(request: web.BaseRequest) -> web.StreamResponse:
@@ -126,9 +133,9 @@ async def serving(
         if not (given.isascii() and secrets.compare_digest(given, prefix) and path.startswith("/")):
             return web.Response(status=404)
         raw = await request.content.read()
-        # What the CLI starts inherits its base URL. The requests of such a program are part of a tool call.
+        # Programs that the CLI starts inherit its base URL. Their requests belong to a tool call, and are not turns.
         if path.partition("?")[0] != "/v1/messages" or request.headers.get(_cli.SESSION_HEADER) != session_id:
-            return await _pass_on(request, raw, path, provider)
+            return await _forward_unrecorded(request, raw, path, provider)
         exchange = Exchange(request, raw, path, provider)
         await answer(exchange)
         return _error(400, "The run has stopped.") if exchange.response is None else exchange.response
@@ -151,11 +158,15 @@ async def serving(
         await runner.cleanup()
 
 
-async def _pass_on(request: web.BaseRequest, raw: bytes, path: str, provider: httpx2.AsyncClient) -> web.StreamResponse:
-    response, headers = None, _end_to_end(request.headers.items())
+async def _forward_unrecorded(
+    request: web.BaseRequest, raw: bytes, path: str, provider: httpx2.AsyncClient
+) -> web.StreamResponse:
+    response, headers = None, _forwardable_headers(request.headers.items())
     try:
         async with provider.stream(request.method, path, content=raw, headers=headers) as reply:
-            response = web.StreamResponse(status=reply.status_code, headers=_end_to_end(reply.headers.multi_items()))
+            response = web.StreamResponse(
+                status=reply.status_code, headers=_forwardable_headers(reply.headers.multi_items())
+            )
             await response.prepare(request)
             async for chunk in reply.aiter_bytes():
                 await response.write(chunk)
@@ -167,12 +178,14 @@ async def _pass_on(request: web.BaseRequest, raw: bytes, path: str, provider: ht
     return response
 
 
-def _end_to_end(headers: Iterable[tuple[str, str]], *others: str) -> list[tuple[str, str]]:
-    return [(name, value) for name, value in headers if name.lower() not in (*_OWN_HEADERS, *others)]
+def _forwardable_headers(headers: Iterable[tuple[str, str]], *others: str) -> list[tuple[str, str]]:
+    return [(name, value) for name, value in headers if name.lower() not in (*_PER_CONNECTION_HEADERS, *others)]
 
 
 def _copy(reply: httpx2.Response) -> web.Response:
-    return web.Response(status=reply.status_code, headers=_end_to_end(reply.headers.multi_items()), body=reply.content)
+    return web.Response(
+        status=reply.status_code, headers=_forwardable_headers(reply.headers.multi_items()), body=reply.content
+    )
 
 
 def _failure(error: Exception, provider: httpx2.AsyncClient) -> ProviderError:

@@ -1,7 +1,8 @@
-"""Pinning a conversation to what the provider has already been sent.
+"""Keep a resumed conversation identical to what the provider has already been sent.
 
-A new CLI words the same history differently: it has another date and folder, and it was refused the calls that had
-finished. Thinking signatures and the prompt cache hold only if a live request continues the earlier attempt's.
+A new CLI process writes the same history differently: it has another date and folder, and we denied it the calls that
+had already finished. Thinking signatures and the prompt cache are valid only if a live request continues the exact
+messages of the earlier attempt.
 """
 
 import hashlib
@@ -28,7 +29,7 @@ class History:
     def __init__(self) -> None:
         self._written: list[Json] = []
         self._sent: list[Json] = []
-        # Pairs of lengths up to which the two lists stand for each other. Only one of them may have been compacted.
+        # Pairs of lengths up to which the two lists correspond. Only one of them may have been compacted.
         self._marks = [(0, 0)]
         self._counterparts: dict[str, Json] = {}
         self._parts = {"system": _Part(), "tools": _Part()}
@@ -39,15 +40,15 @@ class History:
         return self._sent
 
     def pin(self, body: Json, prompt: Prompt, results: Mapping[str, Json]) -> Json:
-        """The request to send for the CLI's `body`. `results` replace the tool results with their ids."""
-        written = list(map(_bare, body["messages"]))
-        kept = _common(written, self._written)
+        """Return the request to send for the CLI's `body`. `results` replace the tool results with their ids."""
+        written = list(map(_without_cache_control, body["messages"]))
+        kept = _common_prefix_length(written, self._written)
         start, end = max(mark for mark in self._marks if mark[0] <= kept)
         known = self._counterparts if kept < len(self._written) else {}
         sent = self._sent[:end] + [known.get(digest(m)) or _with_results(m, results) for m in written[start:]]
         for place in range(-min(len(sent), len(written)), 0):
             original = body["messages"][place]
-            sent[place] = original if sent[place] == written[place] else _dressed(sent[place], original)
+            sent[place] = original if sent[place] == written[place] else _formatted_like(sent[place], original)
         parts = {
             name: part.sent
             for name, part in self._parts.items()
@@ -56,9 +57,9 @@ class History:
         return {**body, **parts, "messages": sent}
 
     def change(self, request: Json, prompt: Prompt) -> Json:
-        """What a request adds to the one before. A number among the messages is one of that request's."""
-        sent = list(map(_bare, request["messages"]))
-        kept = _common(sent, self._sent)
+        """Return what a request adds to the previous one. A number among the messages is an index into that one's."""
+        sent = list(map(_without_cache_control, request["messages"]))
+        kept = _common_prefix_length(sent, self._sent)
         places = {digest(message): place for place, message in enumerate(self._sent[kept:], kept)}
         change = {"kept": kept, "messages": [places.get(digest(message), message) for message in sent[kept:]]}
         for name, part in self._parts.items():
@@ -68,14 +69,16 @@ class History:
 
     def advance(self, body: Json, change: Json) -> None:
         """Move past a turn, live or replayed, for which the CLI wrote `body` and the record has `change`."""
-        written = list(map(_bare, body["messages"]))
+        written = list(map(_without_cache_control, body["messages"]))
         added = [self._sent[item] if isinstance(item, int) else item for item in change["messages"]]
-        sent, kept = self._sent[: change["kept"]] + added, _common(written, self._written)
+        sent, kept = self._sent[: change["kept"]] + added, _common_prefix_length(written, self._written)
         marks = [mark for mark in self._marks if mark[0] <= kept and mark[1] <= change["kept"]]
         start, end = marks[-1]
         if len(written) - start == len(sent) - end:
             pairs = zip(written[start:], sent[end:], strict=True)
-            self._counterparts |= {digest(ours): theirs for ours, theirs in pairs if ours != theirs}
+            self._counterparts |= {
+                digest(as_written): as_sent for as_written, as_sent in pairs if as_written != as_sent
+            }
         self._written, self._sent, self._marks = written, sent, [*marks, (len(written), len(sent))]
         for name, part in self._parts.items():
             self._parts[name] = _Part(body.get(name), *change.get(name, (part.sent, part.source)))
@@ -89,19 +92,19 @@ def _source(name: str, prompt: Prompt) -> str:
     return digest(prompt.instructions if name == "system" else prompt.tools)
 
 
-def _common(first: list[Json], second: list[Json]) -> int:
+def _common_prefix_length(first: list[Json], second: list[Json]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((place for place, (one, other) in pairs if one != other), min(len(first), len(second)))
 
 
-def _bare(message: Json) -> Json:
-    """A message without the cache breakpoint that the CLI moves along with each request."""
+def _without_cache_control(message: Json) -> Json:
+    """Return a message without the cache breakpoint that the CLI moves along with each request."""
     content = [{name: part for name, part in block.items() if name != "cache_control"} for block in blocks(message)]
     return {**message, "content": content}
 
 
-def _dressed(message: Json, like: Json) -> Json:
-    """A bare message with the form and the cache breakpoint of the one that it replaces."""
+def _formatted_like(message: Json, like: Json) -> Json:
+    """Give `message` the content format and the cache breakpoint of the message that it replaces."""
     content = message["content"]
     if isinstance(like["content"], str) and [block["type"] for block in content] == ["text"]:
         return {**message, "content": content[0]["text"]}

@@ -1,4 +1,4 @@
-"""Model calls as steps."""
+"""Record model calls as steps."""
 
 import asyncio
 import collections
@@ -34,10 +34,10 @@ class Conversation:
         self._locks = collections.defaultdict[str, asyncio.Lock](asyncio.Lock)
 
     def exchange(self) -> Memory:
-        return Memory(_memory.lasting(self._history.sent, self._latest))
+        return Memory(_memory.messages_to_keep(self._history.sent, self._latest))
 
-    def _after_memory(self, request: Json) -> Json:
-        """The CLI knows nothing of the earlier runs. Its own sessions would be written to in every attempt."""
+    def _with_memory(self, request: Json) -> Json:
+        """Prepend the stored conversation. We avoid the CLI's own sessions, which every attempt would write to."""
         memory = self.run.memory
         return {**request, "messages": [*memory.messages, *request["messages"]]} if memory else request
 
@@ -63,14 +63,14 @@ class Conversation:
         body, branch = exchange.body, self.run.branch()
         results = _codec.latest_results(body["messages"])
         for step in self.steps:
-            if recorded := await step.settle(results.get(step.call.id)):
+            if recorded := await step.ensure_recorded(results.get(step.call.id)):
                 self._restored[step.call.id] = recorded
         self.steps = []
         prompt = _codec.to_prompt(body, self._instructions, self._settings)
 
         async def ask() -> Answer:
             request = self._history.pin(body, prompt, self._restored)
-            message = await exchange.forward(self._after_memory(request), branch.text)
+            message = await exchange.forward(self._with_memory(request), branch.text)
             return _codec.to_answer(message, self._history.change(request, prompt))
 
         try:
@@ -87,22 +87,22 @@ class Conversation:
         return answer.payload["message"]
 
     async def _side_request(self, exchange: Exchange, purpose: str) -> None:
-        """A summary for compaction, or a built-in tool's own question. A retry may have no need of it.
+        """Record a compaction summary, or a built-in tool's own model request. A retry may not make it again.
 
-        So it is no turn of the conversation, but a branch named after where it arose. Nothing ties a tool's question
-        to its call, which leaves the question itself to tell those of one turn apart.
+        It is therefore recorded on a separate branch, named after the turn in which it happened. Nothing links a tool's
+        request to its call, so a digest of the request distinguishes those of one turn.
         """
         body = exchange.body
         if purpose == _cli.COMPACTION:
-            await asyncio.gather(*(step.durable() for step in self.steps))
+            await asyncio.gather(*(step.wait_until_recorded() for step in self.steps))
             restored = self._restored | {step.call.id: step.restored for step in self.steps if step.restored}
             prompt = _codec.to_prompt(body, self._instructions, self._settings)
-            body = self._after_memory(self._history.pin(body, prompt, restored))
+            body = self._with_memory(self._history.pin(body, prompt, restored))
         subject = self._latest if purpose == _cli.COMPACTION else body["messages"]
         name = f"{purpose}-{self._turns}-{digest(subject)[:8]}"
 
         async def ask() -> Answer:
-            # Its text is for the CLI, and no part of what the agent says.
+            # Its text is for the CLI, and is not part of the agent's answer.
             message = await exchange.forward(body, lambda _: None)
             return Answer(payload=message, tokens=_codec.to_answer(message).tokens)
 

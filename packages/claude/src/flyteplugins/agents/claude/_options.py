@@ -1,4 +1,4 @@
-"""Building or adopting `ClaudeAgentOptions`, and the copy of them that the CLI gets."""
+"""Build `ClaudeAgentOptions` or take the user's, and make the copy of them that the CLI gets."""
 
 import dataclasses
 import json
@@ -44,14 +44,14 @@ def from_request(request: Request[Any, ClaudeAgentOptions]) -> ClaudeAgentOption
     if prebuilt is None:
         return _build(request, keywords)
     if not isinstance(prebuilt, ClaudeAgentOptions):
-        raise ConfigError(f"A prebuilt agent is a `ClaudeAgentOptions`, not a {type(prebuilt).__name__}.")
+        raise ConfigError(f"A prebuilt agent must be a `ClaudeAgentOptions`, not a {type(prebuilt).__name__}.")
     if building := [key for key in ("model", "instructions") if getattr(request, key) is not None]:
         raise ConfigError(f"{building[0]}= builds an agent, and options= is one already. Set it in your options.")
     return replace(prebuilt, **keywords)
 
 
 def _build(request: Request[Any, ClaudeAgentOptions], keywords: dict[str, Any]) -> ClaudeAgentOptions:
-    """An agent with nothing but what was asked for. The SDK's has a shell, and reads this machine's settings."""
+    """Build an agent with only what was asked for. The SDK's default has a shell, and reads local settings."""
     if request.instructions is not None and "system_prompt" in keywords:
         raise ConfigError("instructions= and system_prompt= are two names for one thing. Pass one of them.")
     if not isinstance(request.model, str | None):
@@ -85,9 +85,9 @@ def settings(options: ClaudeAgentOptions) -> dict[str, Json]:
 
 
 def with_tools(
-    options: ClaudeAgentOptions, tools: Mapping[str, SdkMcpTool[Any]], run_here: _tools.RunHere
+    options: ClaudeAgentOptions, tools: Mapping[str, SdkMcpTool[Any]], run_in_process: _tools.RunInProcess
 ) -> ClaudeAgentOptions:
-    """Options that also have `tools`, and whose in-process servers call through `run_here`."""
+    """Return options that also have `tools`, and whose in-process servers call through `run_in_process`."""
     flags, given = dict(options.extra_args), options.mcp_servers
     servers: dict[str, Json] = dict(given) if isinstance(given, dict) else {}
     if given and not isinstance(given, dict):
@@ -99,7 +99,7 @@ def with_tools(
     for name, server in servers.items():
         if server.get("type") == "sdk":
             known = tools if name == _codec.SERVER else {}
-            servers[name] = {**server, "instance": _tools.recorded(server["instance"], run_here, known)}
+            servers[name] = {**server, "instance": _tools.recorded(server["instance"], run_in_process, known)}
     return replace(
         options,
         mcp_servers=servers,
@@ -113,32 +113,32 @@ def with_tools(
 def through_gateway(
     options: ClaudeAgentOptions, url: str, session_id: str, hooks: Mapping[Any, list[HookMatcher]]
 ) -> ClaudeAgentOptions:
-    """Options with which the CLI asks the gateway at `url` for its answers, and `hooks` before each call."""
-    environment, ours = _settings.environment(options), {**_RECORDING, "ANTHROPIC_BASE_URL": url}
-    if _provider.proxy(environment) and (exempt := _provider.unproxied(environment)) != ["*"]:
-        ours |= dict.fromkeys(("NO_PROXY", "no_proxy"), ",".join([*exempt, _gateway.HOST]))
+    """Return options that send the CLI's model requests to the gateway at `url`, and add `hooks`."""
+    environment, overrides = _settings.environment(options), {**_RECORDING, "ANTHROPIC_BASE_URL": url}
+    if _provider.proxy(environment) and (exempt := _provider.no_proxy_hosts(environment)) != ["*"]:
+        overrides |= dict.fromkeys(("NO_PROXY", "no_proxy"), ",".join([*exempt, _gateway.HOST]))
     merged = dict(options.hooks or {})
     for event, matchers in hooks.items():
         merged[event] = [*merged.get(event, ()), *matchers]
     return replace(
-        _overruling_settings(options, ours),
-        env={**options.env, **ours},
+        _override_settings(options, overrides),
+        env={**options.env, **overrides},
         hooks=merged,
         session_id=session_id,
-        disallowed_tools=[*options.disallowed_tools, *_cli.LASTING_TOOLS],
+        disallowed_tools=[*options.disallowed_tools, *_cli.UNRECORDABLE_TOOLS],
     )
 
 
-def _overruling_settings(options: ClaudeAgentOptions, ours: Mapping[str, str]) -> ClaudeAgentOptions:
-    """A settings file beats the environment, and `settings` beats the file. It is on the command line, so used last."""
-    theirs = _settings.variables(options)
-    contested = {name: value for name, value in ours.items() if theirs.get(name, value) != value}
-    if not contested:
+def _override_settings(options: ClaudeAgentOptions, overrides: Mapping[str, str]) -> ClaudeAgentOptions:
+    """Override what a settings file sets, through `settings`. That shows on the command line, so only if needed."""
+    from_settings = _settings.variables(options)
+    conflicts = {name: value for name, value in overrides.items() if from_settings.get(name, value) != value}
+    if not conflicts:
         return options
     if (given := _settings.inline(options)) is None:
         raise unrecordable(
-            f"A run whose settings set {next(iter(contested))}, with a file as settings=,",
+            f"A run whose settings set {next(iter(conflicts))}, with a file as settings=,",
             "Set the variable in env=, or pass the settings as JSON text.",
         )
-    text = json.dumps({**given, "env": {**given.get("env", {}), **contested}})
+    text = json.dumps({**given, "env": {**given.get("env", {}), **conflicts}})
     return replace(options, settings=text, extra_args={k: v for k, v in options.extra_args.items() if k != "settings"})

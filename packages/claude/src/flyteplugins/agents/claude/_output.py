@@ -1,4 +1,4 @@
-"""A run's final output, as text or as the type that was asked for."""
+"""Read a run's final output, as text or as the type that was asked for."""
 
 import json
 from dataclasses import replace
@@ -29,7 +29,7 @@ class Output:
         except pydantic.PydanticUserError as error:
             raise ConfigError(f"output_type= takes a type that has a JSON schema, not {output_type!r}.") from error
 
-    def asked_of(self, options: ClaudeAgentOptions) -> ClaudeAgentOptions:
+    def add_to(self, options: ClaudeAgentOptions) -> ClaudeAgentOptions:
         if self._adapter is None:
             return options
         if options.output_format:
@@ -39,12 +39,12 @@ class Output:
     def read(self, result: ResultMessage, options: ClaudeAgentOptions) -> Any:
         if not options.output_format:
             return result.result or ""
-        if result.structured_output is None:  # The CLI calls this a success.
+        if result.structured_output is None:  # The CLI reports this as a success.
             raise BadAnswerError("The model ended without the structured output that was asked for.", vars(result))
         if self._adapter is None:
             return result.structured_output
         try:
-            # As JSON, because a strict type takes a date or a tuple only from there.
+            # Validate JSON text, because only then does a strict type accept a date or a tuple.
             value = self._adapter.validate_json(json.dumps(result.structured_output))
         except pydantic.ValidationError as error:
             raise BadAnswerError(f"The model's output is not valid: {error}", vars(result)) from error

@@ -1,4 +1,4 @@
-"""The user's `can_use_tool` as an approver behind core's gate, so that it decides once on each call."""
+"""Use the user's `can_use_tool` as the approver for core's gate, so that it decides once on each call."""
 
 from collections.abc import Awaitable, Callable
 

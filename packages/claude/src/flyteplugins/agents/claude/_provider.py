@@ -1,4 +1,4 @@
-"""The way to the provider, as the CLI would have taken it: its base URL, proxy and certificates."""
+"""Connect to the provider as the CLI would, with the same base URL, proxy and certificates."""
 
 import ssl
 import urllib.request
@@ -21,7 +21,7 @@ def client(environment: Mapping[str, str]) -> httpx2.AsyncClient:
     except httpx2.InvalidURL:
         url = httpx2.URL()
     if url.scheme not in ("http", "https") or not url.host:
-        raise ConfigError(f"ANTHROPIC_BASE_URL is no http or https URL. Unset it, or write it like {_DEFAULT_URL}.")
+        raise ConfigError(f"ANTHROPIC_BASE_URL is not an http or https URL. Unset it, or write it like {_DEFAULT_URL}.")
     address = _proxy_address(url, environment)
     needs_tls = url.scheme == "https" or address.startswith("https:")
     # Loading the trusted certificates is the slowest part of making a client.
@@ -37,7 +37,7 @@ def client(environment: Mapping[str, str]) -> httpx2.AsyncClient:
     )
 
 
-def unproxied(environment: Mapping[str, str]) -> list[str]:
+def no_proxy_hosts(environment: Mapping[str, str]) -> list[str]:
     """The hosts that are reached without a proxy."""
     return (environment.get("no_proxy") or environment.get("NO_PROXY") or "").replace(",", " ").split()
 
@@ -48,7 +48,7 @@ def proxy(environment: Mapping[str, str]) -> str:
 
 def _proxy_address(url: httpx2.URL, environment: Mapping[str, str]) -> str:
     address, host = proxy(environment), f"{url.host}:{url.port or (443 if url.scheme == 'https' else 80)}"
-    exempt = {"no": ",".join(unproxied(environment))}
+    exempt = {"no": ",".join(no_proxy_hosts(environment))}
     if not address or urllib.request.proxy_bypass_environment(host, exempt):  # type: ignore[attr-defined]
         return ""
     return address if "://" in address else f"http://{address}"

@@ -1,4 +1,4 @@
-"""What the SDK can do and a journal cannot follow."""
+"""Refuse the SDK features that cannot be recorded."""
 
 from collections.abc import Iterator
 
@@ -49,5 +49,5 @@ def _unrecordable(input: object, options: ClaudeAgentOptions) -> Iterator[tuple[
         if agent.background:
             yield f"The background agent {name!r}", "Remove background=True."
     for name in options.tools if isinstance(options.tools, list) else ():
-        if name in _cli.LASTING_TOOLS:
-            yield f"The built-in tool `{name}`", "What it starts outlasts its call. Leave it out."
+        if name in _cli.UNRECORDABLE_TOOLS:
+            yield f"The built-in tool `{name}`", "Its effects continue after the call ends. Leave it out."

@@ -1,4 +1,4 @@
-"""Build or adopt the agent, and run it."""
+"""Build an agent or take the user's, and run it."""
 
 import asyncio
 import contextlib
@@ -13,10 +13,10 @@ from flyteplugins.agents.core import ConfigError, RunResult, Tokens
 from flyteplugins.agents.core.adapter import Answer, Json, Prompt, Request, Run, unrecordable
 
 from . import _code, _gateway, _options, _provider, _refusals, _sdk, _settings
-from ._errors import sorted_error
+from ._errors import classify_error
 from ._output import Output
 from ._session import SDK, Session
-from ._tools import behind, tool_factory
+from ._tools import core_tool_of, tool_factory
 
 Input: TypeAlias = str | list[dict[str, Any]] | AsyncIterable[dict[str, Any]]
 
@@ -24,7 +24,7 @@ Input: TypeAlias = str | list[dict[str, Any]] | AsyncIterable[dict[str, Any]]
 async def run_request(request: Request[Input, sdk.ClaudeAgentOptions]) -> RunResult[Any]:
     _check_input(request.input)
     output, tools = Output(request.output_type), tool_factory.convert(request.tools)
-    options = SDK.instrument(output.asked_of(_options.from_request(request)))
+    options = SDK.instrument(output.add_to(_options.from_request(request)))
     refusal = _refusals.find(request.input, options)
     if refusal and request.options.durable:
         raise unrecordable(*refusal)
@@ -36,12 +36,12 @@ async def run_request(request: Request[Input, sdk.ClaudeAgentOptions]) -> RunRes
 
     identity = request.input if isinstance(request.input, str | list) else None
     async with contextlib.AsyncExitStack() as stack, SDK.open_run(request, input=identity) as run:
-        for ours in filter(None, map(behind, tools)):
-            ours.check(run.options)
+        for core_tool in filter(None, map(core_tool_of, tools)):
+            core_tool.check(run.options)
         if run.options.code_mode:
-            options, tools = await _code.offered(stack, options, tools, run.options)
+            options, tools = await _code.apply_code_mode(stack, options, tools, run.options)
         session = Session(run, options)
-        options = _options.with_tools(options, {tool.name: tool for tool in tools}, session.run_here)
+        options = _options.with_tools(options, {tool.name: tool for tool in tools}, session.run_in_process)
         if refusal:
             result = await _unrecorded(run, session, request.input, options)
         else:
@@ -58,14 +58,14 @@ async def _recorded(session: Session, input: Input, options: sdk.ClaudeAgentOpti
     ):
         options = _options.through_gateway(options, url, session_id, session.hooks())
         options = replace(options, can_use_tool=options.can_use_tool and session.can_use_tool)
-        return await session.conclude(await _query(session, input, options, session.hear))
+        return await session.check_result(await _query(session, input, options, session.on_message))
 
 
 async def _unrecorded(run: Run, session: Session, input: Input, options: sdk.ClaudeAgentOptions) -> sdk.ResultMessage:
-    """With no gateway there are no turns to see, so the whole query counts as one."""
+    """Run without the gateway. Single turns cannot be seen then, so the whole query counts as one turn."""
     branch, answers, results = run.branch(), set[str | None](), list[sdk.ResultMessage]()
 
-    def hear(message: sdk.Message) -> None:
+    def on_message(message: sdk.Message) -> None:
         if isinstance(message, sdk.AssistantMessage):
             answers.add(message.message_id)
         elif isinstance(message, sdk.StreamEvent) and (text := message.event.get("delta", {}).get("text")):
@@ -73,7 +73,9 @@ async def _unrecorded(run: Run, session: Session, input: Input, options: sdk.Cla
 
     async def ask() -> Answer:
         partial = options.include_partial_messages or run.streaming
-        results.append(result := await _query(session, input, replace(options, include_partial_messages=partial), hear))
+        results.append(
+            result := await _query(session, input, replace(options, include_partial_messages=partial), on_message)
+        )
         tokens = Tokens(requests=len(answers))
         for used in (result.model_usage or {}).values():
             read = used["cacheReadInputTokens"]
@@ -86,12 +88,12 @@ async def _unrecorded(run: Run, session: Session, input: Input, options: sdk.Cla
 
 
 async def _query(
-    session: Session, input: Input, options: sdk.ClaudeAgentOptions, hear: Callable[[sdk.Message], None]
+    session: Session, input: Input, options: sdk.ClaudeAgentOptions, on_message: Callable[[sdk.Message], None]
 ) -> sdk.ResultMessage:
     async def read() -> sdk.ResultMessage:
         result, prompt = None, _one_message(input) if isinstance(input, list) else input
         async for message in SDK.wrap_call(_sdk.query)(prompt=prompt, options=options):
-            hear(message)
+            on_message(message)
             result = message if isinstance(message, sdk.ResultMessage) else result
         if result is None:
             raise sdk.ProcessError("Claude Code ended without a result")
@@ -113,7 +115,7 @@ async def _query(
         raise session.stopped.result()
     error = reading.exception()
     if isinstance(error, sdk.ProcessError):
-        raise sorted_error(error, answered=session.answered)
+        raise classify_error(error, answered=session.answered)
     return reading.result()
 
 
@@ -128,6 +130,6 @@ def _check_input(input: object) -> None:
         fits = bool(input.strip()) if isinstance(input, str) else isinstance(input, AsyncIterable)
     if not fits:
         raise ConfigError(
-            'The input is text, or a list of content blocks such as {"type": "text", "text": ...}, and not empty. '
-            f"This {type(input).__name__} is neither."
+            'The input must be text, or a list of content blocks such as {"type": "text", "text": ...}. '
+            f"This {type(input).__name__} is empty or is something else."
         )

@@ -1,4 +1,4 @@
-"""All that we use of the SDK's private parts: its transport, which alone knows the CLI's process."""
+"""Every use of the SDK's private API. We need its transport, which alone has access to the CLI's process."""
 
 import contextlib
 import subprocess
@@ -12,7 +12,7 @@ from claude_agent_sdk._internal.transport.subprocess_cli import SubprocessCLITra
 
 from flyteplugins.agents.core.adapter import Json
 
-# Reads a pipe that only our death closes. SIGTERM comes first, because on that the CLI ends what it has started.
+# Waits on a pipe that closes when this process dies. It sends SIGTERM first, so that the CLI ends its own children.
 _WATCHDOG = """
 read -r _
 kill -TERM "$1" || exit
@@ -28,13 +28,13 @@ async def query(*, prompt: str | AsyncIterable[Json], options: ClaudeAgentOption
         if session := await materialize_resume_session(options):
             stack.push_async_callback(session.cleanup)
             options = apply_materialized_options(options, session)
-        transport = _Tethered(prompt, configure_can_use_tool(options))
+        transport = _WatchedTransport(prompt, configure_can_use_tool(options))
         stack.push_async_callback(transport.close)
         async for message in claude_agent_sdk.query(prompt=prompt, options=options, transport=transport):
             yield message
 
 
-class _Tethered(SubprocessCLITransport):
+class _WatchedTransport(SubprocessCLITransport):
     _watchdog: subprocess.Popen[bytes] | None = None
 
     async def connect(self) -> None:

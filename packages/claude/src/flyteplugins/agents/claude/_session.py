@@ -1,4 +1,4 @@
-"""One CLI process: each of its requests, hooks and messages, taken to the step that it belongs to."""
+"""Route the requests, hooks and messages of one CLI process to the steps that they belong to."""
 
 import asyncio
 import collections
@@ -26,7 +26,11 @@ _FINISHED = "This call finished in an earlier attempt of the run."
 
 
 class Session:
-    """`stopped` gets the first exception that must end the attempt. The CLI would show it to the model, or retry."""
+    """The state of one CLI process.
+
+    `stopped` gets the first exception that must end the attempt. If the CLI saw that exception, it would show it to
+    the model, or retry.
+    """
 
     def __init__(self, run: Run, options: sdk.ClaudeAgentOptions) -> None:
         loop = asyncio.get_running_loop()
@@ -36,15 +40,15 @@ class Session:
         self._main = self._conversation(run, _options.instructions(options), _options.settings(options))
         self._agents = collections.defaultdict[str, asyncio.Future[Conversation]](loop.create_future)
         self._steps: dict[str, tuple[Conversation, Step]] = {}
-        self._withheld: set[str] = set()
-        self._asked = False
-        # A CLI that is being ended makes errors of the calls that it abandons, and may send those to be recorded.
+        self._denied_as_replayed: set[str] = set()
+        self._got_request = False
+        # A CLI that is shutting down reports the calls that it abandons as errors, which must not be recorded.
         self.ending = False
 
     @property
     def answered(self) -> bool:
         """Whether the main agent's last request got an answer."""
-        return self._asked and not self._main.failure and not self._main.side_failures
+        return self._got_request and not self._main.failure and not self._main.side_failures
 
     def hooks(self) -> dict[Any, list[sdk.HookMatcher]]:
         # A hook that fails, as it does once this process is dead, would otherwise let the call through.
@@ -52,36 +56,36 @@ class Session:
         return {"PreToolUse": [before], "PostToolUse": [after], "PostToolUseFailure": [after]}
 
     async def answer(self, exchange: Exchange) -> None:
-        """Deal with a request from the CLI."""
-        self._asked = True
-        with self._stopping():
+        """Handle a model request from the CLI."""
+        self._got_request = True
+        with self._stop_on_error():
             if not (self.stopped.done() or self.ending):
-                await (await self._asker(exchange.headers.get(_cli.AGENT_HEADER))).answer(exchange)
+                await (await self._conversation_for(exchange.headers.get(_cli.AGENT_HEADER))).answer(exchange)
 
     def exchange(self) -> Memory:
         return self._main.exchange()
 
     async def can_use_tool(self, name: str, args: Json, context: sdk.ToolPermissionContext) -> sdk.PermissionResult:
-        """The user's callback, behind the gate."""
-        with self._stopping():
+        """Call the user's `can_use_tool` through core's approval gate."""
+        with self._stop_on_error():
             assert self._options.can_use_tool is not None
             decide = functools.partial(self._options.can_use_tool, name, args, context)
             if not (step := self._step(context.tool_use_id or "")):
                 return await decide()
             call, branch = dataclasses.replace(step.call, args=args), self._steps[step.call.id][0].run.branch()
             return _permissions.to_result(await approve(call, ask=lambda: _permissions.ask(decide), branch=branch))
-        return await asyncio.Future[sdk.PermissionResult]()  # A denial would go to the model, as in `run_here`.
+        return await asyncio.Future[sdk.PermissionResult]()  # A denial would go to the model, so wait to be cancelled.
 
-    async def run_here(self, call: Call, execute: Execute) -> Outcome:
+    async def run_in_process(self, call: Call, execute: Execute) -> Outcome:
         """Run a call to an in-process server."""
-        with self._stopping():
+        with self._stop_on_error():
             step = self._step(call.id)
             return await (step.run(execute) if step else self._main.run.branch().step(call, execute))
-        # Any reply would be a result to the CLI. This wait is cancelled with the query.
+        # The CLI would treat any reply as the tool's result, so wait until the query is cancelled.
         return await asyncio.Future[Outcome]()
 
-    def hear(self, message: sdk.Message) -> None:
-        """Take note of a message from the CLI."""
+    def on_message(self, message: sdk.Message) -> None:
+        """Handle a message from the CLI."""
         if isinstance(message, sdk.UserMessage) and isinstance(message.content, list):
             for block in message.content:
                 if isinstance(block, sdk.ToolResultBlock) and block.tool_use_id in self._steps:
@@ -90,22 +94,28 @@ class Session:
             announced = self._steps[message.tool_use_id][1].sub_agent
             if message.task_type == "local_agent" and not announced.done():
                 announced.set_result(message.task_id)
-        elif isinstance(message, sdk.AssistantMessage) and not message.error and self._durable and not self._asked:
-            self._stop(_bypassed())
+        elif (
+            isinstance(message, sdk.AssistantMessage) and not message.error and self._durable and not self._got_request
+        ):
+            self._stop(_gateway_bypassed_error())
 
-    async def conclude(self, result: sdk.ResultMessage) -> sdk.ResultMessage:
-        """Check a run that the CLI calls a success, and take our own refusals out of its result."""
-        if self._durable and not self._asked:
-            raise _bypassed()
+    async def check_result(self, result: sdk.ResultMessage) -> sdk.ResultMessage:
+        """Check a run that the CLI reports as a success, and remove our denials of replayed calls from its result."""
+        if self._durable and not self._got_request:
+            raise _gateway_bypassed_error()
         if self._durable and result.deferred_tool_use:
             raise unrecordable(f"The deferred call of `{result.deferred_tool_use.name}`", "Allow or deny it.")
         for step in self._main.steps:
-            await step.settle(None)
-        denials = [denial for denial in result.permission_denials or () if denial["tool_use_id"] not in self._withheld]
+            await step.ensure_recorded(None)
+        denials = [
+            denial
+            for denial in result.permission_denials or ()
+            if denial["tool_use_id"] not in self._denied_as_replayed
+        ]
         return dataclasses.replace(result, permission_denials=denials)
 
     async def aclose(self) -> None:
-        """Keep the results that have arrived, and give up on the rest."""
+        """Finish recording the results that have arrived, and cancel the other calls."""
         tasks = {step.task: step for _, step in self._steps.values() if step.task}
         for task, step in tasks.items():
             if not step.result.done():
@@ -118,7 +128,7 @@ class Session:
         )
         return made
 
-    async def _asker(self, agent_id: str | None) -> Conversation:
+    async def _conversation_for(self, agent_id: str | None) -> Conversation:
         if agent_id is None:
             return self._main
         known = self._agents[agent_id]
@@ -133,18 +143,18 @@ class Session:
         if self._durable:
             raise (
                 AgentError(f"The CLI made the call {call_id!r}, which is in no recorded turn.")
-                if self._asked
-                else _bypassed()
+                if self._got_request
+                else _gateway_bypassed_error()
             )
         return None
 
     async def _before(self, event: Json, call_id: str | None, _: sdk.HookContext) -> sdk.HookJSONOutput:
         reason = "The run has stopped."
-        with self._stopping():
+        with self._stop_on_error():
             if not self.stopped.done():
-                if event["tool_name"] == _cli.OUTPUT_TOOL or await self._admit(event):
+                if event["tool_name"] == _cli.OUTPUT_TOOL or await self._should_cli_run(event):
                     return {}
-                self._withheld.add(event["tool_use_id"])
+                self._denied_as_replayed.add(event["tool_use_id"])
                 reason = _FINISHED
         return {
             "hookSpecificOutput": {
@@ -154,31 +164,31 @@ class Session:
             }
         }
 
-    async def _admit(self, event: Json) -> bool:
+    async def _should_cli_run(self, event: Json) -> bool:
         if not (step := self._step(event["tool_use_id"])):
             return True
         conversation = self._steps[step.call.id][0]
         for earlier in conversation.steps:
-            await earlier.durable()
+            await earlier.wait_until_recorded()
         if event.get("mcp_server", {}).get("source") == "sdk":
             return True
-        return await step.open(lambda: self._follow(conversation, step))
+        return await step.open(lambda: self._await_cli_call(conversation, step))
 
     async def _after(self, event: Json, call_id: str | None, _: sdk.HookContext) -> sdk.HookJSONOutput:
         if event["tool_use_id"] in self._steps and not event.get("is_interrupt"):
             self._steps[event["tool_use_id"]][1].end()
         return {}
 
-    async def _follow(self, conversation: Conversation, step: Step) -> Outcome:
-        """The outcome of a call that the CLI runs. It hands a provider's error to the model, and we must not."""
+    async def _await_cli_call(self, conversation: Conversation, step: Step) -> Outcome:
+        """Wait for a call that the CLI runs. A provider's error is raised; the CLI would show it to the model."""
         await asyncio.wait([step.result, step.sub_agent], return_when=asyncio.FIRST_COMPLETED)
         if step.sub_agent.done():
-            return await self._follow_sub_agent(conversation.run, step)
-        if step.call.name in _cli.ASKING_TOOLS and conversation.side_failures:
+            return await self._await_sub_agent(conversation.run, step)
+        if step.call.name in _cli.MODEL_CALLING_TOOLS and conversation.side_failures:
             raise NoAnswerError(f"`{step.call.name}` got no answer. {next(iter(conversation.side_failures.values()))}")
         return await step.outcome()
 
-    async def _follow_sub_agent(self, parent: Run, step: Step) -> Outcome:
+    async def _await_sub_agent(self, parent: Run, step: Step) -> Outcome:
         name, agent_id = step.call.args.get("subagent_type") or step.call.name, step.sub_agent.result()
         async with SDK.open_sub_run(parent, name=name, input=step.call.args) as run:
             definition = (self._options.agents or {}).get(name)
@@ -191,12 +201,12 @@ class Session:
             if conversation.failure:
                 raise NoAnswerError(f"The sub-agent {name!r} got no answer. {conversation.failure}")
             for last in conversation.steps:
-                await last.settle(None)
+                await last.ensure_recorded(None)
             run.finish(outcome.value, None)
         return outcome
 
     @contextlib.contextmanager
-    def _stopping(self) -> Iterator[None]:
+    def _stop_on_error(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # noqa: BLE001 - the run raises it
@@ -207,7 +217,7 @@ class Session:
             self.stopped.set_result(error)
 
 
-def _bypassed() -> AgentError:
+def _gateway_bypassed_error() -> AgentError:
     return unrecordable(
         "A run whose CLI sends no request through the recording gateway",
         "Look for a managed setting that fixes ANTHROPIC_BASE_URL or picks another provider.",

@@ -1,4 +1,4 @@
-"""The environment that the CLI will really have. Its settings files have the last word on that."""
+"""Work out the CLI's effective environment. Its settings files override the process's variables."""
 
 import json
 import os
@@ -16,7 +16,7 @@ def environment(options: ClaudeAgentOptions) -> dict[str, str]:
 
 
 def variables(options: ClaudeAgentOptions) -> dict[str, str]:
-    """The variables that the settings set."""
+    """Return the environment variables that the CLI's settings define."""
     found: dict[str, str] = {}
     for settings in (*map(_read, _files(options)), inline(options) or {}):
         if isinstance(given := settings.get("env"), Mapping):

@@ -1,4 +1,4 @@
-"""Functions and tasks as the SDK's tools, and in-process MCP servers whose calls are steps."""
+"""Turn functions and Flyte tasks into the SDK's tools, and record the calls to in-process MCP servers."""
 
 import copy
 from collections.abc import Awaitable, Callable, Mapping
@@ -15,12 +15,12 @@ from . import _cli
 from ._calls import Execute
 from ._keywords import ToolKeywords
 
-RunHere: TypeAlias = Callable[[Call, Execute], Awaitable[Outcome]]
+RunInProcess: TypeAlias = Callable[[Call, Execute], Awaitable[Outcome]]
 
-# Above the length at which core cuts a result. Beyond its limit, the CLI gives the model a file's path instead.
+# Higher than the length at which core cuts a result. Beyond this limit, the CLI gives the model a file's path instead.
 _RESULT_LIMIT = 250_000
 _WHOLE_RESULT = "mcp"
-# The SDK's server makes a tool error of any exception. Here our tools leave one that must fail the attempt.
+# The SDK's server turns any exception into a tool error, so our tools also put one that must fail the attempt here.
 _faults: ContextVar[list[Exception]] = ContextVar("flyteplugins.agents.claude.faults")
 
 
@@ -50,26 +50,32 @@ def tool(func: Callable[..., Any] | None = None, **options: Unpack[ToolKeywords]
 
 def _make_tool(func: Callable[..., Any], options: dict[str, Any]) -> SdkMcpTool[Any]:
     annotations = options.pop("annotations", None)
-    ours = Tool(func, **options)
+    core_tool = Tool(func, **options)
     # The SDK reads a schema that has no `properties` as a mapping of names to types.
-    made = SdkMcpTool(ours.name, ours.description, {"properties": {}, **ours.parameters}, _Handler(ours), annotations)
-    ours.expose(made)
+    made = SdkMcpTool(
+        core_tool.name,
+        core_tool.description,
+        {"properties": {}, **core_tool.parameters},
+        _Handler(core_tool),
+        annotations,
+    )
+    core_tool.expose(made)
     return made
 
 
 tool_factory = ToolFactory(make=_make_tool, sdk_types=(SdkMcpTool,), name_of=lambda made: made.name)
 
 
-def behind(made: SdkMcpTool[Any]) -> Tool | None:
-    """Our tool, if `tool` made this one."""
+def core_tool_of(made: SdkMcpTool[Any]) -> Tool | None:
+    """Return core's `Tool` for an SDK tool that `tool` made, or `None` for any other."""
     return made.handler.tool if isinstance(made.handler, _Handler) else None
 
 
 class _Handler:
     """The handler of a tool that `tool` made. It also works under the SDK's own `query`."""
 
-    def __init__(self, ours: Tool) -> None:
-        self.tool = ours
+    def __init__(self, core_tool: Tool) -> None:
+        self.tool = core_tool
 
     async def __call__(self, args: Json) -> dict[str, Json]:
         try:
@@ -80,14 +86,14 @@ class _Handler:
         return {"content": _to_result(outcome)["content"], "is_error": outcome.failed}
 
 
-def recorded(server: Server[Any], run_here: RunHere, tools: Mapping[str, SdkMcpTool[Any]]) -> Server[Any]:
-    """A copy of `server` whose calls go through `run_here`. `tools` are those of its tools that we know."""
+def recorded(server: Server[Any], run_in_process: RunInProcess, tools: Mapping[str, SdkMcpTool[Any]]) -> Server[Any]:
+    """Copy `server`, so that its calls go through `run_in_process`. `tools` are those that we gave it."""
 
     async def execute(context: ServerRequestContext[Any, Any], call_next: CallNext) -> Outcome:
         params = context.params or {}
-        if (known := tools.get(params["name"])) and (ours := behind(known)):
+        if (known := tools.get(params["name"])) and (core_tool := core_tool_of(known)):
             # Core checks the arguments, as it does under every SDK.
-            return await ours.invoke(params.get("arguments") or {})
+            return await core_tool.invoke(params.get("arguments") or {})
         _faults.set(faults := list[Exception]())
         try:
             outcome = _from_result(await call_next(context))
@@ -101,7 +107,7 @@ def recorded(server: Server[Any], run_here: RunHere, tools: Mapping[str, SdkMcpT
         if ctx.method == "tools/call":
             params = ctx.params or {}
             call = Call(params.get("_meta", {}).get(_cli.CALL_ID, ""), params["name"], params.get("arguments") or {})
-            return _to_result(await run_here(call, lambda: execute(ctx, call_next)))
+            return _to_result(await run_in_process(call, lambda: execute(ctx, call_next)))
         result = await call_next(ctx)
         return _with_result_limit(_as_json(result)) if ctx.method == "tools/list" else result
 
@@ -131,11 +137,11 @@ def _from_result(handled: HandlerResult) -> Outcome:
 
 def _to_result(outcome: Outcome) -> dict[str, Json]:
     if outcome.extra == _WHOLE_RESULT:
-        return {**outcome.value, "content": list(map(_fitted, outcome.value.get("content", [])))}
+        return {**outcome.value, "content": list(map(_truncated, outcome.value.get("content", [])))}
     image = {"type": "image", "data": outcome.value, "mimeType": outcome.media_type}
     part = image if outcome.is_image else {"type": "text", "text": outcome.text}
     return {"content": [part], "isError": outcome.failed}
 
 
-def _fitted(part: Json) -> Json:
+def _truncated(part: Json) -> Json:
     return {**part, "text": Outcome(value=part["text"]).text} if part["type"] == "text" else part

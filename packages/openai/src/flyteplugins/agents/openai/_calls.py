@@ -1,4 +1,4 @@
-"""Tool calls as steps."""
+"""Record tool calls as steps."""
 
 import copy
 import dataclasses
@@ -21,21 +21,24 @@ from flyteplugins.agents.core.adapter import (
 from . import _codec, _sdk
 from ._tools import Invoker, for_sdk
 
-_UNRECORDED = "_flyte_unrecorded"
+_RUNNER_ATTRIBUTE = "_flyte_unrecorded"
 
 
-class Unrecorded:
-    """A tool's calls, with their approval and their time limit. `original` gives the user's object behind our copy."""
+class ToolRunner:
+    """Runs a tool's calls, with approval and the time limit, but does not record them.
+
+    `original` returns the user's object for a copy that the adapter made of it.
+    """
 
     def __init__(self, tool: FunctionTool, run: Run, original: Callable[[Any], Any]) -> None:
         self.tool = tool
-        self.ours = tool.on_invoke_tool.tool if isinstance(tool.on_invoke_tool, Invoker) else None
+        self.core_tool = tool.on_invoke_tool.tool if isinstance(tool.on_invoke_tool, Invoker) else None
         self.run = run
         self._original = original
         self._inner = copy.copy(tool)
         if isinstance(tool.on_invoke_tool, Invoker):
             self._inner.on_invoke_tool, self.returns = tool.on_invoke_tool.outcome, tool.on_invoke_tool.tool.returns
-        elif sub_agent := _sdk.agent_behind(tool):
+        elif sub_agent := _sdk.sub_agent_of(tool):
             self.returns = getattr(sub_agent.output_type, "output_type", sub_agent.output_type)  # AgentOutputSchema
         else:
             self.returns = return_type(wrapped) if (wrapped := getattr(tool, "__wrapped__", None)) else Any
@@ -43,7 +46,7 @@ class Unrecorded:
     async def execute(self, call: Call, context: ToolContext[Any], arguments: str) -> Outcome:
         if denial := await self._denial(call, context, arguments):
             return denial
-        # With our config, a `Runner.run` in the tool's body would add its turns to this run.
+        # The tool gets the user's config. With our copy, a `Runner.run` in its body would add turns to this run.
         context.run_config = self._original(context.run_config)
         output, failed = await _sdk.invoke(self._inner, context, arguments)
         outcome = output if isinstance(output, Outcome) else _outcome(self.tool.name, output, self.run)
@@ -52,33 +55,33 @@ class Unrecorded:
 
     async def _denial(self, call: Call, context: ToolContext[Any], arguments: str) -> Outcome | None:
         flagged = self.tool.needs_approval is not False and await _sdk.needs_approval(self.tool, context, arguments)
-        if self.ours:
-            return await self.ours.admit(call.args, flagged=flagged)
+        if self.core_tool:
+            return await self.core_tool.admit(call.args, flagged=flagged)
         return (await approve(call)).refusal(call.name) if flagged else None
 
 
-def unrecorded(tool: agents.Tool) -> Unrecorded | None:
-    """What is behind a copy that `recorded` made."""
-    found: Unrecorded | None = vars(tool).get(_UNRECORDED)
+def runner_of(tool: agents.Tool) -> ToolRunner | None:
+    """Return the runner of a tool that `recording_copy` made, or `None` for any other tool."""
+    found: ToolRunner | None = vars(tool).get(_RUNNER_ATTRIBUTE)
     return found
 
 
-def recorded(inner: Unrecorded) -> FunctionTool:
-    """A copy of a tool whose calls are steps."""
+def recording_copy(inner: ToolRunner) -> FunctionTool:
+    """Return a copy of the runner's tool that records each call as a step."""
     tool = inner.tool
 
     async def invoke(context: ToolContext[Any], arguments: str) -> object:
         call = Call(context.tool_call_id, tool.qualified_name, arguments)
         outcome = await inner.run.branch().call(call, lambda: inner.execute(call, context, arguments))
         _sdk.set_custom_data(context, outcome.extra)
-        if outcome.replayed and _sdk.agent_behind(tool):
+        if outcome.replayed and _sdk.sub_agent_of(tool):
             context.usage.add(_codec.to_sdk_usage(outcome.tokens))
-        return for_sdk(outcome, context, inner.returns, as_text=inner.ours is not None)
+        return for_sdk(outcome, context, inner.returns, as_text=inner.core_tool is not None)
 
     outer = copy.copy(tool)
-    # The timeout is the inner tool's, so that running out of time is an outcome like any other.
+    # Only the inner tool keeps the timeout, so that a timeout is recorded like any other outcome.
     outer.on_invoke_tool, outer.timeout_seconds, outer.needs_approval = invoke, None, False
-    vars(outer)[_UNRECORDED] = inner
+    vars(outer)[_RUNNER_ATTRIBUTE] = inner
     return outer
 
 

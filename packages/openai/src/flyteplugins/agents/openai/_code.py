@@ -1,4 +1,4 @@
-"""An agent's tools as the functions of a snippet."""
+"""Code mode: offer an agent's tools as functions that the model's code can call."""
 
 import json
 from typing import Any
@@ -9,15 +9,15 @@ from openai.types.responses import ResponseFunctionToolCall
 
 from flyteplugins.agents.core.adapter import Call, Function, Outcome, RunOptions, code_tool, schema_of
 
-from ._calls import Unrecorded, unrecorded
+from ._calls import ToolRunner, runner_of
 from ._tools import tool
 
 
-def offered(tools: list[agents.Tool], options: RunOptions) -> list[agents.Tool]:
-    """`run_code`, and the tools that only the SDK can run in full: hosted ones, and those with guardrails."""
+def apply_code_mode(tools: list[agents.Tool], options: RunOptions) -> list[agents.Tool]:
+    """Replace the tools with `run_code`, except those that only the SDK can run: hosted or guardrailed ones."""
     functions, rest = [], []
     for item in tools:
-        inner = unrecorded(item)
+        inner = runner_of(item)
         if inner and not (inner.tool.tool_input_guardrails or inner.tool.tool_output_guardrails):
             functions.append(_function(inner))
         else:
@@ -28,7 +28,7 @@ def offered(tools: list[agents.Tool], options: RunOptions) -> list[agents.Tool]:
     return [tool(run_code, description=run_code.__doc__), *rest]
 
 
-def _function(inner: Unrecorded) -> Function:
+def _function(inner: ToolRunner) -> Function:
     async def invoke(call: Call, outer: ToolContext[Any]) -> Outcome:
         arguments = json.dumps(call.args)
         asked = ResponseFunctionToolCall(
@@ -40,7 +40,7 @@ def _function(inner: Unrecorded) -> Function:
     return Function(
         name=inner.tool.qualified_name,
         description=inner.tool.description,
-        parameters=inner.ours.parameters if inner.ours else inner.tool.params_json_schema,
+        parameters=inner.core_tool.parameters if inner.core_tool else inner.tool.params_json_schema,
         returns=schema_of(inner.returns or Any),
         invoke=invoke,
     )

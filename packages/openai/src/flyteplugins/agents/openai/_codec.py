@@ -1,4 +1,4 @@
-"""The SDK's requests and responses, to and from what core records."""
+"""Convert the SDK's requests and responses to and from core's records."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -19,9 +19,9 @@ from openai.types.responses import (
 from flyteplugins.agents.core import Tokens, fingerprint
 from flyteplugins.agents.core.adapter import Answer, Call, Json, Prompt, to_json
 
-# How a request travels, rather than what it asks. Credentials live here too.
+# These settings affect only how a request is sent, and may hold credentials, so drift checks ignore them.
 _TRANSPORT = {"extra_headers", "extra_query", "retry", "timeout", "preserve_raw_usage"}
-_UNCOMPARED = {"prompt_cache_key", "api_key", "headers", "authorization", "server_url"}
+_IGNORED_KEYS = {"prompt_cache_key", "api_key", "headers", "authorization", "server_url"}
 
 
 def to_prompt(model: str, request: Mapping[str, Any]) -> Prompt:
@@ -41,18 +41,18 @@ def _definition(tool: agents.Tool) -> tuple[str, object]:
     if isinstance(tool, FunctionTool):
         return tool.qualified_name, [tool.description, tool.params_json_schema]
     if isinstance(tool, agents.HostedMCPTool):
-        return f"{tool.name}:{tool.tool_config['server_label']}", _compared(tool.tool_config)
+        return f"{tool.name}:{tool.tool_config['server_label']}", _without_ignored_keys(tool.tool_config)
     return tool.name, tool
 
 
 def _settings(settings: ModelSettings) -> dict[str, object]:
     values = {f.name: getattr(settings, f.name) for f in dataclasses.fields(settings) if f.name not in _TRANSPORT}
-    values["extra_args"] = _compared(settings.extra_args or {}) or None
+    values["extra_args"] = _without_ignored_keys(settings.extra_args or {}) or None
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _compared(values: Mapping[str, object]) -> dict[str, object]:
-    return {name: value for name, value in values.items() if name not in _UNCOMPARED}
+def _without_ignored_keys(values: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in values.items() if name not in _IGNORED_KEYS}
 
 
 def cache_key(run_id: str) -> str:
@@ -108,7 +108,7 @@ def from_answer(answer: Answer) -> ModelResponse:
 
 
 def from_stream(response: Response, finished: Sequence[ResponseOutputItem]) -> ModelResponse:
-    """The whole response of a stream. `finished` are the items of its `output_item.done` events."""
+    """Assemble a stream's complete response. `finished` are the items of its `output_item.done` events."""
     reasoning = {item.id: item for item in finished if item.type == "reasoning" and item.encrypted_content}
     usage = Usage(requests=1)
     if response.usage:

@@ -1,4 +1,4 @@
-"""Copies of the user's agents in which every model call and every tool call is a step."""
+"""Copy the user's agents, so that every model call and every tool call is recorded as a step."""
 
 import copy
 import functools
@@ -12,7 +12,7 @@ from agents.tool_context import ToolContext
 from flyteplugins.agents.core.adapter import Run, Sdk
 
 from . import _code, _refusals, _sdk
-from ._calls import Unrecorded, recorded, unrecorded
+from ._calls import ToolRunner, recording_copy, runner_of
 from ._model import RecordedModel, RecordedProvider
 
 T = TypeVar("T")
@@ -24,12 +24,12 @@ SDK = Sdk(
 )
 
 
-class Graph:
-    """One run's copies. Handoffs go on in the same run; an agent called as a tool gets a run of its own."""
+class AgentCopies:
+    """The agent copies of one run. A handoff continues the same run; an agent called as a tool gets its own."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        # Each original is held beside its copy, so that no other object can take over its id.
+        # Each original is kept alive with its copy, so that Python cannot reuse its `id` for another object.
         self._copies: dict[int, tuple[object, Any]] = {}
         self._originals: dict[int, Any] = {}
 
@@ -44,14 +44,14 @@ class Graph:
         return copied
 
     def agent(self, agent: Agent[Any]) -> Agent[Any]:
-        if known := self._known(agent):
+        if known := self._existing_copy(agent):
             return known
         _refusals.check_agent(agent, self._run.options, set())
         copied = self._remember(agent, copy.copy(agent))
         copied.tools = list(agent.tools)
         vars(copied)["get_all_tools"] = functools.partial(self._all_tools, copied)
         if not any(callable(getattr(server, "tool_filter", None)) for server in agent.mcp_servers):
-            vars(copied)["get_mcp_tools"] = _listed_once(copied)
+            vars(copied)["get_mcp_tools"] = _cached_mcp_tools(copied)
         return copied
 
     async def _all_tools(self, agent: Agent[Any], context: RunContextWrapper[Any]) -> list[agents.Tool]:
@@ -61,11 +61,11 @@ class Graph:
         agent.tools[:] = map(self._tool, agent.tools)
         tools = [self._tool(tool) for tool in await type(agent).get_all_tools(agent, context)]
         if self._run.options.code_mode:
-            tools = [self._tool(tool) for tool in _code.offered(tools, self._run.options)]
+            tools = [self._tool(tool) for tool in _code.apply_code_mode(tools, self._run.options)]
         return tools
 
     def _model(self, model: str | Model | None) -> str | Model | None:
-        # A name stays a name, because the SDK picks default settings by it. The provider records that one.
+        # A model name is not wrapped, because the SDK picks default settings by it. `RecordedProvider` records it.
         if isinstance(model, Model) and not (isinstance(model, RecordedModel) and model.run is self._run):
             return RecordedModel(model, self._run)
         return model
@@ -73,7 +73,7 @@ class Graph:
     def _handoff(self, item: Agent[Any] | Handoff[Any, Any]) -> Agent[Any] | Handoff[Any, Any]:
         if isinstance(item, Agent):
             return self.agent(item)
-        if known := self._known(item):
+        if known := self._existing_copy(item):
             return known
 
         async def hand_off(context: RunContextWrapper[Any], arguments: str) -> Agent[Any]:
@@ -84,27 +84,27 @@ class Graph:
         return copied
 
     def _tool(self, tool: agents.Tool) -> agents.Tool:
-        if (behind := unrecorded(tool)) and behind.run is self._run:
+        if (runner := runner_of(tool)) and runner.run is self._run:
             return tool
-        if known := self._known(tool):
+        if known := self._existing_copy(tool):
             return known
         _refusals.check_tool(tool, self._run.options)
         if not isinstance(tool, FunctionTool):
             return tool
         inner = tool
-        if sub_agent := _sdk.agent_behind(tool):
+        if sub_agent := _sdk.sub_agent_of(tool):
             inner = _sdk.with_implementation(tool, functools.partial(self._run_sub_agent, tool, sub_agent))
-        return self._remember(tool, recorded(Unrecorded(inner, self._run, self.original)))
+        return self._remember(tool, recording_copy(ToolRunner(inner, self._run, self.original)))
 
     async def _run_sub_agent(
         self, tool: FunctionTool, agent: Agent[Any], context: ToolContext[Any], arguments: str
     ) -> object:
         async with SDK.open_sub_run(self._run, name=agent.name, input=arguments) as run:
-            graph = Graph(run)
-            output = await _sdk.agent_tool_runner(tool, graph.agent(agent), graph.config)(context, arguments)
+            copies = AgentCopies(run)
+            output = await _sdk.agent_tool_runner(tool, copies.agent(agent), copies.config)(context, arguments)
             return run.finish(output, None).output
 
-    def _known(self, item: T) -> T | None:
+    def _existing_copy(self, item: T) -> T | None:
         if id(item) in self._originals:
             return item
         found: T | None = self._copies.get(id(item), (None, None))[1]
@@ -116,8 +116,8 @@ class Graph:
         return copied
 
 
-def _listed_once(agent: Agent[Any]) -> object:
-    """`get_mcp_tools` for one run. By default the SDK would ask every server again before each turn."""
+def _cached_mcp_tools(agent: Agent[Any]) -> object:
+    """Return a `get_mcp_tools` that caches its result. By default the SDK asks every server before each turn."""
     listings: list[list[agents.Tool]] = []
 
     async def get_mcp_tools(context: RunContextWrapper[Any]) -> list[agents.Tool]:

@@ -1,4 +1,4 @@
-"""Model calls as steps."""
+"""Record model calls as steps."""
 
 import dataclasses
 from collections.abc import AsyncIterator, Callable
@@ -22,7 +22,7 @@ class RecordedProvider(ModelProvider):
         self._run = run
 
     def get_model(self, model_name: str | None) -> Model:
-        return RecordedModel(_sdk.on_this_loop(self._provider.get_model(model_name)), self._run)
+        return RecordedModel(_sdk.with_pool_for_this_loop(self._provider.get_model(model_name)), self._run)
 
 
 class RecordedModel(Model):
@@ -35,7 +35,7 @@ class RecordedModel(Model):
         return await self._turn(request, (lambda _: None) if self.run.streaming else None)
 
     async def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[TResponseStreamEvent]:
-        """Events as they arrive, but for the last. The SDK starts tools on that one, so it waits for the record."""
+        """Yield events as they arrive. The SDK starts tools on the last one, so it waits until the turn is recorded."""
         request = dict(zip(_POSITIONAL, args, strict=False), **kwargs)
         async with Relay[TResponseStreamEvent, ModelResponse](lambda emit: self._turn(request, emit)) as events:
             async for event in events:
@@ -72,14 +72,14 @@ class RecordedModel(Model):
         return _codec.from_stream(response, finished)
 
     def _with_stable_cache_key(self, settings: ModelSettings) -> ModelSettings:
-        """The SDK makes up a prompt cache key for each of its runs, so a retry would miss the provider's cache."""
+        """Replace the SDK's random prompt cache key, with which a retry would miss the provider's cache."""
         extra = settings.extra_args or {}
         if not str(extra.get("prompt_cache_key")).startswith(_GENERATED_CACHE_KEY):
             return settings
         key = _GENERATED_CACHE_KEY + _codec.cache_key(self.run.id)
         return dataclasses.replace(settings, extra_args={**extra, "prompt_cache_key": key})
 
-    # The rest is the wrapped model's. `Model` has defaults for these, so `__getattr__` would never see them.
+    # These delegate to the wrapped model. `Model` has defaults for them, so `__getattr__` would never see them.
 
     def get_default_model_settings(self) -> ModelSettings | None:
         return self._inner.get_default_model_settings()
@@ -97,6 +97,6 @@ class RecordedModel(Model):
         await self._inner.close()
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_inner":  # Asked of a half-made copy.
+        if name == "_inner":  # `copy` looks up attributes before it has set any.
             raise AttributeError(name)
         return getattr(self._inner, name)

@@ -1,4 +1,4 @@
-"""What the SDK can do and a journal cannot follow."""
+"""Refuse the SDK features that cannot be recorded."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,12 +26,12 @@ _HOSTED = (
 
 def check_run(input: object, config: RunConfig, keywords: Mapping[str, Any], options: RunOptions) -> None:
     if not isinstance(input, str | list):
-        raise ConfigError(f"The input is text or a list of input items, not a {type(input).__name__}.")
+        raise ConfigError(f"The input must be text or a list of input items, not a {type(input).__name__}.")
     _check_keywords({**keywords, "run_config": config}, options)
 
 
 def check_agent(agent: Agent[Any], options: RunOptions, seen: set[int]) -> None:
-    """Check an agent and all that it can reach."""
+    """Check an agent, its tools, and every agent that it can call or hand off to."""
     if id(agent) in seen:
         return
     seen.add(id(agent))
@@ -39,7 +39,7 @@ def check_agent(agent: Agent[Any], options: RunOptions, seen: set[int]) -> None:
         raise unrecordable(f"The SandboxAgent {agent.name!r}", "Use an Agent whose tools are Flyte tasks.")
     for tool in agent.tools:
         check_tool(tool, options)
-        if isinstance(tool, FunctionTool) and (sub_agent := _sdk.agent_behind(tool)):
+        if isinstance(tool, FunctionTool) and (sub_agent := _sdk.sub_agent_of(tool)):
             _check_keywords(_sdk.agent_tool_keywords(tool), options)
             check_agent(sub_agent, options, seen)
     for handoff in agent.handoffs:

@@ -1,4 +1,4 @@
-"""Build or adopt the agent, and run it."""
+"""Build an agent or take the user's, and run it."""
 
 import copy
 import inspect
@@ -32,12 +32,12 @@ async def run_request(request: Request[Input, Agent[Any]]) -> RunResult[Any]:
     identity = [previous, request.input] if previous else request.input
     try:
         async with _graph.SDK.open_run(request, input=identity, agent_name=agent.name) as run:
-            graph = _graph.Graph(run)
+            copies = _graph.AgentCopies(run)
             start = _graph.SDK.wrap_call(Runner.run)
             asked = ItemHelpers.input_to_new_input_list(request.input)
             input = [*run.memory.messages, *asked] if run.memory else request.input
-            result = await start(graph.agent(agent), input, run_config=graph.config(config), **keywords)
-            _sdk.set_last_agent(result, graph.original(result.last_agent))
+            result = await start(copies.agent(agent), input, run_config=copies.config(config), **keywords)
+            _sdk.set_last_agent(result, copies.original(result.last_agent))
             added = run.memory and Memory(to_json([*asked, *(item.to_input_item() for item in result.new_items)]))
             return run.finish(result.final_output, result, added)
     finally:

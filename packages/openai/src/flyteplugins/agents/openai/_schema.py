@@ -1,4 +1,4 @@
-"""A tool's schema in OpenAI's strict form, where it has one."""
+"""Convert a tool's schema to OpenAI's strict form, where that is possible."""
 
 import copy
 from collections.abc import Iterator
@@ -14,11 +14,11 @@ _FORMATS = {None, "date", "date-time", "duration", "email", "hostname", "ipv4", 
 
 
 def strict_schema(schema: dict[str, Json]) -> dict[str, Json] | None:
-    """The strict form of a schema, or `None` if a provider would refuse it or it would take fewer values."""
-    if not all(map(_fits, _nodes(schema))):
+    """Return the strict form of a schema, or `None` if a provider would refuse it or it would accept fewer values."""
+    if not all(map(_allows_strict, _nodes(schema))):
         return None
     schema = copy.deepcopy(schema)
-    # Strict makes every argument required, so null stands for leaving one out.
+    # Strict mode makes every argument required, so the model passes null to leave one out.
     for name, node in schema["properties"].items():
         if name not in schema.get("required", ()) and {"type": "null"} not in node.get("anyOf", ()):
             default = f"Null means {node.pop('default')!r}." if "default" in node else ""
@@ -32,7 +32,7 @@ def strict_schema(schema: dict[str, Json]) -> dict[str, Json] | None:
         return None
 
 
-def _fits(node: dict[str, Json]) -> bool:
+def _allows_strict(node: dict[str, Json]) -> bool:
     is_open = node.get("type") == "object" and ("properties" not in node or node.get("additionalProperties"))
     return (
         bool(node.keys() & _TYPED_BY) and not (is_open or node.keys() & _UNSUPPORTED) and node.get("format") in _FORMATS

@@ -1,4 +1,4 @@
-"""All that we use of the SDK's internals. The bound on its version, and the tests, keep this file true."""
+"""Every use of the SDK's private API. Check this file first when the SDK is upgraded."""
 
 import asyncio
 import copy
@@ -20,8 +20,8 @@ Invoke: TypeAlias = Callable[[ToolContext[Any], str], Awaitable[Any]]
 _pools: dict[asyncio.AbstractEventLoop, httpx2.AsyncClient] = {}
 
 
-def on_this_loop(model: Model) -> Model:
-    """A model that does not use the SDK's one connection pool, which breaks on any event loop but its first.
+def with_pool_for_this_loop(model: Model) -> Model:
+    """Return a model with a connection pool for this event loop. The SDK's shared pool works only on its first loop.
 
     Each attempt of a sync task has a loop of its own.
     """
@@ -41,7 +41,7 @@ def on_this_loop(model: Model) -> Model:
 
 
 async def invoke(tool: FunctionTool, context: ToolContext[Any], arguments: str) -> tuple[Any, bool]:
-    """Run a tool as the SDK does, timeout included. Gives its output, and whether that is the SDK's error text."""
+    """Run a tool as the SDK does, timeout included. Returns its output, and whether that is the SDK's error text."""
     result = await _invoke_function_tool_with_metadata(function_tool=tool, context=context, arguments=arguments)
     return result.output, result.is_sdk_generated_error
 
@@ -51,7 +51,7 @@ async def needs_approval(tool: FunctionTool, context: ToolContext[Any], argument
 
 
 def mark_failed(context: ToolContext[Any]) -> None:
-    """Say that the call's output is error text, which the SDK must not hold to the tool's output schema."""
+    """Mark the call's output as error text, so that the SDK does not validate it against the output schema."""
     setattr(context, _DEFAULT_FAILURE_HANDLED_ATTR, True)
 
 
@@ -71,20 +71,20 @@ def handoff_target(handoff: Handoff[Any, Any]) -> object:
     return handoff._agent_ref and handoff._agent_ref()
 
 
-def agent_behind(tool: FunctionTool) -> Agent[Any] | None:
-    """The agent of a tool that `Agent.as_tool` made."""
+def sub_agent_of(tool: FunctionTool) -> Agent[Any] | None:
+    """Return the agent of a tool that `Agent.as_tool` made, or `None` for any other tool."""
     agent: Agent[Any] | None = tool._agent_instance
     return agent
 
 
 def agent_tool_keywords(tool: FunctionTool) -> dict[str, Any]:
-    """The arguments of `Agent.as_tool` that shape the sub-agent's run."""
+    """Return the arguments of `Agent.as_tool` that configure the sub-agent's run."""
     found = inspect.getclosurevars(_implementation(tool).__wrapped__).nonlocals
     return {**found, "run_config": found["resolve_run_config"](None)}
 
 
 def agent_tool_runner(tool: FunctionTool, agent: Agent[Any], configure: Callable[[RunConfig], RunConfig]) -> Invoke:
-    """The function behind an `as_tool` tool, running `agent` in place of its own, and with no error handler.
+    """Return a copy of an `as_tool` tool's function that runs `agent` instead, and has no error handler.
 
     The SDK keeps the agent and every option in that function's closure. Swapping two cells of a copy keeps all the
     others, which calling `as_tool` anew would lose.
@@ -98,7 +98,7 @@ def agent_tool_runner(tool: FunctionTool, agent: Agent[Any], configure: Callable
 
 
 def with_implementation(tool: FunctionTool, implementation: Invoke) -> FunctionTool:
-    """A copy of a tool that keeps the SDK's error handling around another function."""
+    """Return a copy of a tool that calls `implementation`, inside the SDK's usual error handling."""
     copied = copy.copy(tool)
     vars(copied.on_invoke_tool)["_invoke_tool_impl"] = implementation
     return copied

@@ -1,4 +1,4 @@
-"""Functions and tasks as the SDK's tools."""
+"""Turn functions and Flyte tasks into the SDK's tools."""
 
 import inspect
 import typing
@@ -55,25 +55,27 @@ def tool(func: Callable[..., Any] | None = None, **options: Unpack[ToolKeywords]
 def _make_tool(func: Callable[..., Any], options: dict[str, Any]) -> FunctionTool:
     for key in ("name", "description"):
         options[key] = options.pop(f"{key}_override", None) or options.get(key)
-    ours = Tool(
+    core_tool = Tool(
         func,
         **take_options(options),
         docstring=options.pop("use_docstring_info", True) and (options.pop("docstring_style", None) or True),
         context_types=(RunContextWrapper,),
         model_errors=(agents.ModelBehaviorError,),
     )
-    strict = strict_schema(ours.parameters) if options.get("strict_mode", True) else None
+    strict = strict_schema(core_tool.parameters) if options.get("strict_mode", True) else None
     if strict is None and options.get("strict_mode"):
-        raise ConfigError(f"The parameters of `{ours.name}` have no strict schema. Drop strict_mode=True.")
+        raise ConfigError(f"The parameters of `{core_tool.name}` have no strict schema. Drop strict_mode=True.")
 
-    # The SDK's own factory takes the options, so that each is checked and kept. Only the function is ours.
+    # The SDK's own factory checks and keeps the options. We then replace the schema and the function.
     async def placeholder() -> None: ...
 
-    placeholder.__annotations__["return"] = ours.returns
-    made = agents.function_tool(placeholder, name_override=ours.name, description_override=ours.description, **options)
-    made.params_json_schema, made.strict_json_schema = strict or ours.parameters, strict is not None
-    made.on_invoke_tool = Invoker(ours, options)
-    ours.expose(made)
+    placeholder.__annotations__["return"] = core_tool.returns
+    made = agents.function_tool(
+        placeholder, name_override=core_tool.name, description_override=core_tool.description, **options
+    )
+    made.params_json_schema, made.strict_json_schema = strict or core_tool.parameters, strict is not None
+    made.on_invoke_tool = Invoker(core_tool, options)
+    core_tool.expose(made)
     return made
 
 
@@ -87,8 +89,8 @@ tool_factory = ToolFactory(make=_make_tool, sdk_types=_SDK_TOOLS, name_of=_funct
 class Invoker:
     """The `on_invoke_tool` of a tool that `tool` made. It also works under the SDK's own `Runner`."""
 
-    def __init__(self, ours: Tool, options: dict[str, Any]) -> None:
-        self.tool = ours
+    def __init__(self, core_tool: Tool, options: dict[str, Any]) -> None:
+        self.tool = core_tool
         self._options = options
 
     async def __call__(self, context: ToolContext[Any], arguments: str) -> object:
@@ -111,11 +113,11 @@ def check_context(tool: agents.Tool, options: RunOptions) -> None:
 
 
 def for_sdk(outcome: Outcome, context: ToolContext[Any], returns: object, *, as_text: bool) -> object:
-    """What the SDK gets from a call. It would show the model a `repr` of anything but text and content parts."""
+    """Convert an outcome for the SDK, which would show the model a `repr` of anything but text and content parts."""
     if outcome.failed:
         _sdk.mark_failed(context)
     if outcome.is_image:
-        # With words for it, since Chat Completions takes no image from a tool.
+        # Add a text description, because Chat Completions does not accept an image from a tool.
         image = ToolOutputImage(image_url=f"data:{outcome.media_type};base64,{outcome.value}")
         return [ToolOutputText(text=outcome.text), image]
     if outcome.failed or outcome.media_type:
@@ -123,8 +125,8 @@ def for_sdk(outcome: Outcome, context: ToolContext[Any], returns: object, *, as_
     value = outcome.as_type(returns)
     parts = value if isinstance(value, list) else [value]
     if parts and all(isinstance(part, _PARTS) or (not as_text and _is_part(part)) for part in parts):
-        fitted = [_fitted(part) for part in parts]
-        return fitted if isinstance(value, list) else fitted[0]
+        truncated = [_truncated(part) for part in parts]
+        return truncated if isinstance(value, list) else truncated[0]
     return outcome.text if as_text or isinstance(value, str) or not outcome.is_plain else value
 
 
@@ -133,7 +135,7 @@ def _is_part(value: Json) -> bool:
     return isinstance(value, dict) and value.get("type") in ("text", "image", "file") and bool(content & value.keys())
 
 
-def _fitted(part: Any) -> Any:
+def _truncated(part: Any) -> Any:
     if isinstance(part, ToolOutputText):
         return ToolOutputText(text=Outcome(value=part.text).text)
     if isinstance(part, dict) and isinstance(part.get("text"), str):

@@ -1,4 +1,4 @@
-"""The SDK's approval flags, answered by core's gate. A handler of deferred calls, if there is one, is the approver."""
+"""Send the SDK's approval requests through core's gate. A handler of deferred calls, if any, is the approver."""
 
 import dataclasses
 from contextvars import ContextVar
@@ -9,14 +9,14 @@ from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext, T
 from flyteplugins.agents.core import jsonable
 from flyteplugins.agents.core.adapter import Branch, Call, Verdict, approve
 
-_consulting = ContextVar("flyteplugins.agents.pydanticai.consulting", default=False)
+_asking_handler = ContextVar("flyteplugins.agents.pydanticai.consulting", default=False)
 
 
 async def decide(ctx: RunContext[Any], call: Call, metadata: Any = None, branch: Branch | None = None) -> Verdict:
     async def ask() -> Verdict | None:
         part = ToolCallPart(call.name, call.args, call.id)
         requests = DeferredToolRequests(approvals=[part], metadata={call.id: metadata} if metadata else {})
-        _consulting.set(True)  # In a task of its own.
+        _asking_handler.set(True)  # No reset is needed, because this runs in its own task.
         results = ctx.root_capability and await ctx.root_capability.handle_deferred_tool_calls(ctx, requests=requests)
         if not results or (answer := results.approvals.get(call.id)) is None:
             return None
@@ -35,13 +35,13 @@ def approved(ctx: RunContext[Any], verdict: Verdict) -> RunContext[Any]:
 
 
 def overridden(verdict: Verdict) -> Any:
-    """The arguments that the approver gave in place of the model's, if any."""
+    """Return the arguments that the approver gave in place of the model's, if any."""
     return (verdict.extra or {}).get("args")
 
 
 async def answer(ctx: RunContext[Any], requests: DeferredToolRequests, branch: Branch) -> DeferredToolResults | None:
     """Decide on the calls that a validator or a hook deferred before they reached a tool."""
-    if _consulting.get() or not requests.approvals:
+    if _asking_handler.get() or not requests.approvals:
         return None
     results = DeferredToolResults()
     for part in requests.approvals:

@@ -1,4 +1,4 @@
-"""Tool calls as steps, by whatever route the tool came."""
+"""Record tool calls as steps, however the tool was given to the agent."""
 
 import copy
 import dataclasses
@@ -17,28 +17,28 @@ from flyteplugins.agents.core.adapter import Call, Json, Outcome, RunOptions, To
 
 from . import _approval, _code, _refusals, _sdk
 from ._steps import Steps, snapshot
-from ._tools import OURS, PARTS, for_model
+from ._tools import CONTENT_PARTS, CORE_TOOL_ATTRIBUTE, for_model
 
 Body: TypeAlias = Callable[[RunContext[Any]], Awaitable[object]]
-Carry: TypeAlias = Callable[[RunContext[Any], "ToolCall"], Awaitable[object]]
+Dispatch: TypeAlias = Callable[[RunContext[Any], "ToolCall"], Awaitable[object]]
 
 _RETURNED = "tool_return"
 
 
 @dataclass
 class RecordedToolset(WrapperToolset[Any]):
-    """Around all of a run's tools. `record` makes a call a step."""
+    """Wraps all of a run's tools. `record` records one call as a step."""
 
     record: Callable[[RunContext[Any], Call, Body], Awaitable[object]]
     options: Callable[[], RunOptions]
     flagged: set[str] = field(default_factory=set)
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
-        """A tool that needs approval is an ordinary one to the SDK, which would otherwise end the run at it."""
+        """List the tools. One that needs approval is listed as an ordinary tool, or the SDK would end the run at it."""
         tools = dict(await self.wrapped.get_tools(ctx))
         for name, tool in tools.items():
-            if ours := _ours(tool):
-                ours.check(self.options())
+            if core_tool := _core_tool_of(tool):
+                core_tool.check(self.options())
             if tool.tool_def.kind == "unapproved":
                 self.flagged.add(name)
                 tools[name] = dataclasses.replace(tool, tool_def=dataclasses.replace(tool.tool_def, kind="function"))
@@ -50,10 +50,10 @@ class RecordedToolset(WrapperToolset[Any]):
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> object:
-        call, ours = Call(ctx.tool_call_id or "", name, jsonable(tool_args)), _ours(tool)
+        call, core_tool = Call(ctx.tool_call_id or "", name, jsonable(tool_args)), _core_tool_of(tool)
 
         async def run(ctx: RunContext[Any], args: dict[str, Any]) -> object:
-            if ours and (denial := await ours.admit(args)):
+            if core_tool and (denial := await core_tool.admit(args)):
                 raise ToolFailed(denial.text)
             source = tool.toolset if name == "run_code" and self.options().code_mode else self.wrapped
             return await source.call_tool(name, args, ctx, tool)
@@ -77,15 +77,15 @@ class RecordedToolset(WrapperToolset[Any]):
         return await self.record(ctx, call, body)
 
 
-def _ours(tool: ToolsetTool[Any]) -> Tool | None:
-    return getattr(_sdk.function_behind(tool), OURS, None)
+def _core_tool_of(tool: ToolsetTool[Any]) -> Tool | None:
+    return getattr(_sdk.function_of(tool), CORE_TOOL_ATTRIBUTE, None)
 
 
 @dataclass
 class ToolCall:
-    """A call on its way through the SDK's engine, which encodes its signals, files, events and enqueued messages.
+    """A call that passes through the SDK's engine, which encodes its signals, files, events and enqueued messages.
 
-    A plain result goes round the engine, in `plain`, so that it is stored once and under core's rules.
+    A plain result bypasses the engine, in `plain`, so that it is stored once and under core's rules.
     """
 
     call: Call
@@ -106,7 +106,7 @@ class ToolCall:
         return result
 
     async def record(self, steps: Steps, ctx: RunContext[Any], encoded: Callable[[], Awaitable[Json]]) -> Json:
-        """The SDK's JSON for the call's result: the recorded one, or else that of `encoded`."""
+        """Return the call's result in the SDK's JSON form: the recorded one, or else what `encoded` returns."""
 
         async def execute() -> Outcome:
             rest = {name: value for name, value in (await encoded()).items() if value is not None}
@@ -126,31 +126,33 @@ class ToolCall:
         return {"message" if outcome.failed else "result": outcome.value, **rest}
 
 
-def carrier() -> FunctionToolset[Any]:
-    """The one toolset that the SDK's engine knows of. Its only tool runs any other.
+def dispatch_toolset() -> FunctionToolset[Any]:
+    """Return the only toolset that the SDK's engine sees. Its single tool dispatches a call to any other tool.
 
-    Left to itself, the engine wraps just the agent's own toolsets, of three kinds, and needs an id on each.
+    Without it, the engine would wrap only the agent's own toolsets, of three kinds, and need an id on each.
     """
-    return FunctionToolset[Any]([copy.copy(_carrying_tool())], id="flyte")
+    return FunctionToolset[Any]([copy.copy(_dispatch_tool())], id="flyte")
 
 
 @functools.cache
-def _carrying_tool() -> pydantic_ai.Tool[Any]:
+def _dispatch_tool() -> pydantic_ai.Tool[Any]:
     async def carry(ctx: RunContext[Any], call: Any) -> Any:
         return await call.run(ctx)
 
     return pydantic_ai.Tool(carry)
 
 
-async def through_engine(carry: Carry, ctx: RunContext[Any], call: Call, body: Body) -> object:
-    # On a tally of its own, what a call spends can be told from what the calls beside it do.
+async def through_engine(dispatch: Dispatch, ctx: RunContext[Any], call: Call, body: Body) -> object:
+    # Each call gets its own usage counter, so that concurrent calls are not charged for each other's tokens.
     pending = ToolCall(call, body)
-    result = await carry(dataclasses.replace(ctx, usage=snapshot(ctx.usage)), pending)
+    result = await dispatch(dataclasses.replace(ctx, usage=snapshot(ctx.usage)), pending)
     return for_model(pending.plain) if pending.plain else result
 
 
-async def observed(steps: Steps, ctx: RunContext[Any], call: Call, work: Callable[[], Awaitable[object]]) -> object:
-    """With `durable=False`: the call's own result or exception, and its events."""
+async def run_unrecorded(
+    steps: Steps, ctx: RunContext[Any], call: Call, work: Callable[[], Awaitable[object]]
+) -> object:
+    """Run a call for `durable=False`: emit its events, and return or raise exactly what the tool does."""
     results: list[object] = []
     errors: list[Exception] = []
 
@@ -172,4 +174,4 @@ async def observed(steps: Steps, ctx: RunContext[Any], call: Call, work: Callabl
 def _has_parts(value: object) -> bool:
     if isinstance(value, Mapping):
         return any(map(_has_parts, value.values()))
-    return any(map(_has_parts, value)) if isinstance(value, list | tuple) else isinstance(value, PARTS)
+    return any(map(_has_parts, value)) if isinstance(value, list | tuple) else isinstance(value, CONTENT_PARTS)

@@ -1,4 +1,4 @@
-"""An agent's tools as the functions of a snippet."""
+"""Code mode: offer an agent's tools as functions that the model's code can call."""
 
 from typing import Any
 
@@ -9,22 +9,22 @@ from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool
 
 from flyteplugins.agents.core.adapter import Call, Function, Outcome, RunOptions, code_tool
 
-from ._tools import IN_SNIPPET, tool
+from ._tools import CODE_CALL_PREFIX, tool
 
 
 def is_callable(made: ToolsetTool[Any]) -> bool:
-    """Output tools, and those with which the SDK changes the run itself, stay with the model."""
+    """Whether code may call this tool. Only the model may call output tools and tools that change the run itself."""
     return made.tool_def.kind == "function" and made.tool_def.tool_kind is None
 
 
 def toolset(
     source: AbstractToolset[Any], tools: dict[str, ToolsetTool[Any]], options: RunOptions
 ) -> FunctionToolset[Any]:
-    """`run_code`, whose calls pass the SDK's validators and hooks on their way to `source`."""
+    """Return a toolset with `run_code`, whose calls go through the SDK's validators and hooks to `source`."""
 
     async def invoke(call: Call, ctx: RunContext[Any]) -> Outcome:
         manager = ToolManager(toolset=source, root_capability=ctx.root_capability, ctx=ctx, tools=tools)
-        part = ToolCallPart(call.name, call.args, IN_SNIPPET + call.id)
+        part = ToolCallPart(call.name, call.args, CODE_CALL_PREFIX + call.id)
         try:
             result = await manager.handle_call(part, wrap_validation_errors=False)
         except (ModelRetry, ToolFailed, pydantic.ValidationError) as error:

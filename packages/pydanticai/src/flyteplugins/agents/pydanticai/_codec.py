@@ -1,4 +1,4 @@
-"""The SDK's requests and responses, to and from what core records."""
+"""Convert the SDK's requests and responses to and from core's records."""
 
 import json
 import re
@@ -23,25 +23,25 @@ from pydantic_ai.settings import ModelSettings
 from flyteplugins.agents.core import Tokens, jsonable
 from flyteplugins.agents.core.adapter import Answer, Call, Json, Memory, Prompt
 
-# How a request travels, rather than what it asks. Credentials live here too.
+# These settings affect only how a request is sent, and may hold credentials, so drift checks ignore them.
 _TRANSPORT = {"extra_headers", "timeout", "authorization_token", "headers", "url"}
-# What differs between two equal runs, or never reaches the model.
-_UNSTEADY = {"timestamp", "tool_call_id", "id", "metadata"}
+# These fields differ between two equal runs, or never reach the model.
+_VOLATILE_FIELDS = {"timestamp", "tool_call_id", "id", "metadata"}
 _RESPONSE_DEFAULTS = {"kind": "response", "state": "complete"}
 _USAGE = pydantic.TypeAdapter(RunUsage)
 
 
 def to_input(prompt: str | Sequence[UserContent] | None, history: Sequence[ModelMessage] | None) -> object:
-    """What a run is asked, as it counts for the run's identity."""
+    """Return the prompt and the history in the form that identifies the run."""
     asked = jsonable(prompt)
-    return {"history": [steady(message) for message in history], "prompt": asked} if history else asked
+    return {"history": [normalized(message) for message in history], "prompt": asked} if history else asked
 
 
-def steady(value: object) -> Json:
-    """A value as JSON, with any message in it reduced to what it says."""
+def normalized(value: object) -> Json:
+    """Convert a value to JSON, leaving timestamps, ids and metadata out of any message in it."""
     if isinstance(value, ModelRequest | ModelResponse):
-        return [_without(jsonable(part), _UNSTEADY) for part in value.parts]
-    return [steady(item) for item in value] if isinstance(value, list | tuple) else jsonable(value)
+        return [_without(jsonable(part), _VOLATILE_FIELDS) for part in value.parts]
+    return [normalized(item) for item in value] if isinstance(value, list | tuple) else jsonable(value)
 
 
 def to_prompt(
@@ -60,7 +60,7 @@ def to_prompt(
             parameters.output_object and parameters.output_object.json_schema,
         ],
         messages=messages,
-        normalise=steady,
+        normalise=normalized,
     )
 
 
@@ -69,7 +69,7 @@ def _without(values: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
 
 
 def to_answer(encoded: Json) -> Answer:
-    """`encoded` is the SDK's JSON for a response. The text and the calls move out of it, to be stored only once."""
+    """Convert the SDK's JSON for a response. The text and the calls are moved out of it, to be stored only once."""
     payload = _without(encoded.get("response", encoded), set())
     summary = summarise(JSON_CODEC.load(ModelResponse, payload))
     payload = {name: value for name, value in payload.items() if _RESPONSE_DEFAULTS.get(name) != value}
@@ -80,7 +80,7 @@ def to_answer(encoded: Json) -> Answer:
         if part["part_kind"] == "text" and part["content"] == summary.text:
             del part["content"]
         elif part["part_kind"] == "tool-call":
-            _drop_call(part, next(calls))
+            _remove_call_fields(part, next(calls))
     if "provider_url" in payload:
         payload["provider_url"] = re.sub(r"//[^/]*@", "//", payload["provider_url"])
     for attempt in payload.get("failed_attempts", ()):  # A provider's message may quote a key.
@@ -90,7 +90,7 @@ def to_answer(encoded: Json) -> Answer:
     return Answer(payload=payload, text=summary.text, calls=summary.calls, tokens=summary.tokens)
 
 
-def _drop_call(part: dict[str, Json], call: Call) -> None:
+def _remove_call_fields(part: dict[str, Json], call: Call) -> None:
     del part["tool_name"], part["tool_call_id"]
     # The SDK's messages hold the provider's own text, so any other spelling of the arguments has to be kept.
     args = part.pop("args", None)
@@ -105,7 +105,7 @@ def _compact(args: Json) -> str:
 
 
 def from_answer(answer: Answer, *, streamed: bool) -> Json:
-    """The SDK's JSON again. A turn replays whether or not it was streamed when it was recorded."""
+    """Rebuild the SDK's JSON. A turn replays whether or not it was streamed when it was recorded."""
     payload, calls = dict(answer.payload), iter(answer.calls)
     payload["parts"] = parts = [dict(part) for part in payload["parts"]]
     for part in parts:
@@ -120,7 +120,7 @@ def from_answer(answer: Answer, *, streamed: bool) -> Json:
 
 
 def summarise(response: ModelResponse) -> Answer:
-    """What core needs to know of a response, without the payload."""
+    """Return a response's text, calls and tokens, without the payload."""
     billed = [response.usage, *(attempt.usage for attempt in response.failed_attempts or () if attempt.usage)]
     return Answer(
         payload=None,
@@ -131,7 +131,7 @@ def summarise(response: ModelResponse) -> Answer:
 
 
 def to_memory(messages: Sequence[ModelMessage]) -> Memory:
-    """Without the system prompt and the instructions: each run has its own."""
+    """Convert messages to a memory. The system prompt and instructions are left out, since each run has its own."""
     dumped = ModelMessagesTypeAdapter.dump_python(list(messages), mode="json")
     for message in dumped:
         message["parts"] = [part for part in message["parts"] if part["part_kind"] != "system-prompt"]

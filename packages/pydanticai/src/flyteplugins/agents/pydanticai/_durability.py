@@ -13,9 +13,9 @@ from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from flyteplugins.agents.core import ConfigError
 from flyteplugins.agents.core.adapter import RecordingKeywords, RunOptions
 
-from ._calls import ToolCall, carrier
+from ._calls import ToolCall, dispatch_toolset
 from ._model import Backend
-from ._recording import Engine, Recording, find, passing_on_text, steps_of
+from ._recording import Engine, Recording, emit_text_deltas, find, steps_of
 from ._sdk import InProcessDurability
 
 
@@ -59,8 +59,8 @@ class FlyteDurability(InProcessDurability, Engine):
         self._durable = self._options.durable
         self._for_one_run = False
         self._backend = Backend(name or "agent")
-        self._carrier = carrier()
-        self._carrying: tuple[AbstractToolset[Any], ToolsetTool[Any]] | None = None
+        self._dispatch_toolset = dispatch_toolset()
+        self._dispatch_target: tuple[AbstractToolset[Any], ToolsetTool[Any]] | None = None
 
     @property
     def in_durable_context(self) -> bool:
@@ -70,18 +70,18 @@ class FlyteDurability(InProcessDurability, Engine):
         return self._backend
 
     def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
-        bound = super().for_agent(_AsTheEngineSeesIt(agent, self._carrier))
+        bound = super().for_agent(_AgentForEngine(agent, self._dispatch_toolset))
         return CombinedCapability([Recording(self._options, self._given_name), bound])
 
     async def for_run(self, ctx: RunContext[Any]) -> AbstractCapability[Any]:
-        """An engine of the run's own, since it holds the run's models."""
+        """Return a separate engine for each run, because an engine holds its run's models."""
         assert ctx.agent is not None
-        engine = self if self._for_one_run else self._another(ctx.agent)
+        engine = self if self._for_one_run else self._copy_for(ctx.agent)
         if isinstance(ctx.model, Model):
             engine.register_model(ctx.model_id or "flyte:run", ctx.model)
         return engine
 
-    def _another(self, agent: AbstractAgent[Any, Any]) -> "FlyteDurability":
+    def _copy_for(self, agent: AbstractAgent[Any, Any]) -> "FlyteDurability":
         fresh = FlyteDurability(
             durable=self._options.durable, name=self._given_name, event_stream_handler=self._handler
         )
@@ -91,15 +91,15 @@ class FlyteDurability(InProcessDurability, Engine):
         return engine
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> None:
-        """Nothing: `Recording` wraps the tools, and sends each call through `_carry`."""
+        """Do not wrap the toolset: `Recording` wraps the tools, and sends each call through `_dispatch`."""
 
-    async def _carry(self, ctx: RunContext[Any], call: ToolCall) -> object:
-        if self._carrying is None:
-            durable = super().get_wrapper_toolset(self._carrier)
+    async def _dispatch(self, ctx: RunContext[Any], call: ToolCall) -> object:
+        if self._dispatch_target is None:
+            durable = super().get_wrapper_toolset(self._dispatch_toolset)
             assert durable is not None
-            (tool,) = (await self._carrier.get_tools(ctx)).values()
-            self._carrying = durable, tool
-        durable, tool = self._carrying
+            (tool,) = (await self._dispatch_toolset.get_tools(ctx)).values()
+            self._dispatch_target = durable, tool
+        durable, tool = self._dispatch_target
         return await durable.call_tool(tool.tool_def.name, {"call": call}, ctx, tool)
 
     @property
@@ -113,7 +113,7 @@ class FlyteDurability(InProcessDurability, Engine):
 
     async def _on_events(self, ctx: RunContext[Any], events: AsyncIterable[AgentStreamEvent]) -> None:
         if (run := steps_of(ctx).run).options.durable:
-            events = passing_on_text(run, events)
+            events = emit_text_deltas(run, events)
         if self._handler:
             await self._handler(ctx, events)
         async for _ in events:
@@ -121,14 +121,14 @@ class FlyteDurability(InProcessDurability, Engine):
 
 
 def for_one_run() -> FlyteDurability:
-    """One that no other run will share, which saves binding a copy of it: that takes the SDK milliseconds."""
+    """Return a capability for a single run. It needs no per-run copy, which would cost milliseconds to bind."""
     made = FlyteDurability()
     made._for_one_run = True
     return made
 
 
-class _AsTheEngineSeesIt(WrapperAgent[Any, Any]):
-    """An agent with a name, a model and toolsets with ids, all of which the SDK's engine insists on."""
+class _AgentForEngine(WrapperAgent[Any, Any]):
+    """An agent with a name, a model and toolsets with ids, all of which the SDK's engine requires."""
 
     def __init__(self, agent: AbstractAgent[Any, Any], toolset: AbstractToolset[Any]) -> None:
         super().__init__(agent)

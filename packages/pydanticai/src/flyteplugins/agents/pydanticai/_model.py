@@ -1,4 +1,4 @@
-"""Model calls as steps: the backend that the SDK's engine hands each durable operation to."""
+"""Record model calls as steps. The SDK's engine hands each durable operation to this backend."""
 
 import dataclasses
 from collections.abc import Awaitable, Callable
@@ -32,7 +32,7 @@ Encoded = Callable[[], Awaitable[Json]]
 
 
 class _Parameters:
-    """Has `execute` get an operation's typed parameters as its `cache_key`."""
+    """Makes `execute` receive an operation's typed parameters as its `cache_key`."""
 
     def project(self, params: object) -> tuple[object, ...]:
         return (params,)
@@ -42,7 +42,7 @@ class Backend(JournalCallableOperationBackend[dict[str, object]]):
     def __init__(self, agent_name: str) -> None:
         config = RoleBasedOperationConfig[dict[str, object]](model={}, event={}, capability={}, tool={})
         super().__init__(agent_name=agent_name, config=config)
-        self._unanswered: Prompt | None = None
+        self._pending_prompt: Prompt | None = None
 
     def bind(self, operation: DurableOperation[Any, Any, Any]) -> BoundDurableOperation[Any, Any, Any]:
         return super().bind(dataclasses.replace(operation, cache_identity=_Parameters()))
@@ -60,7 +60,7 @@ class Backend(JournalCallableOperationBackend[dict[str, object]]):
                 return await _compact(steps_of(params.run_context), body)
             case CapabilityOperationId():
                 call = Call(_key(params), f"{operation_id.capability_id}.{operation_id.operation}", {})
-                return await _operate(steps_of(params.run_context), call, body)
+                return await _record_operation(steps_of(params.run_context), call, body)
             case _:  # Counting tokens, cancelling a job and handling an event cost nothing, and are safe to repeat.
                 return await body()
 
@@ -68,15 +68,15 @@ class Backend(JournalCallableOperationBackend[dict[str, object]]):
         async def ask() -> Answer:
             return _codec.to_answer(await body())
 
-        # A turn is compared by its first request. A replay makes only that one, whichever fallback answered.
-        if self._unanswered is None or params.attempt == 1:
+        # Drift is checked against a turn's first request. A replay makes only that one, whichever model answered.
+        if self._pending_prompt is None or params.attempt == 1:
             model: Any = params.run_context.model
             _refusals.check_settings(model, params.model_settings)
-            self._unanswered = _codec.to_prompt(
+            self._pending_prompt = _codec.to_prompt(
                 model, params.messages, params.model_settings, params.model_request_parameters
             )
-        answer = await steps_of(params.run_context).turn(self._unanswered, ask)
-        self._unanswered = None
+        answer = await steps_of(params.run_context).turn(self._pending_prompt, ask)
+        self._pending_prompt = None
         return _codec.from_answer(answer, streamed=streamed)
 
 
@@ -88,8 +88,8 @@ async def _compact(steps: Steps, body: Encoded) -> Json:
     return (await steps.run.branch().step(Call("", "compact_messages", {}), execute)).value
 
 
-async def _operate(steps: Steps, call: Call, body: Encoded) -> Json:
-    """A capability's `@durable_operation`. The SDK's own record of it restores its usage and its events."""
+async def _record_operation(steps: Steps, call: Call, body: Encoded) -> Json:
+    """Record a capability's `@durable_operation`. The SDK's own record of it restores its usage and its events."""
 
     async def execute() -> Outcome:
         return Outcome(value=await body())
@@ -98,12 +98,12 @@ async def _operate(steps: Steps, call: Call, body: Encoded) -> Json:
 
 
 def _key(params: Any) -> str:
-    """What tells apart the operations of one name in a turn, in whatever order they start."""
+    """Return a key that distinguishes a turn's operations of the same name, in whatever order they start."""
     ctx: RunContext[Any] = params.run_context
     arguments = params.arguments if isinstance(params, CapabilityOperationParams) else {"workspace": params.call}
-    steady = {
-        name: _codec.steady(value)
+    normalized = {
+        name: _codec.normalized(value)
         for name, value in arguments.items()
         if not isinstance(value, ModelRequestContextProjection)
     }
-    return fingerprint({"call": ctx.tool_call_id, "arguments": steady})
+    return fingerprint({"call": ctx.tool_call_id, "arguments": normalized})

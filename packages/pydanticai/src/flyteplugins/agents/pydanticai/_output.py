@@ -1,4 +1,4 @@
-"""Output functions as steps. One that runs another agent is this SDK's handoff."""
+"""Record output functions as steps. In this SDK, a handoff is an output function that runs another agent."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ from ._steps import Steps
 async def record_output(
     steps: Steps, ctx: RunContext[Any], call: Call, work: Callable[[], Awaitable[object]]
 ) -> object:
-    """The value that an output function gave, as the type that it had."""
+    """Run or replay an output function, and return its value with its original type."""
     declared = {_name(function): return_type(function) for function in _functions(ctx.agent and ctx.agent.output_type)}
 
     async def execute() -> Outcome:
@@ -52,7 +52,7 @@ def _restore(outcome: Outcome, kind: Any) -> object:
 
 
 def _resolve(name: str | None, declared: dict[str, Any]) -> Any:
-    """A function's return type, or a class that is loaded already. A record never causes an import."""
+    """Look up a function's return type, or a class that is already loaded. A record never causes an import."""
     if name is None or name in declared:
         return declared.get(name or "", Any)
     module, _, path = name.partition(":")

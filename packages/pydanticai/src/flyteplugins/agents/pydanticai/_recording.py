@@ -1,4 +1,4 @@
-"""The capability around all others, which holds the run open and sends its tools and outputs to the record."""
+"""The outermost capability, which keeps the run open and records its tool calls and output functions."""
 
 import contextlib
 import dataclasses
@@ -65,22 +65,22 @@ def steps_of(ctx: RunContext[Any]) -> Steps:
     return recording.steps
 
 
-# How `run_agent` hands over the run that it has opened, so that no capability opens a second.
-handed_over: ContextVar[Run | None] = ContextVar("flyteplugins.agents.pydanticai.run", default=None)
+# `run_agent` puts the run that it has opened here, so that the capability does not open a second one.
+opened_run: ContextVar[Run | None] = ContextVar("flyteplugins.agents.pydanticai.run", default=None)
 
 
 class Engine:
-    """What a `Recording` needs of the run's `FlyteDurability`."""
+    """The interface that `Recording` uses from the run's `FlyteDurability`."""
 
     _durable: bool
 
-    async def _carry(self, ctx: RunContext[Any], call: _calls.ToolCall) -> object:
+    async def _dispatch(self, ctx: RunContext[Any], call: _calls.ToolCall) -> object:
         raise NotImplementedError
 
 
 @dataclass
 class Recording(AbstractCapability[Any]):
-    """With `durable=False` it only watches, for events and usage, and the SDK behaves as it does alone."""
+    """Records a run. With `durable=False` it only reports events and usage, and the SDK behaves as usual."""
 
     options: RunOptions
     name: str | None = None
@@ -94,8 +94,8 @@ class Recording(AbstractCapability[Any]):
         return Recording(self.options, self.name)
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
-        given = handed_over.get()
-        handed_over.set(None)  # An agent that a tool runs opens its own.
+        given = opened_run.get()
+        opened_run.set(None)  # An agent that a tool starts must open its own run.
         async with contextlib.nullcontext(given) if given else self._open(ctx) as run:
             self.steps = Steps(run, ctx.usage)
             if engine := find(ctx.root_capability, Engine):
@@ -140,11 +140,11 @@ class Recording(AbstractCapability[Any]):
         if self.steps.in_step:  # One tool calls another.
             return await body(ctx)
         if self._engine:
-            return await _calls.through_engine(self._engine._carry, ctx, call, body)
-        return await _calls.observed(self.steps, ctx, call, lambda: body(ctx))
+            return await _calls.through_engine(self._engine._dispatch, ctx, call, body)
+        return await _calls.run_unrecorded(self.steps, ctx, call, lambda: body(ctx))
 
     async def prepare_output_tools(self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]) -> list[ToolDefinition]:
-        # An output function spends from the run's own tally, so nothing else may while it runs.
+        # An output function adds to the run's own usage counter, so nothing else may run at the same time.
         return [dataclasses.replace(tool, sequential=True) for tool in tool_defs] if self._engine else tool_defs
 
     async def wrap_output_process(
@@ -156,7 +156,7 @@ class Recording(AbstractCapability[Any]):
         call = Call(f"output:{ctx.tool_call_id}", name, jsonable(output))
         if self._engine:
             return await record_output(self.steps, ctx, call, lambda: handler(output))
-        return await _calls.observed(self.steps, ctx, call, lambda: handler(output))
+        return await _calls.run_unrecorded(self.steps, ctx, call, lambda: handler(output))
 
     # Turns
 
@@ -177,17 +177,17 @@ class Recording(AbstractCapability[Any]):
 
     @property
     def has_wrap_run_event_stream(self) -> bool:
-        """The SDK streams its requests if any capability says so."""
+        """Whether this capability needs streaming. The SDK streams its requests if any capability does."""
         return hasattr(self, "steps") and self.steps.run.streaming
 
     def wrap_run_event_stream(
         self, ctx: RunContext[Any], *, stream: AsyncIterable[AgentStreamEvent]
     ) -> AsyncIterable[AgentStreamEvent]:
         # An engine sees the live stream, and passes on the text itself.
-        return stream if self._engine else passing_on_text(self.steps.run, stream)
+        return stream if self._engine else emit_text_deltas(self.steps.run, stream)
 
 
-async def passing_on_text(run: Run, events: AsyncIterable[AgentStreamEvent]) -> AsyncIterable[AgentStreamEvent]:
+async def emit_text_deltas(run: Run, events: AsyncIterable[AgentStreamEvent]) -> AsyncIterable[AgentStreamEvent]:
     async for event in events:
         if isinstance(event, PartStartEvent) and isinstance(event.part, TextPart) and event.part.content:
             run.branch().text(event.part.content)

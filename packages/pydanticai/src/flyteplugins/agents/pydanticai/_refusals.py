@@ -1,4 +1,4 @@
-"""What the SDK can do and a journal cannot follow."""
+"""Refuse the SDK features that cannot be recorded."""
 
 from collections.abc import Iterable
 
@@ -9,13 +9,13 @@ from pydantic_ai.settings import ModelSettings
 from flyteplugins.agents.core import ConfigError
 from flyteplugins.agents.core.adapter import unrecordable
 
-_RUN_IT_HERE = "Offer it as a function or a Flyte task that returns the result."
+_USE_A_FUNCTION = "Offer it as a function or a Flyte task that returns the result."
 
 
 def check_tools(tools: Iterable[ToolDefinition]) -> None:
     for tool in tools:
         if tool.kind == "external":
-            raise unrecordable(f"The external tool `{tool.name}`", _RUN_IT_HERE)
+            raise unrecordable(f"The external tool `{tool.name}`", _USE_A_FUNCTION)
 
 
 def check_settings(model: Model, settings: ModelSettings | None) -> None:

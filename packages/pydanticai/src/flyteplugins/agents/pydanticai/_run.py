@@ -1,4 +1,4 @@
-"""Build or adopt the agent, and run it."""
+"""Build an agent or take the user's, and run it."""
 
 import dataclasses
 import inspect
@@ -15,14 +15,14 @@ from flyteplugins.agents.core.adapter import Request
 
 from . import _codec
 from ._durability import FlyteDurability, for_one_run
-from ._recording import SDK, Recording, find, handed_over
+from ._recording import SDK, Recording, find, opened_run
 from ._tools import tool_factory
 
 Input: TypeAlias = str | Sequence[UserContent] | None
 _Request: TypeAlias = Request[Input, AbstractAgent[Any, Any]]
 
-_OURS = {"self", "user_prompt", "model", "instructions", "output_type", "run_id"}
-_RUN_KEYWORDS = inspect.signature(Agent.run).parameters.keys() - _OURS
+_SET_BY_ADAPTER = {"self", "user_prompt", "model", "instructions", "output_type", "run_id"}
+_RUN_KEYWORDS = inspect.signature(Agent.run).parameters.keys() - _SET_BY_ADAPTER
 
 
 async def run_request(request: _Request) -> RunResult[Any]:
@@ -44,11 +44,11 @@ async def run_request(request: _Request) -> RunResult[Any]:
         if run.memory and run.memory.messages:
             keywords["message_history"] = _codec.from_memory(run.memory)
             capabilities.append(ReinjectSystemPrompt())
-        token = handed_over.set(run)
+        token = opened_run.set(run)
         try:
             result = await start(request.input, capabilities=capabilities, **keywords)
         finally:
-            handed_over.reset(token)
+            opened_run.reset(token)
         return run.finish(result.output, result, run.memory and _codec.to_memory(result.new_messages()))
 
 
@@ -83,8 +83,8 @@ def _keywords(request: _Request) -> dict[str, Any]:
 
 def _input(prompt: Input, keywords: dict[str, Any]) -> object:
     if not (prompt is None or isinstance(prompt, str | list | tuple)):
-        raise ConfigError(f"The input is text or a list of text and files, not a {type(prompt).__name__}.")
+        raise ConfigError(f"The input must be text or a list of text and files, not a {type(prompt).__name__}.")
     if isinstance(prompt, list | tuple) and any(isinstance(item, ModelRequest | ModelResponse) for item in prompt):
-        raise ConfigError("The input is the user's new message. Pass earlier messages as message_history=.")
+        raise ConfigError("The input must be only the user's new message. Pass earlier messages as message_history=.")
     conversation = keywords.get("conversation")
     return _codec.to_input(prompt, conversation.messages if conversation else keywords.get("message_history"))

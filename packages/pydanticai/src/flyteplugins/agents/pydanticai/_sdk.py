@@ -1,4 +1,4 @@
-"""All that this adapter uses of Pydantic AI beyond its public API."""
+"""Every use of the SDK's private API. Check this file first when the SDK is upgraded."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,8 +16,8 @@ _REQUESTED = "flyte:requested"
 class InProcessDurability(BaseDurabilityCapability[Any]):
     """An engine whose steps run in the run's own process, on the very model object that the run chose.
 
-    The base sends a model's id to a step and builds the model again there. That would refuse a model object given to
-    one run, and open a new HTTP client for every turn of a model given by name. An instance serves one run.
+    The base class sends a model's id to a step and builds the model again there. That would refuse a model object
+    given to one run, and open a new HTTP client for every turn of a model given by name. An instance serves one run.
     """
 
     @property
@@ -34,8 +34,8 @@ class InProcessDurability(BaseDurabilityCapability[Any]):
         return await super()._resolve_model_for_request(model_id, run_context)
 
 
-def function_behind(tool: ToolsetTool[Any]) -> object:
-    """The function of a function tool, through any toolsets that combine it."""
+def function_of(tool: ToolsetTool[Any]) -> object:
+    """Return a function tool's function, looking through any toolsets that wrap the tool."""
     while source := getattr(tool, "source_tool", None):
         tool = source
     schema = getattr(getattr(tool, "call_func", None), "__self__", None)
@@ -44,7 +44,7 @@ def function_behind(tool: ToolsetTool[Any]) -> object:
 
 @contextlib.contextmanager
 def outside_any_step() -> Iterator[None]:
-    """Within another run's step, the SDK would run a capability's durable operations without telling the engine."""
+    """Hide an outer run's step. Inside one, the SDK runs durable operations without telling the engine."""
     token = _IN_DURABLE_UNIT.set(False)
     try:
         yield

@@ -1,4 +1,4 @@
-"""One run's tool calls and other work as steps, with what each spends."""
+"""Record one run's tool calls and other work as steps, along with the tokens that each uses."""
 
 import copy
 import dataclasses
@@ -19,7 +19,7 @@ _logger = logging.getLogger("flyteplugins.agents")
 
 @dataclass
 class Step:
-    """A step in progress. `counted` is the part of what was added to `usage` that nested runs have recorded."""
+    """A step in progress. `counted` is the share of its `usage` that nested runs have already recorded."""
 
     steps: "Steps"
     usage: RunUsage
@@ -30,7 +30,7 @@ current_step: ContextVar[Step | None] = ContextVar("flyteplugins.agents.pydantic
 
 
 def snapshot(usage: RunUsage) -> RunUsage:
-    """As `deepcopy`, which is slow for something that each call does twice."""
+    """Copy a usage counter. Each call does this twice, and `deepcopy` would be slow."""
     copied = object.__new__(type(usage))
     vars(copied).update(
         {name: copy.deepcopy(part) if isinstance(part, dict | list) else part for name, part in vars(usage).items()}
@@ -39,7 +39,7 @@ def snapshot(usage: RunUsage) -> RunUsage:
 
 
 class Steps:
-    """`usage` is the SDK's own tally for the run, which its limits are checked against."""
+    """The steps of one run. `usage` is the SDK's own counter, against which it checks the run's limits."""
 
     def __init__(self, run: Run, usage: RunUsage) -> None:
         self.run = run
@@ -55,11 +55,11 @@ class Steps:
 
     async def turn(self, prompt: Prompt, ask: Callable[[], Awaitable[Answer]]) -> Answer:
         answer = await self.run.branch().turn(prompt, ask)
-        self._count(answer.tokens)
+        self._report_to_enclosing_step(answer.tokens)
         return answer
 
     async def call(self, call: Call, execute: Callable[[], Awaitable[Outcome]], usage: RunUsage) -> Outcome:
-        """Record `execute`, and what it adds to `usage`, which is the run's tally or a copy of it."""
+        """Record `execute`, and what it adds to `usage`, which is the run's counter or a copy of it."""
 
         async def measured() -> Outcome:
             step, before = Step(self, usage), snapshot(usage)
@@ -73,23 +73,23 @@ class Steps:
                     self._usage.incr(spent)
             if spent is None or not (counts := _codec.dump_usage(spent)):
                 return outcome
-            tokens = outcome.tokens + self._uncounted(call, _codec.to_tokens(spent) - step.counted)
+            tokens = outcome.tokens + self._unrecorded_tokens(call, _codec.to_tokens(spent) - step.counted)
             return dataclasses.replace(outcome, tokens=tokens, extra={**(outcome.extra or {}), "usage": counts})
 
         branch = self.run.branch()
         outcome = await (branch.call if branch.asked_for(call.id) else branch.step)(call, measured)
         if counts := (outcome.extra or {}).get("usage"):
             spent = _codec.load_usage(counts)
-            self._count(_codec.to_tokens(spent))
+            self._report_to_enclosing_step(_codec.to_tokens(spent))
             if outcome.replayed:
                 self._usage.incr(spent)
         return outcome
 
-    def _count(self, tokens: Tokens) -> None:
+    def _report_to_enclosing_step(self, tokens: Tokens) -> None:
         if self._enclosing and self._enclosing.usage is self._usage:
             self._enclosing.counted += tokens
 
-    def _uncounted(self, call: Call, tokens: Tokens) -> Tokens:
+    def _unrecorded_tokens(self, call: Call, tokens: Tokens) -> Tokens:
         if tokens.requests <= 0:
             return Tokens()
         if self.run.options.durable and call.name not in self._warned:

@@ -1,4 +1,4 @@
-"""Functions and tasks as the SDK's tools."""
+"""Turn functions and Flyte tasks into the SDK's tools."""
 
 import base64
 import dataclasses
@@ -19,13 +19,13 @@ from flyteplugins.agents.core.adapter import Json, Outcome, Tool, ToolFactory, s
 from ._keywords import ToolKeywords
 
 # Results that the SDK does not send to the model as JSON.
-PARTS = (ToolReturn, BinaryContent, FileUrl, UploadedFile)
-# A sub-agent's provider error or spent budget is the run's business, and so is a request to pause it.
+CONTENT_PARTS = (ToolReturn, BinaryContent, FileUrl, UploadedFile)
+# The run must handle these, not the model: a sub-agent's provider error or exceeded limit, and a request to pause.
 _NOT_FOR_THE_MODEL = (AgentRunError, FallbackExceptionGroup, ApprovalRequired, CallDeferred)
 _ANY_OBJECT = pydantic.TypeAdapter(dict[str, Any])
-OURS = "_flyte_tool"
-# Starts the id of a call that a snippet makes.
-IN_SNIPPET = "snippet:"
+CORE_TOOL_ATTRIBUTE = "_flyte_tool"
+# The prefix of the id of a call that code makes in code mode.
+CODE_CALL_PREFIX = "snippet:"
 
 
 @overload
@@ -58,7 +58,7 @@ def _make_tool(func: Callable[..., Any], options: dict[str, Any]) -> pydantic_ai
     if given := sorted(options.keys() & {"function_schema", "schema_generator", "takes_ctx"}):
         raise ConfigError(f"tool() reads the function's signature itself. For {given[0]}=, use `pydantic_ai.Tool`.")
     style = options.get("docstring_format", "auto")
-    ours = Tool(
+    core_tool = Tool(
         func,
         **take_options(options),
         docstring=style == "auto" or style,
@@ -66,16 +66,18 @@ def _make_tool(func: Callable[..., Any], options: dict[str, Any]) -> pydantic_ai
         model_errors=(ModelRetry, ToolFailed),
     )
     if options.get("require_parameter_descriptions"):
-        _check_described(ours)
+        _check_described(core_tool)
     if validator := options.get("args_validator"):
-        options["args_validator"] = _with_typed_arguments(ours, validator)
+        options["args_validator"] = _with_typed_arguments(core_tool, validator)
 
-    call = _caller(ours, counts_errors=options.get("max_retries") is not None)
-    schema = pydantic_ai.Tool.from_schema(call, ours.name, ours.description, ours.parameters, True).function_schema
-    returned = {} if _mentions_parts(ours.returns) else schema_of(ours.returns)
+    call = _caller(core_tool, counts_errors=options.get("max_retries") is not None)
+    schema = pydantic_ai.Tool.from_schema(
+        call, core_tool.name, core_tool.description, core_tool.parameters, True
+    ).function_schema
+    returned = {} if _mentions_parts(core_tool.returns) else schema_of(core_tool.returns)
     schema = dataclasses.replace(schema, validator=_ANY_OBJECT.validator, return_schema=returned)  # type: ignore[arg-type]
-    made = pydantic_ai.Tool[Any](call, name=ours.name, function_schema=schema, **options)
-    ours.expose(made)
+    made = pydantic_ai.Tool[Any](call, name=core_tool.name, function_schema=schema, **options)
+    core_tool.expose(made)
     return made
 
 
@@ -83,46 +85,50 @@ tool_factory = ToolFactory(make=_make_tool, sdk_types=(pydantic_ai.Tool,), name_
 
 
 def for_model(outcome: Outcome) -> object:
-    """A result in a form that every provider takes."""
+    """Convert an outcome to a form that every provider accepts."""
     if outcome.is_image and outcome.media_type:
         return BinaryImage(base64.b64decode(outcome.value), media_type=outcome.media_type)
     return outcome.value if outcome.is_plain and not isinstance(outcome.value, str) else outcome.text
 
 
-def _caller(ours: Tool, *, counts_errors: bool) -> Callable[..., Any]:
-    has_parts = _mentions_parts(ours.returns)
+def _caller(core_tool: Tool, *, counts_errors: bool) -> Callable[..., Any]:
+    has_parts = _mentions_parts(core_tool.returns)
 
     async def on_error(error: Exception) -> None:
         if isinstance(error, (ModelRetry, *_NOT_FOR_THE_MODEL)):
             raise error
 
     async def call(ctx: RunContext[Any], /, **args: Json) -> object:
-        outcome = await ours.invoke(args, context=ctx, on_error=on_error)
+        outcome = await core_tool.invoke(args, context=ctx, on_error=on_error)
         if outcome.failed:
             raise ModelRetry(outcome.text) if counts_errors else ToolFailed(outcome.text)
-        if (ctx.tool_call_id or "").startswith(IN_SNIPPET) and not outcome.media_type:
+        if (ctx.tool_call_id or "").startswith(CODE_CALL_PREFIX) and not outcome.media_type:
             return outcome.value
-        # By the declared type only: data that merely looks like a file's URL must not be fetched.
-        return outcome.as_type(ours.returns) if has_parts and not outcome.media_type else for_model(outcome)
+        # Only the declared type counts, because data that merely looks like a file's URL must not be fetched.
+        return outcome.as_type(core_tool.returns) if has_parts and not outcome.media_type else for_model(outcome)
 
-    vars(call)[OURS] = ours
+    vars(call)[CORE_TOOL_ATTRIBUTE] = core_tool
     return call
 
 
 def _mentions_parts(declared: Any) -> bool:
     kind = typing.get_origin(declared) or declared
-    return (isinstance(kind, type) and issubclass(kind, PARTS)) or any(map(_mentions_parts, typing.get_args(declared)))
+    return (isinstance(kind, type) and issubclass(kind, CONTENT_PARTS)) or any(
+        map(_mentions_parts, typing.get_args(declared))
+    )
 
 
-def _check_described(ours: Tool) -> None:
-    if bare := [name for name, schema in ours.parameters["properties"].items() if "description" not in schema]:
-        raise ConfigError(f"The parameter `{bare[0]}` of `{ours.name}` has no description. Add one to the docstring.")
+def _check_described(core_tool: Tool) -> None:
+    if bare := [name for name, schema in core_tool.parameters["properties"].items() if "description" not in schema]:
+        raise ConfigError(
+            f"The parameter `{bare[0]}` of `{core_tool.name}` has no description. Add one to the docstring."
+        )
 
 
-def _with_typed_arguments(ours: Tool, validator: Callable[..., Any]) -> Callable[..., Any]:
+def _with_typed_arguments(core_tool: Tool, validator: Callable[..., Any]) -> Callable[..., Any]:
     async def validate(ctx: RunContext[Any], /, **args: Json) -> None:
         try:
-            typed = ours.arguments(args)
+            typed = core_tool.arguments(args)
         except ToolError as error:
             raise ModelRetry(str(error)) from error
         if inspect.isawaitable(checked := validator(ctx, **typed)):
