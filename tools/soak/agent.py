@@ -11,9 +11,7 @@ from typing import Any, NoReturn
 
 import flyte
 
-from flyteplugins.agents.core import ExecutionContext, ToolError
-from flyteplugins.agents.core._journal import questions
-from flyteplugins.agents.core._journal.sqlite import SqliteJournal
+from flyteplugins.agents.core import ExecutionContext, Runs, ToolError
 from flyteplugins.agents.core.testing import Driver, loopback_only
 
 from .job import DENIED, GATED, SPECIALIST, Job
@@ -88,13 +86,12 @@ async def _callback(tool: Any, args: dict[str, Any]) -> bool:
 
 async def _operate(job: Job) -> NoReturn:
     """Answer the job's stored requests, as `flyte agents approve` and `deny` do."""
-    records = SqliteJournal().records
+    runs = Runs()
     while True:
         await asyncio.sleep(0.05)
-        for question in await questions.unanswered(records, questions.APPROVAL):
-            if (order := question["args"]["order"]).startswith(f"{job.name}/"):
-                approved = await _decide(question["tool"], order)
-                await questions.settle(records, questions.APPROVAL, question["id"], {"approved": approved})
+        for wait in await runs.waits():
+            if (order := wait.args["order"]).startswith(f"{job.name}/"):
+                await (runs.approve if await _decide(wait.tool or "", order) else runs.deny)(wait.id)
 
 
 def _keywords(driver: Driver, job: Job) -> dict[str, Any]:

@@ -15,8 +15,9 @@ from typing import Any
 
 from flyteplugins.agents.core._journal import schema
 from flyteplugins.agents.core._journal.database import FILE_NAME
-from flyteplugins.agents.core._journal.protocol import Entry
-from flyteplugins.agents.core._journal.sqlite import read_entries
+from flyteplugins.agents.core._journal.sqlite_entries import read_entries
+from flyteplugins.agents.core._records import entries as records
+from flyteplugins.agents.core._records.entries import Entry
 
 from .job import RECEIPT, TURN, Job
 
@@ -97,24 +98,26 @@ def _recorded(db: sqlite3.Connection, job: Job) -> Recorded:
 
 def _add_steps(found: Recorded, entries: list[Entry], answered: set[str]) -> None:
     arguments: dict[str, Any] = {}
-    results = set[tuple[str, str]]()
+    results, requests = set[tuple[str, str]](), dict[str, str]()
     for entry in entries:
-        if entry.kind in ("turn", "outcome", "value", "request", "decision"):
+        if entry.kind in ("turn", "outcome", "value", "memory", "decision"):
             if (entry.kind, entry.path) in results:
                 found.damage.append(f"{entry.path} has a second {entry.kind}")
             results.add((entry.kind, entry.path))
-        match entry.kind:
-            case "turn":
-                found.turns.update(TURN.findall(entry.value.get("text", "")))
-                calls = enumerate(entry.value.get("calls", ()), 1)
-                arguments |= {f"{entry.path}/call-{number}": args for number, (_, _, args) in calls}
-            case "start":
-                found.started.add((entry.value or arguments.get(entry.path, {})).get("order", ""))
-            case "outcome":
-                found.finished.update(RECEIPT.findall(json.dumps(entry.value, ensure_ascii=False)))
-            case "request":
-                arguments[entry.path] = entry.value
-                if entry.data["id"] in answered:
-                    found.decided.add(entry.value["order"])
-            case "decision":
+        match entry:
+            case records.Turn():
+                found.turns.update(TURN.findall(entry.text))
+                calls = enumerate(entry.calls or (), 1)
+                arguments |= {entry.path.call(number): args for number, (_, _, args) in calls}
+            case records.CallStarted():
+                found.started.add((entry.args or arguments.get(entry.path, {})).get("order", ""))
+            case records.CallFinished():
+                found.finished.update(RECEIPT.findall(json.dumps([entry.result, entry.extra], ensure_ascii=False)))
+            case records.ApprovalRequested():
+                if requests.setdefault(entry.path, entry.id) != entry.id:
+                    found.damage.append(f"{entry.path} has a second request")
+                arguments[entry.path] = entry.args
+                if entry.id in answered:
+                    found.decided.add(entry.args["order"])
+            case records.ApprovalDecided():
                 found.decided.add(arguments[entry.path]["order"])

@@ -42,8 +42,8 @@ def cut_at(kind):
 TAMPERING = {
     "": [],
     cut_at("outcome"): ["the finished call", "has lost entries"],
-    cut_at("decision"): ["was put to the approver again"],
-    cut_at("value"): ["the recorded turn", "ran again as", "memory has 2", "has the prompts"],
+    cut_at("decision") + "DELETE FROM records WHERE folder = 'answers';": ["was put to the approver again"],
+    cut_at("memory"): ["the recorded turn", "ran again as", "memory has 2", "has the prompts"],
     "UPDATE entries SET checksum = 0": ["the journal is unsound", "ended with JournalError"],
     None: ["the recorded turn", "ran again as", "has lost entries"],
 }

@@ -16,7 +16,6 @@ from click.testing import CliRunner
 from flyteplugins.agents.core import AgentError, ConfigError, ExecutionContext, tool
 from flyteplugins.agents.core._cli import agents
 from flyteplugins.agents.core._journal import questions
-from flyteplugins.agents.core._journal.sqlite import SqliteJournal
 from flyteplugins.agents.core.adapter import Tool
 
 HOSTILE = "\x1b[2J\u202e[red]\n" + "x" * 5000
@@ -28,7 +27,7 @@ async def command(*arguments):
 
 
 async def waiting(count=1):
-    while len(found := await questions.unanswered(SqliteJournal().records, "approval")) < count:  # noqa: ASYNC110
+    while len(found := json.loads((await command("approvals", "--json"))[1])) < count:  # noqa: ASYNC110
         await asyncio.sleep(0.01)
     return found
 

@@ -142,13 +142,13 @@ async def test_resaved_export_imports_the_same(command, as_json, exported, tmp_p
 async def test_bad_export_is_refused_with_its_line(command, as_json, exported, desk, tmp_path):
     lines = exported.splitlines(keepends=True)
     for text, message in [
-        ("", "line 1: this is no export"),
-        ("".join(lines[:5]), "line 5: the file is cut off"),
-        ("".join(lines[:5])[:-9], "line 5: this is no whole JSON object"),
-        ("".join(lines[:3] + lines[4:]), f"line {len(lines) - 1}: the lines above are not"),
-        (exported * 2, f"line {len(lines) + 1}: there is more"),
-        (exported.replace('export":1', 'export":2'), "line 1: its format, 2, is newer"),
-        (exported.replace('"format":1', '"format":2'), "line 3: this entry is in a newer format"),
+        ("", "line 1: This file is not a run export"),
+        ("".join(lines[:5]), "line 5: The file is cut off"),
+        ("".join(lines[:5])[:-9], "line 5: This line is not a whole JSON object"),
+        ("".join(lines[:3] + lines[4:]), f"line {len(lines) - 1}: The lines above are not"),
+        (exported * 2, f"line {len(lines) + 1}: There is more"),
+        (exported.replace('export":2', 'export":3'), "line 1: This export has format version 3, newer than the 2"),
+        (exported.replace('"format":2', '"format":3'), "line 3: This entry has format version 3, newer than the 2"),
     ]:
         (file := tmp_path / "run.jsonl").write_text(text)
         result = await command("import", file)

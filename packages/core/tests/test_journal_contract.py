@@ -1,4 +1,4 @@
-"""What every journal promises. A new kind of journal joins by adding itself to `JOURNALS`."""
+"""What every journal promises. A new kind of journal joins by adding itself to `STORES`."""
 
 import asyncio
 
@@ -6,37 +6,35 @@ import pytest
 
 from flyteplugins.agents.core import JournalError, RunConflictError
 from flyteplugins.agents.core._journal.choice import store_at
-from flyteplugins.agents.core._journal.memory import MemoryJournal
-from flyteplugins.agents.core._journal.protocol import Entry
 from flyteplugins.agents.core._journal.sqlite import SqliteJournal
+from flyteplugins.agents.core._records.entries import AttemptEnded, Turn, Value
+from flyteplugins.agents.core._records.paths import ROOT
 
 STORES = {"sqlite": lambda folder, url: SqliteJournal(folder), "objects": lambda folder, url: store_at(url)}
-JOURNALS = STORES | {"memory": lambda folder, url: MemoryJournal()}
-
-
-@pytest.fixture(params=JOURNALS)
-def journal(request, tmp_path, object_store):
-    return JOURNALS[request.param](tmp_path / "journal", object_store)
 
 
 @pytest.fixture(params=STORES)
-def store(request, tmp_path, object_store):
+def journal(request, tmp_path, object_store):
     return STORES[request.param](tmp_path / "journal", object_store)
 
 
 def entry(value=None):
-    return Entry(kind="value", value=value)
+    return Value(value=value)
 
 
 async def write(journal, run_id, *entries, origin="origin", finished=False):
     async with journal.open(run_id, origin) as log:
         for item in entries:
-            await log.append(item, finished=finished)
+            await log.append(item)
+        if finished:
+            await log.append(AttemptEnded())
 
 
 async def read(journal, run_id):
+    entries = (await journal.read(run_id)).entries
     async with journal.open(run_id, "origin") as log:
-        return list(await log.read())
+        assert log.state.length == len(entries)
+    return entries
 
 
 async def values(journal, run_id):
@@ -48,15 +46,17 @@ class TestJournalContract:
         assert await read(journal, "run") == []
 
     async def test_entries_keep_their_order_across_writers_whatever_the_clock_says(self, journal):
-        entries = [Entry(kind="turn", path=f"turn-{n}", generation=n, time=99 - n, data={"n": n}) for n in range(12)]
+        entries = [Turn(path=ROOT.turn(n), generation=n, time=99 - n, ms=n) for n in range(12)]
         await write(journal, "run", *entries[:5])
         await write(journal, "run", *entries[5:])
         assert await read(journal, "run") == entries
+        for after in (7, 12, 20):
+            assert (await journal.read("run", after=after)).entries == entries[after:]
 
     async def test_writer_reads_its_own_entries(self, journal):
         async with journal.open("run", "origin") as log:
             await log.append(written := entry("new"))
-            assert list(await log.read()) == [written]
+            assert (await journal.read("run")).entries == [written] == [log.state.step(ROOT).result]
 
     async def test_runs_do_not_share_entries(self, journal):
         run_ids = ["run", "Run", "run/1", "../run", "r%", "run'; --", "注文"]
@@ -152,12 +152,12 @@ class TestJournalContract:
 
 
 class TestRecordsContract:
-    async def test_first_value_stands(self, store):
-        standing = await asyncio.gather(*(store.records.create("answers", "a", {"n": n}) for n in range(10)))
-        assert standing == [(await store.records.read("answers", ["a"]))["a"]] * 10
+    async def test_first_value_stands(self, journal):
+        standing = await asyncio.gather(*(journal.records.create("answers", "a", {"n": n}) for n in range(10)))
+        assert standing == [(await journal.records.read("answers", ["a"]))["a"]] * 10
 
-    async def test_folders_list_read_and_delete_their_own(self, store):
-        records = store.records
+    async def test_folders_list_read_and_delete_their_own(self, journal):
+        records = journal.records
         assert (await records.names("a"), await records.read("a", ["1"])) == ([], {})
         for folder, name in (("a", "2"), ("a", "1"), ("a-b", "3")):
             await records.create(folder, name, f"é\n\ud800{name}")

@@ -15,12 +15,14 @@ from flyte.storage import S3
 from flyteplugins.agents.core import JournalError, RunConflictError, read_memory
 from flyteplugins.agents.core._journal import objects
 from flyteplugins.agents.core._journal.bucket import Bucket
+from flyteplugins.agents.core._journal.object_log import ClusterTask
 from flyteplugins.agents.core._journal.objects import ObjectJournal
-from flyteplugins.agents.core._journal.protocol import Entry
+from flyteplugins.agents.core._records.entries import Value
+from flyteplugins.agents.core._records.paths import ROOT
 
 
 def entry(value):
-    return Entry(kind="value", value=value)
+    return Value(path=ROOT.child(str(value)[:20]), value=value)
 
 
 @pytest.fixture
@@ -29,7 +31,7 @@ def worker(object_store):
 
     @contextlib.asynccontextmanager
     async def opened(attempt=0, holder="run/a0"):
-        journal = ObjectJournal(Bucket(object_store), holder, attempt)
+        journal = ObjectJournal(Bucket(object_store), ClusterTask(holder, attempt))
         journal.location = object()
         async with journal.open("order-42", "origin") as log:
             yield log
@@ -39,7 +41,7 @@ def worker(object_store):
 
 async def values(worker):
     async with worker(holder="reader") as log:
-        return [item.value for item in await log.read()]
+        return [item.value for item in log.state.results()]
 
 
 async def test_newest_attempt_takes_over_and_the_older_fails_at_its_next_write(worker):
@@ -59,10 +61,10 @@ async def test_newest_attempt_takes_over_and_the_older_fails_at_its_next_write(w
 async def test_racing_workers_never_both_win_a_step(worker):
     won = []
 
-    async def race(name):
+    async def race(_):
         with contextlib.suppress(RunConflictError):
-            async with worker(holder=name) as log:
-                for step in range(len(await log.read()), 12):
+            async with worker() as log:
+                for step in range(log.state.length, 12):
                     await log.append(entry(step))
                     won.append(step)
 

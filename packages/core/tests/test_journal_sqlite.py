@@ -13,18 +13,18 @@ import pytest
 from flyteplugins.agents.core import JournalError, RunConflictError
 from flyteplugins.agents.core._journal import schema
 from flyteplugins.agents.core._journal.database import database
-from flyteplugins.agents.core._journal.protocol import Entry
 from flyteplugins.agents.core._journal.sqlite import SqliteJournal
+from flyteplugins.agents.core._records.entries import Value
 from flyteplugins.agents.core.testing import clean_environment
 
 HOLDER = """
 import asyncio, os, pathlib, sys
-from flyteplugins.agents.core._journal.protocol import Entry
+from flyteplugins.agents.core._records.entries import Value
 from flyteplugins.agents.core._journal.sqlite import SqliteJournal
 
 async def main():
     async with SqliteJournal(pathlib.Path(sys.argv[1])).open("run", "origin") as log:
-        await log.append(Entry(kind="value", value="before the kill"))
+        await log.append(Value(value="before the kill"))
         if os.fork():  # The forked child outlives the kill, as a tool's worker process may.
             print("holding", flush=True)
         else:
@@ -50,8 +50,8 @@ async def append(home, *values, run_id="run"):
     """Gives all of the run's values."""
     async with SqliteJournal(home).open(run_id, "origin") as log:
         for value in values:
-            await log.append(Entry(kind="value", value=value))
-        return [entry.value for entry in await log.read()]
+            await log.append(Value(value=value))
+    return [entry.value for entry in (await SqliteJournal(home).read(run_id)).entries]
 
 
 async def test_journal_lives_in_the_home_folder_unless_a_variable_moves_it(tmp_path, monkeypatch):
@@ -75,7 +75,7 @@ async def test_only_the_owner_can_read_the_journal_whatever_the_umask(home):
     umask = os.umask(0)
     try:
         async with SqliteJournal(home).open("run", "origin") as log:
-            await log.append(Entry(kind="value"))
+            await log.append(Value())
             modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in [home, *home.iterdir()]}
     finally:
         os.umask(umask)

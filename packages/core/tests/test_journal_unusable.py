@@ -11,16 +11,15 @@ import pytest
 from flyteplugins.agents.core import JournalError
 from flyteplugins.agents.core._journal import schema
 from flyteplugins.agents.core._journal.database import database
-from flyteplugins.agents.core._journal.protocol import Entry
 from flyteplugins.agents.core._journal.sqlite import SqliteJournal
-from flyteplugins.agents.core._run.history import FORMAT
+from flyteplugins.agents.core._records.entries import FORMAT, AttemptStarted, Value
 from flyteplugins.agents.core.adapter import RunOptions, open_run
 
 # Root ignores file modes, so this gives up root once its imports are done.
 LIMITED_WRITER = """
 import asyncio, json, os, pathlib, resource, sys
 from flyteplugins.agents.core._errors import JournalError
-from flyteplugins.agents.core._journal.protocol import Entry
+from flyteplugins.agents.core._records.entries import Value
 from flyteplugins.agents.core._journal.sqlite import SqliteJournal
 
 home = pathlib.Path(sys.argv[1])
@@ -36,7 +35,7 @@ async def main():
     try:
         async with SqliteJournal(home).open("run", "origin") as log:
             while written < 100:
-                await log.append(Entry(kind="value", value="x" * 10_000))
+                await log.append(Value(value="x" * 10_000))
                 written += 1
     except JournalError as error:
         print(json.dumps([written, str(error)]))
@@ -51,7 +50,7 @@ async def file(monkeypatch):
     with tempfile.TemporaryDirectory() as folder:
         monkeypatch.setenv("FLYTE_AGENTS_HOME", folder)
         await run_agent()
-        await append(Entry(kind="value", value="refund 100"), Entry(kind="value", value="large " * 10_000))
+        await append(Value(value="refund 100"), Value(value="large " * 10_000))
         await run_agent()
         yield database(Path(folder)).path
 
@@ -61,12 +60,23 @@ async def run_agent():
         run.finish("done", None)
 
 
-async def append(*entries):
-    """Gives all of the run's entries."""
+def forecast():
+    """An entry of a kind that only a later release knows."""
+    entry = Value()
+    vars(entry)["kind"] = "forecast"
+    return entry
+
+
+async def append_only(*entries):
     async with SqliteJournal().open("run", "origin") as log:
         for entry in entries:
             await log.append(entry)
-        return await log.read()
+
+
+async def append(*entries):
+    """Returns all of the run's entries."""
+    await append_only(*entries)
+    return (await SqliteJournal().read("run")).entries
 
 
 def sql(file, script):
@@ -136,17 +146,15 @@ async def test_newer_schema_is_refused(file):
     await assert_refused(file, f"format version {newer}, newer .* Upgrade")
 
 
-@pytest.mark.parametrize(
-    "entry",
-    [
-        pytest.param(Entry(kind="attempt", data={"format": FORMAT + 1}), id="format"),
-        pytest.param(Entry(kind="forecast"), id="kind"),
-        pytest.param(Entry(kind="forecast", data={"tokens": {"imagined": 1}}), id="kind-with-new-counts"),
-    ],
-)
-async def test_newer_entry_is_refused(file, entry):
-    await append(entry)
-    await assert_refused(file, "'run' .*newer format .* Upgrade")
+@pytest.mark.parametrize("unknown", [[], [forecast()]], ids=["format", "with-a-new-kind"])
+async def test_newer_entry_is_refused(file, unknown):
+    await append_only(AttemptStarted(format=FORMAT + 1, sdk="test", agent="agent", input_digest=""), *unknown)
+    await assert_refused(file, f"'run', which has format version {FORMAT + 1}, newer than the {FORMAT} .* Upgrade")
+
+
+async def test_unknown_kind_of_entry_is_refused(file):
+    await append_only(forecast())
+    await assert_refused(file, "entry 7 of run 'run': it is not an entry of a run")
 
 
 @pytest.mark.parametrize(("file_mode", "folder_mode"), [(0o400, 0o700), (0o600, 0o500), (0o400, 0o500)], ids=oct)
@@ -171,14 +179,14 @@ async def test_file_size_limit_keeps_every_confirmed_entry(file, python):
 
 
 async def test_full_disk_refuses_the_write_and_takes_it_once_there_is_room(file):
-    before, entry = await append(), Entry(kind="value", value="x" * 20_000)
+    before, entry = await append(), Value(value="x" * 20_000)
     async with SqliteJournal().open("run", "origin") as log:
         # SQLite answers a write past this limit as it answers one to a full disk.
         await database(file.parent).run(lambda db: db.execute("PRAGMA max_page_count = 1").fetchall())
         with pytest.raises(JournalError, match="is on a full disk") as caught:
             await log.append(entry)
         assert str(file) in str(caught.value)
-        assert await log.read() == before
+        assert (await SqliteJournal().read("run")).entries == before
     assert await append(entry) == [*before, entry]
 
 

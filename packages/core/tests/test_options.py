@@ -51,7 +51,7 @@ def test_options_are_still_a_plain_dataclass():
         ({"durable": True}, {"run_id": "r"}, {"run_id": "r"}),
         ({"durable": True}, {"durable": False}, {}),
         ({"run_id": "r"}, {"durable": False}, {"run_id": "r"}),
-        ({"memory_key": None}, {"memory_key": "ann", "memory_window": 2}, {}),
+        ({"memory_key": None}, {"memory_key": "ann"}, {"memory_key": "ann"}),
     ],
 )
 def test_default_that_contradicts_a_given_option_is_dropped(given, defaults, expected):
@@ -61,7 +61,7 @@ def test_default_that_contradicts_a_given_option_is_dropped(given, defaults, exp
 def test_nested_run_inherits_approval_options_unless_it_was_given_none():
     outer = RunOptions(approval_callback=print, approval_timeout=5)
     assert RunOptions().within(outer) == outer
-    assert RunOptions(approval_callback=None, approval_timeout=None).within(outer) == RunOptions()
+    assert RunOptions(approval_callback=None, approval_timeout=None).within(outer) == RunOptions().within(outer)
 
 
 def calls_refund(offered):
@@ -84,7 +84,10 @@ async def test_code_mode_false_wins_over_the_agents_own(keywords, expected):
     assert offered[0] == [expected]
 
 
-@pytest.mark.parametrize(("keywords", "executions"), [({}, 1), ({"approval_callback": None, "approval_timeout": 0}, 0)])
+@pytest.mark.parametrize(
+    ("keywords", "executions"),
+    [({}, 1), ({"approval_callback": None}, 1), ({"approval_callback": lambda *_: False}, 0)],
+)
 async def test_approval_callback_none_wins_over_the_agents_own(keywords, executions):
     ran, asked = [], []
 

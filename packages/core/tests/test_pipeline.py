@@ -186,8 +186,8 @@ def test_killed_fan_out_runs_only_what_was_unfinished():
         return done.returncode, list(map(int, done.stdout.split()))
 
     async def finished():
-        async with SqliteJournal().open("squares", "") as log:
-            return {int(entry.path.partition("-")[2]) for entry in await log.read() if entry.kind == "outcome"}
+        entries = (await SqliteJournal().read("squares")).entries
+        return {int(entry.path.partition("-")[2]) for entry in entries if entry.kind == "outcome"}
 
     assert run("forwards")[0] == -signal.SIGKILL
     recorded = asyncio.run(finished())

@@ -10,10 +10,11 @@ from decimal import Decimal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flyteplugins.agents.core._codec import as_read
-from flyteplugins.agents.core._journal import encoding
-from flyteplugins.agents.core._journal.protocol import Entry
-from flyteplugins.agents.core._pipeline.record import segment
+from flyteplugins.agents.core._codec import serialise
+from flyteplugins.agents.core._records import encoding
+from flyteplugins.agents.core._records.blobs import BlobReader
+from flyteplugins.agents.core._records.entries import Value
+from flyteplugins.agents.core._records.paths import StepPath, segment
 from flyteplugins.agents.core.adapter import Answer, Call, Outcome, Prompt, RunOptions, open_run
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -42,10 +43,15 @@ class Receipt:
 @quick
 @given(JSON, TEXT, st.sampled_from([0, 40_000]))
 def test_entry_is_read_back_as_the_live_run_saw_it(value, path, padding):
-    entry = Entry(kind="value", path=path, value=as_read([value, "x" * padding]))
-    body, blob = encoding.encode(entry)
-    read = encoding.decode(body.encode(), blob and blob.content)
-    assert (read, bool(blob), "\n" in body) == (entry, bool(padding), False)
+    encoded, entry = encoding.encode(Value(path=StepPath(path), value=[value, "x" * padding]))
+    record, digest = encoding.parse(encoded.body.encode())
+    if digest:
+        reader, content = BlobReader(digest), encoded.blob.content
+        for start in range(0, len(content), 7):
+            reader.feed(content[start : start + 7])
+        record["value"] = reader.value()
+    read = encoding.from_record(record)
+    assert (read, bool(digest), "\n" in encoded.body) == (entry, bool(padding), False)
     assert json.dumps(read.value[0]) == json.dumps(value)
 
 
@@ -58,7 +64,7 @@ def test_entry_is_read_back_as_the_live_run_saw_it(value, path, padding):
     )
 )
 def test_typed_result_comes_back_equal(receipt):
-    assert Outcome(value=as_read(Outcome.of("tool", receipt).value))._as_python(Receipt) == receipt
+    assert Outcome(value=serialise(Outcome.of("tool", receipt).value)[1])._as_python(Receipt) == receipt
 
 
 @quick

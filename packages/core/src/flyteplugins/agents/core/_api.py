@@ -5,9 +5,11 @@ from ._agent.chat import ChatAgent
 from ._codec import fingerprint, jsonable
 from ._errors import (
     AgentError,
+    AlreadyDecidedError,
     ConfigError,
     DriftError,
     JournalError,
+    NotFoundError,
     OutcomeUnknownError,
     RunConflictError,
     ToolError,
@@ -19,6 +21,9 @@ from ._events import AgentEvent
 from ._flyte.image import agents_image
 from ._flyte.sync import run_coro_sync, sync_variant
 from ._helpers import ReportTimeline, abbrev, duration_ms, resolve_memory
+from ._inspect.info import RunInfo, RunStatus, Wait
+from ._inspect.memory import delete_memory, read_memory
+from ._inspect.runs import Runs
 from ._instrumentation import (
     apply_call_wrapper,
     apply_instrumentation,
@@ -35,7 +40,6 @@ from ._pipeline.transform import STransform, step
 from ._report.tab import flush_report
 from ._run.durable_step import durable_step
 from ._run.limits import CodeLimits
-from ._run.memory import delete_memory, read_memory
 from ._run.options import Decision
 from ._tools.generic import coerce_tool_args, task_json_schema, tool
 from ._tools.markers import Context, ExecutionContext, Input, Param, Task
@@ -46,6 +50,7 @@ __all__ = [
     "Agent",
     "AgentError",
     "AgentEvent",
+    "AlreadyDecidedError",
     "ChatAgent",
     "CodeLimits",
     "ConfigError",
@@ -55,11 +60,15 @@ __all__ = [
     "ExecutionContext",
     "Input",
     "JournalError",
+    "NotFoundError",
     "OutcomeUnknownError",
     "Param",
     "ReportTimeline",
     "RunConflictError",
+    "RunInfo",
     "RunResult",
+    "RunStatus",
+    "Runs",
     "S",
     "STransform",
     "StateDelta",
@@ -72,6 +81,7 @@ __all__ = [
     "ToolTaskResolver",
     "UnstorableResultError",
     "Usage",
+    "Wait",
     "abbrev",
     "agents_image",
     "apply_call_wrapper",

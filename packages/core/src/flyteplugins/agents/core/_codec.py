@@ -76,15 +76,15 @@ def is_too_deep(value: Json) -> bool:
     return True
 
 
-def as_read(value: Json) -> Json:
-    """A copy of a value, as it would be read back from a record. Raises `TooBigError`."""
+def serialise(value: Json) -> tuple[str, Json]:
+    """A value as JSON text, and the copy of it that reading the text gives. Raises `TooBigError`."""
     try:
         text = dumps(value)
         if len(text) > MAX_CHARACTERS:
             raise TooBigError(f"{len(text):,} characters of JSON, and a record holds up to {MAX_CHARACTERS:,}")
         copy = json.loads(text)
         if text.count("[") + text.count("{") <= MAX_DEPTH or not is_too_deep(copy):
-            return copy
+            return text, copy
     except RecursionError:
         pass
     raise TooBigError(TOO_DEEP)
@@ -103,6 +103,35 @@ def jsonable(obj: Any) -> Any:
     except Exception:  # noqa: BLE001 - best effort, and an object's own `to_dict` may raise anything
         logger.debug("A %s has no JSON form, so its text stands in.", type(obj).__qualname__, exc_info=True)
         return str(obj)
+
+
+def snapshot(value: object) -> Json:
+    """A JSON copy of any value, for people to read. A part with no JSON form, or an iterator, shows as its type."""
+    try:
+        if not _holds_iterator(value):
+            return pydantic_core.to_jsonable_python(
+                value, bytes_mode="base64", inf_nan_mode="strings", fallback=_type_name
+            )
+    except Exception:  # noqa: BLE001 - a model's own serialiser may raise anything
+        logger.debug("A %s has no JSON form.", type(value).__qualname__, exc_info=True)
+    return _type_name(value)
+
+
+def _type_name(value: object) -> str:
+    return f"<{type(value).__qualname__}>"
+
+
+def _holds_iterator(value: object) -> bool:
+    """Serialising an iterator would use it up."""
+    if value is None or isinstance(value, _SCALARS):
+        return False
+    if isinstance(value, pydantic.BaseModel):
+        value = dict(value)
+    elif dataclasses.is_dataclass(value):
+        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_holds_iterator, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, Iterator)
 
 
 def _plain(obj: object) -> object:

@@ -1,7 +1,6 @@
-"""The errors that this library raises, and the line between a tool's failure and an attempt's."""
+"""The errors that this library raises."""
 
 import importlib.util
-from collections.abc import Iterator
 
 
 class AgentError(Exception):
@@ -15,9 +14,23 @@ class ConfigError(AgentError, ValueError):
 class DriftError(AgentError):
     """A retry differs from what was recorded, in a way that `on_drift` does not allow."""
 
+    _difference = ""
+
 
 class JournalError(AgentError):
     """The journal cannot be read or written."""
+
+
+class UnreadableRunError(JournalError):
+    """One run's log is damaged, or is in a newer format. The store's other runs may be fine."""
+
+
+class NotFoundError(AgentError, LookupError):
+    """The store has no run, or no request, with this id."""
+
+
+class AlreadyDecidedError(AgentError):
+    """A request has been answered already, or has expired. The first answer stands."""
 
 
 class OutcomeUnknownError(AgentError):
@@ -49,37 +62,16 @@ def unrecordable(what: str, instead: str) -> ConfigError:
     return ConfigError(f"{what} cannot be recorded. {instead} To run without crash safety, pass durable=False.")
 
 
+def drift_error(difference: str, advice: str) -> DriftError:
+    """The error for a retry that differs from its record. Both arguments are whole sentences."""
+    error = DriftError(f"{difference} {advice}".strip())
+    error._difference = difference
+    return error
+
+
 def require_extra(extra: str, module: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise ConfigError(
             f"This needs `{module}`, from core's `{extra}` extra. In a clone of the repository: "
             f'pip install "./packages/core[{extra}]"'
         )
-
-
-_FAULT = "__flyte_agents_fault__"
-
-
-def mark_fault(error: BaseException) -> None:
-    """Mark a provider's error, which keeps its own type, as one that no enclosing tool may record."""
-    vars(error)[_FAULT] = True
-
-
-def find_fault(error: BaseException, *, handled: BaseException | None = None) -> BaseException | None:
-    """The error, or the one behind it, that must fail the attempt.
-
-    `handled` is the exception of an `except` block around the work. Python chains it to whatever is raised there.
-    """
-    return next((e for e in _chain(error, handled) if isinstance(e, AgentError) or _FAULT in vars(e)), None)
-
-
-def _chain(error: BaseException, handled: BaseException | None) -> Iterator[BaseException]:
-    pending, seen = [error], set()
-    while pending:
-        current = pending.pop()
-        if id(current) not in seen:
-            seen.add(id(current))
-            yield current
-            pending += [e for e in (current.__context__, current.__cause__) if e is not None and e is not handled]
-            if isinstance(current, BaseExceptionGroup):
-                pending += current.exceptions

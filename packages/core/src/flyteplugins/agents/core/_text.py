@@ -1,6 +1,7 @@
 """Text for people: the logger, and other people's words made safe for a terminal."""
 
 import logging
+from datetime import UTC, datetime
 
 logger = logging.getLogger("flyteplugins.agents")
 
@@ -16,3 +17,7 @@ def shorten(text: str, limit: int) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def format_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")

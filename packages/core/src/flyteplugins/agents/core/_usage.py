@@ -1,9 +1,13 @@
 """What a run cost, and what it returns."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 OutputT = TypeVar("OutputT", covariant=True)
+
+# A model's prices can rise with the size of the prompt. Nearly all thresholds are multiples of this many tokens.
+_PRICE_BAND = 4000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,10 +24,18 @@ class Tokens:
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Tokens") -> "Tokens":
-        return Tokens(**{name: count + getattr(other, name) for name, count in counts(self).items()})
+        return Tokens(
+            requests=self.requests + other.requests,
+            input_tokens=self.input_tokens + other.input_tokens,
+            output_tokens=self.output_tokens + other.output_tokens,
+            cached_tokens=self.cached_tokens + other.cached_tokens,
+        )
 
     def __sub__(self, other: "Tokens") -> "Tokens":
         return Tokens(**{name: count - getattr(other, name) for name, count in counts(self).items()})
+
+
+NO_TOKENS = Tokens()
 
 
 def counts(tokens: Tokens) -> dict[str, int]:
@@ -34,12 +46,35 @@ def counts(tokens: Tokens) -> dict[str, int]:
 class Usage(Tokens):
     """A run's totals over all its attempts and sub-agents. `paid` is the part that this attempt bought."""
 
-    paid: Tokens = Tokens()
+    paid: Tokens = NO_TOKENS
 
     @property
     def replayed(self) -> Tokens:
         """The part that earlier attempts bought."""
         return self - self.paid
+
+
+@dataclass
+class Spend:
+    """Turns' tokens, summed by model and by the size of the prompt. That is enough to price them later."""
+
+    _sums: dict[tuple[str, int], Tokens] = field(default_factory=dict)
+
+    def add(self, model: str, turn: Tokens) -> None:
+        if turn.total_tokens:
+            key = model, (turn.input_tokens - 1) // _PRICE_BAND
+            self._sums[key] = self._sums.get(key, NO_TOKENS) + replace(turn, requests=1)
+
+    def __iter__(self) -> Iterator[tuple[str, Tokens]]:
+        """Each model, with the sum of some of its turns that all have the same prices."""
+        return ((model, tokens) for (model, _), tokens in self._sums.items())
+
+    def to_json(self) -> list[Any]:
+        return [[model, band, counts(tokens)] for (model, band), tokens in self._sums.items()]
+
+    @classmethod
+    def from_json(cls, rows: list[Any]) -> "Spend":
+        return cls({(model, band): Tokens(**tokens) for model, band, tokens in rows})
 
 
 @dataclass(frozen=True, kw_only=True)

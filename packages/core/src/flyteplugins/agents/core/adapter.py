@@ -8,13 +8,13 @@ from ._keywords import AgentKeywords, RecordingKeywords
 from ._pipeline.transform import apply_transform
 from ._relay import Relay
 from ._run.approval import approve
-from ._run.approvers import Verdict
 from ._run.branch import Branch
 from ._run.memory import Memory
 from ._run.options import RunOptions
 from ._run.outcome import Outcome
 from ._run.run import Run, open_run
 from ._run.steps import Answer, Call, Prompt
+from ._run.verdict import Verdict
 from ._sdk import Sdk, ToolFactory
 from ._tools.function import Function, schema_of
 from ._tools.hints import return_type

@@ -1,9 +1,11 @@
-"""What the commands share."""
+"""What the commands share. They use only core's public API, whose names load when a command first needs them."""
 
 import asyncio
 import functools
 import json
+import shlex
 from collections.abc import Callable, Coroutine, Iterable, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +15,23 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .._codec import Json
-from .._errors import AgentError, ConfigError
-from .._journal.choice import VARIABLE, store_at
-from .._journal.sqlite import SqliteJournal
-from .._text import printable
+from flyteplugins.agents import core
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 output_option = click.option("--output", "-o", type=click.Path(path_type=Path), help="By default, standard output.")
 
 
 def on_store(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., None]:
-    """Make a command of a coroutine whose first argument is the store. Our errors end it with their message."""
+    """Make a command of a coroutine function that takes the store's URL first. Our errors become its message."""
 
-    @click.option("--store", metavar="URL", envvar=VARIABLE, help="A cluster's store, in place of the local journal.")
+    @click.option(
+        "--store", metavar="URL", envvar="FLYTE_AGENTS_STORE", help="A cluster's store, in place of the local journal."
+    )
     @functools.wraps(command)
     def run(store: str | None, **arguments: Any) -> None:
         try:
-            asyncio.run(command(store_at(store) if store else SqliteJournal(), **arguments))
-        except AgentError as error:
+            asyncio.run(command(store, **arguments))
+        except core.AgentError as error:
             # Not click's exception, whose panel would break a long id or path across lines.
             click.echo(f"Error: {printable(str(error))}", err=True)
             raise SystemExit(1) from error
@@ -39,22 +39,49 @@ def on_store(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[...,
     return run
 
 
+def printable(text: str) -> str:
+    """Escape control and invisible characters, so that a terminal shows them and does not obey them."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def compact(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def format_time(moment: datetime) -> str:
+    return moment.strftime("%Y-%m-%d %H:%M:%S UTC")
+
+
+def store_flag(store: str | None) -> str:
+    return f" --store {shlex.quote(store)}" if store else ""
+
+
+def wait_as_json(wait: "core.Wait") -> dict[str, Any]:
+    where = {"run": wait.asked_by, "agent": wait.agent, "path": wait.path}
+    when = {"time": wait.since.timestamp(), "expires": wait.until and wait.until.timestamp()}
+    return {"id": wait.id, "kind": wait.kind, "tool": wait.tool, "args": wait.args, **where, **when}
+
+
 def say(text: str, *, aside: bool = False) -> None:
     click.echo(printable(text), err=aside)
 
 
-def write_file(path: Path | None, content: str) -> None:
+def write_file(path: Path | None, content: bytes) -> None:
     if path is None:
-        click.echo(content.encode(), nl=False)
+        click.echo(content, nl=False)
         return
     try:
-        path.write_bytes(content.encode())
+        path.write_bytes(content)
     except OSError as error:
-        raise ConfigError(f"Cannot write {path}: {error.strerror}.") from error
+        raise core.ConfigError(f"Cannot write {path}: {error.strerror}.") from error
     say(f"Wrote {path}", aside=True)
 
 
-def print_json(value: Json) -> None:
+def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2))
 
 

@@ -1,13 +1,12 @@
 """Reading and deleting conversations."""
 
+from datetime import UTC, datetime
+
 import rich_click as click
 
-from .._codec import dumps
-from .._errors import ConfigError
-from .._journal import conversations, questions
-from .._journal.protocol import Store
-from .._text import counted
-from .common import json_option, on_store, print_json, say
+from flyteplugins.agents import core
+
+from .common import compact, counted, format_time, json_option, on_store, print_json, say
 
 
 @click.group()
@@ -19,16 +18,16 @@ def memory() -> None:
 @click.argument("key")
 @json_option
 @on_store
-async def show(store: Store, key: str, as_json: bool) -> None:
+async def show(store: str | None, key: str, as_json: bool) -> None:
     """Print a conversation, oldest exchange first."""
-    exchanges = conversations.public(await conversations.read(store, key))
+    exchanges = await core.read_memory(key, store=store)
     if as_json:
         print_json(exchanges)
         return
     for exchange in exchanges:
-        say(f"{questions.moment(exchange['time'])}  run {exchange['run']} ({exchange['sdk']})")
+        say(f"{format_time(datetime.fromtimestamp(exchange['time'], UTC))}  run {exchange['run']} ({exchange['sdk']})")
         for item in filter(None, [*exchange["messages"], exchange["state"]]):
-            say(f"  {dumps(item)}")
+            say(f"  {compact(item)}")
     if not exchanges:
         say(f"No conversation has the key {key!r}.")
 
@@ -36,10 +35,10 @@ async def show(store: Store, key: str, as_json: bool) -> None:
 @memory.command()
 @click.argument("key")
 @on_store
-async def delete(store: Store, key: str) -> None:
+async def delete(store: str | None, key: str) -> None:
     """Delete a conversation."""
-    if not (count := await conversations.delete(store, key)):
-        raise ConfigError(f"No conversation has the key {key!r}. Keys differ by letter case.")
+    if not (count := await core.delete_memory(key, store=store)):
+        raise core.ConfigError(f"No conversation has the key {key!r}. Keys differ by letter case.")
     say(f"Deleted {counted(count, 'exchange')}.")
 
 

@@ -1,32 +1,28 @@
 """Answering what runs ask of people."""
 
 import json
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import rich_click as click
 
-from .._codec import Json, dumps
-from .._errors import ConfigError
-from .._journal import questions
-from .._journal.protocol import Store
-from .common import json_option, on_store, print_json, say
+from flyteplugins.agents import core
 
-_SHOWN = ("id", "run", "tool", "args", "agent", "path", "time", "expires")
+from .common import compact, format_time, json_option, on_store, print_json, say, wait_as_json
 
 
 @click.command()
 @json_option
 @on_store
-async def approvals(store: Store, as_json: bool) -> None:
+async def approvals(store: str | None, as_json: bool) -> None:
     """List the calls that are waiting for a decision."""
-    waiting = await questions.unanswered(store.records, questions.APPROVAL)
+    waiting = [wait for wait in await core.Runs(store).waits() if wait.kind == "approval"]
     if as_json:
-        print_json([{name: question[name] for name in _SHOWN} for question in waiting])
+        print_json([wait_as_json(wait) for wait in waiting])
         return
-    for question in waiting:  # Not a table, which would cut or fold the arguments.
-        until = f", expires {questions.moment(question['expires'])}" if question["expires"] else ""
-        say(f"{question['id']}  run {question['run']}, asked {questions.moment(question['time'])}{until}")
-        say(f"  {_call(question)}")
+    for wait in waiting:  # Not a table, which would cut or fold the arguments.
+        until = f", expires {format_time(wait.until)}" if wait.until else ""
+        say(f"{wait.id}  run {wait.run_id}, asked {format_time(wait.since)}{until}")
+        say(f"  {_call(wait)}")
     if not waiting:
         say("No call is waiting for approval.")
 
@@ -34,20 +30,22 @@ async def approvals(store: Store, as_json: bool) -> None:
 @click.command()
 @click.argument("request", metavar="ID")
 @on_store
-async def approve(store: Store, request: str) -> None:
+async def approve(store: str | None, request: str) -> None:
     """Let a waiting call run. The start of its ID is enough."""
-    question = await questions.settle(store.records, questions.APPROVAL, request, {"approved": True})
-    say(f"Approved {_call(question)} in run {question['run']}.")
+    runs = core.Runs(store)
+    wait = await runs.approve(await runs.find_wait(request))
+    say(f"Approved {_call(wait)} in run {wait.run_id}.")
 
 
 @click.command()
 @click.argument("request", metavar="ID")
 @click.option("--reason", metavar="TEXT", help="What to tell the model.")
 @on_store
-async def deny(store: Store, request: str, reason: str | None) -> None:
+async def deny(store: str | None, request: str, reason: str | None) -> None:
     """Refuse a waiting call. The start of its ID is enough."""
-    question = await questions.settle(store.records, questions.APPROVAL, request, {"approved": False, "reason": reason})
-    say(f"Denied {_call(question)} in run {question['run']}.")
+    runs = core.Runs(store)
+    wait = await runs.deny(await runs.find_wait(request), reason=reason)
+    say(f"Denied {_call(wait)} in run {wait.run_id}.")
 
 
 @click.command()
@@ -55,27 +53,28 @@ async def deny(store: Store, request: str, reason: str | None) -> None:
 @click.option("--result", metavar="JSON", help="The call took effect: give the model this as its result.")
 @click.option("--retry", is_flag=True, help="The call took no effect: run it again, with the same idempotency key.")
 @on_store
-async def resolve(store: Store, request: str, result: str | None, retry: bool) -> None:
+async def resolve(store: str | None, request: str, result: str | None, retry: bool) -> None:
     """Settle an interrupted call that is not retry-safe. Its ID is in the run's OutcomeUnknownError."""
     if retry == (result is not None):
-        raise ConfigError("Give either --result JSON or --retry.")
-    answer = {"retry": True} if result is None else {"result": _parsed(result)}
-    question = await questions.settle(store.records, questions.OUTCOME, request, answer)
-    say(f"Resolved {_call(question)}. Start run {question['run']} again to go on.")
+        raise core.ConfigError("Give either --result JSON or --retry.")
+    answer: dict[str, Any] = {"retry": True} if result is None else {"result": _parsed(result)}
+    runs = core.Runs(store)
+    wait = await runs.resolve(await runs.find_wait(request), **answer)
+    say(f"Resolved {_call(wait)}. Start run {wait.run_id} again to go on.")
 
 
-def _parsed(text: str) -> Json:
+def _parsed(text: str) -> Any:
     def refuse(constant: str) -> NoReturn:
-        raise ValueError(f"{constant} is no JSON value")
+        raise ValueError(f"{constant} is not a JSON value")
 
     try:
         return json.loads(text, parse_constant=refuse)
     except (ValueError, RecursionError) as error:
-        raise ConfigError(f"--result takes JSON ({error}). Text needs quotes: --result '\"refunded\"'") from error
+        raise core.ConfigError(f"--result takes JSON ({error}). Text needs quotes: --result '\"refunded\"'") from error
 
 
-def _call(question: Json) -> str:
-    return f"{question['tool']}({dumps(question['args'])})"
+def _call(wait: "core.Wait") -> str:
+    return f"{wait.tool}({compact(wait.args)})"
 
 
 COMMANDS = (approvals, approve, deny, resolve)

@@ -1,100 +1,105 @@
 """Looking at runs."""
 
 from pathlib import Path
+from typing import Any
 
 import rich_click as click
 
-from .._codec import Json, dumps
-from .._inspect import diff as comparing
-from .._inspect.events import timeline_of
-from .._inspect.runs import Catalogue
-from .._journal import questions
-from .._journal.protocol import Store
-from .._report.timeline import Row
-from .._report.totals import Account, Totals, duration
-from .._text import counted, shorten
-from .._usage import counts
-from .common import json_option, on_store, output_option, print_json, print_table, say, write_file
+from flyteplugins.agents import core
+
+from .common import (
+    compact,
+    counted,
+    format_time,
+    json_option,
+    on_store,
+    output_option,
+    print_json,
+    print_table,
+    say,
+    store_flag,
+    wait_as_json,
+    write_file,
+)
+
+_PAGE = 100
+_LONGEST_VALUE = 300
 
 
 @click.command("list")
 @click.option("--all", "nested", is_flag=True, help="Also the runs that other runs started.")
+@click.option("--status", metavar="STATUS", help="One of running, waiting, unfinished, failed and finished.")
+@click.option("--limit", type=click.IntRange(min=1), help=f"How many. By default {_PAGE}, and all with --json.")
+@click.option("--after", metavar="ID", help="Start after this run, the last of the page before.")
 @json_option
 @on_store
-async def list_runs(store: Store, nested: bool, as_json: bool) -> None:
+async def list_runs(
+    store: str | None, nested: bool, status: str | None, limit: int | None, after: str | None, as_json: bool
+) -> None:
     """List the recorded runs, newest first."""
-    catalogue = await Catalogue.of(store)
-    runs = [catalogue.summary(run) for run in (catalogue.runs.values() if nested else catalogue.outermost)][::-1]
+    runs, limit = core.Runs(store), limit or (None if as_json else _PAGE)
+    page = await runs.list(status=status, limit=limit, after=after and await runs.find(after), nested=nested)
     if as_json:
-        print_json(runs)
-    elif runs:
-        rows = ([run["id"], run["agent"], run["sdk"], run["status"], questions.moment(run["updated"])] for run in runs)
+        print_json([_as_json(run) for run in page])
+    elif page:
+        rows = ([run.id, run.agent, run.sdk, run.status, format_time(run.updated)] for run in page)
         print_table(["ID", "Agent", "SDK", "Status", "Updated"], rows)
+        if len(page) == limit:
+            say(f"There may be more. For the next page, add: --after {page[-1].id}", aside=True)
     else:
-        say(f"No run is recorded in {store.location}.")
+        say(f"No {'such ' * bool(status or after)}run is recorded in {runs.location}.")
+
+
+def _as_json(run: "core.RunInfo") -> dict[str, Any]:
+    times = {"started": run.started.timestamp(), "updated": run.updated.timestamp()}
+    where = {"flyte_run": run.flyte_run, "parent": run.parent}
+    return {"id": run.id, "agent": run.agent, "sdk": run.sdk, "status": run.status, **times, **where}
 
 
 @click.command()
 @click.argument("run_id", metavar="ID")
 @json_option
 @on_store
-async def show(store: Store, run_id: str, as_json: bool) -> None:
+async def show(store: str | None, run_id: str, as_json: bool) -> None:
     """Print a run's steps and cost, and how to resume it. The start of its ID is enough."""
-    catalogue = await Catalogue.of(store)
-    run, runs = catalogue.find(run_id), await catalogue.load(run_id)
-    timeline, summary, members = timeline_of(runs), catalogue.summary(run), {member.id for member in runs}
-    account, rows = Account(timeline), list(timeline.rows())
-    kinds = (questions.APPROVAL, questions.OUTCOME)
-    asked = [q for kind in kinds for q in await questions.unanswered(store.records, kind) if q["run"] in members]
-    resume = None if summary["status"] == "finished" or run.live else catalogue.how_to_resume(run)
+    runs = core.Runs(store)
+    run = await runs.get(await runs.find(run_id))
+    details = await runs.describe(run.id)
     if as_json:
-        more = {"attempts": timeline.attempts, "total": _totals(account.total), "replayed": _totals(account.saved)}
-        print_json(summary | more | {"steps": [_step(*row) for row in rows], "questions": asked, "resume": resume})
+        print_json(_as_json(run) | details | {"questions": [wait_as_json(wait) for wait in run.waits]})
         return
-    say(f"Run {run.id} of {summary['agent']} ({summary['sdk']}): {summary['status']} {timeline.root.note}".strip())
-    print_table(["Step", "What", "Status", "Time", "Tokens"], (_cells(*row) for row in rows))
-    for label, totals in (("In all", account.total), ("Replayed", account.saved)):
-        say(
-            f"{label}: {counted(totals.turns, 'turn')}, {counted(totals.calls, 'call')}, "
-            f"{totals.tokens.total_tokens:,} tokens, {totals.price}"
-        )
-    for question in asked:
-        verb = "approve" if question["kind"] == questions.APPROVAL else "resolve"
-        say(f"`{question['tool']}` needs: flyte agents {verb} {question['id']}{store.option}")
-    if resume:
-        say(f"To resume: {resume}")
+    say(f"Run {run.id} of {run.agent} ({run.sdk}): {run.status} {run.error or ''}".strip())
+    print_table(["Step", "What", "Status", "Time", "Tokens"], map(_cells, details["steps"]))
+    for label, totals in (("In all", details["total"]), ("Replayed", details["replayed"])):
+        steps = f"{counted(totals['turns'], 'turn')}, {counted(totals['calls'], 'call')}"
+        say(f"{label}: {steps}, {_tokens(totals):,} tokens, {totals['price']}")
+    for wait in run.waits:
+        verb = "approve" if wait.kind == "approval" else "resolve"
+        say(f"`{wait.tool}` needs: flyte agents {verb} {wait.id}{store_flag(store)}")
+    if details["resume"]:
+        say(f"To resume: {details['resume']}")
 
 
-def _totals(totals: Totals) -> Json:
-    return vars(totals) | {"tokens": counts(totals.tokens)}
+def _cells(step: dict[str, Any]) -> list[object]:
+    is_timed = step["kind"] in ("turn", "tool", "approval")
+    status = step["status"] or (("replayed" if step["replayed"] else "live") if is_timed else "")
+    label = step["path"] if step["kind"] in ("turn", "tool") else f"({step['kind']})"
+    took = step["duration"] if is_timed and step["seconds"] else ""
+    return ["  " * step["depth"] + label, f"{step['title']} {step['note'][:60]}", status, took, _tokens(step) or ""]
 
 
-def _step(depth: int, row: Row) -> Json:
-    return {name: part for name, part in vars(row).items() if name != "children"} | {
-        "tokens": counts(row.tokens),
-        "depth": depth,
-    }
-
-
-def _cells(depth: int, row: Row) -> list[object]:
-    is_step = row.kind in ("turn", "tool", "approval")
-    status = row.status or (("replayed" if row.replayed else "live") if is_step else "")
-    label = row.path if row.kind in ("turn", "tool") else f"({row.kind})"
-    took = duration(row.seconds) if is_step and row.seconds else ""
-    return ["  " * depth + label, f"{row.title} {row.note[:60]}", status, took, row.tokens.total_tokens or ""]
+def _tokens(part: dict[str, Any]) -> int:
+    return int(part["tokens"]["input_tokens"] + part["tokens"]["output_tokens"])
 
 
 @click.command()
 @click.argument("run_id", metavar="ID")
 @output_option
 @on_store
-async def report(store: Store, run_id: str, output: Path | None) -> None:
+async def report(store: str | None, run_id: str, output: Path | None) -> None:
     """Write a run's report, as one HTML file."""
-    from .._report import page
-
-    catalogue = await Catalogue.of(store)
-    status = catalogue.summary(catalogue.find(run_id))["status"]
-    write_file(output, page.document(timeline_of(await catalogue.load(run_id)), status))
+    runs = core.Runs(store)
+    write_file(output, (await runs.report(await runs.find(run_id))).encode())
 
 
 @click.command()
@@ -102,18 +107,19 @@ async def report(store: Store, run_id: str, output: Path | None) -> None:
 @click.argument("second", metavar="B")
 @json_option
 @on_store
-async def diff(store: Store, first: str, second: str, as_json: bool) -> None:
+async def diff(store: str | None, first: str, second: str, as_json: bool) -> None:
     """Compare two runs, step by step."""
-    catalogue = await Catalogue.of(store)
-    found = list(comparing.differences((await catalogue.load(first))[0], (await catalogue.load(second))[0]))
+    runs = core.Runs(store)
+    found = await runs.diff(await runs.find(first), await runs.find(second))
     if as_json:
         print_json(found)
         return
     for step in found:
         say(f"{step['step']}: {step['status']}" + f" in {', '.join(step['changes'])}" * bool(step["changes"]))
         for part, values in step["values"].items():
-            for side, value in values.items():
-                say(f"  {side.upper()} {part}: {shorten(dumps(value), 300)}")
+            for side, text in ((side, compact(value)) for side, value in values.items()):
+                more = f"... (+{len(text) - _LONGEST_VALUE:,} characters)" * (len(text) > _LONGEST_VALUE)
+                say(f"  {side.upper()} {part}: {text[:_LONGEST_VALUE]}{more}")
 
 
 COMMANDS = (list_runs, show, report, diff)

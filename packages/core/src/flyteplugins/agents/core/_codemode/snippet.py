@@ -7,16 +7,18 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-import flyte.errors
 import pydantic_monty as monty
 
 from .._codec import Json, NotJsonError, digest, dumps, to_json
-from .._errors import AgentError, DriftError, ToolError, find_fault
-from .._journal.protocol import Entry
+from .._errors import AgentError, ToolError, drift_error
+from .._records.entries import CallFinished
+from .._records.paths import StepPath
 from .._run.attempt import Attempt
 from .._run.call import run_call
+from .._run.failure import classify
 from .._run.limits import CodeLimits
 from .._run.outcome import Outcome
+from .._run.step import record_once
 from .._run.steps import Call
 from .._text import shorten
 from .._tools.function import Function
@@ -31,7 +33,7 @@ class _EndedError(Exception):
 
 class Snippet:
     def __init__(
-        self, attempt: Attempt, path: str, functions: Mapping[str, Function], limits: CodeLimits, context: object
+        self, attempt: Attempt, path: StepPath, functions: Mapping[str, Function], limits: CodeLimits, context: object
     ) -> None:
         self._attempt = attempt
         self._path = path
@@ -43,9 +45,8 @@ class Snippet:
         self._calls: list[asyncio.Future[Outcome]] = []
         self._requests = 0
         self._slept = 0.0
-        # Each recorded call's place in the snippet, by which one that has changed is noticed.
-        prefix = f"{path}/call-"
-        finished = (entry.path for entry in attempt.recorder.history.finished_tools() if entry.path.startswith(prefix))
+        # A call's path has its number and a digest of its arguments, so one that has changed can be noticed.
+        finished = (entry.path for entry in attempt.state.results(path) if isinstance(entry, CallFinished))
         self._recorded = {found.rpartition("-")[0]: found for found in finished}
 
     async def run(self, code: str) -> str:
@@ -73,7 +74,7 @@ class Snippet:
         """A call runs to its end whether or not the snippet waits for it."""
         for ended in await asyncio.gather(*self._calls, return_exceptions=True):
             if isinstance(ended, BaseException):
-                raise self._attempt.stopped_by or ended
+                raise self._attempt.fault or ended
 
     async def _result(self, process: worker.Worker, code: str) -> tuple[str, str | None]:
         try:
@@ -121,14 +122,14 @@ class Snippet:
         if len(names) < len(state.args) or state.kwargs.keys() & names:
             return {"exc_type": "TypeError", "message": f"{name}() got too many positional arguments"}
         args = self._plain(dict(zip(names, state.args, strict=True)) | state.kwargs, f"call of {name}")
-        place = f"{self._path}/call-{len(self._calls) + 1}"
-        path = f"{place}-{digest([function.name, args], 6)}"
-        if self._recorded.get(place, path) != path and self._attempt.options.on_drift != "rerun":
-            raise DriftError(
-                f"The code in {self._path} of run {self._attempt.run_id!r} makes other calls than it did before. "
-                'Undo the change to its tools, or pass on_drift="rerun".'
+        numbered = self._path.call(len(self._calls) + 1)
+        path = StepPath(f"{numbered}-{digest([function.name, args], 6)}")
+        if self._recorded.get(numbered, path) != path and self._attempt.options.on_drift != "rerun":
+            raise drift_error(
+                f"The code in {self._path} of run {self._attempt.run_id!r} makes other calls than it did before.",
+                'Undo the change to its tools, or pass on_drift="rerun".',
             )
-        self._calls.append(asyncio.ensure_future(self._call(function, Call(path, function.name, args))))
+        self._calls.append(asyncio.ensure_future(self._call(function, Call(str(path), function.name, args))))
         self._pending[state.call_id] = self._calls[-1]
         return {"future": ...}
 
@@ -137,15 +138,15 @@ class Snippet:
             try:
                 return await function.invoke(call, self._context)
             except Exception as error:
-                if find_fault(error) or isinstance(error, flyte.errors.RuntimeSystemError):
+                if classify(error).ends_attempt:
                     raise
                 return Outcome(value=f"{type(error).__name__}: {error}", failed=True)
 
         try:
             async with self._slots:
-                outcome = await run_call(self._attempt, call.id, call, execute)
+                outcome = await run_call(self._attempt, StepPath(call.id), call, execute)
         except Exception as error:
-            self._attempt.stop(find_fault(error) or error)
+            self._attempt.stop(classify(error).error)
             raise
         if function.restore:
             await function.restore(outcome, self._context)
@@ -176,9 +177,10 @@ class Snippet:
         return float(await self._once(f"clock-{self._requests}", time.time()))
 
     async def _once(self, name: str, fresh: Json) -> Json:
-        recorder, path = self._attempt.recorder, f"{self._path}/${name}"
-        entry = recorder.history.step(path).result or await recorder.write(Entry(kind="value", path=path, value=fresh))
-        return entry.value
+        async def read() -> Json:
+            return fresh
+
+        return await record_once(self._attempt, self._path.note(name), read)
 
     def _plain(self, value: object, what: str) -> Json:
         """A value from the sandbox as JSON. It is measured first: a few shared lists can stand for gigabytes."""

@@ -42,9 +42,9 @@ def code_tool(
     limits = replace(limits, at_once=1) if serial else limits
 
     async def with_context(code: str, context: Any) -> str:
-        if not ((call := current_call.get()) and call.attempt and call.path):
+        if not ((call := current_call.get()) and call.attempt and call.address.path):
             raise ConfigError("`run_code` works only as a tool call of a run.")
-        return await Snippet(call.attempt, call.path, named, limits, context).run(code)
+        return await Snippet(call.attempt, call.address.path, named, limits, context).run(code)
 
     async def plain(code: str) -> str:
         return await with_context(code, None)

@@ -1,1 +1,1 @@
-"""Recorded runs, read and rearranged from outside: for the command line and for tests."""
+"""Recorded runs, read and managed from outside. `runs.Runs` is the way in."""

@@ -1,11 +1,12 @@
 """Where two runs differ."""
 
-import re
 from collections.abc import Iterator
 
 from .._codec import Json
 from .._journal.protocol import StoredRun
-from .._run import drift, history
+from .._records.entries import AttemptStarted, CallFinished, Turn
+from .._records.paths import StepPath
+from .._run import drift
 
 
 def differences(first: StoredRun, second: StoredRun) -> Iterator[dict[str, Json]]:
@@ -14,36 +15,32 @@ def differences(first: StoredRun, second: StoredRun) -> Iterator[dict[str, Json]
     known: list[str] = []
     for path in a | b:
         if path not in a or path not in b:
-            yield {"step": path, "status": f"only in {'A' if path in a else 'B'}", "changes": [], "values": {}}
+            yield {"step": str(path), "status": f"only in {'A' if path in a else 'B'}", "changes": [], "values": {}}
             continue
         changes = drift.changes(a[path].pop("configuration"), b[path].pop("configuration")) if "text" in a[path] else []
         news, known = [change for change in changes if change not in known], changes or known
         values = {
             part: {"a": value, "b": b[path].get(part)} for part, value in a[path].items() if value != b[path].get(part)
         }
-        yield {"step": path, "status": "differs" if news or values else "same", "changes": news, "values": values}
+        yield {"step": str(path), "status": "differs" if news or values else "same", "changes": news, "values": values}
 
 
-def steps(run: StoredRun) -> dict[str, dict[str, Json]]:
-    """The steps that count, under paths without generations."""
-    found: dict[str, dict[str, Json]] = {}
-    configurations: dict[str, Json] = {}
+def steps(run: StoredRun) -> dict[StepPath, dict[str, Json]]:
+    """The steps that count, by their paths without generations."""
+    found: dict[StepPath, dict[str, Json]] = {}
+    configurations: dict[StepPath, Json] = {}
     for entry in run.entries:
-        path = re.sub(r"\.\d+(?=/|$)", "", entry.path)
-        if entry.kind == "attempt" and entry.value is not None:
-            found = {"input": {"input": entry.value}}
-        elif entry.kind == "turn":
-            branch, _, number = path.rpartition("turn-")
-            if path in found:  # Redoing a turn outdates all after it.
-                later = re.compile(rf"{re.escape(branch)}turn-(\d+)")
-                found = {
-                    key: step for key, step in found.items() if not (m := later.match(key)) or int(m[1]) < int(number)
-                }
-            configurations[branch] = entry.data.get("configuration") or configurations[branch]
-            answer = history.answer_from(entry, replayed=True)
-            calls = [{call.name: call.args} for call in answer.calls]
-            found[path] = {"configuration": configurations[branch], "text": answer.text, "calls": calls}
-        elif entry.kind == "outcome":
-            outcome = history.outcome_from(entry, replayed=True)
-            found[path] = {"tool": entry.data["tool"], "result": outcome.value, "failed": outcome.failed}
+        path = entry.path.without_generations()
+        match entry:
+            case AttemptStarted() if entry.input is not None:
+                found = {StepPath("input"): {"input": entry.input}}
+            case Turn():
+                branch, number = path.parent, path.turn_number or 0
+                if path in found:  # Redoing a turn outdates all after it.
+                    found = {other: step for other, step in found.items() if (other.turn_within(branch) or 0) < number}
+                configurations[branch] = entry.configuration or configurations[branch]
+                calls = [{name: args} for _, name, args in entry.calls or ()]
+                found[path] = {"configuration": configurations[branch], "text": entry.text, "calls": calls}
+            case CallFinished():
+                found[path] = {"tool": entry.tool, "result": entry.result, "failed": entry.failed}
     return found

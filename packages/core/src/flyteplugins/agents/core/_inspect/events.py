@@ -1,81 +1,96 @@
-"""A recorded run as the events that it gave. A step is replayed if it had finished before the latest attempt."""
+"""A recorded run as the events that it emitted, except text deltas, which are not stored."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .._events import AgentEvent, EventType
-from .._journal.protocol import Entry, StoredRun
+from .._journal.protocol import StoredRun
+from .._records import entries
+from .._records.entries import Entry
+from .._records.paths import StepPath
+from .._records.state import RunState
 from .._report.timeline import Timeline
-from .._run import history
+from .._run.results import answer_from, event_from
+from .._usage import NO_TOKENS, RunResult, Usage, counts
+
+
+def events_of(runs: Sequence[StoredRun]) -> Iterator[AgentEvent]:
+    """The events of a run and of those below it, run by run.
+
+    A step counts as replayed if it had finished before the outermost run's latest attempt.
+    """
+    resumed = max(entry.time for entry in runs[0].entries if isinstance(entry, entries.AttemptStarted | entries.Forked))
+    depths: dict[str, int] = {}
+    for run in runs:
+        parent = RunState.of(run.id, run.origin, run.entries[:1]).parent
+        depths[run.id] = depths.get(parent[0], -1) + 1 if parent else 0
+        yield from _Reader(run, resumed, depths[run.id]).events()
 
 
 def timeline_of(runs: Sequence[StoredRun]) -> Timeline:
-    """`runs` are a run and all that it has started, each after its parent."""
     timeline = Timeline()
-    resumed = max(entry.time for entry in runs[0].entries if entry.kind in ("attempt", "fork"))
-    for run in runs:
-        for event in _Reader(run, resumed).events():
-            timeline.add(event)
+    for event in events_of(runs):
+        timeline.add(event)
     return timeline
 
 
 class _Reader:
-    def __init__(self, run: StoredRun, resumed: float) -> None:
+    def __init__(self, run: StoredRun, resumed: float, depth: int) -> None:
         self._run = run
         self._resumed = resumed
-        self._attempt = 0
-        self._models: dict[str, str] = {}
-        self._asked: dict[str, Any] = {}
+        self._depth = depth
+        self._state = RunState(id=run.id)
+        self._input: Any = None
+        self._tokens_before = NO_TOKENS
+        self._arguments: dict[StepPath, Any] = {}
+        self._requests: set[tuple[str, int]] = set()
 
     def events(self) -> Iterator[AgentEvent]:
         for entry in self._run.entries:
-            self._attempt += entry.kind == "attempt"
-            yield from self._of(entry)
+            self._state.add(entry)
+            for type, path, data in self._describe(entry):
+                state, took = self._state, entry.ms / 1000 if type == "turn_start" and hasattr(entry, "ms") else 0
+                yield AgentEvent(
+                    type=type,
+                    data=data,
+                    agent=state.first_attempt.agent if state.first_attempt else "",
+                    run_id=state.id,
+                    path=str(path),
+                    attempt=state.attempts,
+                    replayed=entry.time < self._resumed,
+                    depth=self._depth,
+                    time=entry.time - took,
+                )
 
-    def _event(self, type: EventType, entry: Entry, path: str | None = None, ago: float = 0, **data: Any) -> AgentEvent:
-        return AgentEvent(
-            type=type,
-            data=data,
-            agent=self._run.entries[0].data.get("agent", ""),
-            run_id=self._run.id,
-            path=entry.path if path is None else path,
-            attempt=self._attempt,
-            replayed=entry.time < self._resumed,
-            time=entry.time - ago,
-        )
-
-    def _of(self, entry: Entry) -> Iterator[AgentEvent]:
-        data, seconds, call = entry.data, history.seconds_of(entry), entry.path.rpartition("/$")[0]
-        match entry.kind:
-            case "attempt":
-                yield self._event("agent_start", entry, sdk=data["sdk"], parent=data.get("parent"), input=entry.value)
-            case "end":
-                yield self._event("agent_end", entry, **data)
-            case "turn":
-                yield from self._turn(entry, seconds)
-            case "start":
-                args = self._asked.get(entry.path) if entry.value is None else entry.value
-                yield self._event("tool_start", entry, tool=data["tool"], args=args)
-            case "outcome":
-                kind, told = history.outcome_from(entry, replayed=False)._as_event()
-                yield self._event(kind, entry, tool=data["tool"], seconds=seconds, **told)
-            case "request":
-                yield self._event("approval_request", entry, call, args=entry.value, **data)
-            case "decision":
-                yield self._event("approval_decision", entry, call, **data | entry.value)
-            case "drift":
-                yield self._event("drift", entry, **data)
-            case "fork":
-                yield self._event("drift", entry, changes=[f"forked from {data['source']}"], policy="fork")
-
-    def _turn(self, entry: Entry, seconds: float) -> Iterator[AgentEvent]:
-        answer, branch = history.answer_from(entry, replayed=False), entry.path.rpartition("/")[0]
-        if configuration := entry.data.get("configuration"):
-            self._models[branch] = configuration["model"]
-        prefix = history.calls_prefix(entry.path, entry.generation)
-        self._asked |= {f"{prefix}/call-{number}": call.args for number, call in enumerate(answer.calls, 1)}
-        model, names = self._models.get(branch, ""), [call.name for call in answer.calls]
-        yield self._event("turn_start", entry, ago=seconds, model=model)
-        yield self._event(
-            "turn_end", entry, model=model, text=answer.text, calls=names, tokens=answer.tokens, seconds=seconds
-        )
+    def _describe(self, entry: Entry) -> Iterator[tuple[EventType, str, dict[str, Any]]]:
+        match entry:
+            case entries.AttemptStarted():
+                self._input = self._input if entry.input is None else entry.input
+                self._tokens_before = self._state.tokens
+                yield "agent_start", "", {"sdk": entry.sdk, "input": self._input, "parent": entry.parent}
+            case entries.AttemptEnded():
+                usage = Usage(**counts(self._state.tokens), paid=self._state.tokens - self._tokens_before)
+                result = RunResult(output=self._state.output, usage=usage, run_id=self._run.id, native=None)
+                yield (
+                    "agent_end",
+                    "",
+                    {"usage": usage} | ({"error": entry.error} if entry.error else {"result": result}),
+                )
+            case entries.Turn():
+                prefix, model = entry.path.in_generation(entry.generation), self._state.model_of(entry.path)
+                self._arguments |= {prefix.call(n): call.args for n, call in enumerate(answer_from(entry).calls, 1)}
+                yield "turn_start", entry.path, {"turn": entry.path.turn_number, "model": model}
+                yield event_from(entry, model)
+            case entries.CallStarted():
+                args = self._arguments.get(entry.path) if entry.args is None else entry.args
+                yield "tool_start", entry.path, {"tool": entry.tool, "args": args}
+            case entries.ApprovalRequested() if (entry.id, self._state.attempts) not in self._requests:
+                self._requests.add((entry.id, self._state.attempts))
+                yield event_from(entry)
+            case entries.CallFinished() | entries.ApprovalDecided() | entries.Drifted():
+                yield event_from(entry)
+            case entries.UnsafeResolved():
+                facts = {"id": entry.id, "tool": entry.tool, "by": entry.by, "at": entry.at}
+                yield "approval_decision", entry.path.parent, facts
+            case entries.Forked():
+                yield "drift", entry.path, {"changes": [f"forked from {entry.source}"], "policy": "fork"}

@@ -1,79 +1,84 @@
-"""A run as a file of JSON lines: a header, each run followed by its entries, and a last line with their checksum."""
+"""A run as a file of JSON lines: a header, each run followed by its entries, any answers, and their checksum."""
 
+import functools
 import io
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from typing import Any
 
 import pydantic
 
 from .._codec import Json, digest
-from .._errors import ConfigError, JournalError
-from .._journal.protocol import Entry, Store, StoredRun
-from .._run.history import History
+from .._errors import ConfigError
+from .._journal.protocol import StoredRun
+from .._records import encoding
+from .._records.entries import FORMAT, AttemptStarted, MemoryRead
+from .bundle import Bundle
 
-VERSION = 1
 _MARK = "flyte_agents_export"
+_CHECKS = pydantic.ConfigDict(arbitrary_types_allowed=True, revalidate_instances="always", strict=True)
 
 
-def lines(runs: Sequence[StoredRun]) -> Iterator[str]:
+def lines(bundle: Bundle) -> Iterator[str]:
     """In ASCII, which survives any editor's idea of an encoding."""
     records: list[Json] = []
-    for run in runs:
-        records.append({"run": run.id, "origin": run.origin})
-        records += (
-            {name: part for name, part in vars(entry).items() if part or name == "value"} for entry in run.entries
-        )
-    for record in ({_MARK: VERSION}, *records, {"end": digest(records, 16)}):
+    for run in bundle.runs:
+        records += [{"run": run.id, "origin": run.origin}, *map(encoding.to_record, run.entries)]
+    records += [{"answer": question_id, "given": answer} for question_id, answer in bundle.answers.items()]
+    for record in ({_MARK: FORMAT}, *records, {"end": digest(records, 16)}):
         yield json.dumps(record, separators=(",", ":")) + "\n"
 
 
-def parse(content: bytes, name: str) -> list[StoredRun]:
-    """The runs in an export, the outermost first. Raises `ConfigError` with the line at fault."""
+def parse(content: bytes, name: str) -> Bundle:
+    """Read an export of any released format. Raises `ConfigError` with the line at fault."""
     records = _records(content, name)
     number, header = next(records, (1, {}))
     if type(header.get(_MARK)) is not int:
-        raise _refused(name, number, "this is no export. Make one with: flyte agents export ID")
-    if header[_MARK] != VERSION:
-        raise _refused(name, number, f"its format, {header[_MARK]!r}, is newer than this release reads. Upgrade core")
-    runs: list[StoredRun] = []
-    seen: list[Json] = []
-    checked, adapter = History("", name, ()), pydantic.TypeAdapter(Entry)
+        raise _refused(name, number, "This file is not a run export. Make one with: flyte agents export ID")
+    if header[_MARK] > FORMAT:
+        raise _refused(name, number, f"This export {encoding.NewerFormatError(header[_MARK])}")
+    bundle, seen = Bundle([]), list[Json]()
     for number, record in records:
         if "end" in record:
-            if record["end"] != digest(seen, 16) or not runs:
-                raise _refused(name, number, "the lines above are not those that were exported")
+            if record["end"] != digest(seen, 16) or not bundle.runs or not all(run.entries for run in bundle.runs):
+                raise _refused(name, number, "The lines above are not those that were exported")
             for number, _ in records:
-                raise _refused(name, number, "there is more after the export's end")
-            return runs
+                raise _refused(name, number, "There is more after the export's end")
+            return bundle
         seen.append(record)
         try:
-            if "run" in record:
-                runs.append(StoredRun(record["run"], record["origin"], []))
-            else:
-                checked.add(entry := adapter.validate_python(record))
-                runs[-1].entries.append(entry)
-        except JournalError as error:
-            raise _refused(
-                name, number, "this entry is in a newer format than this release reads, or is altered"
-            ) from error
+            _add(bundle, record)
+        except encoding.NewerFormatError as error:
+            raise _refused(name, number, f"This entry {error}") from error
         except (LookupError, TypeError, ValueError) as error:
-            raise _refused(name, number, "this is no entry of a run") from error
-    raise _refused(name, number, "the file is cut off here. Export the run again")
+            raise _refused(name, number, "This line is not an entry of a run") from error
+    raise _refused(name, number, "The file is cut off here. Export the run again")
 
 
-async def add(store: Store, runs: Sequence[StoredRun]) -> bool:
-    """Import runs, unless they are there already. Says whether any was new."""
-    new = []
-    for run in runs:
-        present = (await store.load(run.id)).entries
-        if present[: len(run.entries)] != run.entries and present:
-            raise ConfigError(
-                f"{store.location} has another run with the id {run.id!r}. Nothing was imported. Prune that one, or "
-                "import under another FLYTE_AGENTS_HOME."
-            )
-        new += [] if present else [run]
-    await store.add(new)
-    return bool(new)
+def _add(bundle: Bundle, record: dict[str, Json]) -> None:
+    if "run" in record:
+        if not (isinstance(record["run"], str) and record["run"].isprintable() and isinstance(record["origin"], str)):
+            raise ValueError("an id is text")
+        bundle.runs.append(StoredRun(record["run"], record["origin"], []))
+    elif "answer" in record:
+        if not any(record["answer"] in run.state().questions for run in bundle.runs):
+            raise ValueError("none of these runs asked that")
+        bundle.answers[record["answer"]] = dict(record["given"])
+    else:
+        entry, entries = encoding.from_record(record), bundle.runs[-1].entries
+        _validator(entry.kind).validate_python((entry,))
+        if isinstance(entry, MemoryRead) or getattr(entry, "store", None):
+            raise ValueError("an export never refers to a store")
+        if not entries and not isinstance(entry, AttemptStarted):
+            raise ValueError("a run begins with an attempt")
+        entries.append(entry)
+
+
+@functools.cache
+def _validator(kind: str) -> pydantic.TypeAdapter[Any]:
+    cls = encoding.CLASSES[kind]
+    # In a tuple, because a dataclass takes no config from outside.
+    return pydantic.TypeAdapter(tuple[cls], config=_CHECKS)  # type: ignore[valid-type]
 
 
 def _records(content: bytes, name: str) -> Iterator[tuple[int, dict[str, Json]]]:
@@ -85,9 +90,10 @@ def _records(content: bytes, name: str) -> Iterator[tuple[int, dict[str, Json]]]
             except (ValueError, RecursionError):
                 record = None
             if not isinstance(record, dict):
-                raise _refused(name, number, "this is no whole JSON object. The file is cut off, altered or no export")
+                problem = "This line is not a whole JSON object. The file is cut off, altered or not a run export"
+                raise _refused(name, number, problem)
             yield number, record
 
 
 def _refused(name: str, line: int, problem: str) -> ConfigError:
-    return ConfigError(f"{name}, line {line}: {problem}. Nothing was imported.")
+    return ConfigError(f"{name}, line {line}: {problem.rstrip('.')}. Nothing was imported.")

@@ -1,76 +1,102 @@
 """A new run that has another's steps up to some point."""
 
-import re
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from .._errors import ConfigError
-from .._journal.protocol import Entry, StoredRun
-from .._run.identity import derived_ids
+from .._journal.protocol import StoredRun
+from .._records.entries import (
+    ApprovalDecided,
+    ApprovalRequested,
+    AttemptEnded,
+    AttemptStarted,
+    CallFinished,
+    CallStarted,
+    Entry,
+    Forked,
+    Redo,
+    Turn,
+    UnsafeResolved,
+    UnsafeStarted,
+    Value,
+)
+from .._records.paths import ROOT, StepPath
+from .._run.identity import RunNamespace, derived_ids
+from .bundle import Bundle
 
 _LISTED = 12
 
 
-def fork(runs: Sequence[StoredRun], step: str) -> tuple[list[StoredRun], list[Entry]]:
-    """The fork of `runs[0]` with what it had started by then, and the finished calls that the fork lacks."""
-    source = runs[0]
-    path = f"turn-{step}" if step.isdecimal() else step
+def fork(bundle: Bundle, at: str | int) -> tuple[list[StoredRun], list[CallFinished]]:
+    """Return the fork with the runs that it had started by then, and the finished calls that it lacks."""
+    source, *below = bundle.runs
+    path = ROOT.turn(int(at)) if str(at).isdecimal() else StepPath(at)
     cut = _position(source, path)
     kept = _settled(source.entries[:cut])
     if any(entry.path == path for entry in kept):  # An earlier generation of a turn that was redone.
-        kept.append(Entry(kind="redo", path=path, generation=max(entry.generation for entry in source.entries) + 1))
-    kept.append(Entry(kind="fork", path=path, data={"source": source.id}))
+        kept.append(Redo(path=path, generation=max(entry.generation for entry in source.entries) + 1))
+    kept.append(Forked(path=path, source=source.id))
     new_id = f"{source.id[:24]}-fork-{uuid.uuid4().hex[:6]}"
     made = [StoredRun(new_id, "", [_reparented(entry, None) for entry in kept])]
-    begun = {entry.path for entry in kept if entry.kind == "outcome"}
-    earlier = [run for run in runs[1:] if _began_before(run, source, begun, source.entries[cut].time)]
+    finished = {entry.path for entry in kept if isinstance(entry, CallFinished)}
+    earlier = [run for run in below if _began_before(run, source, finished, source.entries[cut].time)]
     made += _descendants(earlier, source.id, new_id)
-    return made, [entry for entry in source.entries[cut:] if entry.kind == "outcome"]
+    return made, [entry for entry in source.entries[cut:] if isinstance(entry, CallFinished)]
 
 
-def _position(run: StoredRun, path: str) -> int:
-    turns = [index for index, entry in enumerate(run.entries) if entry.kind == "turn" and entry.path == path]
+def _position(run: StoredRun, path: StepPath) -> int:
+    turns = [index for index, entry in enumerate(run.entries) if isinstance(entry, Turn) and entry.path == path]
     if turns:
         return turns[-1]
-    steps = list(dict.fromkeys(entry.path for entry in run.entries if entry.kind in ("turn", "start")))
+    steps = list(dict.fromkeys(entry.path for entry in run.entries if isinstance(entry, Turn | CallStarted)))
     if path not in steps:
         shown = ", ".join(steps[:_LISTED]) + ", ..." * (len(steps) > _LISTED) or "none"
         raise ConfigError(f"Run {run.id!r} has no step {path!r}. Its steps: {shown}")
-    return next(index for index, entry in enumerate(run.entries) if f"{entry.path}/".startswith(f"{path}/"))
+    return next(index for index, entry in enumerate(run.entries) if path.contains(entry.path))
 
 
 def _settled(entries: Sequence[Entry]) -> list[Entry]:
-    """Without the source's ends and commits, or what was open: the fork asks its own questions."""
-    finished = {entry.path for entry in entries if entry.kind == "outcome"}
+    """Leave out the source's ends, its writes to memory and the calls that were open."""
+    finished = {entry.path for entry in entries if isinstance(entry, CallFinished)}
 
     def stays(entry: Entry) -> bool:
-        if entry.kind in ("start", "request", "decision", "act"):
-            return (entry.path.rpartition("/$")[0] or entry.path) in finished
-        return entry.kind != "end" and not re.match(r"\$\w+-saved-", entry.path)
+        match entry:
+            case CallStarted():
+                return entry.path in finished
+            case ApprovalRequested() | ApprovalDecided() | UnsafeStarted() | UnsafeResolved():
+                return entry.path.parent in finished
+            case Value():
+                return not entry.path.startswith((ROOT.note("memory-saved-"), ROOT.note("app-saved-")))
+        return not isinstance(entry, AttemptEnded)
 
     return list(filter(stays, entries))
 
 
-def _began_before(run: StoredRun, source: StoredRun, kept_paths: set[str], moment: float) -> bool:
-    parent, path = run.entries[0].data["parent"]
+def _first_attempt(run: StoredRun) -> tuple[AttemptStarted, str, str]:
+    """A nested run's first attempt, with the id of its parent and the path of the call that started it."""
+    first = run.entries[0]
+    assert isinstance(first, AttemptStarted)
+    assert first.parent
+    return first, first.parent[0], first.parent[1]
+
+
+def _began_before(run: StoredRun, source: StoredRun, kept_calls: set[StepPath], moment: float) -> bool:
+    first, parent, path = _first_attempt(run)
     if not run.origin:  # It has a `run_id` of its own, by which the fork finds it too.
         return False
-    return parent != source.id or (path in kept_paths if path else run.entries[0].time <= moment)
+    return parent != source.id or (path in kept_calls if path else first.time <= moment)
 
 
 def _descendants(runs: Sequence[StoredRun], old_parent: str, new_parent: str) -> Iterator[StoredRun]:
     for run in runs:
-        data = run.entries[0].data
-        if data["parent"][0] == old_parent:
-            place = "call", new_parent, data["parent"][1]
-            origin, new_id = derived_ids(place, data["agent"], data["input"], data.get("occurrence", 0))
-            yield StoredRun(new_id, origin, [_reparented(entry, new_parent) for entry in run.entries])
+        first, parent, path = _first_attempt(run)
+        if parent == old_parent:
+            namespace = RunNamespace.key_of_call(new_parent, path)
+            origin, new_id = derived_ids(namespace, first.agent, first.input_digest, first.occurrence)
+            yield StoredRun(new_id, origin, [_reparented(entry, [new_parent, path]) for entry in run.entries])
             yield from _descendants(runs, run.id, new_id)
 
 
-def _reparented(entry: Entry, parent: str | None) -> Entry:
-    if entry.kind != "attempt":
-        return entry
-    data = {name: value for name, value in entry.data.items() if name not in ("parent", "task")}
-    return replace(entry, data=data | ({"parent": [parent, entry.data["parent"][1]]} if parent else {}))
+def _reparented(entry: Entry, parent: list[str] | None) -> Entry:
+    return replace(entry, parent=parent, task=None) if isinstance(entry, AttemptStarted) else entry

@@ -1,92 +1,268 @@
-"""Finding a store's runs, and what belongs to each."""
+"""`Runs`: recorded runs, from Python."""
 
-import shlex
-from collections import defaultdict
-from collections.abc import Iterator
+import asyncio
+import builtins
+import os
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, BinaryIO
 
-from .._codec import Json
+from .._codec import NotJsonError, TooBigError, serialise, to_json
 from .._errors import ConfigError
-from .._journal.protocol import Listed, Store, StoredRun
-from .._run.history import History
+from .._journal import questions
+from .._journal.choice import Stores, store_at
+from . import bundle, deletion, diff, export, fork, listing, waits
+from .describe import describe
+from .events import timeline_of
+from .info import ForkedRun, ImportedRun, Pruned, RunInfo, RunStatus, Wait
+from .tree import RunTree, load_tree, not_found
 
-_SUGGESTED = 5
-
-
-class Catalogue:
-    def __init__(self, store: Store, listed: list[Listed]) -> None:
-        self.store = store
-        self.runs = {run.id: run for run in sorted(listed, key=lambda run: run.first.time)}
-        self._children = defaultdict[str, list[Listed]](list)
-        for run in self.runs.values():
-            self._children[self._parent(run)].append(run)
-
-    @classmethod
-    async def of(cls, store: Store) -> "Catalogue":
-        return cls(store, await store.listing())
-
-    def _parent(self, run: Listed) -> str:
-        parent: str = run.first.data.get("parent", [""])[0]
-        return parent if parent in self.runs and parent != run.id else ""
-
-    @property
-    def outermost(self) -> list[Listed]:
-        return self._children[""]
-
-    def find(self, prefix: str) -> Listed:
-        matches = [prefix] if prefix in self.runs else [key for key in self.runs if prefix and key.startswith(prefix)]
-        if not matches:
-            raise ConfigError(f"No run in {self.store.location} has the id {prefix!r}. See: flyte agents list")
-        if len(matches) > 1:
-            more = f" and {len(matches) - _SUGGESTED} more" * (len(matches) > _SUGGESTED)
-            raise ConfigError(f"The id {prefix!r} is ambiguous: it starts {', '.join(matches[:_SUGGESTED])}{more}.")
-        return self.runs[matches[0]]
-
-    def family(self, run: Listed) -> Iterator[Listed]:
-        """A run, and then all that it has started."""
-        seen, pending = set(), [run]
-        while pending:
-            if (member := pending.pop(0)).id not in seen:
-                seen.add(member.id)
-                yield member
-                pending += self._children[member.id]
-
-    async def load(self, prefix: str) -> list[StoredRun]:
-        runs = [await self.store.load(member.id) for member in self.family(self.find(prefix))]
-        for run in runs:
-            History(run.id, self.store.location, run.entries)  # Refuses a newer format.
-        return runs
-
-    def summary(self, run: Listed) -> dict[str, Json]:
-        data, members = run.first.data, list(self.family(run))
-        state = status(run)
-        waits = state != "finished" and any(member.last.kind == "request" for member in members)
-        return {
-            "id": run.id,
-            "agent": data.get("agent"),
-            "sdk": data.get("sdk"),
-            "status": "waiting" if waits else state,
-            "started": run.first.time,
-            "updated": max(member.last.time for member in members),
-            "flyte_run": data.get("task", [None])[0],
-            "parent": self._parent(run) or None,
-        }
-
-    def how_to_resume(self, run: Listed) -> str:
-        for _ in self.runs:
-            if not self._parent(run) or not run.origin:
-                break
-            run = self.runs[self._parent(run)]
-        if not run.origin:
-            return f"Call it again with the same input and run_id={run.id!r}."
-        if self.store.option:
-            return "A retry of its Flyte task resumes it."
-        name = shlex.quote(run.first.data.get("task", [""])[0])
-        return f"Run the same task with the same inputs: flyte run --local --name {name} ..."
+_NOT_GIVEN: Any = object()
 
 
-def status(run: Listed) -> str:
-    if run.live:
-        return "running"
-    if run.last.kind == "end":
-        return "failed" if "error" in run.last.data else "finished"
-    return "finished" if run.first.data.get("sdk") == "step" and run.last.kind == "value" else "unfinished"
+class Runs:
+    """Look at recorded runs, answer what they wait for, and manage them, from any process that can reach their store.
+
+    Ids are exact: `find` and `find_wait` complete the start of one. An unknown id raises `NotFoundError`, and a store
+    or a run that cannot be read raises `JournalError`.
+
+    Args:
+        url: An object store or a folder, as for `FLYTE_AGENTS_STORE`. By default, the current store.
+
+    Attributes:
+        location: Where the store is.
+
+    Example:
+        ```py
+        runs = Runs()
+        for wait in await runs.waits():
+            await runs.approve(wait.id, by="the duty manager")
+        ```
+    """
+
+    def __init__(self, url: str | os.PathLike[str] | None = None) -> None:
+        self._store = store_at(os.fspath(url)) if url else Stores().shared
+        self.location = self._store.location
+
+    # Looking
+
+    async def get(self, run_id: str) -> RunInfo:
+        """Return a run's status, totals, output and waits."""
+        async with self._store.connected():
+            return (await self._tree(run_id)).info()
+
+    async def list(
+        self,
+        *,
+        status: RunStatus | str | None = None,
+        labels: Mapping[str, str] | None = None,
+        limit: int | None = 100,
+        after: str | None = None,
+        nested: bool = False,
+    ) -> builtins.list[RunInfo]:
+        """Return a page of outermost runs, newest first. A damaged run is left out, with a warning.
+
+        Args:
+            status: Only the runs with this status.
+            labels: Only the runs that have all these labels.
+            limit: The size of the page, or `None` for all runs.
+            after: The last id of the page before.
+            nested: Also the runs that other runs started.
+        """
+        if limit is not None and (type(limit) is not int or limit < 1):
+            raise ConfigError(f"limit= takes a whole number from 1, or None for all runs, not {limit!r}.")
+        if status is not None and status not in tuple(RunStatus):
+            raise ConfigError(f"status= takes one of {', '.join(RunStatus)}, not {status!r}.")
+        wanted, after = None if status is None else RunStatus(status), None if after is None else self._checked(after)
+        async with self._store.connected():
+            page = listing.trees(
+                self._store, status=wanted, labels=_checked_labels(labels), nested=nested, limit=limit, after=after
+            )
+            return [tree.info() async for tree in page]
+
+    async def find(self, prefix: str) -> str:
+        """Return the id of the one run that starts with `prefix`. Raises `ConfigError` if there are several."""
+        async with self._store.connected():
+            return await listing.complete_id(self._store, prefix)
+
+    async def describe(self, run_id: str) -> dict[str, Any]:
+        """Return a run's `steps`, `attempts`, `total` and `replayed` costs, and how to `resume` it, as JSON."""
+        async with self._store.connected():
+            return await describe(self._store, await self._tree(run_id))
+
+    async def report(self, run_id: str) -> str:
+        """Return a run's report, as an HTML page that needs no other file."""
+        from .._report import page  # Jinja is slow to import.
+
+        async with self._store.connected():
+            status = (await self._tree(run_id)).status
+            return page.document(timeline_of(await bundle.read_family(self._store, run_id)), status)
+
+    async def diff(self, first: str, second: str) -> builtins.list[dict[str, Any]]:
+        """Compare two runs. Return each `step`, with its `status`, the `changes` in its request and its `values`."""
+        runs = [await self._store.read(self._checked(run_id)) for run_id in (first, second)]
+        if missing := [run.id for run in runs if not run.entries]:
+            raise not_found(self._store, missing[0])
+        return [*diff.differences(*runs)]
+
+    # Answering
+
+    async def waits(self, *, run_id: str | None = None, labels: Mapping[str, str] | None = None) -> builtins.list[Wait]:
+        """Return what runs are waiting for, oldest first.
+
+        Args:
+            run_id: Only the waits of this run and of those that it started.
+            labels: Only the waits of the runs that have all these labels.
+        """
+        wanted = _checked_labels(labels).items()
+        async with self._store.connected():
+            found = await waits.open_waits(self._store) if run_id is None else (await self._tree(run_id)).waits
+            if not wanted:
+                return found
+            runs = {wait.id: await self._store.get(wait.run_id, summary=True) for wait in found}
+            return [wait for wait in found if (run := runs[wait.id]) and wanted <= run.state.labels.items()]
+
+    async def find_wait(self, prefix: str) -> str:
+        """Return the id of the one request that starts with `prefix`. Raises `ConfigError` if there are several."""
+        async with self._store.connected():
+            return await waits.complete_id(self._store, prefix)
+
+    async def approve(self, id: str, *, by: str | None = None) -> Wait:
+        """Let a waiting call run, and return what was approved.
+
+        Args:
+            id: The wait's id.
+            by: Who decided. By default, this process's user.
+
+        Raises:
+            AlreadyDecidedError: It has been answered, or has expired.
+        """
+        return await self._settle(id, questions.APPROVAL, {"approved": True}, by)
+
+    async def deny(self, id: str, *, reason: str | None = None, by: str | None = None) -> Wait:
+        """Refuse a waiting call. The model is told the `reason`. Otherwise as `approve`."""
+        if not isinstance(reason, str | None):
+            raise ConfigError(f"reason= takes text, not {reason!r}.")
+        return await self._settle(id, questions.APPROVAL, {"approved": False, "reason": reason}, by)
+
+    async def resolve(self, id: str, *, result: Any = _NOT_GIVEN, retry: bool = False, by: str | None = None) -> Wait:
+        """Say what became of an interrupted call that is not retry-safe. Then start its run again.
+
+        Args:
+            id: The wait's id.
+            result: The call took effect, and the model gets this as its result.
+            retry: The call took no effect, and may run again.
+            by: Who decided. By default, this process's user.
+
+        Raises:
+            AlreadyDecidedError: It has been resolved.
+        """
+        if not isinstance(retry, bool) or retry == (result is not _NOT_GIVEN):
+            raise ConfigError("Give either result= or retry=True.")
+        try:
+            answer = {"retry": True} if retry else serialise({"result": to_json(result)})[1]
+        except (NotJsonError, TooBigError) as error:
+            raise ConfigError(f"result= takes a value that can be stored as JSON ({error}).") from error
+        return await self._settle(id, questions.OUTCOME, answer, by)
+
+    async def _settle(self, id: str, kind: str, answer: dict[str, Any], by: str | None) -> Wait:
+        async with self._store.connected():
+            return await waits.settle(self._store, id, kind, answer, by)
+
+    # Adding and deleting
+
+    async def fork(self, run_id: str, at: str | int) -> ForkedRun:
+        """Copy a run up to a step. Run your agent with the copy's `id` as `run_id=` to go on from there.
+
+        Args:
+            run_id: The run to copy. It stays as it is.
+            at: The first step to do anew, such as `3`, `"turn-3"` or `"turn-3/call-1"`.
+        """
+        async with self._store.connected():
+            made, lacking = fork.fork(await bundle.load(self._store, self._checked(run_id)), at)
+            await self._store.add(made)
+            again = [{"tool": call.tool, "step": str(call.path)} for call in lacking]
+            return ForkedRun(**vars((await self._tree(made[0].id)).info()), may_run_again=again)
+
+    async def export(self, run_id: str) -> bytes:
+        """Return a run and those that it started as JSON lines, for `import_` or `testing.replaying`."""
+        async with self._store.connected():
+            return "".join(export.lines(await bundle.load(self._store, self._checked(run_id)))).encode()
+
+    async def import_(self, source: bytes | str | os.PathLike[str] | BinaryIO) -> ImportedRun:
+        """Add an exported run to the store, whole or not at all.
+
+        Args:
+            source: What `export` returned, or a file that has it: its path, or the open file.
+
+        Raises:
+            ConfigError: The export is cut off, altered or in a newer format, or its id belongs to another run.
+        """
+        parsed = export.parse(*await asyncio.to_thread(_read, source))
+        async with self._store.connected():
+            new = await bundle.add(self._store, parsed)
+            return ImportedRun(**vars((await self._tree(parsed.runs[0].id)).info()), new=new)
+
+    async def delete(self, run_id: str) -> None:
+        """Delete a run, with the runs that it started and their waits. If it is started again, it is done again.
+
+        Raises:
+            RunConflictError: An attempt of it is live.
+        """
+        async with self._store.connected():
+            await deletion.delete_runs(self._store, [self._checked(run_id)])
+
+    async def prune(
+        self,
+        run_ids: Sequence[str] = (),
+        *,
+        older_than: timedelta = timedelta(0),
+        unfinished: bool = False,
+        memory: bool = False,
+        dry_run: bool = False,
+    ) -> Pruned:
+        """Delete the finished runs that no retry still needs. A live run is always spared.
+
+        Args:
+            run_ids: Consider only these runs. By default, all.
+            older_than: Spare what has changed within this time.
+            unfinished: Also delete runs that could be resumed, and damaged ones that are named.
+            memory: Also delete conversations.
+            dry_run: Only say what would go.
+        """
+        if isinstance(run_ids, str):
+            raise ConfigError("prune takes a list of ids. For one run, write prune([run_id]).")
+        if not isinstance(older_than, timedelta) or older_than < timedelta(0):
+            raise ConfigError(f"older_than= takes a timedelta that is not negative, not {older_than!r}.")
+        ids, seconds = [self._checked(run_id) for run_id in run_ids], older_than.total_seconds()
+        async with self._store.connected():
+            return await deletion.prune(
+                self._store, ids, seconds=seconds, unfinished=unfinished, memory=memory, dry_run=dry_run
+            )
+
+    async def _tree(self, run_id: str) -> RunTree:
+        return await load_tree(self._store, self._checked(run_id))
+
+    def _checked(self, run_id: str) -> str:
+        if not (isinstance(run_id, str) and run_id.isprintable()):
+            raise not_found(self._store, run_id)
+        return run_id
+
+
+def _checked_labels(labels: Mapping[str, str] | None) -> dict[str, str]:
+    if not isinstance(labels, Mapping | None):
+        raise ConfigError(f"labels= takes a dict of text, not {labels!r}.")
+    return dict(labels or {})
+
+
+def _read(source: bytes | str | os.PathLike[str] | BinaryIO) -> tuple[bytes, str]:
+    """An export's content, and what to call it in an error."""
+    if isinstance(source, bytes):
+        return source, "The export"
+    if not isinstance(source, str | os.PathLike):
+        return source.read(), str(getattr(source, "name", "The export"))
+    try:
+        return Path(source).read_bytes(), os.fspath(source)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the export {os.fspath(source)[:200]!r}: {error.strerror}.") from error

@@ -1,1 +1,1 @@
-"""Where runs are recorded. A journal keeps one append-only log per run, and knows nothing of what the entries mean."""
+"""Where runs are recorded: one append-only log for each run, in SQLite or on an object store."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,9 +13,11 @@ import obstore.store
 
 from .._errors import JournalError
 from .._flyte.private import object_store
+from .._records.blobs import CHUNK_SIZE
 from .._text import shorten
 
 _AT_ONCE = 32
+_PAGE = 1000
 
 
 class Bucket:
@@ -36,7 +38,7 @@ class Bucket:
         return f"{self._prefix}/{path}".strip("/")
 
     async def create(self, path: str, content: bytes) -> bytes:
-        """Store `content` unless the path is taken, and return the content that stands."""
+        """Store `content` unless the path is taken, and return the content that is stored there."""
         if await self._put(path, content):
             if not self._checked and await self._put(path, content):
                 raise JournalError(
@@ -46,7 +48,7 @@ class Bucket:
             self._checked = True
             return content
         # It may be ours after all, from a request that was sent again because its reply was lost.
-        if (standing := await self._get(path)) is None:
+        if (standing := await self.get(path)) is None:
             raise JournalError(f"{self.url}/{path} could be neither created nor read. Try again.")
         return standing
 
@@ -65,28 +67,51 @@ class Bucket:
             found = await obstore.list(self._store, self._key(folder)).collect_async()
         return sorted(item["path"][start:] for item in found)
 
+    async def pages(self, folder: str, after: str = "") -> AsyncIterator[list[str]]:
+        """As `names`, but only those that sort after `after`, and fetched a page at a time."""
+        if isinstance(self._store, obstore.store.LocalStore):  # Cloud stores list in order, and a folder does not.
+            yield [name for name in await self.names(folder) if name > after]
+            return
+        prefix = self._key(folder)
+        with self._explaining(folder):
+            offset = f"{prefix}/{after}" if after else None
+            async for page in obstore.list(self._store, prefix, offset=offset, chunk_size=_PAGE):
+                yield [item["path"][len(prefix) + 1 :] for item in page]
+
     async def read(self, folder: str, names: Iterable[str]) -> dict[str, bytes]:
         """The contents of those objects that exist."""
         pending, found = iter(names), dict[str, bytes]()
 
         async def reader() -> None:
             for name in pending:
-                if (content := await self._get(f"{folder}/{name}")) is not None:
+                if (content := await self.get(f"{folder}/{name}")) is not None:
                     found[name] = content
 
         await asyncio.gather(*(reader() for _ in range(_AT_ONCE)))
         return found
 
-    async def _get(self, path: str) -> bytes | None:
+    async def get(self, path: str) -> bytes | None:
         with self._explaining(path), contextlib.suppress(FileNotFoundError):
             return bytes(await (await obstore.get_async(self._store, self._key(path))).bytes_async())
         return None
 
+    async def stream(self, path: str, feed: Callable[[bytes], None]) -> None:
+        """Pass an object to `feed` in chunks. A missing object has none."""
+        with self._explaining(path), contextlib.suppress(FileNotFoundError):
+            async for chunk in (await obstore.get_async(self._store, self._key(path))).stream(CHUNK_SIZE):
+                feed(bytes(chunk))
+
+    def overwrite(self, path: str, content: bytes) -> None:
+        """Replace an object, and block until that is done. Only heartbeats are ever replaced."""
+        with self._explaining(path):
+            obstore.put(self._store, self._key(path), content)
+
     async def delete(self, folder: str, names: Iterable[str]) -> None:
         """Remove objects, in the order given."""
         for name in names:
-            with self._explaining(f"{folder}/{name}"), contextlib.suppress(FileNotFoundError):
-                await obstore.delete_async(self._store, self._key(f"{folder}/{name}"))
+            path = f"{folder}/{name}".lstrip("/")
+            with self._explaining(path), contextlib.suppress(FileNotFoundError):
+                await obstore.delete_async(self._store, self._key(path))
 
     @contextlib.contextmanager
     def _explaining(self, path: str) -> Iterator[None]:

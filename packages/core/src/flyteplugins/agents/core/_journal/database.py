@@ -13,12 +13,12 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from .._errors import JournalError
+from .._errors import JournalError, UnreadableRunError
 from . import schema
 from .claims import Claims
 
 T = TypeVar("T")
-Job: TypeAlias = Callable[[sqlite3.Connection], T]
+Query: TypeAlias = Callable[[sqlite3.Connection], T]
 
 FILE_NAME = "journal.db"
 DAMAGED = "is damaged ({}). Restore it from a backup, or move it away to start with an empty journal."
@@ -26,11 +26,11 @@ _BUSY_SECONDS = 60
 _IDLE_SECONDS = 5
 
 
-class _Order(Generic[T]):
-    """A job, and the future of whoever waits for it. Cancelling that does not take the job back."""
+class _Job(Generic[T]):
+    """Work for the database's thread, and the future of its result. Cancelling the future does not stop the work."""
 
-    def __init__(self, job: Callable[..., T], *, writes: bool = False, synced: bool = False) -> None:
-        self.job, self.writes, self.synced = job, writes, synced
+    def __init__(self, work: Callable[..., T], *, writes: bool = False, synced: bool = False) -> None:
+        self.work, self.writes, self.synced = work, writes, synced
         self.done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self.result: Any = None
         self.error: Exception | None = None
@@ -41,7 +41,7 @@ class Database:
 
     def __init__(self, home: Path) -> None:
         self.path = home / FILE_NAME
-        self._orders: SimpleQueue[_Order[Any]] = SimpleQueue()
+        self._jobs: SimpleQueue[_Job[Any]] = SimpleQueue()
         self._users = 0
         self._open: tuple[sqlite3.Connection, Claims] | None = None
         self._syncs = True
@@ -49,84 +49,90 @@ class Database:
 
     @property
     def claims(self) -> Claims:
-        """For jobs only."""
+        """Use this only from within a query."""
         return self._connect()[1]
 
     @contextlib.asynccontextmanager
     async def using(self) -> AsyncIterator[None]:
-        self._give(_Order(lambda: self._count_user(1)))
+        self._submit(_Job(lambda: self._count_user(1)))
         try:
             yield
         finally:
-            await self._give(_Order(lambda: self._count_user(-1)))
+            await self._submit(_Job(lambda: self._count_user(-1)))
 
-    async def run(self, job: Job[T]) -> T:
-        """Run a job outside any transaction."""
-        return await self._give(_Order(lambda: job(self._connect()[0])))
+    async def run(self, query: Query[T]) -> T:
+        """Run a query outside any transaction."""
+        return await self._submit(_Job(lambda: query(self._connect()[0])))
 
-    async def peek(self, job: Job[T], otherwise: T) -> T:
-        """Run a job that only reads, or give `otherwise` if there is no file yet. Asking creates none."""
-        with self._explaining():
-            try:
-                self.path.stat()
-            except FileNotFoundError:
-                return otherwise
-        async with self.using():
-            return await self.run(job)
+    async def peek(self, query: Query[T], otherwise: T) -> T:
+        """Run a query that only reads, or return `otherwise` if there is no file yet. This never creates the file."""
+        return await self._submit(_Job(lambda: self._run_as_user(query))) if self.exists() else otherwise
 
-    async def write(self, job: Job[T], *, synced: bool = True) -> T:
-        """Run a job in a transaction, and return once that is synced. Jobs that wait together share one sync.
+    def exists(self) -> bool:
+        with self._explaining(), contextlib.suppress(FileNotFoundError):
+            return bool(self.path.stat())
+        return False
+
+    def write(self, query: Query[T], *, synced: bool = True) -> asyncio.Future[T]:
+        """Queue a query for a transaction. Its result comes once that is synced; queries that wait together share it.
 
         A write that is not `synced` survives the process's death, and a power cut once any later one is synced.
         """
-        return await self._give(_Order(job, writes=True, synced=synced))
+        return self._submit(_Job(query, writes=True, synced=synced))
 
-    def _give(self, order: _Order[T]) -> asyncio.Future[T]:
-        self._orders.put(order)
+    def _submit(self, job: _Job[T]) -> asyncio.Future[T]:
+        self._jobs.put(job)
         if self._serving.acquire(blocking=False):
             threading.Thread(target=self._serve, name="flyte-agents-journal", daemon=True).start()
-        return order.done
+        return job.done
 
     def _serve(self) -> None:
         while True:
             try:
-                orders = [self._orders.get(timeout=_IDLE_SECONDS)]
+                jobs = [self._jobs.get(timeout=_IDLE_SECONDS)]
             except Empty:
                 self._serving.release()
-                if self._orders.empty() or not self._serving.acquire(blocking=False):
+                if self._jobs.empty() or not self._serving.acquire(blocking=False):
                     return
                 continue
-            orders += [self._orders.get() for _ in range(self._orders.qsize())]
-            for writes, group in itertools.groupby(orders, lambda order: order.writes):
+            jobs += [self._jobs.get() for _ in range(self._jobs.qsize())]
+            for writes, group in itertools.groupby(jobs, lambda job: job.writes):
                 batch = list(group)
-                for together in [batch] if writes else ([order] for order in batch):
-                    self._do(together)
-            for loop in {order.done.get_loop() for order in orders}:
+                for together in [batch] if writes else ([job] for job in batch):
+                    self._run_batch(together)
+            for loop in {job.done.get_loop() for job in jobs}:
                 with contextlib.suppress(RuntimeError):  # The loop has closed.
-                    loop.call_soon_threadsafe(_settle, [order for order in orders if order.done.get_loop() is loop])
+                    loop.call_soon_threadsafe(_deliver, [job for job in jobs if job.done.get_loop() is loop])
 
-    def _do(self, batch: list[_Order[Any]]) -> None:
+    def _run_batch(self, batch: list[_Job[Any]]) -> None:
         try:
             with self._explaining():
                 if batch[0].writes:
                     self._commit(batch)
                 else:
-                    batch[0].result = batch[0].job()
+                    batch[0].result = batch[0].work()
         except Exception as error:  # noqa: BLE001 - raised again where the job was given
             if len(batch) == 1:
                 batch[0].error = error
             else:
-                for order in batch:  # One run's bad write must not fail another's.
-                    self._do([order])
+                for job in batch:  # One run's bad write must not fail another's.
+                    self._run_batch([job])
 
-    def _commit(self, batch: list[_Order[Any]]) -> None:
-        db, synced = self._connect()[0], any(order.synced for order in batch)
+    def _commit(self, batch: list[_Job[Any]]) -> None:
+        db, synced = self._connect()[0], any(job.synced for job in batch)
         if synced != self._syncs:
             db.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
             self._syncs = synced
         with schema.transaction(db):
-            for order in batch:
-                order.result = order.job(db)
+            for job in batch:
+                job.result = job.work(db)
+
+    def _run_as_user(self, query: Query[T]) -> T:
+        self._count_user(1)
+        try:
+            return query(self._connect()[0])
+        finally:
+            self._count_user(-1)
 
     def _count_user(self, change: int) -> None:
         self._users += change
@@ -159,7 +165,8 @@ class Database:
         try:
             yield
         except (sqlite3.Error, OSError, schema.UnusableError) as error:
-            raise JournalError(f"The journal {self.path} {_cause(error)}") from error
+            kind = UnreadableRunError if isinstance(error, schema.UnusableRunError) else JournalError
+            raise kind(f"The journal {self.path} {_cause(error)}") from error
 
 
 def _prepare(db: sqlite3.Connection, path: Path) -> None:
@@ -209,10 +216,10 @@ def _cause(error: Exception) -> str:
     return f"cannot be used ({error}). Check its disk and permissions, or set FLYTE_AGENTS_HOME to another folder."
 
 
-def _settle(orders: list[_Order[Any]]) -> None:
-    for order in orders:
-        if not order.done.done():
-            order.done.set_exception(order.error) if order.error else order.done.set_result(order.result)
+def _deliver(jobs: list[_Job[Any]]) -> None:
+    for job in jobs:
+        if not job.done.done():
+            job.done.set_exception(job.error) if job.error else job.done.set_result(job.result)
 
 
 _databases: dict[tuple[int, Path], Database] = {}

@@ -1,112 +1,100 @@
-"""One run's log on an object store.
+"""Writing one run's log on an object store.
 
-A run's log is a sequence of numbered objects, each created once. A writer takes a run over by creating the next number,
-which is the very one that any older writer needs for its next write.
+A writer takes a run over by creating the next numbered object. That is the very number that an older writer needs for
+its own next write, so the older one fails there.
 """
 
 import asyncio
-import json
-import uuid
-import zlib
+import contextlib
 from collections import deque
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Awaitable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 
-from .._codec import Json, digest, dumps
+from .._codec import Json
 from .._errors import JournalError, RunConflictError
-from . import encoding
-from .bucket import Bucket
-from .protocol import Entry, StoredRun
+from .._records.state import RunState
+from .._records.summary import summarise
+from .._text import logger
+from .lease import Lease, is_alive
+from .log import Append, Listing, Log
+from .object_folder import Batch, RunFolder, holding_claim, seal
+from .object_index import Markers
 
-_BLOB = "blob-"
-RUNS = "runs"
+
+@dataclass(frozen=True)
+class ClusterTask:
+    """A task's attempt on a cluster. A later attempt of the same task takes its runs over, dead or alive."""
+
+    name: str
+    attempt: int
 
 
-class ObjectLog:
-    def __init__(self, bucket: Bucket, run_id: str, origin: str) -> None:
-        self._bucket = bucket
-        self._run_id = run_id
-        self._origin = origin
-        self._folder = f"{RUNS}/{digest(run_id, 32)}"
-        self._writer = uuid.uuid4().hex
-        self._batches: list[bytes] = []
-        self._length = 0
-        self._is_new = True
+class ObjectLog(Log):
+    def __init__(self, folder: RunFolder, origin: str) -> None:
+        super().__init__(RunState(id=folder.run_id, origin=origin))
+        self._folder = folder
+        self._markers = Markers(folder.bucket, folder.run_id, origin)
+        self._lease = Lease(folder.bucket, folder.path)
         self._loop = asyncio.get_running_loop()
-        self._waiting: deque[tuple[str, encoding.Blob | None, bool, Future[None]]] = deque()
+        self._number = 0
+        self._holds_run = False
+        self._is_listed = False
+        self._marked: set[str] = set()
+        self._queue: deque[tuple[Append, Future[None]]] = deque()
         self._flushing: asyncio.Task[None] | None = None
         self._broken: Exception | None = None
-        self._closed = False
 
-    async def take_over(self, holder: dict[str, Json]) -> None:
-        self._batches = await self._load()
-        claim = sealed({"writer": self._writer, "run": self._run_id, "origin": self._origin, **holder}, [])
-        for batch in self._batches:
-            self._notice(batch, holder)
-        while (standing := await self._bucket.create(self._path(len(self._batches) + 1), claim)) != claim:
-            self._notice(standing, holder)
-            self._batches.append(standing)
-        self._length = len(self._batches) + 1
+    async def take_over(self, task: ClusterTask | None) -> None:
+        """Read the run and claim it. Nothing is written to a run that cannot be read."""
+        folder, state = self._folder, self.state
+        own = {"holder": task.name, "attempt": task.attempt} if task else {}
+        while not self._holds_run:
+            await folder.refresh()
+            batches = await folder.batches()
+            if batches and "deleted" in batches[-1].head:
+                await folder.finish_deletion(batches.pop().head["deleted"])
+            entries = await folder.entries(batches)
+            await self._check_free(batches, task)
+            self._number = folder.length + 1
+            claim = seal({**self._lease.claim(), "run": state.id, "origin": state.origin, **own})
+            self._holds_run = await folder.create(self._number, claim)
+        for entry in entries:
+            state.add(entry)
+        self._is_listed = bool(state.last_attempt and state.last_attempt.format > 1)
+        self._marked = self._markers.changing(Listing.of(state)) if self._is_listed else set()
 
-    def _notice(self, batch: bytes, holder: dict[str, Json]) -> None:
-        head, bodies = self._unsealed(batch)
-        self._is_new &= not bodies
-        if head.get("holder") == holder["holder"] and head["attempt"] > holder["attempt"]:
+    async def _check_free(self, batches: Sequence[Batch], task: ClusterTask | None) -> None:
+        if task and any(b.head.get("holder") == task.name and b.head["attempt"] > task.attempt for b in batches):
             raise self._taken_over()
+        claim = holding_claim(batches)
+        if claim is None or (task and claim.get("holder") == task.name):
+            return
+        if await is_alive(self._folder.bucket, self._folder.path, claim, make_sure=True):
+            raise RunConflictError(
+                f"Run {self.state.id!r} is already running, here or in another live process (store "
+                f"{self._folder.bucket.url}). Wait for it or stop it; for a separate run, use another run_id=."
+            )
 
-    async def _load(self) -> list[bytes]:
-        names = [name for name in await self._bucket.names(self._folder) if name.isdecimal()]
-        found = await self._bucket.read(self._folder, names)
-        wanted = [f"{number:09}" for number in range(1, len(names) + 1)]
-        if missing := [name for name in wanted if name not in found]:
-            raise self._damaged(f"object {missing[0]} is missing")
-        return [found[name] for name in wanted]
+    async def close(self) -> None:
+        self.closed = True
+        await asyncio.shield(self._loop.create_task(self._let_go()))
 
-    async def read(self) -> Sequence[Entry]:
-        # What the take-over read is handed out once, so that memory does not grow with the run.
-        batches, self._batches = self._batches if len(self._batches) + 1 == self._length else await self._load(), []
-        return await self._entries(batches)
-
-    async def _entries(self, batches: list[bytes]) -> list[Entry]:
-        bodies = [body for batch in batches for body in self._unsealed(batch)[1]]
-        names = [f"{_BLOB}{blob}" if (blob := json.loads(body).get("blob")) else "" for body in bodies]
-        blobs = await self._bucket.read(self._folder, set(names) - {""})
+    async def _let_go(self) -> None:
+        await self._start_flushing()
         try:
-            return [encoding.decode(body, blobs.get(name)) for body, name in zip(bodies, names, strict=True)]
-        except ValueError as error:
-            raise self._damaged(str(error)) from error
+            async with contextlib.AsyncExitStack() as stack:
+                stack.push_async_callback(self._lease.release)
+                if self._holds_run and not self._broken:  # The attempt has no entry that says that it has ended.
+                    await self._folder.create(self._number + 1, seal(self._head(True, summarise(self.state))))
+        except JournalError:
+            logger.debug("Could not let go of run %r. Its lease will run out.", self.state.id, exc_info=True)
 
-    async def stored(self) -> StoredRun:
-        """The run as it is, for somebody who is not its writer."""
-        batches = await self._load()
-        origin = self._unsealed(batches[0])[0]["origin"] if batches else ""
-        return StoredRun(self._run_id, origin, await self._entries(batches))
-
-    async def create(self, entries: Sequence[Entry]) -> None:
-        """Store a whole new run as one object."""
-        bodies, blobs = zip(*map(encoding.encode, entries), strict=True)
-        await asyncio.gather(*map(self._store_blob, filter(None, blobs)))
-        batch = sealed({"writer": self._writer, "run": self._run_id, "origin": self._origin}, bodies)
-        names = [name for name in await self._bucket.names(self._folder) if name.isdecimal()]
-        if await self._bucket.create(self._path(len(names) + 1), batch) != batch:
-            raise RunConflictError(f"Run {self._run_id!r} is being written by somebody else.")
-
-    async def remove(self) -> None:
-        """From the first object on, so that a run that is half gone reads as damaged and not as less work."""
-        origin = (await self.stored()).origin
-        await self._bucket.delete(self._folder, await self._bucket.names(self._folder))
-        await self._bucket.delete(unfinished_folder(origin), [self._folder.rpartition("/")[2]])
-
-    def _store_blob(self, blob: encoding.Blob) -> Awaitable[bytes]:
-        return self._bucket.create(f"{self._folder}/{_BLOB}{blob.digest}", blob.content)
-
-    async def append(self, entry: Entry, *, finished: bool = False) -> None:
-        if self._closed:
-            raise JournalError(f"This attempt of run {self._run_id!r} has ended, so it can record nothing more.")
+    def _write(self, append: Append) -> Awaitable[None]:
         done: Future[None] = Future()
-        self._waiting.append((*encoding.encode(entry), finished, done))
-        self._loop.call_soon_threadsafe(self._start_flushing)  # A tool may write from a loop of its own.
-        await asyncio.shield(asyncio.wrap_future(done))
+        self._queue.append((append, done))
+        self._loop.call_soon_threadsafe(self._start_flushing)
+        return asyncio.shield(asyncio.wrap_future(done))
 
     def _start_flushing(self) -> asyncio.Task[None]:
         if self._flushing is None or self._flushing.done():
@@ -115,65 +103,38 @@ class ObjectLog:
 
     async def _flush(self) -> None:
         """Entries that wait together share one object."""
-        while self._waiting:
-            batch = [self._waiting.popleft() for _ in range(len(self._waiting))]
-            bodies, blobs, finished, waiters = zip(*batch, strict=True)
+        while self._queue:
+            appends, waiters = zip(*(self._queue.popleft() for _ in range(len(self._queue))), strict=True)
             try:
-                await self._write(bodies, filter(None, blobs), any(finished))
+                if not self._broken:
+                    await self._store(appends)
             except Exception as error:  # noqa: BLE001 - raised again in each `append`
                 self._broken = error  # The object may exist all the same, so the next number is unknown.
             for waiter in waiters:
                 waiter.set_exception(self._broken) if self._broken else waiter.set_result(None)
 
-    async def _write(self, bodies: Iterable[str], blobs: Iterable[encoding.Blob], finished: bool) -> None:
-        if self._broken:
-            return
-        marker = unfinished_folder(self._origin), self._folder.rpartition("/")[2]
-        before = list(map(self._store_blob, blobs))
-        if self._is_new and self._origin:
-            before.append(self._bucket.create("/".join(marker), self._run_id.encode()))
-        await asyncio.gather(*before)
-        batch = sealed({"writer": self._writer}, bodies)
-        if await self._bucket.create(self._path(self._length + 1), batch) != batch:
+    async def _store(self, appends: Sequence[Append]) -> None:
+        listing = next((append.listing for append in reversed(appends) if append.listing), None)
+        wanted = self._markers.changing(listing) if listing else self._marked
+        new = wanted - self._marked
+        if listing and not self._is_listed:
+            new |= self._markers.permanent(listing, outermost=await self._markers.is_outermost(listing))
+        if new or any(append.entry.blob for append in appends):
+            await asyncio.gather(self._markers.create(new), self._folder.store_blobs(a.entry.blob for a in appends))
+
+        last = appends[-1].listing
+        ended = bool(last and last.ended)
+        batch = seal(self._head(ended, last and last.summary), (append.entry.body for append in appends))
+        if not await self._folder.create(self._number + 1, batch):
             raise self._taken_over()
-        self._length, self._is_new = self._length + 1, False
-        if finished and self._origin:
-            await self._bucket.delete(marker[0], [marker[1]])
+        self._number, self._holds_run, self._is_listed = self._number + 1, not ended, True
 
-    async def close(self) -> None:
-        self._closed = True
-        await asyncio.shield(self._start_flushing())
+        stale, self._marked = self._marked - wanted, wanted
+        with contextlib.suppress(JournalError):  # The entries are durable, and a marker too many does no harm.
+            await asyncio.gather(*(self._folder.bucket.delete("", [path]) for path in stale))
 
-    def _path(self, number: int) -> str:
-        return f"{self._folder}/{number:09}"
-
-    def _unsealed(self, batch: bytes) -> tuple[Json, list[bytes]]:
-        try:
-            return unsealed(batch)
-        except ValueError as error:
-            raise self._damaged(str(error)) from error
-
-    def _damaged(self, how: str) -> JournalError:
-        where = f"{self._bucket.url}/{self._folder}"
-        return JournalError(f"Run {self._run_id!r} at {where} is damaged ({how}). Restore it, or use another run_id=.")
+    def _head(self, ended: bool, summary: Json) -> dict[str, Json]:
+        return {"writer": self._lease.writer} | ({"ended": True, "summary": summary} if ended else {})
 
     def _taken_over(self) -> RunConflictError:
-        return RunConflictError(f"Run {self._run_id!r} has been taken over by a newer attempt, so this one stops.")
-
-
-def sealed(head: Json, bodies: Iterable[str]) -> bytes:
-    """Lines of JSON, after a line with their checksum."""
-    content = "\n".join([dumps(head), *bodies]).encode()
-    return b"%d\n%s" % (zlib.crc32(content), content)
-
-
-def unsealed(sealed: bytes) -> tuple[Json, list[bytes]]:
-    checksum, _, content = sealed.partition(b"\n")
-    if checksum != b"%d" % zlib.crc32(content):
-        raise ValueError("an object is altered")
-    head, *bodies = content.split(b"\n")
-    return json.loads(head), bodies
-
-
-def unfinished_folder(origin: str) -> str:
-    return f"unfinished/{digest(origin, 32)}"
+        return RunConflictError(f"Run {self.state.id!r} has been taken over by a newer attempt, so this one stops.")

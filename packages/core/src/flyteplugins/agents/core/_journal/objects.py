@@ -1,88 +1,179 @@
 """The journal on an object store."""
 
+import asyncio
 import contextlib
-import shlex
+import json
+import os
 import threading
+import uuid
+import weakref
 from collections.abc import AsyncIterator, Iterable, Sequence
 
-from .._codec import Json
-from .._errors import JournalError, RunConflictError
-from .._text import logger
-from . import encoding
+from .._codec import Json, dumps
+from .._errors import JournalError, RunConflictError, UnreadableRunError
+from .._records import encoding
+from .._records import summary as summaries
+from .._records.state import RunState
+from . import object_index
 from .bucket import Bucket
-from .object_log import RUNS, ObjectLog, sealed, unfinished_folder, unsealed
-from .protocol import Listed, Log, StoredRun
+from .lease import is_alive
+from .log import Listing, Log
+from .object_folder import Batch, RunFolder, holding_claim, seal, unseal
+from .object_index import Markers
+from .object_log import ClusterTask, ObjectLog
+from .protocol import FoundRun, Index, StoredRun
 
-_live: set[tuple[str, str]] = set()
+_DELETIONS = "deletions"
+
+# The runs that this process is writing. Attempts of one task take over from each other, but not within a process.
+_live: set[tuple[int, str, str]] = set()
 _live_lock = threading.Lock()
+_format_checked = weakref.WeakSet[Bucket]()
 
 
 class ObjectJournal:
-    """`holder` names the Flyte action that writes, and `attempt` is its number: an older one cannot take a run back."""
+    """A `Store` in a bucket or a folder. `task` is the cluster task that writes, if there is one."""
 
-    def __init__(self, bucket: Bucket, holder: str = "", attempt: int = 0) -> None:
+    def __init__(self, bucket: Bucket, task: ClusterTask | None = None) -> None:
         self._bucket = bucket
-        self._holder = {"holder": holder, "attempt": attempt}
+        self._task = task
         self.location = bucket.url
-        self.option = f" --store {shlex.quote(bucket.url)}"
+        self.url: str | None = bucket.url
         self.records = _ObjectRecords(bucket)
 
     @contextlib.asynccontextmanager
     async def open(self, run_id: str, origin: str) -> AsyncIterator[Log]:
-        key = self.location, run_id
+        key = os.getpid(), self.location, run_id
         with _live_lock:
             if key in _live:
                 raise RunConflictError(f"Run {run_id!r} is already running here. Wait for it, or use another run_id=.")
             _live.add(key)
-        log = ObjectLog(self._bucket, run_id, origin)
-        try:
-            await log.take_over(self._holder)
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(_live.remove, key)
+            await self._check_format()
+            log = ObjectLog(RunFolder(self._bucket, run_id), origin)
+            stack.push_async_callback(log.close)
+            await log.take_over(self._task)
             yield log
-        finally:
-            try:
-                await log.close()
-            finally:
-                _live.remove(key)
+
+    async def _check_format(self) -> None:
+        if self._bucket not in _format_checked:
+            if not await object_index.is_indexed(self._bucket):
+                await object_index.mark_if_empty(self._bucket)
+            _format_checked.add(self._bucket)
 
     async def unfinished(self, origin: str) -> Sequence[str]:
-        folder = unfinished_folder(origin)
+        folder = object_index.origin_folder(origin)
         found = (await self._bucket.read(folder, await self._bucket.names(folder))).values()
-        return [run_id for run_id in map(bytes.decode, found) if (self.location, run_id) not in _live]
+        return [run_id for run_id in map(bytes.decode, found) if (os.getpid(), self.location, run_id) not in _live]
 
-    async def listing(self) -> list[Listed]:
-        folders: dict[str, list[str]] = {}
-        for path in await self._bucket.names(RUNS):
-            if path.rpartition("/")[2].isdecimal():
-                folders.setdefault(path.rpartition("/")[0], []).append(path)
-        # An object at either end may be a claim, which has no entry.
-        ends = await self._bucket.read(RUNS, {path for paths in folders.values() for path in (*paths[:2], paths[-1])})
-        return list(filter(None, [await self._listed(paths, ends) for paths in folders.values()]))
+    @contextlib.asynccontextmanager
+    async def connected(self) -> AsyncIterator[None]:
+        if not await object_index.is_indexed(self._bucket):
+            await object_index.migrate(self._bucket)
+        yield
 
-    async def _listed(self, paths: list[str], read: dict[str, bytes]) -> Listed | None:
-        async def bodies(order: Iterable[str]) -> list[bytes]:
-            for path in order:
-                if found := unsealed(read.get(path) or (await self._bucket.read(RUNS, [path]))[path])[1]:
-                    return found
-            return []
-
-        try:
-            head, first, last = unsealed(read[paths[0]])[0], await bodies(paths), await bodies(reversed(paths))
-            ends = map(encoding.decode_head, (*first[:1], *last[-1:]))
-            return Listed(head["run"], head["origin"], next(ends), next(ends)) if first else None
-        except (KeyError, ValueError):
-            logger.warning("The run at %s/%s/%s is damaged, and is left out.", self.location, RUNS, paths[0])
+    async def get(self, run_id: str, *, summary: bool = False) -> FoundRun | None:
+        folder = await self._folder(run_id)
+        if summary and (stored := (await folder.last_head()).get("summary")):
+            return FoundRun(summaries.restore(stored), False, await object_index.children(folder))
+        batches = await folder.batches()
+        state = RunState.of(run_id, _origin(batches), await folder.entries(batches, results=False))
+        if not state.length:
             return None
+        live = await self._is_live(folder, batches)
+        if holding_claim(batches) and not live and (await self._folder(run_id)).length > folder.length:
+            return await self.get(run_id, summary=summary)  # Its attempt ended while we were reading.
+        return FoundRun(state, live, await object_index.children(folder))
 
-    async def load(self, run_id: str) -> StoredRun:
-        return await ObjectLog(self._bucket, run_id, "").stored()
+    def query(self, index: Index, *, after: RunState | None = None) -> AsyncIterator[list[str]]:
+        return object_index.query(self._bucket, index, after)
+
+    async def ids_starting(self, prefix: str) -> list[str]:
+        return await object_index.ids_starting(self._bucket, prefix)
+
+    async def children(self, run_id: str) -> list[str]:
+        return await object_index.children(await self._folder(run_id))
+
+    async def read(self, run_id: str, *, after: int = 0) -> StoredRun:
+        folder = await self._folder(run_id)
+        batches = await folder.batches()
+        return StoredRun(run_id, _origin(batches), await folder.entries(batches, after=after))
 
     async def add(self, runs: Sequence[StoredRun]) -> None:
+        await self._check_format()
+        added = {run.id for run in runs}
         for run in reversed(runs):
-            await ObjectLog(self._bucket, run.id, run.origin).create(run.entries)
+            folder, listing = await self._folder(run.id), Listing.of(run.state())
+            if (head := await folder.last_head()) and "deleted" in head:
+                await folder.finish_deletion(head["deleted"])
+            # With no origin, since it is no attempt on this store that left the run behind.
+            markers = Markers(self._bucket, run.id, "")
+            outermost = listing.parent not in added and await markers.is_outermost(listing)
+            await markers.create(markers.permanent(listing, outermost=outermost) | markers.changing(listing))
+            encoded = [encoding.encode(entry)[0] for entry in run.entries]
+            await folder.store_blobs(entry.blob for entry in encoded)
+            head = {"writer": uuid.uuid4().hex, "run": run.id, "origin": run.origin, "ended": True}
+            batch = seal(head | {"summary": listing.summary}, (entry.body for entry in encoded))
+            if not await folder.create(folder.length + 1, batch):
+                raise RunConflictError(f"Run {run.id!r} is being written by somebody else.")
 
     async def remove(self, run_ids: Sequence[str]) -> None:
+        """The ids are stored first, so that the next call can finish a deletion that was killed."""
+        for name, content in (await self._bucket.read(_DELETIONS, await self._bucket.names(_DELETIONS))).items():
+            await self._delete(name, json.loads(content))
+        if not run_ids:
+            return
+        updated: dict[str, float | None] = dict.fromkeys(run_ids)
         for run_id in run_ids:
-            await ObjectLog(self._bucket, run_id, "").remove()
+            with contextlib.suppress(UnreadableRunError):
+                if found := await self.get(run_id, summary=True):
+                    if found.live:
+                        raise RunConflictError(f"Run {run_id!r} is running, so nothing was deleted.")
+                    updated[run_id] = found.state.updated
+        await self._bucket.create(f"{_DELETIONS}/{(name := uuid.uuid4().hex)}", dumps(updated).encode())
+        await self._delete(name, updated)
+
+    async def _delete(self, name: str, updated: dict[str, float | None]) -> None:
+        """Delete each run, unless it has changed since the time that was noted for it."""
+        pending = iter(updated.items())
+
+        async def delete_runs() -> None:
+            for run_id, moment in pending:
+                await self._delete_run(await self._folder(run_id), moment)
+
+        await asyncio.gather(*(delete_runs() for _ in range(8)))
+        await self._bucket.delete(_DELETIONS, [name])
+
+    async def _delete_run(self, folder: RunFolder, updated: float | None) -> None:
+        if "deleted" in (head := await folder.last_head()):
+            await folder.finish_deletion(head["deleted"])
+            return
+        try:
+            found = await self.get(folder.run_id, summary=True)
+        except UnreadableRunError:
+            markers = await object_index.markers_of(folder)
+        else:
+            if found is None or found.live or found.state.updated != updated:
+                return
+            markers = Markers(self._bucket, folder.run_id, found.state.origin).every(Listing.of(found.state))
+        # From this object on the run counts as gone, and no attempt can add to it.
+        if await folder.create(folder.length + 1, seal({"deleted": markers})):
+            await folder.refresh()
+            await folder.finish_deletion(markers)
+
+    async def _folder(self, run_id: str) -> RunFolder:
+        folder = RunFolder(self._bucket, run_id)
+        await folder.refresh()
+        return folder
+
+    async def _is_live(self, folder: RunFolder, batches: Sequence[Batch]) -> bool:
+        claim = holding_claim(batches)
+        return claim is not None and await is_alive(self._bucket, folder.path, claim)
+
+
+def _origin(batches: Sequence[Batch]) -> str:
+    return str(batches[0].head.get("origin", "")) if batches else ""
 
 
 class _ObjectRecords:
@@ -90,7 +181,7 @@ class _ObjectRecords:
         self._bucket = bucket
 
     async def create(self, folder: str, name: str, value: Json) -> Json:
-        return self._parsed(folder, name, await self._bucket.create(f"{folder}/{name}", sealed(value, [])))
+        return self._parse(folder, name, await self._bucket.create(f"{folder}/{name}", seal(value)))
 
     async def names(self, folder: str) -> list[str]:
         return await self._bucket.names(folder)
@@ -100,13 +191,13 @@ class _ObjectRecords:
 
     async def read(self, folder: str, names: Iterable[str]) -> dict[str, Json]:
         found = await self._bucket.read(folder, names)
-        return {name: self._parsed(folder, name, content) for name, content in found.items()}
+        return {name: self._parse(folder, name, content) for name, content in found.items()}
 
     async def delete(self, folder: str, names: Iterable[str]) -> None:
         await self._bucket.delete(folder, names)
 
-    def _parsed(self, folder: str, name: str, content: bytes) -> Json:
+    def _parse(self, folder: str, name: str, content: bytes) -> Json:
         try:
-            return unsealed(content)[0]
+            return unseal(content).head
         except ValueError as error:
             raise JournalError(f"{self._bucket.url}/{folder}/{name} is damaged. Restore it, or delete it.") from error

@@ -1,24 +1,15 @@
-"""What every journal offers."""
+"""What every store offers."""
 
-import time
-from collections.abc import Iterable, Sequence
+import enum
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
 from .._codec import Json
-
-
-@dataclass(frozen=True, kw_only=True)
-class Entry:
-    """One fact about a run. `data` is small; `value` may be of any size, and a large one is kept as a blob."""
-
-    kind: str
-    path: str = ""
-    generation: int = 0
-    time: float = field(default_factory=lambda: round(time.time(), 3))
-    data: dict[str, Json] = field(default_factory=dict)
-    value: Json = None
+from .._records.entries import Entry
+from .._records.state import RunState
+from .log import Log
 
 
 @dataclass(frozen=True)
@@ -27,29 +18,26 @@ class StoredRun:
     origin: str
     entries: list[Entry]
 
+    def state(self) -> RunState:
+        return RunState.of(self.id, self.origin, self.entries)
+
 
 @dataclass(frozen=True)
-class Listed:
-    """A run, by its first and last entries, without their values. `live` is known only on one machine."""
+class FoundRun:
+    """A run as a reader finds it. `live` says that an attempt holds it, and `children` are the runs it started."""
 
-    id: str
-    origin: str
-    first: Entry
-    last: Entry
-    live: bool = False
+    state: RunState
+    live: bool
+    children: list[str]
 
 
-class Log(Protocol):
-    """One run's log, held by its one writer."""
+class Index(enum.StrEnum):
+    """The lists of runs that a store keeps. One may name a run that no longer belongs in it, but never misses one."""
 
-    async def read(self) -> Sequence[Entry]:
-        """Every entry, oldest first."""
-
-    async def append(self, entry: Entry, *, finished: bool = False) -> None:
-        """Add an entry, and return once it would survive a power cut. Cancelling the wait does not stop the write.
-
-        `finished` takes the run off the `unfinished` list.
-        """
+    ALL = "all"
+    OUTERMOST = "outermost"
+    UNFINISHED = "unfinished"
+    ASKING = "asking"
 
 
 class Records(Protocol):
@@ -59,13 +47,13 @@ class Records(Protocol):
     """
 
     async def create(self, folder: str, name: str, value: Json) -> Json:
-        """Store `value` unless the name is taken, and return the value that stands, once that is durable."""
+        """Store `value` unless the name is taken. Return the value that is stored there, once it is durable."""
 
     async def names(self, folder: str) -> list[str]:
         """The names in a folder, sorted."""
 
     async def folders(self, parent: str) -> list[str]:
-        """The paths of the folders within one that have values."""
+        """The paths of the folders within `parent` that have values."""
 
     async def read(self, folder: str, names: Iterable[str]) -> dict[str, Json]:
         """The values of those names that exist."""
@@ -74,35 +62,48 @@ class Records(Protocol):
         """Remove those names that exist."""
 
 
-class Journal(Protocol):
+class Store(Protocol):
+    """A journal of runs. Every method raises `JournalError` if the store, or a run that it reads, cannot be used."""
+
     location: str
-    """Where the journal is, for error messages."""
+    """Where the store is, for messages."""
 
-    def open(self, run_id: str, origin: str) -> AbstractAsyncContextManager[Log]:
-        """Become the run's one writer, or raise `RunConflictError`. `origin` groups runs for `unfinished`."""
-
-    async def unfinished(self, origin: str) -> Sequence[str]:
-        """The ids of the runs from `origin` that never finished and that nobody is writing."""
-
-
-class Store(Journal, Protocol):
-    """A journal that outlives its process."""
-
-    async def listing(self) -> list[Listed]:
-        """Every run that has an entry."""
-
-    async def load(self, run_id: str) -> StoredRun:
-        """A run as it is now, without becoming its writer. An unknown one has no entries."""
-
-    async def add(self, runs: Sequence[StoredRun]) -> None:
-        """Store new runs. The first appears only with all the others, and none is listed as `unfinished`."""
-
-    async def remove(self, run_ids: Sequence[str]) -> None:
-        """Delete runs."""
+    url: str | None
+    """What `Runs(url)` and `--store` take to find it. It is `None` for the local journal."""
 
     @property
     def records(self) -> Records: ...
 
-    @property
-    def option(self) -> str:
-        """What a `flyte agents` command needs after it to find this store, with a leading space; or nothing."""
+    # For the attempt that runs a run
+
+    def open(self, run_id: str, origin: str) -> AbstractAsyncContextManager[Log]:
+        """Become the run's one writer, or raise `RunConflictError`."""
+
+    async def unfinished(self, origin: str) -> Sequence[str]:
+        """The ids of the runs with this origin that never finished and that nobody is writing."""
+
+    # For everybody else
+
+    def connected(self) -> AbstractAsyncContextManager[None]:
+        """Get ready for the calls below, and index the runs that an earlier release recorded."""
+
+    async def get(self, run_id: str, *, summary: bool = False) -> FoundRun | None:
+        """A run's state. With `summary`, it may come from the index, so damage to the log can go unnoticed."""
+
+    def query(self, index: Index, *, after: RunState | None = None) -> AsyncIterator[list[str]]:
+        """The ids in an index, newest first and in batches, starting after a given run."""
+
+    async def ids_starting(self, prefix: str) -> list[str]:
+        """The ids that start with `prefix`."""
+
+    async def children(self, run_id: str) -> list[str]:
+        """The ids of the runs that a run started, oldest first. This works for a damaged run too."""
+
+    async def read(self, run_id: str, *, after: int = 0) -> StoredRun:
+        """A run's entries, without the first `after` of them. An unknown run has none."""
+
+    async def add(self, runs: Sequence[StoredRun]) -> None:
+        """Store new runs. The first appears only once all the others have."""
+
+    async def remove(self, run_ids: Sequence[str]) -> None:
+        """Delete runs, unless one is live. Also finish any deletion that was killed half way."""

@@ -4,6 +4,8 @@ import contextlib
 import sqlite3
 from collections.abc import Iterator
 
+from .._records.encoding import NewerFormatError
+
 APPLICATION_ID = int.from_bytes(b"FlAg")
 
 MIGRATIONS = (
@@ -34,11 +36,36 @@ MIGRATIONS = (
             UNIQUE (folder, name)
         )""",
     ),
+    # The index is a table of its own, so that a process of the earlier release can finish the runs that it is in.
+    # A row with no `started` is yet to be filled from its run's entries, which the next reader does.
+    (
+        """CREATE TABLE listings (
+            run INTEGER PRIMARY KEY REFERENCES runs ON DELETE CASCADE,
+            started REAL,
+            parent TEXT,
+            outermost INTEGER,
+            unfinished INTEGER,
+            asking INTEGER,
+            summary TEXT,
+            checksum INTEGER
+        )""",
+        "CREATE INDEX listed_all ON listings (started)",
+        "CREATE INDEX listed_outermost ON listings (started) WHERE outermost",
+        "CREATE INDEX listed_unfinished ON listings (started) WHERE unfinished",
+        "CREATE INDEX listed_asking ON listings (started) WHERE asking",
+        "CREATE INDEX listed_children ON listings (parent, started) WHERE parent IS NOT NULL",
+        "CREATE TRIGGER list_run AFTER INSERT ON runs BEGIN INSERT OR IGNORE INTO listings (run) VALUES (new.key); END",
+        "INSERT INTO listings (run) SELECT key FROM runs",
+    ),
 )
 
 
 class UnusableError(Exception):
     """The file's content cannot be used. The message says why, and what to do."""
+
+
+class UnusableRunError(UnusableError):
+    """As `UnusableError`, for the rows of one run."""
 
 
 @contextlib.contextmanager
@@ -61,10 +88,7 @@ def version(db: sqlite3.Connection) -> int:
     if owner != APPLICATION_ID and (owner or found or tables):
         raise UnusableError("is another program's database. Point FLYTE_AGENTS_HOME at another folder.")
     if found > len(MIGRATIONS):
-        raise UnusableError(
-            f"has format version {found}, newer than the {len(MIGRATIONS)} that this release reads. "
-            "Upgrade flyteplugins-agents-core from where you installed it."
-        )
+        raise UnusableError(str(NewerFormatError(found, len(MIGRATIONS))))
     return int(found)
 
 

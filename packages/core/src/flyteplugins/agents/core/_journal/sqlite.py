@@ -2,19 +2,21 @@
 
 import asyncio
 import contextlib
-import hashlib
+import functools
+import math
 import os
 import sqlite3
-import zlib
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import replace
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from pathlib import Path
 
 from .._errors import JournalError, RunConflictError
-from . import encoding
-from .database import DAMAGED, Database, database
-from .protocol import Entry, Listed, Log, StoredRun
-from .schema import UnusableError
+from .._records import encoding
+from .._records.state import RunState
+from . import sqlite_index
+from .database import Database, database
+from .log import Append, Listing, Log
+from .protocol import FoundRun, Index, StoredRun
+from .sqlite_entries import insert_entry, read_entries, run_key
 from .sqlite_records import SqliteRecords
 
 
@@ -23,7 +25,9 @@ def default_home() -> Path:
 
 
 class SqliteJournal:
-    option = ""
+    """A `Store` in one SQLite file, which any number of processes on one machine can share."""
+
+    url: str | None = None
 
     def __init__(self, home: Path | None = None) -> None:
         self._db = database(home or default_home())
@@ -32,12 +36,12 @@ class SqliteJournal:
 
     @contextlib.asynccontextmanager
     async def open(self, run_id: str, origin: str) -> AsyncIterator[Log]:
-        log = _SqliteLog(self._db, run_id, origin)
+        log = _SqliteLog(self._db, RunState(id=run_id, origin=origin))
         async with self._db.using():
             try:
-                if not await self._db.run(log.claim):
-                    await asyncio.sleep(0.05)  # `unfinished`, in another process, holds a claim for an instant.
-                    if not await self._db.run(log.claim):
+                if not await self._db.run(log.claim_and_read):
+                    await asyncio.sleep(0.05)  # A reader in another process holds a claim for an instant, to test it.
+                    if not await self._db.run(log.claim_and_read):
                         raise RunConflictError(
                             f"Run {run_id!r} is already running, here or in another live process "
                             f"(journal {self._db.path}). Wait for it or stop it; for a separate run, use another "
@@ -54,38 +58,52 @@ class SqliteJournal:
             rows = db.execute("SELECT id FROM runs WHERE origin = ? AND NOT finished", (origin,)).fetchall()
             return [run_id for (run_id,) in rows if self._db.claims.is_free(run_id)]
 
-        async with self._db.using():
-            return await self._db.run(find)
-
-    async def listing(self) -> list[Listed]:
-        def find(db: sqlite3.Connection) -> list[Listed]:
-            rows = db.execute(
-                "SELECT id, origin, a.body, z.body FROM runs JOIN entries a ON a.run = key AND a.position = 1 "
-                "JOIN entries z ON z.run = key AND z.position = length"
-            )
-            try:
-                runs = [
-                    Listed(row[0], row[1], encoding.decode_head(row[2]), encoding.decode_head(row[3])) for row in rows
-                ]
-            except (TypeError, ValueError) as error:
-                raise UnusableError(DAMAGED.format("an entry is altered")) from error
-            return [replace(run, live=run.last.kind != "end" and not self._db.claims.is_free(run.id)) for run in runs]
-
         return await self._db.peek(find, [])
 
-    async def load(self, run_id: str) -> StoredRun:
-        def find(db: sqlite3.Connection) -> StoredRun:
-            origin = db.execute("SELECT origin FROM runs WHERE id = ?", (run_id,)).fetchone() or ("",)
-            return StoredRun(run_id, origin[0], read_entries(db, run_id))
+    @contextlib.asynccontextmanager
+    async def connected(self) -> AsyncIterator[None]:
+        async with self._db.using():
+            while await self._db.peek(sqlite_index.has_unindexed_runs, False):
+                await self._db.write(sqlite_index.index_some_runs)
+            yield
 
-        return await self._db.peek(find, StoredRun(run_id, "", []))
+    async def get(self, run_id: str, *, summary: bool = False) -> FoundRun | None:
+        def find(db: sqlite3.Connection) -> FoundRun | None:
+            # Tested before and after, since an attempt may end or begin while its entries are read.
+            was_live = not self._db.claims.is_free(run_id)
+            state = sqlite_index.summarised_state(db, run_id) if summary else None
+            state = state or _read(db, run_id, results=False).state()
+            live = was_live or not self._db.claims.is_free(run_id)
+            return FoundRun(state, live, sqlite_index.children(db, run_id)) if state.length else None
+
+        return await self._db.peek(find, None)
+
+    async def query(self, index: Index, *, after: RunState | None = None) -> AsyncIterator[list[str]]:
+        before = (after.started, run_key(after.id)) if after else (math.inf, 0)
+        no_rows: list[tuple[float, int, str]] = []
+        while rows := await self._db.peek(functools.partial(sqlite_index.page, index=index, before=before), no_rows):
+            yield [run_id for _, _, run_id in rows]
+            before = rows[-1][:2]
+
+    async def ids_starting(self, prefix: str) -> list[str]:
+        query, bounds = "SELECT id FROM runs WHERE id >= ? AND id < ? ORDER BY id", (prefix, f"{prefix}\U0010ffff")
+        return await self._db.peek(lambda db: [run_id for (run_id,) in db.execute(query, bounds)], [])
+
+    async def children(self, run_id: str) -> list[str]:
+        return await self._db.peek(lambda db: sqlite_index.children(db, run_id), [])
+
+    async def read(self, run_id: str, *, after: int = 0) -> StoredRun:
+        return await self._db.peek(lambda db: _read(db, run_id, after=after), StoredRun(run_id, "", []))
 
     async def add(self, runs: Sequence[StoredRun]) -> None:
         def insert(db: sqlite3.Connection) -> None:
             for run in runs:
-                db.execute("INSERT INTO runs VALUES (?, ?, ?, 0, 1)", (_key(run.id), run.id, run.origin))
+                # Marked as finished, since it is no attempt of this machine's that left it behind.
+                db.execute("INSERT INTO runs VALUES (?, ?, ?, 0, 1)", (run_key(run.id), run.id, run.origin))
                 for entry in run.entries:
-                    _append(db, run.id, run.origin, *encoding.encode(entry))
+                    insert_entry(db, run_key(run.id), run.id, run.origin, encoding.encode(entry)[0])
+            for run in runs:
+                sqlite_index.update(db, run_key(run.id), len(run.entries), Listing.of(run.state()))
 
         async with self._db.using():
             await self._db.write(insert)
@@ -94,90 +112,49 @@ class SqliteJournal:
         def delete(db: sqlite3.Connection) -> None:
             if live := next((run_id for run_id in run_ids if not self._db.claims.is_free(run_id)), None):
                 raise RunConflictError(f"Run {live!r} is running, so nothing was deleted.")
-            keys = [(_key(run_id),) for run_id in run_ids]
-            db.executemany("DELETE FROM entries WHERE run = ?", keys)
-            db.executemany("DELETE FROM runs WHERE key = ?", keys)
-            db.execute("DELETE FROM blobs WHERE NOT EXISTS (SELECT 1 FROM entries WHERE blob = digest)")
+            for key in map(run_key, run_ids):
+                blobs = db.execute("DELETE FROM entries WHERE run = ? RETURNING blob", (key,)).fetchall()
+                db.execute("DELETE FROM runs WHERE key = ?", (key,))
+                db.executemany(
+                    "DELETE FROM blobs WHERE digest = ? AND NOT EXISTS (SELECT 1 FROM entries WHERE blob = digest)",
+                    set(blobs) - {(None,)},
+                )
 
         if run_ids:
             async with self._db.using():
                 await self._db.write(delete)
 
 
-class _SqliteLog:
-    def __init__(self, db: Database, run_id: str, origin: str) -> None:
+class _SqliteLog(Log):
+    def __init__(self, db: Database, state: RunState) -> None:
+        super().__init__(state)
         self._db = db
-        self._run_id = run_id
-        self._origin = origin
+        self._key = run_key(state.id)
         self._claimed = False
-        self.closed = False
 
-    def claim(self, _: sqlite3.Connection) -> bool:
-        self._claimed = self._db.claims.acquire(self._run_id)
+    def claim_and_read(self, db: sqlite3.Connection) -> bool:
+        self._claimed = self._db.claims.acquire(self.state.id)
+        if self._claimed:
+            for entry in read_entries(db, self.state.id):
+                self.state.add(entry)
         return self._claimed
 
     def release(self, _: sqlite3.Connection) -> None:
         if self._claimed:
-            self._db.claims.release(self._run_id)
+            self._db.claims.release(self.state.id)
 
-    async def read(self) -> Sequence[Entry]:
-        return await self._db.run(lambda db: read_entries(db, self._run_id))
-
-    async def append(self, entry: Entry, *, finished: bool = False) -> None:
-        if self.closed:
-            raise JournalError(f"This attempt of run {self._run_id!r} has ended, so it can record nothing more.")
-        body, blob = encoding.encode(entry)
-
+    def _write(self, append: Append) -> Awaitable[None]:
         def insert(db: sqlite3.Connection) -> None:
-            _append(db, self._run_id, self._origin, body, blob)
-            if finished:
-                db.execute("UPDATE runs SET finished = 1 WHERE key = ?", (_key(self._run_id),))
+            position = insert_entry(db, self._key, self.state.id, self.state.origin, append.entry)
+            # After a write that failed, the state is ahead of the log, and its listing would be wrong.
+            if append.listing and position == append.position:
+                sqlite_index.update(db, self._key, position, append.listing)
+                if append.listing.finished:
+                    db.execute("UPDATE runs SET finished = 1 WHERE key = ?", (self._key,))
 
-        # The claim keeps other writers out, and a tool whose start a power cut loses runs again either way.
-        await self._db.write(insert, synced=entry.kind != "start")
-
-
-def _append(db: sqlite3.Connection, run_id: str, origin: str, body: str, blob: encoding.Blob | None) -> None:
-    key = _key(run_id)
-    counting = (
-        "INSERT INTO runs VALUES (?, ?, ?, 1, 0) ON CONFLICT (key) DO UPDATE SET length = length + 1 RETURNING length"
-    )
-    ((position,),) = db.execute(counting, (key, run_id, origin)).fetchall()
-    if blob:
-        db.execute("INSERT OR IGNORE INTO blobs VALUES (?, ?)", (blob.digest, blob.content))
-    row = key, position, body, _checksum(key, position, body.encode()), blob and blob.digest
-    db.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", row)
+        return self._db.write(insert, synced=append.urgent)
 
 
-def read_entries(db: sqlite3.Connection, run_id: str) -> list[Entry]:
-    """SQLite notices a broken page, but not a changed byte in a row or an index. So all that is read is checked."""
-    key = _key(run_id)
-    # One statement, so that a writer in another process cannot come between its parts.
-    rows = db.execute(
-        "SELECT (SELECT length FROM runs WHERE key = :key), (SELECT key FROM runs WHERE id = :id), "
-        "CAST(body AS BLOB), checksum, CAST(content AS BLOB) "
-        "FROM (SELECT 1) LEFT JOIN entries ON run = :key LEFT JOIN blobs ON digest = blob ORDER BY position",
-        {"key": key, "id": run_id},
-    ).fetchall()
-    if rows == [(None,) * 5]:
-        return []
-    entries: list[Entry] = []
-    try:
-        for position, (_, _, body, checksum, blob) in enumerate(rows, 1):
-            if body is None or _checksum(key, position, body) != checksum:
-                raise ValueError("it is missing or altered")
-            entries.append(encoding.decode(body, blob))
-        if rows[0][:2] != (len(entries), key):
-            raise ValueError("it is missing, or the list of runs is altered")
-    except ValueError as error:
-        raise UnusableError(DAMAGED.format(f"entry {len(entries) + 1} of run {run_id!r}: {error}")) from error
-    return entries
-
-
-def _key(run_id: str) -> int:
-    """Derived from the id, so that a run can be found in two ways, and one damaged index cannot hide it."""
-    return int.from_bytes(hashlib.sha256(run_id.encode()).digest()[:8], signed=True)
-
-
-def _checksum(key: int, position: int, body: bytes) -> int:
-    return zlib.crc32(body, zlib.crc32(b"%d/%d" % (key, position)))
+def _read(db: sqlite3.Connection, run_id: str, *, after: int = 0, results: bool = True) -> StoredRun:
+    (origin,) = db.execute("SELECT origin FROM runs WHERE id = ?", (run_id,)).fetchone() or ("",)
+    return StoredRun(run_id, origin, read_entries(db, run_id, after=after, results=results))

@@ -10,6 +10,7 @@ from .._codec import digest, values_digest
 from .._errors import ConfigError, DriftError, JournalError, RunConflictError
 from .._flyte import references
 from .._keywords import RecordingKeywords
+from .._records.paths import StepPath, segment
 from .._run.options import RunOptions
 from .._run.outcome import Outcome
 from .._run.run import Run, open_run
@@ -18,7 +19,7 @@ from .._run.steps import Call
 from .._tools.tool import can_be_stopped
 from .change import lasting
 from .nodes import Node
-from .record import recorded, segment
+from .record import recorded
 from .runner import SDK, entrypoints
 from .step import Step, inherited_options
 from .transform import STransform, make_step
@@ -132,8 +133,8 @@ async def _one(run: Run, work: Node, element: dict[str, Any], state: dict[str, A
             final = await entrypoints.run_agent(state, agent=work, **inherited_options(run.options)._as_keywords())
         return Outcome.of(work.__name__, lasting(final))
 
-    place = f"element-{segment(str(element[_ID]))}"
-    call = Call(place, work.__name__, {_ID: element[_ID]})
+    path = StepPath(f"element-{segment(str(element[_ID]))}")
+    call = Call(path, work.__name__, {_ID: element[_ID]})
     asked = digest(work.configuration() if isinstance(work, Step) else work.__name__)
-    outcome = await recorded(run, place, call, asked, execute, subject=values_digest(lasting(element)))
+    outcome = await recorded(run._attempt, path, call, asked, execute, subject=values_digest(lasting(element)))
     return outcome._as_python(work.returns if isinstance(work, Step) else Any)

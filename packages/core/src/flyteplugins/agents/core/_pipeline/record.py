@@ -1,63 +1,51 @@
-"""A step that no model asked for, found by its name."""
+"""A step of a pipeline or an element of a fan-out, which is found by its name."""
 
-from urllib.parse import quote
-
-from .._codec import digest
-from .._errors import DriftError, ToolError
-from .._journal.protocol import Entry
+from .._errors import ToolError, drift_error
+from .._records.entries import Value
+from .._records.paths import StepPath
+from .._run.attempt import Attempt
 from .._run.call import Execute, run_call
-from .._run.history import calls_prefix
 from .._run.outcome import Outcome
-from .._run.run import Run
+from .._run.step import Drift, Step, run_step
 from .._run.steps import Call
-from .._text import logger, printable
-
-_LONGEST = 80
+from .._text import printable
 
 
-def segment(name: str) -> str:
-    """A name as one part of a path."""
-    safe = quote(name, safe=":", errors="backslashreplace").replace(".", "%2E")
-    return safe if len(safe) <= _LONGEST else f"{safe[: _LONGEST - 20]}~{digest(name, 16)}"
+async def recorded(
+    attempt: Attempt, path: StepPath, call: Call, asked: str, execute: Execute, *, subject: str = ""
+) -> Outcome:
+    """Return the recorded outcome of the step at `path`, or else that of `execute`.
 
-
-async def recorded(run: Run, place: str, call: Call, asked: str, execute: Execute, *, subject: str = "") -> Outcome:
-    """The outcome of the step at `place`. `asked` is a digest of its inputs and settings, which shows drift.
-
-    `subject` is a digest of what it works on. A result for another subject never stands.
+    Args:
+        attempt: The pipeline's.
+        path: The step's, without a generation.
+        call: What events and reports show of the step.
+        asked: A digest of its inputs and settings, which shows drift.
+        execute: Does the work.
+        subject: A digest of what it works on. A result for another subject is never replayed.
     """
-    attempt, marker, digests = run._attempt, f"{place}/$asked", [asked, subject]
-    attempt.check()
-    history = attempt.recorder.history
-    entry, generation, marked = history.step(marker).result, run._generation, False
-    if entry and entry.generation >= generation:
-        generation, marked = entry.generation, entry.value == digests
-        finished = history.step(calls_prefix(place, generation)).result is not None
-        if finished and entry.value[1] != subject and run.options.on_drift != "rerun":
-            raise DriftError(
-                printable(f"Run {run.id!r} has a result for {place}, but that element had other values. For other ")
-                + 'work, pass another name= or run_id=; to redo the element, on_drift="rerun".'
+    note, digests = path.note("asked"), [asked, subject]
+
+    def is_finished(entry: Value) -> bool:
+        return attempt.state.step(path.in_generation(entry.generation)).result is not None
+
+    def compare(entry: Value) -> Drift | None:
+        if is_finished(entry) and entry.value[1] != subject and attempt.options.on_drift != "rerun":
+            raise drift_error(
+                printable(f"Run {attempt.run_id!r} has a result for {path}, but that element had other values."),
+                'For other work, pass another name= or run_id=; to redo the element, on_drift="rerun".',
             )
-        if not marked and await _stands(run, place):
-            marked = finished
-        elif not marked:
-            generation = history.next_generation()
-    if not marked:
-        await attempt.recorder.write(Entry(kind="value", path=marker, generation=generation, value=digests))
-    outcome = await run_call(attempt, calls_prefix(place, generation), call, execute)
+        changes = ["the step's inputs or settings"]
+        return None if entry.value == digests else Drift(path=path, changes=changes, affects=path)
+
+    async def note_digests(generation: int) -> Value:
+        return await attempt.write(Value(path=note, generation=generation, value=digests))
+
+    step = Step(path=note, generation=attempt.generation, compare=compare, execute=note_digests)
+    entry, _ = await run_step(attempt, step)
+    if entry.value != digests and not is_finished(entry):  # It is about to run with what it has now.
+        await note_digests(entry.generation)
+    outcome = await run_call(attempt, path.in_generation(entry.generation), call, execute)
     if outcome.failed:  # A denial.
         raise ToolError(outcome.text)
     return outcome
-
-
-async def _stands(run: Run, place: str) -> bool:
-    policy, summary = run.options.on_drift, printable(f"Run {run.id!r} differs from its record at {place}")
-    await run._attempt.drifted(place, ["the step's inputs or settings"])
-    if policy == "raise":
-        raise DriftError(
-            f'{summary}: its inputs or settings. Undo the change, or pass on_drift="continue" to keep what was '
-            'recorded, or "rerun" to redo the step.'
-        )
-    effect = "Redoing that step, finished tools included." if policy == "rerun" else "What was recorded stands."
-    logger.warning("%s: its inputs or settings. %s", summary, effect)
-    return policy != "rerun"

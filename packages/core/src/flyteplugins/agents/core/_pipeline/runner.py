@@ -12,19 +12,19 @@ from .._entrypoints import Entrypoints, Request
 from .._errors import ConfigError, ToolError, UnstorableResultError
 from .._flyte import references
 from .._flyte.sync import call_any
-from .._run import memory
-from .._run.memory import Memory
+from .._records.paths import StepPath, segment
+from .._run.memory import Memory, recall, remember
 from .._run.options import RunOptions
 from .._run.outcome import Outcome
-from .._run.replay import refuse_live
 from .._run.run import Run, open_run
-from .._run.scope import current_call, current_place, holding
+from .._run.scope import CallScope, current_call, current_namespace, holding
+from .._run.step import check_may_act
 from .._run.steps import Call
 from .._usage import RunResult
 from . import contract, ui
 from .change import APP, TEMP, USER, Change, CheckError, State, differs, lasting
 from .nodes import Both, Capture, Chain, Group, Leaf, Node, Switch
-from .record import recorded, segment
+from .record import recorded
 from .step import Step
 
 SDK = "pipeline"
@@ -40,15 +40,16 @@ async def _run(request: Request[Any, Node]) -> RunResult[Any]:
     if options.memory_key is not None:
         options = replace(options, memory_window=0)
     async with open_run(sdk=SDK, name=name, input=_identity(message, given), options=options) as run:
-        shared = await run.once("app", lambda: memory.snapshot(SDK, APP + name, 0))
-        stored = _scope(APP, shared["state"]) | _scope(USER, run.memory.state if run.memory else {})
+        shared = await recall(run._attempt, "app", SDK, APP + name, 0)
+        stored = _scope(APP, shared.memory.state) | _scope(USER, run.memory.state if run.memory else {})
         contract.check(pipeline, start := stored | given)
         state = await _Walk(run, pipeline, message).apply(start)
         new = {key: value for key, value in state.items() if key not in stored or differs(stored[key], value)}
         if app := Outcome.of(name, _scope(APP, new)).value:
-            commit = functools.partial(memory.commit, run._attempt, SDK, APP + name, shared, run.revision)
-            await run.once(f"app-saved-{run.revision}", lambda: commit(Memory(state=app)))
-        return run.finish(state, state, run.memory and Memory(state=Outcome.of(name, _scope(USER, new)).value))
+            await remember(run._attempt, shared, Memory(state=app))
+        result = run.finish(state, state, run.memory and Memory(state=Outcome.of(name, _scope(USER, new)).value))
+        run._stored_output = lasting(state)
+        return result
 
 
 def _start(request: Request[Any, Node]) -> tuple[str | None, dict[str, Any]]:
@@ -76,24 +77,26 @@ def _scope(prefix: str, state: State) -> dict[str, Any]:
 async def apply_node(transform: Node, state: State, message: str | None) -> dict[str, Any]:
     """Apply a transform to a state that the caller keeps, with no stored `app:` or `user:` keys."""
     call = current_call.get()
-    outside = RunOptions(durable=False) if current_place() is None else RunOptions()
+    outside = RunOptions(durable=False) if current_namespace() is None else RunOptions()
     options = call.options.for_sub_agent() if call else outside
     async with open_run(sdk=SDK, name=transform.__name__, input=_identity(message, state), options=options) as run:
-        return run.finish(await _Walk(run, transform, message).apply(state), None).output
+        after = await _Walk(run, transform, message).apply(state)
+        run.finish(None, None)  # The state is the caller's to keep, and may hold a token.
+        return after
 
 
 class _Walk:
-    """A step's place is its name and how many of that name stand before it, so adding another moves none."""
+    """Runs a pipeline's nodes. A step's path is its name, and how many steps of that name come before it."""
 
     def __init__(self, run: Run, root: Node, message: str | None) -> None:
         self._run = run
         self._root = root
         self._message = message
-        self._places: dict[Position, str] = {}
+        self._paths: dict[Position, StepPath] = {}
         seen = Counter[str]()
         for position, node in _nodes(root, ()):
             seen[node.__name__] += 1
-            self._places[position] = f"{segment(node.__name__)}-{seen[node.__name__]}"
+            self._paths[position] = StepPath(f"{segment(node.__name__)}-{seen[node.__name__]}")
             if isinstance(node, Step) and node.tool:
                 node.tool.check(run.options)
 
@@ -114,45 +117,45 @@ class _Walk:
             if errors := [change for change in changes if isinstance(change, BaseException)]:
                 raise errors[0]
             return functools.reduce(Change.beside, changes)  # type: ignore[arg-type, return-value]
-        place = self._places[position]
+        path = self._paths[position]
         if isinstance(node, Switch):
-            label = await self._named(place, self._choice(node, place, state))
+            label = await self._named(path, self._choice(node, path, state))
             if label is None or (route := node.route(label)) is None:
                 return Change()
             return await self._change(route, (*position, list(node.routes).index(label)), state)
-        return await self._named(place, self._single(node, place, state))
+        return await self._named(path, self._single(node, path, state))
 
-    async def _named(self, place: str, work: Awaitable[T]) -> T:
+    async def _named(self, path: StepPath, work: Awaitable[T]) -> T:
         try:
             return await work
         except CheckError as error:
-            raise ValueError(f"The step `{place}` failed: {error}") from error.__cause__
+            raise ValueError(f"The step `{path}` failed: {error}") from error.__cause__
         except Exception as error:
-            error.add_note(f"In the step `{place}` of run {self._run.id!r}.")
+            error.add_note(f"In the step `{path}` of run {self._run.id!r}.")
             raise
 
-    async def _choice(self, node: Switch, place: str, state: State) -> str | None:
+    async def _choice(self, node: Switch, path: StepPath, state: State) -> str | None:
         if node.key is not None:
             return node.choose(state)
 
         async def execute() -> Outcome:
             return Outcome(value=await call_any(node.choose, state))
 
-        label: str | None = (await self._record(node, place, state, execute)).value
+        label: str | None = (await self._record(node, path, state, execute)).value
         return label
 
-    async def _single(self, node: Node, place: str, state: State) -> Change:
+    async def _single(self, node: Node, path: StepPath, state: State) -> Change:
         if isinstance(node, Step):
-            return await self._step(node, place, state)
+            return await self._step(node, path, state)
         if isinstance(node, Capture):
             return Change({} if self._message is None else {node.key: self._message})
         if isinstance(node, Leaf) and node.calls_user:
-            return await self._changing(node, place, state, lambda: call_any(node._change, state))
+            return await self._changing(node, path, state, lambda: call_any(node._change, state))
         for message in node.messages(state) if isinstance(node, ui.ToUi) else ():
-            self._run._attempt.emit("ui_update", place, message=message)
+            self._run._attempt.emit("ui_update", path, message=message)
         return node._change(state)
 
-    async def _step(self, node: Step, place: str, state: State) -> Change:
+    async def _step(self, node: Step, path: StepPath, state: State) -> Change:
         inputs = node.inputs(state)
         asked = digest([node.configuration(), self._message if node.tool is None else None])
 
@@ -166,13 +169,13 @@ class _Walk:
                 raise UnstorableResultError(f"`{node.__name__}` returned bytes, and state is JSON. Return a File.")
             return Change({node.key: outcome.value})
 
-        made = await self._changing(node, place, state, change, asked)
+        made = await self._changing(node, path, state, change, asked)
         if node.key is None:
             return made
         return Change({node.key: Outcome(value=made.updates[node.key]).as_type(node.returns)})
 
     async def _changing(
-        self, node: Node, place: str, state: State, work: Callable[[], Awaitable[Change]], asked: str = ""
+        self, node: Node, path: StepPath, state: State, work: Callable[[], Awaitable[Change]], asked: str = ""
     ) -> Change:
         """Record a change without its `temp:` keys. A replay does the work again for those."""
         live: list[Change] = []
@@ -183,23 +186,23 @@ class _Walk:
             more = {"kept": kept, "removed": sorted(change.removed), "temp": bool(_scope(TEMP, change.updates))}
             return Outcome.of(node.__name__, lasting(change.updates), extra=more)
 
-        outcome = await self._record(node, place, state, execute, asked)
+        outcome = await self._record(node, path, state, execute, asked)
         more, updates = outcome.extra, outcome.value
         if more["temp"] and not live:
             if isinstance(node, Step):
                 node.check_repeatable()
-                refuse_live(self._run.id, f"`{place}`, whose temp: key is not stored")
-            with holding(current_call, self._run._attempt.scope(place)):
+                check_may_act(self._run._attempt, f"`{path}`, whose temp: key is not stored")
+            with holding(current_call, CallScope.of(self._run._attempt, path)):
                 live.append(await work())
         updates = updates | _scope(TEMP, live[0].updates) if live else updates
         return Change(updates, None if more["kept"] is None else frozenset(more["kept"]), frozenset(more["removed"]))
 
     async def _record(
-        self, node: Node, place: str, state: State, execute: Callable[[], Awaitable[Outcome]], asked: str = ""
+        self, node: Node, path: StepPath, state: State, execute: Callable[[], Awaitable[Outcome]], asked: str = ""
     ) -> Outcome:
         read = {key: value for key, value in lasting(state).items() if node.reads is None or key in node.reads}
-        call = Call(place, node.__name__, {} if node.reads is None else jsonable(read))
-        return await recorded(self._run, place, call, digest([asked, values_digest(read)]), execute)
+        call = Call(path, node.__name__, {} if node.reads is None else jsonable(read))
+        return await recorded(self._run._attempt, path, call, digest([asked, values_digest(read)]), execute)
 
 
 def _nodes(node: Node, position: Position) -> Iterator[tuple[Position, Node]]:

@@ -127,8 +127,6 @@ async def invoke(tool: Tool, args: Json) -> Outcome:
     """Run a tool that no model asked for: its exception is raised and not recorded, so a retry runs it again."""
 
     async def fail(error: Exception) -> NoReturn:
-        if call := current_call.get():
-            call.failed_tasks.append(tool.name)  # Flyte would hand the retry the same failure.
         raise error
 
     return await tool.invoke(args, on_error=fail)

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from .._usage import Tokens
+from .._usage import Spend, Tokens, counts
 from .timeline import Row, Timeline
 
 
@@ -37,22 +37,38 @@ class Account:
         self.total, self.saved, self.costs = Totals(), Totals(), dict[int, float | None]()
         for _, row in timeline.rows():
             if row.status != "unfinished":
-                self.costs[id(row)] = cost = _cost(row) if row.tokens.total_tokens else None
+                self.costs[id(row)] = cost = (
+                    _price(row.title, row.tokens, row.start) if row.tokens.total_tokens else None
+                )
                 for totals in (self.total, self.saved) if row.replayed else (self.total,):
                     totals.add(row, cost)
 
 
-def _cost(row: Row) -> float | None:
+def cost_of(spend: Spend, moment: float) -> float | None:
+    """What some turns cost at the list prices of that time, or `None` if a model has no known price."""
+    total = 0.0
+    for model, tokens in spend:
+        # A price can depend on a prompt's size, so the sum is priced as that many typical turns.
+        count, fresh = tokens.requests, tokens.input_tokens - tokens.cached_tokens
+        cached, output = tokens.cached_tokens // count, tokens.output_tokens // count
+        typical = Tokens(input_tokens=fresh // count + cached, cached_tokens=cached, output_tokens=output)
+        last = tokens - Tokens(**{name: part * (count - 1) for name, part in counts(typical).items()})
+        each, rest = _price(model, typical, moment), _price(model, last, moment)
+        if each is None or rest is None:
+            return None
+        total += each * (count - 1) + rest
+    return total
+
+
+def _price(model: str, tokens: Tokens, moment: float) -> float | None:
     import genai_prices
 
-    tokens, moment = row.tokens, datetime.fromtimestamp(row.start, UTC)
     usage = genai_prices.Usage(
         input_tokens=tokens.input_tokens, output_tokens=tokens.output_tokens, cache_read_tokens=tokens.cached_tokens
     )
     with contextlib.suppress(LookupError, ValueError):
-        return float(
-            genai_prices.calc_price(usage, row.title.rpartition("/")[2], genai_request_timestamp=moment).total_price
-        )
+        when = datetime.fromtimestamp(moment, UTC)
+        return float(genai_prices.calc_price(usage, model.rpartition("/")[2], genai_request_timestamp=when).total_price)
     return None
 
 

@@ -1,29 +1,32 @@
-"""The gate: one recorded decision for each call that needs one."""
+"""The approval gate: one recorded decision for each call that needs one."""
 
-import dataclasses
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
 from .._codec import digest
-from .._errors import ConfigError, mark_fault
+from .._errors import ConfigError
 from .._journal import questions
-from .._journal.protocol import Entry
-from . import approvers
-from .approvers import Ask, Subject, Verdict
+from .._records.entries import ApprovalDecided, ApprovalRequested
+from .._records.paths import StepPath
+from . import approvers, asking
+from .approvers import Subject
 from .attempt import Attempt
 from .branch import Branch, scope_of
+from .failure import blame_provider
 from .scope import CallScope, current_call
 from .steps import Call
+from .verdict import Ask, Verdict
 
 _EXEMPT = Verdict(approved=True, by="nobody")
 
 
 async def approve(call: Call, *, ask: Ask | None = None, branch: Branch | None = None) -> Verdict:
-    """The decision on a call that the SDK has flagged for approval: the recorded one, or a new one once it is durable.
+    """Get the decision on a call that the SDK has flagged: the recorded one, or a new one once it is durable.
 
     Args:
         call: The tool's name and its exact arguments.
-        ask: The SDK's own approver. If there is none, or it gives `None`, the run's approver is asked.
+        ask: The SDK's own approver. If there is none, or it returns `None`, the run's approver is asked.
         branch: The branch that asked for the call, if this is not awaited within the call's `execute`.
     """
     scope = scope_of(branch, call) if branch else current_call.get()
@@ -39,44 +42,79 @@ async def decide(
     needed: Callable[[], Awaitable[bool]] | None = None,
     ask: Ask | None = None,
 ) -> Verdict:
-    """A decision holds for one `use` of the tool within the call, by default the next, while `covered` is the same."""
-    if scope is None or scope.attempt is None or not scope.path:
+    """Get the decision on one use of a tool within a call.
+
+    Args:
+        scope: The call.
+        subject: What the approver is shown.
+        covered: A decision holds only while this stays the same.
+        use: Which invocation of the tool within the call this is. By default, the next.
+        needed: Says whether this use needs approval. By default it does.
+        ask: The SDK's own approver.
+    """
+    if scope is None or scope.attempt is None or not scope.address.path:
         raise ConfigError(
             f"`{subject.name}` needs approval, which only a tool call of a run can ask for. Give it to run_agent."
         )
-    path = f"{scope.path}/$approval-{digest([subject.name, covered, use or scope.uses[subject.name] + 1])}"
-    if path not in scope.verdicts:
-        entry = scope.attempt.recorder.history.step(path).result
-        if entry is None and needed and not await needed():
-            scope.verdicts[path] = _EXEMPT
+    verdicts, use = scope.totals.verdicts, use or scope.totals.uses[subject.name] + 1
+    path = scope.address.path.note(f"approval-{digest([subject.name, covered, use])}")
+    if path not in verdicts:
+        if scope.attempt.state.step(path).result is None and needed and not await needed():
+            verdicts[path] = _EXEMPT
         else:
-            scope.verdicts[path] = await _decide(scope.attempt, scope.path, path, entry, subject, ask)
-    return scope.verdicts[path]
+            verdicts[path] = await _decide(scope.attempt, path, subject, ask)
+    return verdicts[path]
 
 
-async def _decide(
-    attempt: Attempt, call_path: str, path: str, entry: Entry | None, subject: Subject, ask: Ask | None
-) -> Verdict:
-    if entry is None:
-        seconds = attempt.options._approval_seconds
-        expires = None if seconds is None else time.time() + seconds
-        data = {"id": questions.new_id(), "tool": subject.name, "expires": expires}
-        entry = await attempt.recorder.write(Entry(kind="request", path=path, data=data, value=subject.args))
-    replayed, named = entry.kind == "decision", {"id": entry.data["id"], "tool": subject.name}
-    attempt.emit("approval_request", call_path, replayed=replayed, args=subject.args, **named)
-    if not replayed:
-        where = {"run": attempt.run_id, "agent": attempt.name, "path": call_path, "time": entry.time}
-        question = {"kind": questions.APPROVAL, **entry.data, "args": entry.value, **where}
+async def _decide(attempt: Attempt, path: StepPath, subject: Subject, ask: Ask | None) -> Verdict:
+    recorded = attempt.state.step(path).result
+    if isinstance(recorded, ApprovalDecided):
+        request = ApprovalRequested(path=path, id=recorded.id, tool=subject.name, args=subject.args)
+        attempt.report(request, replayed=True)
+        attempt.report(decision := recorded, replayed=True)
+    else:
+        request = recorded if isinstance(recorded, ApprovalRequested) else _new_request(attempt, path, subject)
         try:
-            verdict = await approvers.obtain(attempt, question, subject, ask)
-        except Exception as error:  # No tool error: the model would take it for a denial, and go on.
-            mark_fault(error)
+            verdict = await _obtain(attempt, request, subject, ask)
+        except Exception as error:  # Not a tool error: the model would take that for a denial, and go on.
+            blame_provider(error)
             attempt.stop(error)
             raise
-        entry = await attempt.recorder.write(
-            Entry(kind="decision", path=path, data=named, value=dataclasses.asdict(verdict))
-        )
-    verdict = Verdict(**entry.value)
-    facts = {"approved": verdict.approved, "reason": verdict.reason, "by": verdict.by, "at": verdict.at}
-    attempt.emit("approval_decision", call_path, replayed=replayed, **named, **facts)
-    return verdict
+        decision = await attempt.write(ApprovalDecided(path=path, id=request.id, tool=subject.name, **vars(verdict)))
+        attempt.report(decision)
+    return Verdict(
+        approved=decision.approved, by=decision.by, reason=decision.reason, at=decision.at, extra=decision.extra
+    )
+
+
+def _new_request(attempt: Attempt, path: StepPath, subject: Subject) -> ApprovalRequested:
+    seconds = attempt.options._approval_seconds
+    return ApprovalRequested(
+        path=path,
+        id=questions.new_id(),
+        tool=subject.name,
+        args=subject.args,
+        expires=None if seconds is None else round(time.time() + seconds, 3),
+        store=attempt.shared_url,
+    )
+
+
+async def _obtain(attempt: Attempt, request: ApprovalRequested, subject: Subject, ask: Ask | None) -> Verdict:
+    by_callback = bool(ask or attempt.options.approval_callback)
+    request = await _open(attempt, replace(request, by_callback=by_callback))
+    attempt.report(request)  # Only now, so that whoever hears of the request can answer it.
+    if by_callback and (verdict := await approvers.ask_program(attempt, request, subject, ask)):
+        return verdict
+    if by_callback:
+        request = await _open(attempt, replace(request, by_callback=False))
+    return await approvers.ask_people(attempt, request)
+
+
+async def _open(attempt: Attempt, request: ApprovalRequested) -> ApprovalRequested:
+    """Have the log list this request as open, unless it does already."""
+    if attempt.state.questions.get(request.id) != request:
+        request = await attempt.write(request)
+    await asking.withdraw_closed(attempt)
+    if attempt.journal or not request.by_callback:
+        await asking.publish(attempt, request)
+    return request

@@ -4,7 +4,7 @@ import asyncio
 import copy
 import dataclasses
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
@@ -14,13 +14,14 @@ from .._flyte import conditions
 from .._flyte.context import current_task
 from .._flyte.sync import call_any
 from .._journal import questions
-from .._journal.choice import current_store
+from .._journal.choice import store_flag
 from .._journal.protocol import Store
+from .._records.entries import ApprovalRequested
 from .._text import logger, printable, shorten
 from . import terminal
 from .attempt import Attempt
 from .options import ApprovalCallback, Decision
-from .outcome import Outcome
+from .verdict import Ask, Verdict
 
 if TYPE_CHECKING:
     from flyte.ai.agents import AgentTool
@@ -29,26 +30,7 @@ _POLL_SECONDS = 0.1
 _REMOTE_POLL_SECONDS = 2
 _PROMPT_LIMIT = 100_000
 
-
-@dataclass(frozen=True, kw_only=True)
-class Verdict:
-    """A decision, with who made it and when. `extra` is the adapter's own, for what else its SDK's approver said."""
-
-    approved: bool
-    by: str
-    reason: str | None = None
-    at: float = field(default_factory=time.time)
-    extra: Json = None
-
-    def refusal(self, tool: str) -> Outcome | None:
-        """What the model is told, if the call is denied."""
-        if self.approved:
-            return None
-        reason = f" Reason: {self.reason}" if self.reason else ""
-        return Outcome(value=f"This call to `{tool}` was denied, and did not run.{reason}", failed=True)
-
-
-Ask: TypeAlias = Callable[[], Awaitable[Verdict | None]]
+_Source: TypeAlias = Coroutine[Any, Any, Verdict | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,68 +54,71 @@ class Subject:
         return AgentTool(self.name, self.description, self.parameters, execute, True, target=self.target)
 
 
-async def obtain(attempt: Attempt, question: Json, subject: Subject, ask: Ask | None) -> Verdict:
-    async def own() -> Verdict | None:
-        return await ask() if ask else None
+async def ask_program(
+    attempt: Attempt, request: ApprovalRequested, subject: Subject, ask: Ask | None
+) -> Verdict | None:
+    """Ask the SDK's own approver, and then the run's callback. Return `None` if it is left to people."""
 
-    if ask and not _expired(question) and (verdict := await _first(attempt, question, own())):
-        return verdict
-    if callback := attempt.options.approval_callback:
-        verdict = await _first(attempt, question, _from_callback(callback, subject))
-        assert verdict is not None
-        return verdict
-    return await _from_people(attempt, question)
+    async def decide() -> Verdict | None:
+        if ask and (verdict := await ask()):
+            return verdict
+        callback = attempt.options.approval_callback
+        return await _from_callback(callback, subject) if callback else None
+
+    if attempt.journal is None:  # Nothing of this run is stored, so nobody else can know of the request.
+        return await _first(attempt, request, decide())
+    store = attempt.stores.shared
+    if given := await questions.answer_to(store.records, request.id):
+        return Verdict(**given)
+    verdict = await _first(attempt, request, decide(), meanwhile=_from_store(store, request.id))
+    return verdict and await _submit(store, request, verdict)
+
+
+async def ask_people(attempt: Attempt, request: ApprovalRequested) -> Verdict:
+    store = attempt.stores.shared
+    if given := await questions.answer_to(store.records, request.id):
+        return Verdict(**given)
+    call, flag = printable(f"{request.tool}({dumps(request.args)})"), store_flag(store)
+    logger.warning(
+        "Run %r is waiting for approval of %s\n  flyte agents approve %s%s\n  flyte agents deny %s%s [--reason TEXT]",
+        *(attempt.run_id, call, request.id, flag, request.id, flag),
+    )
+    task = current_task()
+    nearby = _from_condition(request, call) if task and task.on_cluster else _from_terminal(call)
+    verdict = await _first(attempt, request, _from_store(store, request.id), meanwhile=nearby)
+    assert verdict is not None
+    return await _submit(store, request, verdict)
+
+
+async def _submit(store: Store, request: ApprovalRequested, verdict: Verdict) -> Verdict:
+    """Every answer goes through the store, wherever it was given, so that only the first one counts."""
+    return Verdict(**await questions.answer(store.records, request.id, dataclasses.asdict(verdict)))
 
 
 async def _from_callback(callback: ApprovalCallback, subject: Subject) -> Verdict:
     answer = await call_any(callback, subject.as_agent_tool(), copy.deepcopy(subject.args))
     decision = answer if isinstance(answer, Decision) else Decision(answer)
     if not isinstance(decision.approved, bool):
-        logger.warning("The approval callback gave %r, which is no bool or Decision. The call is denied.", answer)
+        logger.warning("The approval callback gave %r, which is not a bool or a Decision. The call is denied.", answer)
         decision = Decision(False, "The approver gave no clear answer.")
     reason = None if decision.reason is None else str(decision.reason)
     return Verdict(approved=decision.approved, reason=reason, by="approval_callback")
 
 
-async def _from_people(attempt: Attempt, question: Json) -> Verdict:
-    """Every answer, wherever it is given, goes through the store, so that only the first counts."""
-    store, question_id = current_store(), question["id"]
-    if standing := await questions.post(store.records, question):
-        return Verdict(**standing)
-    call = printable(f"{question['tool']}({dumps(question['args'])})")
-    logger.warning(
-        "Run %r is waiting for approval of %s\n  flyte agents approve %s%s\n  flyte agents deny %s%s [--reason TEXT]",
-        *(attempt.run_id, call, question_id, store.option, question_id, store.option),
-    )
-    task = current_task()
-    nearby = _from_condition(question, call) if task and task.on_cluster else _from_terminal(call)
-    try:
-        verdict = await _first(attempt, question, _from_store(store, question_id), nearby)
-    except BaseException:
-        if not attempt.recorder.identity.stored:  # No retry will come back for the answer.
-            await questions.withdraw(store.records, [question_id])
-        raise
-    assert verdict is not None
-    return Verdict(**await questions.answer(store.records, question_id, dataclasses.asdict(verdict)))
+async def _from_store(store: Store, request_id: str) -> Verdict:
+    while True:
+        await asyncio.sleep(_REMOTE_POLL_SECONDS if store.url else _POLL_SECONDS)
+        if given := await questions.answer_to(store.records, request_id):
+            return Verdict(**given)
 
 
-async def _from_store(store: Store, question_id: str) -> Verdict:
-    while (standing := await questions.answer_to(store.records, question_id)) is None:  # noqa: ASYNC110
-        await asyncio.sleep(_REMOTE_POLL_SECONDS if store.option else _POLL_SECONDS)
-    return Verdict(**standing)
-
-
-async def _from_condition(question: Json, call: str) -> Verdict:
+async def _from_condition(request: ApprovalRequested, call: str) -> Verdict:
     prompt = f"Approve {shorten(call, _PROMPT_LIMIT)}?"
     if len(call) > _PROMPT_LIMIT:
         prompt += " This is cut short. `flyte agents approvals` shows the whole call."
-    name = f"approve-{question['tool']}-{question['id']}"
-    approved = await conditions.confirm(name, prompt, question["expires"])
+    name = f"approve-{request.tool}-{request.id}"
+    approved = await conditions.confirm(name, prompt, request.expires)
     return _too_late() if approved is None else Verdict(approved=approved, by=f"the Flyte condition {name}")
-
-
-def _expired(question: Json) -> bool:
-    return question["expires"] is not None and bool(time.time() >= question["expires"])
 
 
 def _too_late() -> Verdict:
@@ -145,18 +130,23 @@ async def _from_terminal(call: str) -> Verdict | None:
     return None if approved is None else Verdict(approved=approved, by=questions.operator())
 
 
-async def _first(attempt: Attempt, question: Json, *sources: Coroutine[Any, Any, Verdict | None]) -> Verdict | None:
-    """The first verdict from any source, or a denial when the time is up. Raises if the attempt stops meanwhile."""
-    tasks = [asyncio.ensure_future(source) for source in sources]
+async def _first(
+    attempt: Attempt, request: ApprovalRequested, source: _Source, *, meanwhile: _Source | None = None
+) -> Verdict | None:
+    """What `source` returns, unless there is a verdict from `meanwhile` first or the time runs out.
+
+    Raises if the attempt is stopped during the wait.
+    """
+    tasks = [asyncio.ensure_future(one) for one in (source, meanwhile) if one]
     waiting = set(tasks)
     try:
-        while waiting:
-            if _expired(question):
+        while tasks[0] in waiting:
+            if request.expires is not None and time.time() >= request.expires:
                 return _too_late()
             done, waiting = await asyncio.wait(waiting, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
             if verdict := next(filter(None, (task.result() for task in done)), None):
                 return verdict
-            attempt.check_all()
+            attempt.check_with_outer()
         return None
     finally:
         for task in tasks:

@@ -1,65 +1,91 @@
-"""What the steps of one attempt share."""
+"""One attempt of a run: what its steps share."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
+from .._codec import TooBigError
+from .._errors import JournalError
 from .._events import AgentEvent, EventType, Listener, publish
 from .._flyte.references import References
-from .._journal.protocol import Entry
-from .._usage import Tokens, Usage, counts
+from .._journal.choice import Stores
+from .._journal.log import Log
+from .._journal.protocol import Store
+from .._records.entries import ApprovalDecided, ApprovalRequested, CallFinished, Drifted, Entry, Turn
+from .._records.state import RunState
+from .._text import printable
+from .._usage import NO_TOKENS, Tokens, Usage, counts
+from .failure import Failure, classify
+from .identity import Identity
 from .options import RunOptions
-from .recorder import Recorder
-from .scope import CallScope, Place
+from .results import event_from
+from .totals import CallTotals
+
+E = TypeVar("E", bound=Entry)
 
 
 @dataclass(kw_only=True)
 class Attempt:
-    """`stopped_by` is a fault that ends the attempt whatever the SDK makes of it.
+    """An open log, and all that lasts only as long as this attempt.
 
-    The model may name the files that the run was `given`, and those that its tools have `returned`.
+    Attributes:
+        journal: The store that has the log, or `None` if the run is not stored.
+        outer: The attempt of the run that started this one, if it is in this process.
+        generation: Steps of a lower generation are not replayed.
+        given: The Flyte files that the run was given. The model may name these, and those that tools have `returned`.
+        paid: What this attempt's own steps have cost.
+        between_steps: The totals of the runs that hooks and guardrails start.
+        fault: The first exception that must end the attempt, whatever the SDK makes of it.
+        posted: The ids of the run's questions that may be posted in the shared store.
     """
 
     name: str
     options: RunOptions
-    recorder: Recorder
-    listeners: tuple[Listener, ...]
-    depth: int
-    streaming: bool
-    outer: "Attempt | None"
-    forked: bool
-    given: References
+    identity: Identity
+    log: Log
+    stores: Stores
+    journal: Store | None
+    listeners: tuple[Listener, ...] = ()
+    depth: int = 0
+    streaming: bool = False
+    outer: "Attempt | None" = None
+    forked: bool = False
+    generation: int = 0
+    given: References = field(default_factory=dict)
     returned: References = field(default_factory=dict)
-    paid: Tokens = field(default_factory=Tokens)
-    stopped_by: BaseException | None = None
-    drift_seen: set[str] = field(default_factory=set)
-
-    def __post_init__(self) -> None:
-        # For the user's code between steps: a guardrail's own run, or a `durable_step` in a hook.
-        self.between_steps = self.scope("")
-
-    def scope(self, path: str, generation: int = 0) -> CallScope:
-        identity = self.recorder.identity
-        return CallScope(
-            run_id=self.run_id,
-            path=path,
-            generation=generation,
-            place=Place(("call", self.run_id, path), identity.pinned) if identity.stored else None,
-            options=self.options,
-            attempt=self,
-            forked=self.forked,
-            depth=self.depth,
-            listeners=self.listeners,
-            streaming=self.streaming,
-        )
+    paid: Tokens = NO_TOKENS
+    between_steps: CallTotals = field(default_factory=CallTotals)
+    fault: BaseException | None = None
+    posted: set[str] = field(default_factory=set)
+    drift_reported: set[tuple[str, str]] = field(default_factory=set)
 
     @property
     def run_id(self) -> str:
-        return self.recorder.identity.run_id
+        return self.identity.run_id
+
+    @property
+    def state(self) -> RunState:
+        return self.log.state
 
     @property
     def usage(self) -> Usage:
-        total, paid = self.between_steps.totals()
-        return Usage(**counts(self.recorder.history.tokens + total), paid=self.paid + paid)
+        nested = self.between_steps
+        return Usage(**counts(self.state.tokens + nested.tokens), paid=self.paid + nested.paid)
+
+    @property
+    def shared_url(self) -> str | None:
+        """Where memory and answers are kept, if this run's log is stored somewhere else."""
+        return self.stores.shared.url if self.journal and self.journal is not self.stores.shared else None
+
+    async def write(self, entry: E) -> E:
+        """Make an entry durable, and return it as a later attempt will read it."""
+        try:
+            return await self.log.append(entry)
+        except TooBigError as error:
+            what = printable(f"{entry.path or 'the input'} of run {self.run_id!r}")
+            raise JournalError(f"Cannot record {what}: it is {error}. Pass large data as a flyte.io.File.") from error
+        except Exception as error:
+            self.stop(error)
+            raise
 
     def emit(self, type: EventType, path: str = "", *, replayed: bool = False, **data: Any) -> None:
         event = AgentEvent(
@@ -67,30 +93,42 @@ class Attempt:
             data=data,
             agent=self.name,
             run_id=self.run_id,
-            path=path,
-            attempt=self.recorder.history.attempts,
+            path=str(path),
+            attempt=self.state.attempts,
             replayed=replayed,
             depth=self.depth,
         )
         publish(event, self.listeners)
 
-    async def drifted(self, path: str, changes: list[str]) -> None:
-        data = {"changes": changes, "policy": self.options.on_drift}
-        await self.recorder.write(Entry(kind="drift", path=path, data=data))
-        self.emit("drift", path, changes=changes, policy=self.options.on_drift)
+    def report(
+        self,
+        entry: Turn | CallFinished | ApprovalRequested | ApprovalDecided | Drifted,
+        *,
+        replayed: bool = False,
+        model: str = "",
+    ) -> None:
+        """Emit the event for an entry."""
+        type, path, data = event_from(entry, model)
+        self.emit(type, path, replayed=replayed, **data)
+
+    def notice(self, error: BaseException) -> Failure:
+        """Classify an exception that is leaving a step, and stop the attempt if it must."""
+        if (failure := classify(error)).ends_attempt:
+            self.stop(failure.error)
+        return failure
 
     def stop(self, fault: BaseException) -> None:
-        self.stopped_by = self.stopped_by or fault
+        self.fault = self.fault or fault
 
     def check(self) -> None:
         """Raise whatever has stopped this attempt."""
-        if (holder := self.recorder.identity.holder) and holder.rival:
-            self.stop(holder.rival)
-        if self.stopped_by:
-            raise self.stopped_by
+        if (claim := self.identity.claim) and claim.conflict:
+            self.stop(claim.conflict)
+        if self.fault:
+            raise self.fault
 
-    def check_all(self) -> None:
+    def check_with_outer(self) -> None:
         """Raise whatever has stopped this attempt, or one around it."""
         self.check()
         if self.outer:
-            self.outer.check_all()
+            self.outer.check_with_outer()

@@ -2,74 +2,91 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from typing import TypeAlias
 
 from .._codec import TooBigError
 from .._errors import JournalError, UnstorableResultError
-from .._journal.protocol import Entry
-from . import history
+from .._records.entries import CallFinished, CallStarted, Redo
+from .._records.paths import StepPath
 from .attempt import Attempt
+from .failure import needs_new_action
 from .outcome import Outcome, unstorable
-from .replay import refuse_live
-from .scope import current_call, holding
+from .results import outcome_from
+from .scope import CallScope, current_call, holding
+from .step import Step, run_step
 from .steps import Call
 
 Execute: TypeAlias = Callable[[], Awaitable[Outcome]]
 
 
-async def run_call(attempt: Attempt, path: str, call: Call, execute: Execute, *, in_turn: bool = False) -> Outcome:
-    """The outcome recorded at `path`, or else that of `execute`, once that is durable.
+async def run_call(attempt: Attempt, path: StepPath, call: Call, execute: Execute, *, in_turn: bool = False) -> Outcome:
+    """Return the outcome recorded at `path`, or else that of `execute`, once it is durable.
 
     `in_turn` says that a turn's record has the arguments already.
     """
-    attempt.check()
-    step = attempt.recorder.history.step(path)
-    entry, generation = step.result, step.generation
-    if entry and entry.data.get("unstorable") and attempt.options.on_drift == "rerun":
-        entry, generation = None, generation + 1
-    replayed = entry is not None
-    attempt.emit("tool_start", path, replayed=replayed, tool=call.name, args=call.args)
-    if entry is None:
-        refuse_live(attempt.run_id, f"`{call.name}` at {path}")
+
+    async def run_live(generation: int) -> CallFinished:
         args = None if in_turn else call.args
-        start = Entry(kind="start", path=path, generation=generation, data={"tool": call.name}, value=args)
-        await attempt.recorder.write(start)
-        entry = await _execute(attempt, path, generation, call, execute)
-    outcome = history.outcome_from(entry, replayed=replayed)
-    if entry.data.get("unstorable"):
-        raise UnstorableResultError(outcome.value)
-    attempt.recorder.history.forget(path)
-    attempt.returned |= entry.data.get("references", {})
-    kind, told = outcome._as_event()
-    attempt.emit(kind, path, replayed=replayed, tool=call.name, seconds=history.seconds_of(entry), **told)
-    return outcome
+        await attempt.write(CallStarted(path=path, generation=generation, tool=call.name, args=args))
+        return await _execute(attempt, CallScope.of(attempt, path, generation), call.name, execute)
+
+    recorded = attempt.state.step(path).result
+    redo = isinstance(recorded, CallFinished) and recorded.unstorable and attempt.options.on_drift == "rerun"
+    step = Step(
+        path=path,
+        generation=recorded.generation + 1 if recorded and redo else 0,
+        action=f"`{call.name}` at {path}",
+        announce=lambda replayed: attempt.emit("tool_start", path, replayed=replayed, tool=call.name, args=call.args),
+        execute=run_live,
+    )
+    entry, replayed = await run_step(attempt, step)
+    if entry.unstorable:
+        raise UnstorableResultError(entry.result)
+    attempt.state.forget(path)
+    attempt.returned |= entry.references or {}
+    attempt.report(entry, replayed=replayed)
+    return outcome_from(entry, replayed=replayed)
 
 
-async def _execute(attempt: Attempt, path: str, generation: int, call: Call, execute: Execute) -> Entry:
-    scope, recorder, began = attempt.scope(path, generation), attempt.recorder, time.monotonic()
+async def _execute(attempt: Attempt, scope: CallScope, tool: str, execute: Execute) -> CallFinished:
+    address, totals, began = scope.address, scope.totals, time.monotonic()
+
+    def finished(outcome: Outcome, *, unstorable: bool = False) -> CallFinished:
+        return CallFinished(
+            path=address.path,
+            generation=address.generation,
+            tool=tool,
+            failed=outcome.failed,
+            media_type=outcome.media_type,
+            unstorable=unstorable,
+            references=totals.references or None,
+            tokens=outcome.tokens + totals.tokens,
+            ms=round((time.monotonic() - began) * 1000),
+            result=outcome.value,
+            extra=outcome.extra,
+        )
+
     try:
         with holding(current_call, scope):
             outcome = await execute()
-        if scope.faults:  # The SDK's error handler has dressed a nested run's fault up as this tool's result.
-            raise next(iter(scope.faults.values()))
+        if totals.faults:  # The SDK's error handler has turned a nested run's fault into this tool's result.
+            raise next(iter(totals.faults.values()))
     except UnstorableResultError as error:
-        if error in scope.faults.values() or error is attempt.stopped_by:
+        if error in totals.faults.values() or error is attempt.fault:
             raise
-        entry = history.unstorable_entry(path, generation, call.name, scope.totals()[0], str(error))
-    except Exception:
-        if scope.failed_tasks:  # Flyte would hand the same failure to any retry in the same group.
-            await recorder.write(Entry(kind="redo", path=path, generation=generation + 1, data={"started": True}))
+        entry = finished(Outcome(value=str(error), failed=True), unstorable=True)
+    except Exception as error:
+        if needs_new_action(error):
+            await attempt.write(Redo(path=address.path, generation=address.generation + 1, started=True))
         raise
     else:
         attempt.paid += outcome.tokens
-        outcome = replace(outcome, tokens=outcome.tokens + scope.totals()[0])
-        entry = history.outcome_entry(path, generation, call.name, outcome, scope.references)
-    attempt.paid += scope.totals()[1]
+        entry = finished(outcome)
+    attempt.paid += totals.paid
     try:
-        return await recorder.write(history.timed(entry, began))
+        return await attempt.write(entry)
     except JournalError as error:
         if not isinstance(error.__cause__, TooBigError):
             raise
-        refusal = unstorable(f"The result of `{call.name}` is {error.__cause__}", "Return it as a flyte.io.File.")
-    return await recorder.write(history.unstorable_entry(path, generation, call.name, scope.totals()[0], str(refusal)))
+        refusal = unstorable(f"The result of `{tool}` is {error.__cause__}", "Return it as a flyte.io.File.")
+    return await attempt.write(finished(Outcome(value=str(refusal), failed=True), unstorable=True))

@@ -6,41 +6,42 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from .._codec import digest
-from .._errors import AgentError, find_fault
+from .._errors import AgentError
+from .._records.paths import StepPath
 from .attempt import Attempt
 from .call import Execute, run_call
-from .history import calls_prefix
 from .outcome import Outcome
 from .scope import CallScope
 from .steps import Call
 
 
 class TurnCalls:
-    def __init__(self, attempt: Attempt, turn: str, generation: int, calls: Sequence[Call]) -> None:
+    """Gives each call its path, by its position in the turn. `started` says that one of them has ever run."""
+
+    def __init__(self, attempt: Attempt, turn: StepPath, generation: int, calls: Sequence[Call]) -> None:
         self.turn = turn
         self._attempt = attempt
         self._calls = list(calls)
         self._asked = len(calls)
         self._added: Counter[str] = Counter()
-        self._prefix = prefix = calls_prefix(turn, generation)
-        self._paths = [f"{prefix}/call-{number}" for number in range(1, len(calls) + 1)]
+        self._prefix = turn.in_generation(generation)
+        self._paths = [self._prefix.call(number) for number in range(1, len(calls) + 1)]
         self._taken: set[int] = set()
         self._running: set[asyncio.Future[None]] = set()
-        steps = map(attempt.recorder.history.step, self._paths)
-        self.started = any(step.started or step.result for step in steps)
+        self.started = any(step.started or step.result for step in map(attempt.state.step, self._paths))
 
     def find(self, call_id: str) -> Call | None:
         return next((call for call in self._calls if call.id == call_id), None)
 
     def scope(self, call: Call) -> CallScope:
         """A scope with the path of a call that has not begun."""
-        return self._attempt.scope(self._paths[[asked.id for asked in self._calls].index(call.id)])
+        return CallScope.of(self._attempt, self._paths[[asked.id for asked in self._calls].index(call.id)])
 
     def add(self, call: Call) -> Call:
-        """Make room for a call that the model did not ask for. Gives it an id that no other has."""
+        """Register a call that the SDK started itself. Return it with an id that no other call has."""
         key = digest([call.name, call.id], 8)
         self._added[key] += 1
-        self._paths.append(f"{self._prefix}/step-{key}-{self._added[key]}")
+        self._paths.append(self._prefix.child(f"step-{key}-{self._added[key]}"))
         self._calls.append(replace(call, id=self._paths[-1]))
         return self._calls[-1]
 
@@ -54,8 +55,7 @@ class TurnCalls:
                 self._running.remove(running)
                 running.set_result(None)
         except Exception as error:
-            if fault := find_fault(error):
-                self._attempt.stop(fault)
+            self._attempt.notice(error)
             # An SDK answers an exception by cancelling the other calls, whose work would then be done twice.
             if self._running:
                 await asyncio.wait(self._running)
@@ -65,7 +65,7 @@ class TurnCalls:
         self._attempt.check()
         index = self._take(call)
         path, asked = self._paths[index], index < self._asked
-        self.started |= asked and self._attempt.recorder.history.step(path).result is None
+        self.started |= asked and self._attempt.state.step(path).result is None
         try:
             return await run_call(self._attempt, path, call, execute, in_turn=asked)
         except BaseException:

@@ -7,13 +7,17 @@ from .._codec import NotJsonError, digest, to_json
 from .._codec import dumps as json_text
 from .._errors import UnstorableResultError
 from .._flyte.trace import traced
-from .._journal.protocol import Entry
+from .._journal.choice import Stores
+from .._records.entries import Value
+from .._records.paths import StepPath
+from .._records.state import DURABLE_STEP
+from . import lifecycle
 from .identity import identify
 from .options import RunOptions
-from .recorder import recording
-from .replay import refuse_live
+from .scope import current_namespace
+from .step import Step, run_step
 
-_PATH = "value"
+_PATH = StepPath("value")
 
 
 def _unchanged(value: Any) -> Any:
@@ -29,34 +33,49 @@ async def durable_step(
 ) -> Any:
     """Await `run()` once, however often the task or tool around it is retried.
 
-    The step is found by `name`, `request_key` and how many such steps came before it. Its result is stored as
-    `dumps(result)` and comes back as `loads(stored)`, the first time too; by default, as its JSON shape. An exception
-    is not recorded. Outside a task and a recorded run, nothing is stored.
+    An exception is not recorded. Outside a task and a recorded run, nothing is stored.
+
+    Args:
+        request_key: With `name` and the number of such steps before it, this is how a retry finds the step.
+        run: Does the work.
+        name: What the Flyte UI and `flyte agents show` call the step.
+        dumps: Turns the result into what is stored. By default, its JSON form is stored.
+        loads: Turns that back into a result. It is called the first time too.
+
+    Raises:
+        UnstorableResultError: The result has no JSON form.
+
+    Example:
+        ```py
+        invoice = await durable_step(f"invoice-{order}", lambda: billing.create_invoice(order))
+        ```
     """
-    key = digest(["step", request_key], 20)
-    with identify(name, key, {}, RunOptions()) as identity:
+    key, options = digest(["step", request_key], 20), RunOptions()
+
+    async def record() -> Value:
+        result = dumps(await run())
+        try:
+            return await attempt.write(Value(path=_PATH, value=to_json(result)))
+        except NotJsonError as error:
+            raise UnstorableResultError(
+                f"The step `{name}` returned a `{error}`, which cannot be stored. Pass dumps= and loads=."
+            ) from error
+
+    async def execute(_: int) -> Value:
         if not identity.stored:
-            refuse_live(identity.run_id, f"the step `{name}`")
-            return loads(dumps(await run()))
-        async with recording(identity) as recorder:
+            return Value(value=dumps(await run()))
+        await lifecycle.record_start(attempt, DURABLE_STEP, key)
+        try:
+            return await traced(name, f"{request_key[:256]} ({identity.run_id})", record, _show)
+        except BaseException as error:
+            await lifecycle.record_failure(attempt, error)
+            raise
 
-            async def record() -> Entry:
-                result = dumps(await run())
-                try:
-                    value = to_json(result)
-                except NotJsonError as error:
-                    raise UnstorableResultError(
-                        f"The step `{name}` returned a `{error}`, which cannot be stored. Pass dumps= and loads=."
-                    ) from error
-                return await recorder.write(Entry(kind="value", path=_PATH, value=value), finished=True)
-
-            entry = recorder.history.step(_PATH).result
-            if entry is None:
-                refuse_live(identity.run_id, f"the step `{name}`")
-                await recorder.begin({"sdk": "step", "agent": name, "input": key})
-                entry = await traced(name, f"{request_key[:256]} ({identity.run_id})", record, _show)
+    with identify(current_namespace(), name, key, {}, options) as identity:
+        async with lifecycle.opening(identity, name, options, Stores()) as attempt:
+            entry, _ = await run_step(attempt, Step(path=_PATH, action=f"the step `{name}`", execute=execute))
         return loads(entry.value)
 
 
-def _show(entry: Entry) -> str:
+def _show(entry: Value) -> str:
     return entry.value if isinstance(entry.value, str) else json_text(entry.value)

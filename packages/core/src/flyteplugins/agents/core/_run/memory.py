@@ -4,13 +4,15 @@ import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from .._codec import Json
 from .._errors import ConfigError
 from .._journal import conversations
-from .._journal.choice import current_store
+from .._journal.conversations import Conversation
+from .._records.entries import MemoryRead, Value
+from .._records.paths import ROOT
 from .attempt import Attempt
+from .step import Step, record_once, run_step
 
 
 @dataclass(frozen=True)
@@ -21,36 +23,90 @@ class Memory:
     state: dict[str, Json] = field(default_factory=dict)
 
 
-async def snapshot(sdk: str, key: str, window: int | None) -> Json:
-    """What a run records of the conversation. `id` is that of the exchange which it will add."""
-    exchanges = await conversations.read(current_store(), key)
-    spoken = [exchange for exchange in exchanges if exchange["messages"]]  # A pipeline's have only state.
-    shown = spoken if window is None else spoken[max(len(spoken) - window, 0) :]
-    if shown and (other := next((exchange["sdk"] for exchange in spoken if exchange["sdk"] != sdk), None)):
+@dataclass(frozen=True, kw_only=True)
+class Recalled:
+    """A conversation as the run's first attempt saw it.
+
+    Attributes:
+        name: The name of the step that read it.
+        exchange_id: The id of the exchange that the run will add.
+        through: The last record that it had.
+    """
+
+    name: str
+    sdk: str
+    key: str
+    memory: Memory
+    exchange_id: str
+    through: str
+
+
+async def recall(attempt: Attempt, name: str, sdk: str, key: str, window: int | None) -> Recalled:
+    store, folder, live = attempt.stores.shared, conversations.folder_of(key), list[Conversation]()
+
+    async def read(generation: int) -> MemoryRead | Value:
+        through = await conversations.last_name(store, folder)
+        if through and attempt.journal:
+            elsewhere = None if attempt.journal is store else attempt.journal.url
+            await conversations.add_reader(store, folder, through, attempt.run_id, elsewhere)
+        live.append(await conversations.read(store, folder, window=window, through=through))
+        _check_sdk(live[0], sdk, key)
+        entry = MemoryRead(
+            path=ROOT.note(name),
+            generation=generation,
+            id=uuid.uuid4().hex[:16],
+            conversation=folder,
+            through=through,
+            window=window,
+            store=attempt.shared_url,
+        )
+        return await attempt.write(entry)
+
+    entry, _ = await run_step(attempt, Step(path=ROOT.note(name), generation=attempt.generation, execute=read))
+    if isinstance(entry, Value):  # Format 1, an import and a fork have a copy.
+        copy, through = entry.value, ""
+    else:
+        found = live or [await conversations.read(store, folder, window=entry.window, through=entry.through)]
+        copy, through = as_copy(entry, found[0]), entry.through
+    attempt.given |= copy["references"]
+    memory = Memory(copy["messages"], copy["state"])
+    return Recalled(name=name, sdk=sdk, key=key, memory=memory, exchange_id=copy["id"], through=through)
+
+
+def as_copy(entry: MemoryRead, conversation: Conversation) -> Json:
+    """What a run read, as a value that needs no store."""
+    return {
+        "id": entry.id,
+        "messages": [message for exchange in conversation.exchanges for message in exchange["messages"]],
+        "state": conversation.state,
+        "references": {name: value for one in conversation.exchanges for name, value in one["references"].items()},
+    }
+
+
+def _check_sdk(conversation: Conversation, sdk: str, key: str) -> None:
+    if other := next((one["sdk"] for one in conversation.exchanges if one["messages"] and one["sdk"] != sdk), None):
         raise ConfigError(
             f"The memory {key!r} was written by the {other} adapter, whose messages the {sdk} adapter cannot send. "
             "Use another memory_key=, or delete that conversation with delete_memory."
         )
-    return {
-        "id": uuid.uuid4().hex[:16],
-        "messages": [message for exchange in shown for message in exchange["messages"]],
-        "state": {name: value for exchange in exchanges for name, value in exchange["state"].items()},
-        "references": {name: value for exchange in shown for name, value in exchange["references"].items()},
-    }
 
 
-async def commit(attempt: Attempt, sdk: str, key: str, read: Json, revision: int, added: Memory) -> None:
-    exchange = {"sdk": sdk, "run": attempt.run_id, "time": round(time.time(), 3), "references": attempt.returned}
-    exchange |= {"messages": list(added.messages), "state": added.state}
-    if (added.messages or added.state) and not attempt.forked:
-        await conversations.add(current_store(), key, read["id"], revision, exchange)
+async def remember(attempt: Attempt, recalled: Recalled, added: Memory) -> None:
+    """Add the run's exchange. This is a step too, or replaying a run would bring back a deleted conversation."""
+    revision = attempt.state.newest_generation
 
+    async def add() -> None:
+        exchange = {
+            "id": recalled.exchange_id,
+            "revision": revision,
+            "sdk": recalled.sdk,
+            "run": attempt.run_id,
+            "time": round(time.time(), 3),
+            "references": attempt.returned,
+            "messages": list(added.messages),
+            "state": added.state,
+        }
+        if (added.messages or added.state) and not attempt.forked:
+            await conversations.add(attempt.stores.shared, recalled.key, exchange, after=recalled.through)
 
-async def read_memory(memory_key: str) -> list[dict[str, Any]]:
-    """A conversation's exchanges, oldest first. Each has its `run`, `time`, `sdk`, `messages` and `state`."""
-    return conversations.public(await conversations.read(current_store(), memory_key))
-
-
-async def delete_memory(memory_key: str) -> int:
-    """Delete a conversation, and return how many exchanges it had. The journals of its runs keep their copies."""
-    return await conversations.delete(current_store(), memory_key)
+    await record_once(attempt, ROOT.note(f"{recalled.name}-saved-{revision}"), add, generation=attempt.generation)

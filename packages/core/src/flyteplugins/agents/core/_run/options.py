@@ -33,7 +33,7 @@ class RunOptions:
     """The keywords of `run_agent` that mean the same under every SDK.
 
     It remembers which options were passed to it, so that `with_defaults` can tell an option that was left out from one
-    that was set to its default value. Equality compares only the values.
+    that was set to its default value. `None` means left out. Equality compares only the values.
     """
 
     durable: bool = True
@@ -52,7 +52,7 @@ class RunOptions:
     def __new__(cls, **keywords: Any) -> Self:
         # The generated `__init__` cannot tell which of its arguments were passed.
         options = super().__new__(cls)
-        vars(options)["_given"] = frozenset(keywords)
+        vars(options)["_given"] = frozenset(name for name, value in keywords.items() if value is not None)
         return options
 
     def __post_init__(self, _given: frozenset[str] | None = None) -> None:  # noqa: RUF033
@@ -120,8 +120,6 @@ class RunOptions:
             inherited.pop("durable", None)
         if not self.durable:
             inherited.pop("run_id", None)
-        if "memory_key" in given and self.memory_key is None:
-            inherited.pop("memory_window", None)
         return type(self)(**inherited | given)
 
     def for_sub_agent(self) -> "RunOptions":

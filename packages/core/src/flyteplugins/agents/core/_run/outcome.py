@@ -7,7 +7,6 @@ from typing import Any
 
 from .._codec import Json, NotJsonError, dumps, from_json, to_json
 from .._errors import UnstorableResultError
-from .._events import EventType
 from .._usage import Tokens
 
 # About 50,000 tokens: room for any result that a model can use, and under every provider's cap.
@@ -65,11 +64,6 @@ class Outcome:
     def as_type(self, declared: Any) -> Any:
         """`value` as the type that the tool declares, where it fits; otherwise as it is."""
         return from_json(self.value, declared)
-
-    def _as_event(self) -> tuple[EventType, dict[str, Json]]:
-        if self.failed:
-            return "tool_error", {"error": self.text}
-        return "tool_end", {"result": self.text if self.media_type else self.value}
 
     def _as_python(self, declared: Any) -> Any:
         """As `as_type`, but bytes are bytes again."""

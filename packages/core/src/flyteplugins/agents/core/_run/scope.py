@@ -1,90 +1,89 @@
-"""Where the current code stands: in a tool call of some run, in a Flyte task, or in neither."""
+"""Where the current code is running: in a tool call of some run, in a Flyte task, or in neither."""
 
 import contextlib
-import threading
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from .._events import Listener
 from .._flyte.context import TaskAttempt, current_task
 from .._flyte.references import References
-from .._usage import Tokens, Usage
+from .._records.paths import ROOT, StepPath
+from .attempt import Attempt
+from .identity import RunNamespace
 from .options import RunOptions
-
-if TYPE_CHECKING:
-    from .approvers import Verdict
-    from .attempt import Attempt
+from .totals import CallTotals
 
 T = TypeVar("T")
 
-_TASK_KEY = "flyteplugins.agents.place"
+_TASK_KEY = "flyteplugins.agents.namespace"
 
 
-@dataclass(eq=False)
-class Holder:
-    """A live run's hold on one occurrence of an identity. A `rival` is another run that could not be told from it."""
+@dataclass(frozen=True, kw_only=True)
+class CallAddress:
+    """Which call of which run this is. It is plain JSON, so it can travel to a task in another process.
 
-    arguments: Mapping[str, object]
-    live: bool = True
-    rival: Exception | None = None
-
-
-@dataclass
-class Place:
-    """What numbers the runs that one attempt of a task, or of a tool call, starts. `key` is the same in a retry.
-
-    It is `pinned` under a run with a `run_id`, which another Flyte run may come back to.
+    Attributes:
+        path: Empty for the code between a run's steps, such as a hook.
+        stored: Whether the run's steps are stored. It is `pinned` if they must outlast the Flyte run.
     """
 
-    key: tuple[str, ...]
+    run_id: str
+    path: StepPath
+    generation: int = 0
+    depth: int = 0
+    forked: bool = False
+    stored: bool = False
     pinned: bool = False
-    occurrences: dict[str, dict[int, Holder]] = field(default_factory=dict)
-    opened: set[str] = field(default_factory=set)
-    warned: set[str] = field(default_factory=set)
-    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def new_namespace(self) -> RunNamespace | None:
+        """A namespace for the runs that one execution of this call starts."""
+        return RunNamespace(RunNamespace.key_of_call(self.run_id, self.path), self.pinned) if self.stored else None
 
 
 @dataclass(frozen=True, kw_only=True)
 class CallScope:
-    """A tool call in progress, as the runs that it starts see it. They report their usage and faults here.
+    """A tool call in progress, as the code within it sees it.
 
-    With an empty `path`, it is the part of a run that is in no call. Inside a tool's task it has no `attempt`.
-    `uses` counts the tools that were invoked in it, and `references` are the files that they gave.
+    Attributes:
+        attempt: `None` inside a tool's task, which cannot write to the run's log.
     """
 
-    run_id: str
-    path: str
-    generation: int = 0
-    place: Place | None
+    address: CallAddress
     options: RunOptions
-    attempt: "Attempt | None" = None
-    forked: bool = False
-    depth: int = 0
+    namespace: RunNamespace | None
+    attempt: Attempt | None = None
     listeners: tuple[Listener, ...] = ()
     streaming: bool = False
     task: TaskAttempt | None = field(default_factory=current_task)
-    spent: dict[str, Usage] = field(default_factory=dict)
-    faults: dict[str, BaseException] = field(default_factory=dict)
-    failed_tasks: list[str] = field(default_factory=list)
-    uses: Counter[str] = field(default_factory=Counter)
-    verdicts: "dict[str, Verdict]" = field(default_factory=dict)
-    references: References = field(default_factory=dict)
+    totals: CallTotals = field(default_factory=CallTotals)
+
+    @classmethod
+    def of(cls, attempt: Attempt, path: StepPath = ROOT, generation: int = 0) -> "CallScope":
+        address = CallAddress(
+            run_id=attempt.run_id,
+            path=path,
+            generation=generation,
+            depth=attempt.depth,
+            forked=attempt.forked,
+            stored=attempt.identity.stored,
+            pinned=attempt.identity.pinned,
+        )
+        return cls(
+            address=address,
+            options=attempt.options,
+            namespace=address.new_namespace(),
+            attempt=attempt,
+            listeners=attempt.listeners,
+            streaming=attempt.streaming,
+            totals=CallTotals() if path else attempt.between_steps,
+        )
 
     def known_references(self) -> References:
-        return {**self.attempt.given, **self.attempt.returned, **self.references} if self.attempt else self.references
-
-    def report_usage(self, run_id: str, usage: Usage) -> None:
-        # A later attempt's totals already hold the earlier one's, but what each paid adds up.
-        earlier = self.spent.get(run_id, Usage())
-        self.spent[run_id] = replace(usage, paid=earlier.paid + usage.paid)
-
-    def totals(self) -> tuple[Tokens, Tokens]:
-        """What the runs under this call have used in all, and what they paid for in this attempt."""
-        spent = list(self.spent.values())
-        return sum(spent, Tokens()), sum((usage.paid for usage in spent), Tokens())
+        """The Flyte files that the model may name in this call."""
+        own = self.totals.references
+        return {**self.attempt.given, **self.attempt.returned, **own} if self.attempt else own
 
 
 current_call: ContextVar[CallScope | None] = ContextVar("flyteplugins.agents.call", default=None)
@@ -94,6 +93,7 @@ current_stream: ContextVar[Listener | None] = ContextVar("flyteplugins.agents.st
 
 @contextlib.contextmanager
 def holding(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Set a context variable for the length of a block."""
     token = variable.set(value)
     try:
         yield
@@ -101,15 +101,15 @@ def holding(variable: ContextVar[T], value: T) -> Iterator[None]:
         variable.reset(token)
 
 
-def current_place() -> Place | None:
-    """The innermost place that a retry would come back to, if there is one."""
+def current_namespace() -> RunNamespace | None:
+    """The namespace of the innermost call or task that a retry would come back to, if there is one."""
     call, task = current_call.get(), current_task()
-    if call and call.place and _attempt_of(call.task) is _attempt_of(task):
-        return call.place
+    if call and call.namespace and _attempt_of(call.task) is _attempt_of(task):
+        return call.namespace
     if task is None:
         return None
-    place: Place = task.data.setdefault(_TASK_KEY, Place(("task", task.run_name, task.action_name)))
-    return place
+    namespace: RunNamespace = task.data.setdefault(_TASK_KEY, RunNamespace(("task", task.run_name, task.action_name)))
+    return namespace
 
 
 def _attempt_of(task: TaskAttempt | None) -> dict[str, Any] | None:

@@ -1,11 +1,14 @@
 """Tools that must not be repeated blindly."""
 
+from dataclasses import replace
+
 from .._codec import Json
 from .._errors import ConfigError, OutcomeUnknownError
 from .._journal import questions
-from .._journal.choice import current_store
-from .._journal.protocol import Entry
-from .._text import printable
+from .._journal.choice import store_flag
+from .._records.entries import UnsafeResolved, UnsafeStarted
+from .._text import format_time, printable
+from . import asking
 from .attempt import Attempt
 from .outcome import Outcome
 from .scope import CallScope
@@ -14,34 +17,38 @@ from .scope import CallScope
 async def begin(call: CallScope, use: int, tool: str, args: Json, child: str | None) -> Outcome | None:
     """Record that the tool is about to act. If an earlier attempt got this far, an operator says what became of it.
 
-    Gives the outcome that the operator supplied, or `None` to go ahead. `child` identifies the call's action on a
+    Returns the outcome that the operator supplied, or `None` to go ahead. `child` identifies the call's action on a
     cluster. Flyte runs an action once, so going ahead with the same one only waits for it again.
     """
     if (attempt := call.attempt) is None:
         raise ConfigError(
             f"`{tool}` is not retry-safe, which a call inside a task cannot record. Give it to run_agent."
         )
-    recorder, path = attempt.recorder, f"{call.path}/$act-{tool}-{use}"
-    if earlier := recorder.history.step(path).result:
-        if earlier.kind == "act":
-            if child and earlier.data.get("child") == child:
-                return None
-            answer = await _operators_answer(attempt, call.path, earlier, args)
-            earlier = await recorder.write(Entry(kind="decision", path=path, data=earlier.data, value=answer))
-        if "result" in earlier.value:
-            return Outcome(value=earlier.value["result"])
-    data = {"id": questions.new_id(), "tool": tool} | ({"child": child} if child else {})
-    await recorder.write(Entry(kind="act", path=path, data=data))
+    path = call.address.path.note(f"act-{tool}-{use}")
+    earlier = attempt.state.step(path).result
+    if isinstance(earlier, UnsafeStarted):
+        if child and earlier.child == child:
+            return None
+        earlier = await _resolution(attempt, earlier, args)
+    if isinstance(earlier, UnsafeResolved) and not earlier.retry:
+        return Outcome(value=earlier.result)
+    await attempt.write(
+        UnsafeStarted(path=path, id=questions.new_id(), tool=tool, args=args, child=child, store=attempt.shared_url)
+    )
     return None
 
 
-async def _operators_answer(attempt: Attempt, call_path: str, act: Entry, args: Json) -> Json:
-    store, question_id = current_store(), act.data["id"]
-    where = {"run": attempt.run_id, "agent": attempt.name, "path": call_path, "time": act.time}
-    if answer := await questions.post(store.records, {"kind": questions.OUTCOME, **act.data, "args": args, **where}):
-        return answer
+async def _resolution(attempt: Attempt, started: UnsafeStarted, args: Json) -> UnsafeResolved:
+    store = attempt.stores.shared
+    if answer := await questions.answer_to(store.records, started.id):
+        return await attempt.write(UnsafeResolved(path=started.path, id=started.id, tool=started.tool, **answer))
+    # With no action to wait for, the log shows every reader that only an operator can settle this.
+    question = replace(started, child=None, args=args, store=attempt.shared_url)
+    if attempt.state.questions.get(question.id) != question:
+        question = await attempt.write(question)
+    await asking.publish(attempt, question)
     raise OutcomeUnknownError(
-        printable(f"`{act.data['tool']}` ({call_path} of run {attempt.run_id!r}) was interrupted, and is not ")
-        + f"retry-safe. It started at {questions.moment(act.time)}.\nCheck whether it took effect, then: "
-        f"flyte agents resolve {question_id}{store.option} --result '\"done\"'  (or --retry)"
+        printable(f"`{started.tool}` ({started.path.parent} of run {attempt.run_id!r}) was interrupted, and is not ")
+        + f"retry-safe. It started at {format_time(started.time)}.\nCheck whether it took effect, then: "
+        f"flyte agents resolve {started.id}{store_flag(store)} --result '\"done\"'  (or --retry)"
     )

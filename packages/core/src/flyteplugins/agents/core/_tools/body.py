@@ -5,11 +5,10 @@ import sys
 from collections.abc import Callable, Collection, Coroutine, Mapping
 from typing import Any
 
-import flyte.errors
-
-from .._errors import AgentError, ToolError, ToolOutputError, find_fault
+from .._errors import AgentError, ToolError, ToolOutputError
 from .._flyte import references
 from .._flyte.sync import call_any, is_async
+from .._run.failure import classify
 from .._run.outcome import Outcome
 from .._run.scope import current_call
 from .hints import required_keys, runtime_parameters, type_hints
@@ -53,22 +52,19 @@ class Body:
         except Exception as error:
             classes = map(class_path, type(error).__mro__)
             deliberate = isinstance(error, ToolError) or any(path in self.model_errors for path in classes)
-            fault = find_fault(error, handled=handled)
-            if fault and (fault is error or not deliberate):
-                raise fault from fault.__cause__
-            if isinstance(error, flyte.errors.RuntimeSystemError):
+            failure = classify(error, handled=handled, nested=call.totals.faults.values() if call else ())
+            if failure.error is error and failure.ends_attempt:
                 raise
-            if call and call.faults and isinstance(error, flyte.errors.BaseRuntimeError):
-                # A run failed in a task that the tool called, and Flyte kept only the text of its error.
-                raise next(iter(call.faults.values())) from error
+            if failure.ends_attempt and not deliberate:
+                raise failure.error from failure.error.__cause__
             if call:  # The tool's own code has dealt with whatever its nested runs raised.
-                call.faults.clear()
+                call.totals.faults.clear()
             text = str(error) if deliberate else f"{type(error).__name__}: {error}"
             raise BodyError(text, error, deliberate=deliberate) from error
         found = references.collect(result)
         if call:
-            call.faults.clear()
-            call.references.update(found)
+            call.totals.faults.clear()
+            call.totals.references.update(found)
         return Outcome.of(self.name, result)
 
     async def _call(self, kwargs: Mapping[str, Any], task: Task) -> object:
@@ -76,7 +72,7 @@ class Body:
             return await call_any(self._func, **kwargs, **dict.fromkeys(self._runtime, task))
         context = ExecutionContext(task.id)
         runtime = {name: task if kind is Task else context for name, kind in self._runtime.items()}
-        return await _telling(self.name, context, call_any(self._func, **kwargs, **runtime))
+        return await _await_with_cancel(self.name, context, call_any(self._func, **kwargs, **runtime))
 
     def _check(self, result: object) -> None:
         if self._required is None:
@@ -88,7 +84,7 @@ class Body:
             )
 
 
-async def _telling(name: str, context: ExecutionContext, work: Coroutine[Any, Any, object]) -> object:
+async def _await_with_cancel(name: str, context: ExecutionContext, work: Coroutine[Any, Any, object]) -> object:
     """Await `work`. If that is cancelled, `context` hears of it first, which is all that a thread can hear."""
     running = asyncio.ensure_future(work)
     try:

@@ -67,11 +67,9 @@ class Foreign:
                 error.code
             ):
                 raise BodyError(f"{error.code}: {error}", error, deliberate=False) from error
-            if call:
-                call.failed_tasks.append(self._name)
             raise fault_from(name, error, call) from error
         if call:
-            call.references.update(references.collect(result))
+            call.totals.references.update(references.collect(result))
         return Outcome.of(name, result)
 
 

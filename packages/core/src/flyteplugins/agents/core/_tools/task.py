@@ -14,15 +14,18 @@ from flyte.models import NativeInterface
 
 from .. import _errors
 from .._codec import Json, digest, dumps, to_json
-from .._errors import AgentError, JournalError, ToolTaskError, UnstorableResultError, find_fault
+from .._errors import AgentError, JournalError, ToolTaskError, UnstorableResultError
 from .._flyte import references
 from .._flyte.context import current_task
 from .._flyte.private import AsyncFunctionTaskTemplate
 from .._flyte.signals import cancelled_by_sigterm
-from .._journal.choice import current_store, store_at
+from .._journal.choice import Stores, store_at
+from .._records.paths import StepPath
+from .._run.failure import classify
 from .._run.options import RunOptions
 from .._run.outcome import Outcome
-from .._run.scope import CallScope, Place, current_call, holding
+from .._run.scope import CallAddress, CallScope, current_call, holding
+from .._run.totals import CallTotals
 from .._usage import Tokens, Usage, counts
 from .body import Body, BodyError
 from .hints import runtime_parameters, type_hints, unmarked
@@ -72,18 +75,16 @@ async def run_task(body: Body, task: FunctionTask, kwargs: Mapping[str, Any], wh
     except flyte.errors.BaseRuntimeError as error:
         if error.code == _BODY_RAISED:
             if call:
-                call.faults.clear()
+                call.totals.faults.clear()
             raise BodyError(str(error), error, deliberate=False) from error
-        if call:
-            call.failed_tasks.append(task.name)
         raise fault_from(name, error, call) from error
     if "stored" in report:
         report = await _fetch(name, *report["stored"])
     if call:
-        call.faults.clear()
-        call.references.update(report["references"])
+        call.totals.faults.clear()
+        call.totals.references.update(report["references"])
         for run_id, (total, paid) in report["spent"].items():
-            call.spent[run_id] = Usage(**total, paid=Tokens(**paid))
+            call.totals.spent[run_id] = Usage(**total, paid=Tokens(**paid))
     if "unstorable" in report:
         raise UnstorableResultError(report["unstorable"])
     if "error" in report:
@@ -101,7 +102,7 @@ async def _delivered(report: Json) -> str:
     text, task = dumps(report), current_task()
     if len(text) <= _LARGE_RESULT or not (task and task.on_cluster):
         return text
-    store, name = current_store(shared=False), digest(text, 64)
+    store, name = Stores().of_flyte_run, digest(text, 64)
     await store.records.create(_RESULTS, name, report)
     return dumps({"stored": [store.location, name]})
 
@@ -110,7 +111,8 @@ def group_of(name: str, call: CallScope | None) -> str:
     """Flyte tells identical children apart by counting them, and a retry that replays one would count wrong."""
     if call is None:
         return name
-    return f"{call.path.replace('/', '-')[-48:]}-{digest([call.run_id, call.path, call.generation], 12)}"
+    at = call.address
+    return f"{at.path.replace('/', '-')[-48:]}-{digest([at.run_id, at.path, at.generation], 12)}"
 
 
 def action_of(call: CallScope, kwargs: Mapping[str, Any]) -> str | None:
@@ -126,13 +128,8 @@ def _addressed(body: Body, call: CallScope | None, key: str) -> Iterator[None]:
     context: dict[str, Json] = {"tool": body.name, "model_errors": sorted(body.model_errors), "key": key}
     if call:
         context["call"] = {
-            "run_id": call.run_id,
-            "path": call.path,
-            "depth": call.depth,
-            "forked": call.forked,
-            "stored": call.place is not None,
-            "pinned": bool(call.place and call.place.pinned),
-            "on_drift": call.options.on_drift,
+            "address": dataclasses.asdict(call.address),
+            "on_drift": call.options.on_drift if call.options._was_given("on_drift") else None,
             "approval_timeout": call.options._approval_seconds,
         }
     with flyte.group(group_of(body.name, call)), flyte.custom_context(**{_CONTEXT_KEY: dumps(context)}):
@@ -141,8 +138,8 @@ def _addressed(body: Body, call: CallScope | None, key: str) -> Iterator[None]:
 
 def fault_from(name: str, error: flyte.errors.BaseRuntimeError, call: CallScope | None) -> BaseException:
     if error.code.startswith(_FAULT):
-        if call and call.faults:  # The child ran in this process, so the exception itself is at hand.
-            return next(iter(call.faults.values()))
+        if call and call.totals.faults:  # The child ran in this process, so the exception itself is at hand.
+            return next(iter(call.totals.faults.values()))
         kind = getattr(_errors, error.code.removeprefix(_FAULT), None)
         if isinstance(kind, type) and issubclass(kind, AgentError):
             return kind(str(error))
@@ -166,29 +163,34 @@ async def _run_child(task: FunctionTask, kwargs: dict[str, Any]) -> str:
             raise flyte.errors.RuntimeUserError(_BODY_RAISED, str(error)) from error.cause
         report = {"error": str(error)}  # A value, so that Flyte does not retry it.
     except Exception as error:
-        if isinstance(error, UnstorableResultError) and not (scope and error in scope.faults.values()):
+        if isinstance(error, UnstorableResultError) and not (scope and error in scope.totals.faults.values()):
             report = {"unstorable": str(error)}
-        elif find_fault(error):
+        elif classify(error).ends_attempt and not isinstance(error, flyte.errors.RuntimeSystemError):
             raise flyte.errors.RuntimeUserError(_FAULT + type(error).__name__, str(error)) from error
         else:
             raise
-    spent, known = (scope.spent, scope.references) if scope else ({}, {})
+    spent, known = (scope.totals.spent, scope.totals.references) if scope else ({}, {})
     report["references"] = {name: fields for name, fields in known.items() if name not in given}
     report["spent"] = {key: [counts(usage), counts(usage.paid)] for key, usage in spent.items()}
     return await _delivered(report)
 
 
 def _child_scope(call: dict[str, Json] | None, given: references.References) -> CallScope | None:
-    """The call as this attempt of the child sees it: with a new `Place`, so that a retry counts its runs anew."""
+    """The call as this attempt of the child sees it. Its namespace is new, so that a retry counts its runs anew."""
     if call is None:
         return None
-    run_id, path = call["run_id"], call["path"]
-    place = Place(("call", run_id, path), call["pinned"]) if call["stored"] else None
-    if (shared := current_call.get()) and (shared.run_id, shared.path) == (run_id, path):
+    address = CallAddress(**call["address"] | {"path": StepPath(call["address"]["path"])})
+    if (shared := current_call.get()) and shared.address == address:
         # As in another process, a task has only the files and the context that are among its arguments.
-        options = dataclasses.replace(shared.options, tool_context=None)
-        changes: dict[str, Any] = {"attempt": None, "options": options, "references": given, "uses": Counter()}
-        return dataclasses.replace(shared, place=place, task=current_task(), **changes)
-    options = RunOptions(on_drift=call["on_drift"], approval_timeout=call["approval_timeout"])
-    where = {name: call[name] for name in ("run_id", "path", "depth", "forked")}
-    return CallScope(**where, place=place, options=options, references=given)
+        return dataclasses.replace(
+            shared,
+            attempt=None,
+            options=dataclasses.replace(shared.options, tool_context=None),
+            namespace=address.new_namespace(),
+            task=current_task(),
+            totals=dataclasses.replace(shared.totals, references=given, uses=Counter()),
+        )
+    options = RunOptions(**{name: call[name] for name in ("on_drift", "approval_timeout") if call[name] is not None})
+    return CallScope(
+        address=address, options=options, namespace=address.new_namespace(), totals=CallTotals(references=given)
+    )

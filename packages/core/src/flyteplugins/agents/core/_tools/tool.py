@@ -173,7 +173,7 @@ class Tool:
         """
         call, use = current_call.get(), 0
         if call:  # Before any wait, so that uses which overlap each keep their own approval and key.
-            call.uses[self.name] = use = call.uses[self.name] + 1
+            call.totals.uses[self.name] = use = call.totals.uses[self.name] + 1
         try:
             inputs = self._verified(self._signature.bind(args), args, call)
             if self._gate and (denial := await self._admit(args, use=use)):
@@ -188,8 +188,8 @@ class Tool:
         call, key = current_call.get(), uuid.uuid4().hex
         kwargs = inputs | self._fixed | self._from_context(call.options if call else None)
         whole = Task(key, args, self._params, (call and call.options.tool_context) or {})
-        if call and call.path:
-            whole = dataclasses.replace(whole, id=digest([call.run_id, call.path, self.name, use], 32))
+        if call and call.address.path:
+            whole = dataclasses.replace(whole, id=digest([call.address.run_id, call.address.path, self.name, use], 32))
             if not self._retry_safe:
                 child = action_of(call, kwargs) if self.task or self._foreign else None
                 if settled := await unsafe.begin(call, use, self.name, jsonable(args), child):

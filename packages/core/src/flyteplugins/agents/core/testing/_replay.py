@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import socket
 import tempfile
 from collections.abc import Iterator
@@ -12,8 +11,9 @@ from unittest import mock
 from .._errors import DriftError
 from .._flyte.sync import run_coro_sync
 from .._inspect import diff, export
-from .._journal.sqlite import SqliteJournal
-from .._run.replay import Replay
+from .._journal.choice import VARIABLE, replay_store
+from .._journal.replay import SCHEME
+from .._records.paths import ROOT
 from ._isolation import clean_environment
 
 
@@ -23,23 +23,26 @@ def replaying(path: str | os.PathLike[str]) -> Iterator[None]:
 
     Raises `AssertionError` with what changed, if the agent asks for anything else than it did then.
     """
-    runs = export.parse(Path(path).read_bytes(), os.fspath(path))
-    replay = Replay(runs[0].id)
+    runs = export.parse(Path(path).read_bytes(), os.fspath(path)).runs
     with tempfile.TemporaryDirectory() as home, socket.socket() as nowhere:
         nowhere.bind(("127.0.0.1", 0))
         environment = clean_environment(Path(home), f"http://127.0.0.1:{nowhere.getsockname()[1]}")
-        environment |= {"FLYTE_AGENTS_HOME": home, "FLYTE_AGENTS_STORE": ""}
+        environment |= {"FLYTE_AGENTS_HOME": home, VARIABLE: f"{SCHEME}{home}"}
         del environment["PATH"]  # The agent's MCP servers are still started, to list their tools.
-        with mock.patch.dict(os.environ, environment), mock.patch.object(Replay, "active", replay):
-            run_coro_sync(SqliteJournal().add(runs))
+        store = replay_store(environment[VARIABLE])
+        store.run_id = runs[0].id
+        run_coro_sync(store.add(runs))
+        with mock.patch.dict(os.environ, environment):
             try:
                 yield
             except DriftError as error:
-                replay.errors.append(error)
-    if replay.errors:
-        what = re.split(r" Undo the change| Use a new run_id| Put it back", str(replay.errors[0]))[0]
-        raise AssertionError(f"The agent has drifted from {path}. {what}") from replay.errors[0]
-    if not replay.opened:
+                store.differences.append(error)
+    if store.differences:
+        first = store.differences[0]
+        raise AssertionError(f"The agent has drifted from {path}. {first._difference or first}") from first
+    if not store.events:
         raise AssertionError(f"No agent ran, so {path} was not replayed.")
-    if left := [step for step in diff.steps(runs[0]) if re.fullmatch(r"turn-\d+", step) and step not in replay.turns]:
+    taken = {event.path for event in store.events if event.type == "turn_end" and not event.depth}
+    recorded = (step for step in diff.steps(runs[0]) if step.turn_number and step.parent == ROOT)
+    if left := [turn for turn in recorded if turn not in taken]:
         raise AssertionError(f"The agent has drifted from {path}. It ended before {left[0]}.")

@@ -23,10 +23,10 @@ from unittest import mock
 import flyte
 import flyte.errors
 
+from .._cli.common import wait_as_json
 from .._events import AgentEvent
-from .._journal import questions
+from .._inspect.runs import Runs
 from .._journal.database import FILE_NAME
-from .._journal.sqlite import SqliteJournal
 from .._usage import RunResult
 from . import _command, _ledger, _mcp
 from ._driver import Driver
@@ -206,7 +206,7 @@ class World:
         return await asyncio.to_thread(_command.run, *arguments)
 
     async def approvals(self) -> list[Any]:
-        return await questions.unanswered(SqliteJournal().records, questions.APPROVAL)
+        return [wait_as_json(wait) for wait in await Runs().waits() if wait.kind == "approval"]
 
     async def waiting(self, run: asyncio.Future[Any], count: int = 1) -> list[Any]:
         """The requests, once `count` calls of `run` wait for approval."""

@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from ... import DriftError, RunConflictError, durable_step
-from ..._run.recorder import warn_unstored
+from ..._run.notices import warn_unstored
 from .. import _ledger
 from .._provider import Call, Conversation, Failure, Reply
 from .._world import PROMPT, CrashedError, World, calling

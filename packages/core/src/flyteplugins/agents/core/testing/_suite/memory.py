@@ -8,7 +8,7 @@ import pytest
 
 from ... import ConfigError, delete_memory, read_memory
 from ..._journal import conversations
-from ..._journal.sqlite import SqliteJournal
+from ...adapter import Memory, RunOptions, open_run
 from .._provider import Call, Conversation, Reply
 from .._world import World
 from .base import Scenarios
@@ -78,8 +78,8 @@ class Memories(Scenarios):
         await asyncio.gather(chat("a"), chat("b"))
         add = conversations.add
 
-        async def add_and_die(*arguments: Any) -> None:
-            await add(*arguments)
+        async def add_and_die(*arguments: Any, **keywords: Any) -> None:
+            await add(*arguments, **keywords)
             world.crash_now()
             await asyncio.Future()
 
@@ -103,6 +103,25 @@ class Memories(Scenarios):
         await chat("a")
         assert await read_memory("ann") == []
 
+    async def test_runs_outlive_their_deleted_conversation(self, world: World, chat: Any) -> None:
+        """After a conversation is deleted, a finished run keeps its answer and an unfinished one resumes"""
+        await chat("a")
+        answer = (await chat("b")).output
+        await world.crash(world.steps + 2, chat("c"))
+        assert await delete_memory("ann") == 2
+        assert (await chat("b", on_drift="raise")).output == answer
+        await chat("c", on_drift="raise")
+        assert (world.last.prompts, world.steps) == (list("abc"), 9)
+
+    async def test_runs_do_not_copy_their_conversation(self, world: World, chat: Any) -> None:
+        """Later runs store no further copy of an exchange, so a conversation's storage is linear"""
+        world.script, first = lambda _: Reply(text="Noted."), "My number is 314159."
+        await chat(first, run_id="first", tools=[])
+        copies = world.stored().count(first.encode())
+        for prompt in "ab":
+            await chat(prompt, tools=[])
+        assert (world.last.prompts[0], world.stored().count(first.encode())) == (first, copies)
+
     async def test_typed_output_is_remembered(self, world: World, chat: Any) -> None:
         """An exchange that ended in typed output is a valid history"""
         world.script = lambda _: Reply(output={"approved": True, "reference": "R-41"})
@@ -114,7 +133,9 @@ class Memories(Scenarios):
 
     async def test_other_sdks_conversation_is_refused(self, world: World, chat: Any) -> None:
         """A key that another SDK wrote is a clear error"""
-        await conversations.add(SqliteJournal(), "ann", "1", 0, {"sdk": "other", "messages": ["Hi."], "state": {}})
+        options = RunOptions(memory_key="ann", durable=False)
+        async with open_run(sdk="other", name="a", input="Hi.", options=options) as run:
+            run.finish(None, None, Memory(["Hi."]))
         with pytest.raises(ConfigError, match="'ann' was written by the other adapter"):
             await chat("a")
         assert world.provider.exchanges == []

@@ -1,0 +1,118 @@
+"""What `Runs` says about a run."""
+
+import enum
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from .._usage import Usage
+
+
+class RunStatus(enum.StrEnum):
+    """Where a run stands. Every store and every reader gives the same one.
+
+    An attempt takes a run from any other status but `cancelled` to `running`, and leaves it `waiting`, `unfinished`,
+    `failed` or `finished`. A finished run stays finished through replays, until `on_drift="rerun"` redoes a step.
+    """
+
+    QUEUED = "queued"
+    """A job that is ready for a worker."""
+    RUNNING = "running"
+    """An attempt is live, and has work to do."""
+    WAITING = "waiting"
+    """It cannot go on until a person answers, whether or not its process is alive."""
+    UNFINISHED = "unfinished"
+    """Its process died, or its attempt was interrupted. It can be resumed."""
+    FAILED = "failed"
+    """Its last attempt raised. It can be resumed."""
+    FINISHED = "finished"
+    """It has an output."""
+    CANCELLED = "cancelled"
+    """It was ended for good."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wait:
+    """Something that a run needs from a person.
+
+    Attributes:
+        id: What `approve`, `deny` and `resolve` take.
+        kind: "approval" for a call that needs one, and "outcome" for an interrupted call that is not retry-safe.
+        run_id: The outermost run.
+        tool: The tool that was called.
+        args: Its arguments, as JSON.
+        since: When the run began to wait.
+        until: When an approval request expires, if it does.
+        asked_by: The run that made the call. It differs from `run_id` for a sub-agent.
+        agent: That run's agent.
+        path: The call's path in that run.
+    """
+
+    id: str
+    kind: Literal["approval", "question", "sleep", "outcome"]
+    run_id: str
+    tool: str | None
+    args: Any
+    prompt: str | None = None
+    schema: dict[str, Any] | None = None
+    since: datetime
+    until: datetime | None
+    asked_by: str
+    agent: str
+    path: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunInfo:
+    """A recorded run. Its totals and its waits include the runs that it started.
+
+    Attributes:
+        usage: The requests and tokens of all its attempts.
+        cost: In US dollars at list prices, or `None` if a model's price is unknown.
+        output: A finished run's output, as JSON. It is `None` for a run from format 1 until that has been replayed.
+        error: The type of the exception that ended the last attempt, unless the run is finished.
+        parent: The id of the run that started it.
+        flyte_run: The name of the Flyte run in which it started.
+    """
+
+    id: str
+    status: RunStatus
+    agent: str
+    sdk: str
+    labels: dict[str, str]
+    started: datetime
+    updated: datetime
+    usage: Usage
+    cost: float | None
+    output: Any
+    error: str | None
+    waits: list[Wait]
+    parent: str | None
+    flyte_run: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForkedRun(RunInfo):
+    """A new fork. `may_run_again` has the `tool` and the `step` of each finished call that it lacks."""
+
+    may_run_again: list[dict[str, str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportedRun(RunInfo):
+    """A run from an export. `new` is `False` if the store had it already."""
+
+    new: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pruned:
+    """What `Runs.prune` deleted: the ids of `runs`, and the keys of conversations. `spared` counts the other runs."""
+
+    runs: list[str]
+    memory: list[str]
+    spared: int
+
+
+def to_datetime(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)

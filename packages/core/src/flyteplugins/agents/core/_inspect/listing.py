@@ -1,0 +1,89 @@
+"""Going through a store's runs, newest first."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Mapping
+
+from .._errors import ConfigError, NotFoundError, UnreadableRunError
+from .._journal.protocol import Index, Store
+from .info import RunStatus
+from .tree import RunTree, load_tree, not_found, warn_unreadable
+
+_AT_ONCE = 32
+_SUGGESTED = 5
+
+
+async def trees(
+    store: Store,
+    *,
+    status: RunStatus | None = None,
+    labels: Mapping[str, str] | None = None,
+    nested: bool = False,
+    limit: int | None = None,
+    after: str | None = None,
+) -> AsyncGenerator[RunTree, None]:
+    """The runs that match. No more are read than it takes to find `limit` of them."""
+    start = None if after is None else await store.get(after, summary=True)
+    if after is not None and start is None:
+        raise not_found(store, after)
+    index = Index.ALL if nested else Index.OUTERMOST
+    if status not in (None, RunStatus.FINISHED):
+        index = Index.UNFINISHED
+
+    def matches(tree: RunTree) -> bool:
+        has_labels = (labels or {}).items() <= tree.state.labels.items()
+        return (nested or tree.outermost == tree.state.id) and status in (None, tree.status) and has_labels
+
+    seen, found = set[str](), 0
+    async for batch in store.query(index, after=start.state if start else None):
+        pending = [run_id for run_id in dict.fromkeys(batch) if run_id not in seen]
+        seen.update(pending)
+        while pending:
+            count = _AT_ONCE if limit is None else min(limit - found, _AT_ONCE)
+            loaded, pending = await asyncio.gather(*(_load(store, one) for one in pending[:count])), pending[count:]
+            for tree in filter(matches, filter(None, loaded)):
+                found += 1
+                yield tree
+            if found == limit:
+                return
+
+
+async def _load(store: Store, run_id: str) -> RunTree | None:
+    try:
+        with contextlib.suppress(NotFoundError):  # The index may name a run that has gone.
+            return await load_tree(store, run_id, summary=True)
+    except UnreadableRunError as error:
+        warn_unreadable(error)
+    return None
+
+
+async def complete_id(store: Store, prefix: str) -> str:
+    """The id of the one run that is `prefix` or starts with it."""
+    if await _exists(store, prefix):
+        return prefix
+    matches = await store.ids_starting(prefix) if prefix and prefix.isprintable() else []
+    if not matches:
+        raise not_found(store, prefix)
+    if len(matches) > 1:
+        more = f" and {len(matches) - _SUGGESTED} more" * (len(matches) > _SUGGESTED)
+        raise ConfigError(f"The id {prefix!r} is ambiguous: it starts {', '.join(matches[:_SUGGESTED])}{more}.")
+    return matches[0]
+
+
+async def _exists(store: Store, run_id: str) -> bool:
+    try:
+        return run_id.isprintable() and await store.get(run_id, summary=True) is not None
+    except UnreadableRunError:
+        return True
+
+
+async def family_ids(store: Store, run_id: str) -> list[str]:
+    """A run's id, and those of all the runs below it, each after its parent. Raises `NotFoundError`."""
+    if not await _exists(store, run_id):
+        raise not_found(store, run_id)
+    family, seen = [run_id], {run_id}
+    for member in family:
+        children = [child for child in await store.children(member) if child not in seen]
+        seen.update(children)
+        family += children
+    return family

@@ -1,0 +1,30 @@
+"""Reading and deleting conversations from outside a run."""
+
+from typing import Any
+
+from .._journal import conversations
+from .._journal.choice import Stores, store_at
+from .deletion import delete_conversation
+
+
+async def read_memory(memory_key: str, *, store: str | None = None) -> list[dict[str, Any]]:
+    """Return a conversation's exchanges, oldest first. Each has its `run`, `time`, `sdk`, `messages` and `state`.
+
+    Args:
+        memory_key: What the runs had as `memory_key=`.
+        store: The URL of a store. By default, the current one.
+    """
+    found = await conversations.read(store_at(store) if store else Stores().shared, conversations.folder_of(memory_key))
+    return [{name: one[name] for name in ("run", "time", "sdk", "messages", "state")} for one in found.exchanges]
+
+
+async def delete_memory(memory_key: str, *, store: str | None = None) -> int:
+    """Delete a conversation, and return how many exchanges it had.
+
+    No later run sees it. What a stored run has read of it is kept for that run's replay, until that run is deleted.
+
+    Args:
+        memory_key: What the runs had as `memory_key=`.
+        store: The URL of a store. By default, the current one.
+    """
+    return await delete_conversation(store_at(store) if store else Stores().shared, memory_key)

@@ -1,0 +1,109 @@
+"""Finding what runs are waiting for, and answering it."""
+
+import time
+
+from .._codec import Json
+from .._errors import AlreadyDecidedError, ConfigError, NotFoundError
+from .._journal import questions
+from .._journal.protocol import Index, Store
+from .._records.entries import ApprovalRequested
+from .._text import format_time
+from .info import Wait, to_datetime
+from .tree import as_wait, locate, open_questions, readable
+
+_ANSWERED_WITH = {questions.APPROVAL: "`approve` or `deny`", questions.OUTCOME: "`resolve`"}
+
+
+async def open_waits(store: Store) -> list[Wait]:
+    """Every open wait in a store, oldest first."""
+    posted = await questions.unanswered(store.records)
+    run_ids = [run_id async for batch in store.query(Index.ASKING) for run_id in batch]
+    waits: list[Wait] = []
+    for run_id in dict.fromkeys([*run_ids, *(question["run"] for question in posted)]):
+        if found := await readable(store, run_id):
+            outermost, abandoned = await locate(store, found.state)
+            asking = [] if abandoned else await open_questions(store, found)
+            waits += [as_wait(question, found.state, outermost) for question in asking]
+        else:  # Its log is in another store, or is not stored.
+            waits += [wait for q in posted if q["run"] == run_id and not _has_expired(wait := _posted_wait(q))]
+    return sorted(waits, key=lambda wait: (wait.since, wait.id))
+
+
+async def complete_id(store: Store, prefix: str) -> str:
+    """The id of the one request that starts with `prefix`, whether or not it is still open."""
+    wanted = prefix.strip().lower()
+    known = await questions.known_ids(store.records)
+    if wanted not in known:
+        known |= {wait.id for wait in await open_waits(store)}
+    matches = sorted(name for name in known if wanted and name.startswith(wanted))
+    if not matches:
+        raise _not_found(prefix)
+    if len(matches) > 1:
+        raise ConfigError(f"The id {prefix!r} is ambiguous: it starts {', '.join(matches)}. Give more of it.")
+    return matches[0]
+
+
+async def settle(store: Store, wait_id: str, kind: str, answer: dict[str, Json], by: str | None) -> Wait:
+    """Answer an open wait, and return it."""
+    if not isinstance(by, str | None):
+        raise ConfigError(f"by= takes the name of whoever decides, not {by!r}.")
+    if not questions.is_id(wait_id):
+        raise _not_found(wait_id)
+    wait = await _find(store, wait_id)
+    if earlier := await questions.answer_to(store.records, wait_id):
+        raise _already_decided(wait_id, earlier)
+    if wait is None:
+        raise _not_found(wait_id)
+    if wait.kind != kind:
+        raise ConfigError(f"Request {wait_id} is answered with {_ANSWERED_WITH[wait.kind]}.")
+    if wait.until and _has_expired(wait):
+        raise AlreadyDecidedError(
+            f"Request {wait_id} expired at {format_time(wait.until.timestamp())}, so it is denied."
+        )
+    answer = {**answer, "by": by or questions.operator(), "at": time.time()}
+    if (first := await questions.answer(store.records, wait_id, answer))["at"] != answer["at"]:
+        raise _already_decided(wait_id, first)
+    return wait
+
+
+async def _find(store: Store, wait_id: str) -> Wait | None:
+    """The wait with this id, unless its run has gone on without it. It may have expired."""
+    if (posted := await questions.posted(store.records, wait_id)) is None:
+        return next((wait for wait in await open_waits(store) if wait.id == wait_id), None)
+    if (found := await store.get(posted["run"], summary=True)) is None:
+        return _posted_wait(posted)
+    (outermost, abandoned), question = await locate(store, found.state), found.state.questions.get(wait_id)
+    if question is None or abandoned:
+        return None
+    wait = as_wait(question, found.state, outermost)
+    return wait if isinstance(question, ApprovalRequested) or wait.args else _posted_wait(posted, outermost)
+
+
+def _posted_wait(question: Json, outermost: str | None = None) -> Wait:
+    return Wait(
+        id=question["id"],
+        kind=question["kind"],
+        run_id=outermost or question.get("outermost") or question["run"],
+        tool=question["tool"],
+        args=question["args"],
+        since=to_datetime(question["time"]),
+        until=None if question.get("expires") is None else to_datetime(question["expires"]),
+        asked_by=question["run"],
+        agent=question["agent"],
+        path=question["path"],
+    )
+
+
+def _has_expired(wait: Wait) -> bool:
+    return wait.until is not None and to_datetime(time.time()) >= wait.until
+
+
+def _not_found(wait_id: object) -> NotFoundError:
+    return NotFoundError(f"No request has the id {wait_id!r}, or its run no longer waits for it. Use the run's latest.")
+
+
+def _already_decided(wait_id: str, answer: Json) -> AlreadyDecidedError:
+    verb = {True: "approved", False: "denied", None: "resolved"}[answer.get("approved")]
+    return AlreadyDecidedError(
+        f"Request {wait_id} was already {verb} by {answer['by']} at {format_time(answer['at'])}. Nothing has changed."
+    )

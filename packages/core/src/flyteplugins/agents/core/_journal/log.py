@@ -1,0 +1,92 @@
+"""A run's log, as its one writer holds it."""
+
+import threading
+from collections.abc import Awaitable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from .._codec import Json
+from .._errors import JournalError
+from .._records.encoding import Encoded, encode
+from .._records.entries import AttemptStarted, CallStarted, Entry
+from .._records.state import RunState
+from .._records.summary import summarise
+
+E = TypeVar("E", bound=Entry)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What a store's index holds about a run. `summary` is valid until the run's next entry."""
+
+    started: float
+    parent: str | None
+    finished: bool = False
+    asking: bool = False
+    ended: bool = False
+    summary: Json = None
+
+    @classmethod
+    def of(cls, state: RunState) -> "Listing":
+        return cls(
+            started=state.started,
+            parent=state.parent[0] if state.parent else None,
+            finished=state.finished,
+            asking=bool(state.questions),
+            ended=state.ending is not None,
+            summary=summarise(state),
+        )
+
+
+@dataclass(frozen=True)
+class Append:
+    """An entry on its way to a store.
+
+    Attributes:
+        position: Counts from 1.
+        listing: The run's new listing, if it has changed.
+        urgent: Whether the entry must survive a power cut before the run goes on.
+    """
+
+    entry: Encoded
+    position: int
+    listing: Listing | None
+    urgent: bool
+
+
+class Log:
+    """Keeps `state` up to date with the entries. Each store overrides `_write`; this class alone stores nothing."""
+
+    def __init__(self, state: RunState) -> None:
+        self.state = state
+        self.closed = False
+        self._listed: tuple[bool, bool] | None = None
+        self._lock = threading.Lock()  # A tool may write from an event loop of its own.
+
+    async def append(self, entry: E) -> E:
+        """Make an entry durable, and return it as a later attempt will read it.
+
+        Cancelling the wait does not stop the write. Raises `TooBigError` if the entry is past a limit on records.
+        """
+        if self.closed:
+            raise JournalError(f"This attempt of run {self.state.id!r} has ended, so it can record nothing more.")
+        encoded, entry = encode(entry)
+        # If a power cut loses a call's start, the call runs again, as it would with the start recorded.
+        urgent = not isinstance(entry, CallStarted)
+        with self._lock:
+            self.state.add(entry)
+            written = self._write(Append(encoded, self.state.length, self._new_listing(entry), urgent))
+        if written is not None:
+            await written
+        return entry
+
+    def _new_listing(self, entry: Entry) -> Listing | None:
+        listed = self.state.finished, bool(self.state.questions)
+        if listed == self._listed and self.state.ending is None and not isinstance(entry, AttemptStarted):
+            return None
+        self._listed = listed
+        return Listing.of(self.state)
+
+    def _write(self, append: Append) -> Awaitable[None] | None:
+        """Queue an entry at once, behind the earlier ones. The result says when it is durable."""
+        return None

@@ -1,0 +1,67 @@
+"""The local journal's index of runs: the table `listings`."""
+
+import json
+import sqlite3
+
+from .._codec import dumps
+from .._records import summary
+from .._records.state import RunState
+from .log import Listing
+from .protocol import Index
+from .schema import UnusableRunError
+from .sqlite_entries import checksum, read_entries, run_key
+
+_PAGE = 200
+_UNINDEXED = "SELECT id, origin FROM listings JOIN runs ON key = run WHERE started IS NULL LIMIT ?"
+_DAMAGED = Listing(started=0, parent=None)
+
+
+def update(db: sqlite3.Connection, key: int, length: int, listing: Listing) -> None:
+    """Set a run's listing, as it is after `length` entries."""
+    text = listing.summary and dumps(listing.summary)
+    db.execute(
+        "UPDATE listings SET started = :started, parent = :parent, unfinished = NOT :finished, asking = :asking, "
+        "outermost = NOT EXISTS (SELECT 1 FROM runs WHERE id = :parent), summary = :text, checksum = :checksum "
+        "WHERE run = :key",
+        vars(listing) | {"key": key, "text": text, "checksum": text and checksum(key, length, text.encode())},
+    )
+
+
+def has_unindexed_runs(db: sqlite3.Connection) -> bool:
+    return bool(db.execute(_UNINDEXED, (1,)).fetchall())
+
+
+def index_some_runs(db: sqlite3.Connection) -> None:
+    """Index a batch of the runs that an earlier release recorded. Small batches keep writers from waiting long."""
+    for run_id, origin in db.execute(_UNINDEXED, (_PAGE,)).fetchall():
+        try:
+            state = RunState.of(run_id, origin, read_entries(db, run_id, results=False))
+            update(db, run_key(run_id), state.length, Listing.of(state))
+        except UnusableRunError:  # It is listed all the same, and whoever reads it is told of the damage.
+            (key,) = db.execute("SELECT key FROM runs NOT INDEXED WHERE id = ?", (run_id,)).fetchone()
+            update(db, key, 0, _DAMAGED)
+
+
+def summarised_state(db: sqlite3.Connection, run_id: str) -> RunState | None:
+    """A run's state from its summary, if that is intact and the run has no later entry."""
+    key = run_key(run_id)
+    query = "SELECT CAST(summary AS BLOB), checksum, length FROM listings JOIN runs ON key = run WHERE run = ?"
+    for text, stored_checksum, length in db.execute(query, (key,)).fetchall():
+        if text and checksum(key, length, text) == stored_checksum:
+            return summary.restore(json.loads(text))
+    return None
+
+
+def page(db: sqlite3.Connection, index: Index, before: tuple[float, int]) -> list[tuple[float, int, str]]:
+    """The start time, key and id of the next runs in an index, newest first."""
+    condition = "started IS NOT NULL" if index is Index.ALL else index.value
+    return db.execute(
+        f"SELECT started, run, id FROM listings JOIN runs ON key = run WHERE {condition} "
+        "AND (started, run) < (?, ?) ORDER BY started DESC, run DESC LIMIT ?",
+        (*before, _PAGE),
+    ).fetchall()
+
+
+def children(db: sqlite3.Connection, run_id: str) -> list[str]:
+    query = "SELECT id FROM listings JOIN runs ON key = run WHERE parent = ? ORDER BY started"
+    return [child for (child,) in db.execute(query, (run_id,))]

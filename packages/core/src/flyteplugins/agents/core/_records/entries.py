@@ -1,0 +1,260 @@
+"""The entries of a run's log: one class for each kind of fact. `docs/journal.md` describes how they are stored."""
+
+import time
+from dataclasses import dataclass, field
+from typing import ClassVar, TypeAlias
+
+from .._codec import Json
+from .._usage import NO_TOKENS, Tokens
+from .paths import ROOT, StepPath
+
+FORMAT = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Entry:
+    """What every entry has.
+
+    Attributes:
+        kind: The name under which the class is stored.
+        large: The field, or the fields, that may be of any size. A large value is stored as a blob.
+        generation: Rises when a step is redone, since a record is never overwritten.
+    """
+
+    kind: ClassVar[str]
+    large: ClassVar[str | tuple[str, ...]] = ()
+
+    path: StepPath = ROOT
+    generation: int = 0
+    time: float = field(default_factory=lambda: round(time.time(), 3))
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttemptStarted(_Entry):
+    """An attempt began. Steps of a lower generation than this entry's are no longer replayed.
+
+    Attributes:
+        input: Stored only by the first attempt that has this input.
+        occurrence: How many runs with the same name and input came before this one in its task or tool call.
+        task: The Flyte run's name and the action's.
+        parent: The id of the run that started this one, and the path of its call.
+    """
+
+    kind = "attempt"
+    large = "input"
+
+    format: int
+    sdk: str
+    agent: str
+    input_digest: str
+    input: Json = None
+    occurrence: int = 0
+    task: list[str] | None = None
+    parent: list[str] | None = None
+    labels: dict[str, str] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttemptEnded(_Entry):
+    """An attempt finished the run, or raised.
+
+    Attributes:
+        error: The exception's type. Its message is left out, because a provider's may quote a key.
+        interrupted: The attempt was cancelled or had to wait for a person, so nothing went wrong in it.
+        output: The run's output as JSON. A replay does not store it again.
+    """
+
+    kind = "end"
+    large = "output"
+
+    error: str | None = None
+    interrupted: bool = False
+    output: Json = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn(_Entry):
+    """The model answered.
+
+    Attributes:
+        messages: A digest of the messages that were new in the request.
+        configuration: The model's name and digests of its instructions, settings and tools, if they have changed.
+        calls: The id, name and arguments of each tool call.
+    """
+
+    kind = "turn"
+    large = ("payload", "text", "calls")
+
+    messages: str = ""
+    configuration: dict[str, Json] | None = None
+    tokens: Tokens = NO_TOKENS
+    ms: int = 0
+    payload: Json = None
+    text: str = ""
+    calls: list[list[Json]] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallStarted(_Entry):
+    """A tool is about to run. `args` is left out when the turn that asked for the call has them."""
+
+    kind = "start"
+    large = "args"
+
+    tool: str
+    args: Json = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallFinished(_Entry):
+    """A tool returned, or failed in a way that the model is told about.
+
+    Attributes:
+        unstorable: The tool returned, but its result could not be stored. `result` says why.
+        references: The Flyte files that the tool returned, which the model may pass to later calls.
+        tokens: What the call used, including the runs that it started.
+    """
+
+    kind = "outcome"
+    large = ("result", "extra")
+
+    tool: str
+    failed: bool = False
+    media_type: str | None = None
+    unstorable: bool = False
+    references: dict[str, Json] | None = None
+    tokens: Tokens = NO_TOKENS
+    ms: int = 0
+    result: Json = None
+    extra: Json = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Value(_Entry):
+    """Something that every attempt must see alike: a `durable_step`'s result, a session, a clock reading."""
+
+    kind = "value"
+    large = "value"
+
+    value: Json = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryRead(_Entry):
+    """The run read a conversation. It refers to the stored exchanges and does not copy them.
+
+    Attributes:
+        id: The id of the exchange that this run will add.
+        conversation: The conversation's folder.
+        through: The name of the last record that it had.
+        store: Where the conversation is, if that is not the store of this log.
+    """
+
+    kind = "memory"
+
+    id: str
+    conversation: str
+    through: str = ""
+    window: int | None = None
+    store: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApprovalRequested(_Entry):
+    """A call needs approval.
+
+    Attributes:
+        by_callback: The program decides, so nobody needs to act while its process is down.
+        store: Where the answer will be, if that is not the store of this log.
+    """
+
+    kind = "request"
+    large = "args"
+
+    id: str
+    tool: str
+    expires: float | None = None
+    by_callback: bool = False
+    store: str | None = None
+    args: Json = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApprovalDecided(_Entry):
+    kind = "decision"
+    large = ("approved", "by", "reason", "at", "extra")
+
+    id: str
+    tool: str
+    approved: bool
+    by: str
+    at: float
+    reason: str | None = None
+    extra: Json = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnsafeStarted(_Entry):
+    """A tool that is not retry-safe is about to act.
+
+    Attributes:
+        child: Identifies the call's Flyte action on a cluster, which a retry can wait for without running it again.
+        store: Where an operator's answer will be, if that is not the store of this log.
+    """
+
+    kind = "act"
+    large = "args"
+
+    id: str
+    tool: str
+    child: str | None = None
+    store: str | None = None
+    args: Json = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnsafeResolved(_Entry):
+    """An operator said what became of an interrupted call: it has this `result`, or it may run again."""
+
+    kind = "resolution"
+    large = ("by", "at", "retry", "result")
+
+    id: str
+    tool: str
+    by: str
+    at: float
+    retry: bool = False
+    result: Json = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drifted(_Entry):
+    """A retry differed from the record."""
+
+    kind = "drift"
+
+    changes: list[str]
+    policy: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forked(_Entry):
+    """The entries before this one are copies from the run `source`."""
+
+    kind = "fork"
+
+    source: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Redo(_Entry):
+    """The step at `path` is to be done again, in this generation. `started` says that it is a call which raised."""
+
+    kind = "redo"
+
+    started: bool = False
+
+
+Question: TypeAlias = ApprovalRequested | UnsafeStarted
+StepResult: TypeAlias = Turn | CallFinished | Value | MemoryRead | Question | ApprovalDecided | UnsafeResolved
+Entry: TypeAlias = AttemptStarted | AttemptEnded | CallStarted | Drifted | Forked | Redo | StepResult

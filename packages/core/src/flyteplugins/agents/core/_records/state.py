@@ -1,0 +1,220 @@
+"""The one reading of a run's log. The running attempt, the store's index and every reader use it."""
+
+import enum
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from .._codec import Json
+from .._usage import NO_TOKENS, Spend, Tokens
+from .entries import (
+    ApprovalDecided,
+    ApprovalRequested,
+    AttemptEnded,
+    AttemptStarted,
+    CallFinished,
+    CallStarted,
+    Entry,
+    Forked,
+    MemoryRead,
+    Question,
+    Redo,
+    StepResult,
+    Turn,
+    UnsafeResolved,
+    UnsafeStarted,
+    Value,
+)
+from .paths import ROOT, StepPath
+
+# A `durable_step` is stored as a run of its own, with this as its SDK and one value, which finishes it.
+DURABLE_STEP = "step"
+
+
+class Ending(enum.StrEnum):
+    """How a run's latest attempt ended."""
+
+    RETURNED = "returned"
+    RAISED = "raised"
+    INTERRUPTED = "interrupted"
+
+
+@dataclass(frozen=True)
+class RecordedStep:
+    """The latest generation of one path. `started` without a `result` is a call that an attempt did not finish."""
+
+    generation: int = 0
+    started: bool = False
+    result: StepResult | None = None
+
+
+_NOT_RECORDED = RecordedStep()
+
+
+@dataclass(kw_only=True)
+class RunState:
+    """What a run's entries add up to.
+
+    Attributes:
+        origin: Shared by the runs that one task or call starts under one name. It is empty with a `run_id=`.
+        length: How many entries there are.
+        ending: `None` if the latest attempt has not recorded its end, because it is live or has died.
+        finished: The run has an output. Only redoing one of its steps makes it unfinished again.
+        tokens: What its turns and its finished calls have used, in all attempts.
+        spend: Its own turns' tokens, by model.
+        open_calls: The calls that started and have no outcome. Those that the run has left behind map to `False`.
+        executing: The calls that the latest attempt has started and not yet ended.
+        questions: The approval requests and unsafe calls that the log has no answer to, by id.
+    """
+
+    id: str
+    origin: str = ""
+    length: int = 0
+    started: float = 0
+    updated: float = 0
+    attempts: int = 0
+    first_attempt: AttemptStarted | None = None
+    last_attempt: AttemptStarted | None = None
+    ending: Ending | None = None
+    error: str | None = None
+    finished: bool = False
+    output: Json = None
+    forked: bool = False
+    tokens: Tokens = NO_TOKENS
+    spend: Spend = field(default_factory=Spend)
+    open_calls: dict[StepPath, bool] = field(default_factory=dict)
+    executing: set[StepPath] = field(default_factory=set)
+    questions: dict[str, Question] = field(default_factory=dict)
+    newest_generation: int = 0
+    _steps: dict[StepPath, RecordedStep] = field(default_factory=dict)
+    _models: dict[StepPath, str] = field(default_factory=dict)
+    _acting: set[str] = field(default_factory=set)
+
+    @classmethod
+    def of(cls, run_id: str, origin: str, entries: Iterable[Entry]) -> "RunState":
+        state = cls(id=run_id, origin=origin)
+        for entry in entries:
+            state.add(entry)
+        return state
+
+    @property
+    def parent(self) -> tuple[str, StepPath] | None:
+        """The id of the run that started this one, and the path of its call."""
+        parent = self.first_attempt and self.first_attempt.parent
+        return (parent[0], StepPath(parent[1])) if parent and parent[0] != self.id else None
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return (self.first_attempt and self.first_attempt.labels) or {}
+
+    def step(self, path: StepPath) -> RecordedStep:
+        return self._steps.get(path, _NOT_RECORDED)
+
+    def results(self, within: StepPath = ROOT) -> Iterator[StepResult]:
+        """The recorded results at or under a path, except those that have been handed out."""
+        return (step.result for path, step in list(self._steps.items()) if step.result and within.contains(path))
+
+    def forget(self, path: StepPath) -> None:
+        """Drop a result that has been handed out, so that memory does not grow with the run."""
+        self._steps.pop(path, None)
+
+    def model_of(self, turn: StepPath) -> str:
+        """The model that the latest turn of this turn's branch was recorded with."""
+        return self._models.get(turn.parent, "")
+
+    def is_acting(self, question: Question) -> bool:
+        """Whether it was the latest attempt that started this unsafe call."""
+        return question.id in self._acting
+
+    def add(self, entry: Entry) -> None:
+        self.length += 1
+        self.started, self.updated = self.started or entry.time, entry.time
+        self.newest_generation = max(self.newest_generation, entry.generation)
+        match entry:
+            case Turn():
+                self._add_turn(entry)
+            case CallStarted():
+                self._start_call(entry)
+            case CallFinished():
+                self._finish_call(entry)
+            case AttemptStarted():
+                self._start_attempt(entry)
+            case AttemptEnded():
+                self._end_attempt(entry)
+            case ApprovalRequested() | UnsafeStarted():
+                self._keep(entry)
+                self.questions[entry.id] = entry
+                self._acting.add(entry.id)
+            case ApprovalDecided() | UnsafeResolved():
+                self._keep(entry)
+                self.questions.pop(entry.id, None)
+            case Value() if self.last_attempt and self.last_attempt.sdk == DURABLE_STEP:
+                self._keep(entry)
+                self._end_attempt(AttemptEnded(output=entry.value))
+            case Value() | MemoryRead():
+                self._keep(entry)
+            case Redo():
+                self._redo(entry)
+            case Forked():
+                self.forked, self.started = True, entry.time
+                self.finished, self.output, self.ending = False, None, Ending.INTERRUPTED
+
+    def _keep(self, entry: StepResult) -> None:
+        self._steps[entry.path] = RecordedStep(entry.generation, result=entry)
+
+    def _start_attempt(self, entry: AttemptStarted) -> None:
+        if self.last_attempt and entry.generation > self.last_attempt.generation:  # Redone from the start.
+            self.finished, self.output = False, None
+            self._abandon(lambda _: True)
+        self.attempts += 1
+        self.first_attempt, self.last_attempt = self.first_attempt or entry, entry
+        self.ending = self.error = None
+        self.executing.clear()
+        self._acting.clear()
+
+    def _end_attempt(self, entry: AttemptEnded) -> None:
+        self.executing.clear()
+        if entry.error is None:
+            self.ending, self.finished = Ending.RETURNED, True
+            self.output = self.output if entry.output is None else entry.output
+            self._abandon(lambda _: True)
+        else:
+            self.ending, self.error = Ending.INTERRUPTED if entry.interrupted else Ending.RAISED, entry.error
+
+    def _add_turn(self, entry: Turn) -> None:
+        self._keep(entry)
+        self.finished, self.output, branch = False, None, entry.path.parent
+        if entry.configuration:
+            self._models[branch] = entry.configuration["model"]
+        self.tokens += entry.tokens
+        self.spend.add(self._models.get(branch, ""), entry.tokens)
+        self._abandon(lambda path: path.turn_within(branch) is not None)  # The branch has gone on without those calls.
+
+    def _start_call(self, entry: CallStarted) -> None:
+        path = entry.path
+        self._steps[path] = RecordedStep(entry.generation, started=True)
+        if (plain := path.without_generations()) != path:  # It takes the place of an earlier generation.
+            self._abandon(lambda other: plain.contains(other.without_generations()) and not path.contains(other))
+        self.finished, self.output = False, None
+        self.open_calls[path] = True
+        self.executing.add(path)
+
+    def _finish_call(self, entry: CallFinished) -> None:
+        self._keep(entry)
+        self.tokens += entry.tokens
+        self.open_calls.pop(entry.path, None)
+        self.executing.discard(entry.path)
+        self._abandon(entry.path.contains)
+
+    def _redo(self, entry: Redo) -> None:
+        self._steps[entry.path] = RecordedStep(entry.generation, started=entry.started)
+        self.executing.discard(entry.path)
+        if not entry.started:
+            self._abandon(lambda path: entry.path.contains(path.without_generations()))
+
+    def _abandon(self, left_behind: Callable[[StepPath], bool]) -> None:
+        """Stop counting the open calls and questions that no attempt will come back to."""
+        for path in [path for path, current in self.open_calls.items() if current and left_behind(path)]:
+            self.open_calls[path] = False
+            self.executing.discard(path)
+        for question in [question for question in self.questions.values() if left_behind(question.path)]:
+            del self.questions[question.id]

@@ -1,0 +1,98 @@
+"""The start and the end of an attempt, as they are written to the log."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from .._codec import Json, TooBigError
+from .._errors import AgentError, drift_error
+from .._flyte import references
+from .._flyte.context import current_task
+from .._journal.choice import Stores
+from .._journal.log import Log
+from .._records.entries import FORMAT, AttemptEnded, AttemptStarted
+from .._records.state import RunState
+from .._text import logger
+from . import asking
+from .attempt import Attempt
+from .failure import Kind, classify
+from .identity import Identity
+from .options import RunOptions
+from .scope import current_call
+
+
+@contextlib.asynccontextmanager
+async def opening(identity: Identity, name: str, options: RunOptions, stores: Stores) -> AsyncIterator[Attempt]:
+    """Become the run's one writer, and read its log."""
+    parent, journal = current_call.get(), None
+    async with contextlib.AsyncExitStack() as stack:
+        log = Log(RunState(id=identity.run_id))
+        if identity.stored:
+            journal = stores.shared if identity.pinned else stores.of_flyte_run
+            log = await stack.enter_async_context(journal.open(identity.run_id, identity.origin))
+        attempt = Attempt(
+            name=name,
+            options=options,
+            identity=identity,
+            log=log,
+            stores=stores,
+            journal=journal,
+            depth=parent.address.depth + 1 if parent else 0,
+            outer=parent.attempt if parent else None,
+            forked=log.state.forked or bool(parent and parent.address.forked),
+            posted=set(log.state.questions),
+            given=references.collect(options.tool_context) | (parent.known_references() if parent else {}),
+        )
+        stack.push_async_callback(_tidy_up, attempt)
+        yield attempt
+
+
+async def _tidy_up(attempt: Attempt) -> None:
+    try:
+        await asking.withdraw_closed(attempt, ending=True)
+    except AgentError:
+        logger.warning("Could not withdraw the requests of run %r.", attempt.run_id, exc_info=True)
+
+
+async def record_start(attempt: Attempt, sdk: str, input_digest: str, input: Json = None) -> None:
+    """Record that the attempt has begun. Raises `DriftError` if the run was recorded with another input."""
+    last, task, call = attempt.state.last_attempt, current_task(), current_call.get()
+    if last and last.input_digest == input_digest:
+        attempt.generation, input = last.generation, None
+    elif last:
+        changed = "another input, tool_context= or memory_key=" if last.sdk == sdk else f"the {last.sdk} adapter"
+        if attempt.options.on_drift != "rerun":
+            raise drift_error(
+                f"Run {attempt.run_id!r} was recorded with {changed}.",
+                'Use a new run_id= for a new request, or pass on_drift="rerun" to redo this one from the start.',
+            )
+        logger.warning("Run %r was recorded with %s: redoing it, finished tools included.", attempt.run_id, changed)
+        attempt.generation = attempt.state.newest_generation + 1
+    started = AttemptStarted(
+        generation=attempt.generation,
+        format=FORMAT,
+        sdk=sdk,
+        agent=attempt.name,
+        input_digest=input_digest,
+        input=input,
+        occurrence=attempt.identity.occurrence,
+        task=[task.run_name, task.action_name] if task else None,
+        parent=[call.address.run_id, call.address.path] if call else None,
+    )
+    await attempt.write(started)
+
+
+async def record_success(attempt: Attempt, output: Json) -> None:
+    """Record that the run has finished. An output that is too large for a record is left to a replay."""
+    try:
+        await attempt.log.append(AttemptEnded(output=output if attempt.state.output is None else None))
+    except TooBigError:
+        await attempt.write(AttemptEnded())
+
+
+async def record_failure(attempt: Attempt, error: BaseException) -> None:
+    attempt.stop(error)
+    interrupted = classify(error).kind in (Kind.CANCELLED, Kind.SUSPENDED)
+    try:
+        await attempt.write(AttemptEnded(error=type(error).__name__, interrupted=interrupted))
+    except AgentError:
+        logger.debug("Could not record the failure of run %s.", attempt.run_id, exc_info=True)

@@ -1,0 +1,111 @@
+"""The one routine that every step goes through: look it up, compare it, and replay it or run and record it."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar, cast
+
+from .._codec import Json
+from .._errors import drift_error
+from .._records.entries import CallFinished, Drifted, StepResult, Value
+from .._records.paths import ROOT, StepPath
+from .._text import logger, printable
+from .attempt import Attempt
+
+E = TypeVar("E", bound=StepResult)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drift:
+    """How a step differs from its record.
+
+    Attributes:
+        path: The step, as users know it.
+        changes: What differs, in words.
+        affects: The part of the run that redoing the step does again. A change is reported once for each such part.
+        obstacle: Why the record cannot be used even with `on_drift="continue"`, and what to do instead.
+    """
+
+    path: StepPath
+    changes: list[str]
+    affects: StepPath = ROOT
+    obstacle: tuple[str, str] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step(Generic[E]):
+    """A piece of work that is done once in a run.
+
+    Attributes:
+        execute: Does the work in the given generation, and returns its entry once that is durable.
+        generation: A record of a lower generation is out of date.
+        action: What the step does, for messages. It is `None` for a step that only reads or notes something.
+        compare: Tells how the step differs from its record, if it does.
+        announce: Is told whether the step will be replayed, as soon as that is known.
+    """
+
+    path: StepPath
+    execute: Callable[[int], Awaitable[E]]
+    generation: int = 0
+    action: str | None = None
+    compare: Callable[[E], Drift | None] | None = None
+    announce: Callable[[bool], None] | None = None
+
+
+async def run_step(attempt: Attempt, step: Step[E]) -> tuple[E, bool]:
+    """Return the step's entry, and whether it was replayed. An exception from `execute` is not recorded."""
+    attempt.check()
+    recorded = attempt.state.step(step.path)
+    generation = max(recorded.generation, step.generation)
+    entry = cast("E | None", recorded.result if recorded.generation == generation else None)
+    if entry and step.compare and (drift := step.compare(entry)) and not await _should_replay(attempt, drift):
+        entry, generation = None, attempt.state.newest_generation + 1
+    if step.announce:
+        step.announce(entry is not None)
+    if entry is not None:
+        return entry, True
+    if step.action:
+        check_may_act(attempt, step.action)
+    return await step.execute(generation), False
+
+
+async def record_once(
+    attempt: Attempt, path: StepPath, read: Callable[[], Awaitable[Json]], *, generation: int = 0
+) -> Json:
+    """What `read` returned the first time that any attempt came to this path."""
+
+    async def execute(generation: int) -> Value:
+        return await attempt.write(Value(path=path, generation=generation, value=await read()))
+
+    entry, _ = await run_step(attempt, Step(path=path, execute=execute, generation=generation))
+    return entry.value
+
+
+def check_may_act(attempt: Attempt, action: str) -> None:
+    """Raise unless the attempt may do something live. A rule that can stop a run between two steps belongs here."""
+    if replay := attempt.stores.replay:
+        error = drift_error(printable(f"Run {attempt.run_id!r} goes beyond its record, to {action}."), "")
+        replay.differences.append(error)
+        raise error
+
+
+async def _should_replay(attempt: Attempt, drift: Drift) -> bool:
+    """Apply the run's `on_drift` policy."""
+    policy, changes = attempt.options.on_drift, {(drift.affects, change) for change in drift.changes}
+    summary = printable(f"Run {attempt.run_id!r} differs from its record at {drift.path}: {', '.join(drift.changes)}.")
+    if is_news := policy != "continue" or not attempt.drift_reported >= changes:
+        attempt.drift_reported |= changes
+        attempt.report(await attempt.write(Drifted(path=drift.path, changes=drift.changes, policy=policy)))
+    if policy == "rerun":
+        calls = (entry for entry in attempt.state.results() if isinstance(entry, CallFinished))
+        tools = sorted({call.tool for call in calls if drift.affects.contains(call.path.without_generations())})
+        again = f" These tools have finished and may run again: {', '.join(tools)}." if tools else ""
+        logger.warning("%s Going on live from there.%s", summary, printable(again))
+        return False
+    if drift.obstacle:
+        raise drift_error(f"{summary} {printable(drift.obstacle[0])}", drift.obstacle[1])
+    if policy == "raise":
+        advice = 'Undo the change, or pass on_drift="continue" to keep the recorded steps, or "rerun" to redo them.'
+        raise drift_error(summary, advice)
+    if is_news:
+        logger.warning("%s The recorded steps are kept; the change applies from the first new one.", summary)
+    return True
