@@ -113,10 +113,11 @@ class CallFinished(_Entry):
         unstorable: The tool returned, but its result could not be stored. `result` says why.
         references: The Flyte files that the tool returned, which the model may pass to later calls.
         tokens: What the call used, including the runs that it started.
+        exact: The result with its Python types, if `result` alone would not give back an equal value.
     """
 
     kind = "outcome"
-    large = ("result", "extra")
+    large = ("result", "extra", "exact")
 
     tool: str
     failed: bool = False
@@ -127,6 +128,7 @@ class CallFinished(_Entry):
     ms: int = 0
     result: Json = None
     extra: Json = None
+    exact: Json = None
 
 
 @dataclass(frozen=True, kw_only=True)

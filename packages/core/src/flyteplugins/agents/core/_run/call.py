@@ -24,11 +24,17 @@ async def run_call(attempt: Attempt, path: StepPath, call: Call, execute: Execut
 
     `in_turn` says that a turn's record has the arguments already.
     """
+    live: Outcome | None = None
+
+    async def execute_and_keep() -> Outcome:
+        nonlocal live
+        live = await execute()
+        return live
 
     async def run_live(generation: int) -> CallFinished:
         args = None if in_turn else call.args
         await attempt.write(CallStarted(path=path, generation=generation, tool=call.name, args=args))
-        return await _execute(attempt, CallScope.of(attempt, path, generation), call.name, execute)
+        return await _execute(attempt, CallScope.of(attempt, path, generation), call.name, execute_and_keep)
 
     recorded = attempt.state.step(path).result
     redo = isinstance(recorded, CallFinished) and recorded.unstorable and attempt.options.on_drift == "rerun"
@@ -45,7 +51,7 @@ async def run_call(attempt: Attempt, path: StepPath, call: Call, execute: Execut
     attempt.state.forget(path)
     attempt.returned |= entry.references or {}
     attempt.report(entry, replayed=replayed)
-    return outcome_from(entry, replayed=replayed)
+    return outcome_from(entry, replayed=replayed, live=live)
 
 
 async def _execute(attempt: Attempt, scope: CallScope, tool: str, execute: Execute) -> CallFinished:
@@ -64,6 +70,7 @@ async def _execute(attempt: Attempt, scope: CallScope, tool: str, execute: Execu
             ms=round((time.monotonic() - began) * 1000),
             result=outcome.value,
             extra=outcome.extra,
+            exact=outcome._exact,
         )
 
     try:

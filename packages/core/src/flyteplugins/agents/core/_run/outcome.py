@@ -31,6 +31,10 @@ class Outcome:
     extra: Json = None
     tokens: Tokens = field(default_factory=Tokens)
     replayed: bool = False
+    # The result with its Python types, where `value` alone would not give back an equal one.
+    _exact: Json = field(default=None, repr=False, compare=False)
+    # The very object that the tool returned, as a tuple of one. Only the attempt that ran the tool has it.
+    _original: tuple[object, ...] = field(default=(), repr=False, compare=False)
 
     @classmethod
     def of(cls, tool: str, result: object, *, extra: Json = None) -> "Outcome":

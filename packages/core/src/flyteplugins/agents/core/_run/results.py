@@ -14,10 +14,13 @@ def answer_from(turn: Turn, *, replayed: bool = False) -> Answer:
     return Answer(payload=turn.payload, text=turn.text, calls=calls, tokens=turn.tokens, replayed=replayed)
 
 
-def outcome_from(call: CallFinished, *, replayed: bool = False) -> Outcome:
+def outcome_from(call: CallFinished, *, replayed: bool = False, live: Outcome | None = None) -> Outcome:
+    """The outcome that an entry records. `live` is the one that this attempt made the entry from."""
     return Outcome(
         value=call.result,
         extra=call.extra,
+        _exact=call.exact,
+        _original=live._original if live else (),
         failed=call.failed,
         media_type=call.media_type,
         tokens=call.tokens,
