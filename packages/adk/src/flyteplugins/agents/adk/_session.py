@@ -41,19 +41,23 @@ class SessionStore:
 class BufferedSessionService(BaseSessionService):
     """The session service that the runner gets. It buffers the run's events until `commit`."""
 
-    def __init__(self, store: SessionStore, run: Run, snapshot: Json) -> None:
+    def __init__(self, store: SessionStore, run: Run, session: Session, invocation_id: str) -> None:
         self._store = store
         self._run = run
-        self.invocation_id: str = snapshot["invocation"]
-        self.session = _codec.load(Session, snapshot["session"])
+        self.invocation_id = invocation_id
+        self.session = session
         self._stored = len(self.session.events)
 
     @classmethod
     async def open(cls, store: SessionStore, run: Run, config: GetSessionConfig | None) -> "BufferedSessionService":
         async def read() -> Json:
-            return {"invocation": f"e-{uuid.uuid4()}", "session": _codec.dump(await store.read(config))}
+            # A session that was built from the run's memory is the same in every attempt, so it needs no copy.
+            copied = {} if run.memory else {"session": _codec.dump(await store.read(config))}
+            return {"invocation": f"e-{uuid.uuid4()}", **copied}
 
-        return cls(store, run, await run.once("session", read))
+        snapshot = await run.once("session", read)
+        session = _codec.load(Session, snapshot["session"]) if "session" in snapshot else await store.read(config)
+        return cls(store, run, session, snapshot["invocation"])
 
     @property
     def added(self) -> list[Event]:
