@@ -1,4 +1,4 @@
-"""Events: the one source for the report, the log and streaming."""
+"""The events that a run emits. The report, the log and streams are all built from them."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -27,8 +27,16 @@ EventType: TypeAlias = Literal[
 class AgentEvent:
     """Something that happened in a run.
 
-    `path` names the step within `run_id`. `attempt` counts from 1. `replayed` says that the step came from the
-    journal. `depth` is 0 in the outermost run, and one more in each run that a tool starts.
+    Attributes:
+        type: What happened, such as "turn_end" or "tool_start".
+        data: The details, whose keys depend on `type`.
+        agent: The name of the agent.
+        run_id: The run in which it happened. A sub-agent has a run of its own.
+        path: The step within that run, such as "turn-2/call-1". It is empty for the run itself.
+        attempt: The number of the run's attempt, counted from 1.
+        replayed: Whether the step was read from the journal, and not executed again.
+        depth: 0 in the outermost run, and one more for each level of nested runs.
+        time: When it happened, as a Unix timestamp.
     """
 
     type: EventType
@@ -47,6 +55,7 @@ Listener: TypeAlias = Callable[[AgentEvent], None]
 
 
 def publish(event: AgentEvent, listeners: Iterable[Listener]) -> None:
+    """Call each listener with the event. An exception from a listener is logged, and not raised."""
     for listener in listeners:
         try:
             listener(event)

@@ -1,4 +1,4 @@
-"""Text for people: the logger, and other people's words made safe for a terminal."""
+"""The package's logger, and helpers that format text for people to read."""
 
 import logging
 from datetime import UTC, datetime
@@ -12,10 +12,12 @@ def printable(text: str) -> str:
 
 
 def shorten(text: str, limit: int) -> str:
+    """Cut text to `limit` characters, and say how many were left out."""
     return text if len(text) <= limit else f"{text[:limit]}... (+{len(text) - limit:,} characters)"
 
 
 def counted(count: int, noun: str) -> str:
+    """Format a count with its noun, as in "1 turn" or "1,200 turns"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 

@@ -1,4 +1,4 @@
-"""The one tool that stands for the others."""
+"""The `run_code` tool, which the model gets in place of the agent's own tools."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -11,7 +11,7 @@ from .._run.scope import current_call
 from .._tools.function import Function
 from . import stubs
 
-_ABOUT = """\
+_DESCRIPTION = """\
 Run Python that calls the functions below. The result is the value of the last expression, with anything printed.
 Do as much as you can in one program, and return only what you need to see.
 
@@ -27,13 +27,18 @@ Do as much as you can in one program, and return only what you need to see.
 def code_tool(
     functions: Iterable[Function], options: RunOptions, *, context_type: type | None = None, serial: bool = False
 ) -> Callable[..., Any]:
-    """The function `run_code`, for an adapter's `tool`. Its docstring is its description, to be used as it is.
+    """Build the `run_code` function, for an adapter to wrap with its `tool`.
+
+    The function's docstring describes the tools to the model. Pass it on unchanged as the tool's description.
 
     Args:
-        functions: What a snippet can call.
-        options: The run's.
-        context_type: The SDK's run-context class, if the functions need the context of the `run_code` call.
-        serial: Run one call at a time.
+        functions: The tools that a snippet can call.
+        options: The current run's options, which hold the limits.
+        context_type: The SDK's run-context class. Give it if the tools need the context of the `run_code` call.
+        serial: Run the snippet's tool calls one at a time.
+
+    Returns:
+        An async function. It raises `ToolError` if the snippet fails, and `ConfigError` if it is called outside a run.
     """
     from .snippet import Snippet
 
@@ -43,7 +48,7 @@ def code_tool(
 
     async def with_context(code: str, context: Any) -> str:
         if not ((call := current_call.get()) and call.attempt and call.address.path):
-            raise ConfigError("`run_code` works only as a tool call of a run.")
+            raise ConfigError("`run_code` was called outside a run. Give it to an agent as a tool.")
         return await Snippet(call.attempt, call.address.path, named, limits, context).run(code)
 
     async def plain(code: str) -> str:
@@ -51,5 +56,5 @@ def code_tool(
 
     with_context.__annotations__["context"] = context_type
     run_code = with_context if context_type else plain
-    run_code.__name__, run_code.__doc__ = "run_code", _ABOUT + stubs.render(named)
+    run_code.__name__, run_code.__doc__ = "run_code", _DESCRIPTION + stubs.render(named)
     return run_code

@@ -1,4 +1,7 @@
-"""Monty, stepped from a thread of its own. Its async form can abort the host at exit."""
+"""Drives a Monty sandbox process from a dedicated thread.
+
+Monty's async API is not used, because it can abort the host process at exit.
+"""
 
 import asyncio
 import contextlib
@@ -17,19 +20,23 @@ T = TypeVar("T")
 
 
 class Worker:
-    """One snippet's process. A pool that snippets shared would starve if a tool used code mode too."""
+    """The sandbox process of one snippet.
+
+    Snippets do not share a pool of processes, because it could deadlock when a tool uses code mode itself.
+    """
 
     session: MontySession
 
     def __init__(self, limits: CodeLimits) -> None:
         self.printed: list[str] = []
-        self.flooded = False
-        self._room = limits.output
+        self.printed_too_much = False
+        self._output_left = limits.output
         self._thread = ThreadPoolExecutor(1, "flyte-agents-snippet")
         self._stack = contextlib.ExitStack()
         self._pid: int | None = None
 
     async def step(self, advance: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Call a blocking Monty function on the worker's thread. Cancelling this kills the sandbox."""
         try:
             return await asyncio.wrap_future(self._thread.submit(advance, *args, **kwargs))
         except asyncio.CancelledError:
@@ -37,15 +44,18 @@ class Worker:
             raise
 
     def on_print(self, _: str, text: str) -> None:
-        self.printed += [text[: self._room]] if self._room > 0 else []
-        self._room -= len(text)
-        if self._room < 0 and not self.flooded:  # An exception from here would not stop the snippet.
-            self.flooded = True
+        self.printed += [text[: self._output_left]] if self._output_left > 0 else []
+        self._output_left -= len(text)
+        if self._output_left < 0 and not self.printed_too_much:  # Raising here would not stop the snippet.
+            self.printed_too_much = True
             self._kill()
 
     def was_killed(self, error: Exception) -> bool:
-        """Whether the process ended by a signal that neither the snippet nor we caused. Monty names it only in text."""
-        crashed = isinstance(error, MontyCrashedError) and not (error.timed_out or self.flooded)
+        """Return whether something outside killed the sandbox, and not a limit or our own code.
+
+        Monty gives the signal's name only in the error's text.
+        """
+        crashed = isinstance(error, MontyCrashedError) and not (error.timed_out or self.printed_too_much)
         return crashed and re.search(r"\bSIG(KILL|TERM|INT|HUP)\b", str(error)) is not None
 
     def _kill(self) -> None:
@@ -60,9 +70,10 @@ class Worker:
 
 
 @contextlib.asynccontextmanager
-async def started(limits: CodeLimits, stubs: str, seed: int) -> AsyncIterator[Worker]:
+async def start_worker(limits: CodeLimits, stubs: str, seed: int) -> AsyncIterator[Worker]:
+    """Start a sandbox with these limits, type stubs and random seed, and close it when the block ends."""
     options = {
-        # A call costs up to three suspensions. Ours is the limit that says what was exceeded.
+        # A call takes up to three suspensions. Allow more, so that our own limit, with its clearer message, hits first.
         "limits": {
             "max_feed_duration_secs": limits.seconds,
             "max_memory": limits.memory,

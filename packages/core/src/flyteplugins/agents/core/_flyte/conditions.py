@@ -1,4 +1,4 @@
-"""A yes-or-no question in the Flyte UI."""
+"""Asks a yes-or-no question in the Flyte UI."""
 
 import time
 
@@ -10,7 +10,10 @@ from .private import keep_answer
 
 
 async def confirm(name: str, prompt: str, expires: float | None) -> bool | None:
-    """The answer, or `None` if the time ran out. A retry that gives the same `name` finds the same question."""
+    """Ask the question and wait. Return the answer, or `None` if nobody answers before the timestamp `expires`.
+
+    A retry that passes the same `name` waits on the same question, so nobody is asked twice.
+    """
     timeout = None if expires is None else max(expires - time.time(), 1)
     condition = await flyte.new_condition.aio(name, prompt=prompt, timeout=timeout)
     await keep_answer(name)
@@ -19,5 +22,5 @@ async def confirm(name: str, prompt: str, expires: float | None) -> bool | None:
     except flyte.errors.ConditionTimedoutError:
         return None
     if not isinstance(answer, bool):
-        raise AgentError(f"Flyte did not pass on the answer to the condition {name}. A retry of the task reads it.")
+        raise AgentError(f"Flyte did not deliver the answer to the condition {name}. Retry the task to read it.")
     return answer

@@ -12,7 +12,7 @@ _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 @dataclass(frozen=True, kw_only=True)
 class TaskAttempt:
-    """One attempt of a task. `data` is the same dict all through the attempt, and a new one in the next."""
+    """One attempt of a Flyte task. `data` is a dict that lasts for the attempt; a retry gets a new one."""
 
     run_name: str
     action_name: str
@@ -22,15 +22,16 @@ class TaskAttempt:
 
     @property
     def unnamed(self) -> bool:
-        """Whether Flyte made up this local run's name, so that typing the command again would start another run."""
+        """Whether Flyte generated this local run's name. If so, repeating the command starts a different run."""
         return not self.on_cluster and _UUID.fullmatch(self.run_name) is not None
 
 
 def current_task() -> TaskAttempt | None:
+    """Return the attempt of the task that is running this code, or `None` outside a task."""
     ctx = flyte.ctx()
     if not ctx:
         return None
-    action = ctx.task_action or ctx.action  # Inside a trace, `action` is the trace's.
+    action = ctx.task_action or ctx.action  # Inside a trace, `ctx.action` is the trace and not the task.
     return TaskAttempt(
         run_name=action.run_name or action.name,
         action_name=action.name,

@@ -1,4 +1,4 @@
-"""Our packages in a task's image."""
+"""Installs this project's packages in a task's image."""
 
 import os
 import re
@@ -10,19 +10,25 @@ import flyte
 from .._errors import ConfigError
 
 _PACKAGE = re.compile(r"(?P<name>[a-z][a-z0-9]*)(?P<extras>\[[\w, -]+\])?")
-_IN_THE_IMAGE = "/opt/flyteplugins-agents"
+_WHEELS_FOLDER = "/opt/flyteplugins-agents"
 
 
 def agents_image(
     image: flyte.Image, packages: Sequence[str], *, wheels: str | Path | None = None, git: str | None = None
 ) -> flyte.Image:
-    """`image` with core and these packages. They never go in by bare name, which on PyPI is another product's.
+    """Return `image` with core and the given packages installed, from wheels or from git.
+
+    They are never installed by name alone, because some of the names belong to another product on PyPI.
 
     Args:
         image: The image to add to.
-        packages: Adapters, and core if it needs extras: `["openai", "core[code-mode]"]`.
-        wheels: A folder that has one wheel of each.
-        git: Or this repository's URL, with the tag or commit: `"https://host/org/repo@COMMIT"`.
+        packages: The adapters' short names, and core if it needs extras: `["openai", "core[code-mode]"]`.
+        wheels: A folder that has exactly one wheel of each package.
+        git: In place of `wheels`, this repository's URL with a tag or a commit: `"https://host/org/repo@COMMIT"`.
+
+    Raises:
+        ConfigError: Both or neither of `wheels` and `git` are given, a name or the URL is malformed, or the folder
+            does not have exactly one wheel of a package.
     """
     if (wheels is None) == (git is None):
         raise ConfigError("Give either wheels= (a folder) or git= (the repository's URL).")
@@ -41,13 +47,13 @@ def agents_image(
         image = image.with_apt_packages("git")
         sources = {name: f"git+{git.removeprefix('git+')}#subdirectory=packages/{name}" for name in extras}
     else:
-        files = {name: _wheel(Path(wheels or ""), name) for name in extras}
-        image = image.with_source_file(list(files.values()), f"{_IN_THE_IMAGE}/")
-        sources = {name: f"file://{_IN_THE_IMAGE}/{file.name}" for name, file in files.items()}
+        files = {name: _find_wheel(Path(wheels or ""), name) for name in extras}
+        image = image.with_source_file(list(files.values()), f"{_WHEELS_FOLDER}/")
+        sources = {name: f"file://{_WHEELS_FOLDER}/{file.name}" for name, file in files.items()}
     return image.with_pip_packages(*(f"flyteplugins-agents-{name}{extras[name]} @ {sources[name]}" for name in extras))
 
 
-def _wheel(folder: Path, name: str) -> Path:
+def _find_wheel(folder: Path, name: str) -> Path:
     found = sorted(folder.glob(f"flyteplugins_agents_{name}-*.whl"))
     if len(found) != 1:
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""A change to a state, and how changes combine."""
+"""Changes to a pipeline's state, and the rules for combining them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,16 +14,17 @@ class CheckError(ValueError):
 
 
 def is_scoped(key: object) -> bool:
+    """Return whether a key starts with `app:`, `user:` or `temp:`. Any other key is a session key."""
     return isinstance(key, str) and key.startswith((APP, USER, TEMP))
 
 
 def lasting(state: State) -> dict[str, Any]:
-    """The part of a state that may be stored."""
+    """Return the state without its `temp:` keys, which are never stored."""
     return {key: value for key, value in state.items() if not key.startswith(TEMP)}
 
 
 def copied(value: Any) -> Any:
-    """A copy of a value's plain containers, so that editing it in place changes nothing else."""
+    """Copy the dicts, lists, sets and tuples in a value, so that user code cannot edit the original in place."""
     if type(value) is dict:
         return {key: copied(item) for key, item in value.items()}
     return type(value)(map(copied, value)) if type(value) in (list, set, tuple) else value
@@ -31,33 +32,39 @@ def copied(value: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class StateDelta:
-    """Entries to overlay on a state. Nothing is removed."""
+    """A change that writes the keys in `updates`, and removes nothing."""
 
     updates: dict[str, Any]
     _state_change: str = field(default="updates", init=False, repr=False)
 
     def __eq__(self, other: object) -> bool:
-        return _same(self.updates, other.updates if isinstance(other, StateDelta) else other)
+        return _equals_mapping(self.updates, other.updates if isinstance(other, StateDelta) else other)
 
 
 @dataclass(frozen=True, eq=False)
 class StateReplacement:
-    """Entries to overlay on just the scoped keys of a state."""
+    """A change that replaces all session keys with `new_state`. `app:`, `user:` and `temp:` keys are kept."""
 
     new_state: dict[str, Any]
     _state_change: str = field(default="new_state", init=False, repr=False)
 
     def __eq__(self, other: object) -> bool:
-        return _same(self.new_state, other.new_state if isinstance(other, StateReplacement) else other)
+        return _equals_mapping(self.new_state, other.new_state if isinstance(other, StateReplacement) else other)
 
 
-def _same(content: dict[str, Any], other: object) -> bool:
+def _equals_mapping(content: dict[str, Any], other: object) -> bool:
     return isinstance(other, Mapping) and content == other
 
 
 @dataclass(frozen=True)
 class Change:
-    """A replacement has the session keys that it `kept`. It tells those that it `removed` by name from the rest."""
+    """The internal form of a change to a state.
+
+    Attributes:
+        updates: The keys to write.
+        kept: The session keys that survive, or `None` if all do.
+        removed: The keys that were dropped by name. These go even if a change made in parallel keeps them.
+    """
 
     updates: dict[str, Any] = field(default_factory=dict)
     kept: frozenset[str] | None = None
@@ -65,7 +72,7 @@ class Change:
 
     @classmethod
     def of(cls, returned: object, state: State, name: str) -> "Change":
-        """What a user's function means by its result."""
+        """Convert what the user's function `name` returned into a change. Raises `TypeError` if it is not one."""
         if isinstance(returned, dict) and (kind := returned.get("_state_change")):  # A step's result comes as JSON.
             returned = (StateDelta if kind == "updates" else StateReplacement)(returned[kind])
         if isinstance(returned, StateReplacement):
@@ -80,25 +87,27 @@ class Change:
             )
         return cls(dict(updates))
 
-    def spares(self, key: str) -> bool:
+    def keeps(self, key: str) -> bool:
+        """Return whether an existing key survives this change."""
         return is_scoped(key) or ((self.kept is None or key in self.kept) and key not in self.removed)
 
     def apply(self, state: State) -> dict[str, Any]:
-        return {key: value for key, value in state.items() if self.spares(key)} | self.updates
+        return {key: value for key, value in state.items() if self.keeps(key)} | self.updates
 
-    def described(self, state: State) -> StateDelta | StateReplacement:
+    def to_public(self, state: State) -> StateDelta | StateReplacement:
+        """Return this change in the form that users see."""
         if self.kept is None:
             return StateDelta(self.updates)
         return StateReplacement(self.apply({key: value for key, value in state.items() if not is_scoped(key)}))
 
     def then(self, later: "Change") -> "Change":
-        """The net effect of this change, and of one made to its result."""
-        updates = {key: value for key, value in self.updates.items() if later.spares(key)} | later.updates
-        kept = later.kept if self.kept is None else frozenset(filter(later.spares, self.kept))
+        """Combine this change with one that is applied after it."""
+        updates = {key: value for key, value in self.updates.items() if later.keeps(key)} | later.updates
+        kept = later.kept if self.kept is None else frozenset(filter(later.keeps, self.kept))
         return Change(updates, kept, (self.removed | later.removed) - updates.keys())
 
     def beside(self, other: "Change") -> "Change":
-        """The effect of two changes made to the same state."""
+        """Combine two changes that were made in parallel to the same state. If both write a key, `other` wins."""
         updates, kept = self.updates | other.updates, [part.kept for part in (self, other) if part.kept is not None]
         return Change(
             updates, frozenset().union(*kept) if kept else None, (self.removed | other.removed) - updates.keys()
@@ -106,7 +115,8 @@ class Change:
 
 
 def differs(first: object, second: object) -> bool:
+    """Return whether two values differ in type or content. Values that cannot be compared count as different."""
     try:
         return first is not second and (type(first) is not type(second) or bool(first != second))
-    except (TypeError, ValueError):  # An array has no plain answer.
+    except (TypeError, ValueError):  # Comparing arrays does not give a single bool.
         return True

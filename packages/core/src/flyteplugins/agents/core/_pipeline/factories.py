@@ -1,4 +1,4 @@
-"""`S`."""
+"""`S`, whose methods build the standard state transforms."""
 
 import builtins
 from collections import Counter
@@ -25,36 +25,47 @@ def _switch(name: str, key: str | None, choose: Callable[[State], str | None], r
 
 
 class S:
-    """Makes state transforms. None changes its input, and none removes a key that starts `app:`, `user:` or `temp:`."""
+    """Builds state transforms.
+
+    No transform modifies the state that it is given. A key that starts with `app:`, `user:` or `temp:` is never
+    removed; every other key is a session key. A method that takes `*keys` raises `TypeError` if one is not text.
+    """
 
     @staticmethod
     def pick(*keys: str) -> STransform:
-        """Keep only these session keys."""
-        kept = frozenset(_checked(keys))
+        """Keep only the session keys named in `keys`, and remove the others."""
+        kept = frozenset(_check_keys(keys))
         return _leaf(
             ["pick", *keys],
             lambda _: Change(kept=kept),
             reads=None,
             writes=keys,
-            leaves=lambda known: known and frozenset(key for key in known if key in kept or is_scoped(key)),
+            keys_after=lambda known: known and frozenset(key for key in known if key in kept or is_scoped(key)),
         )
 
     @staticmethod
     def drop(*keys: str) -> STransform:
-        """Remove these session keys."""
-        removed = frozenset(key for key in _checked(keys) if not is_scoped(key))
+        """Remove the session keys named in `keys`."""
+        removed = frozenset(key for key in _check_keys(keys) if not is_scoped(key))
         return _leaf(
             ["drop", *keys],
             lambda state: Change({}, frozenset(state), removed),
             reads=None,
             writes=None,
-            leaves=lambda known: known and known - removed,
+            keys_after=lambda known: known and known - removed,
         )
 
     @staticmethod
     def rename(**mapping: str) -> STransform:
-        """Rename session keys, all at once: `old="new"`."""
-        targets = [new for new in _checked(mapping.values()) if new]
+        """Rename session keys. All renames happen at once, so two keys can swap names.
+
+        Args:
+            **mapping: The new name of each key, as `old="new"`.
+
+        Raises:
+            ValueError: A new name is used twice, or is not a session key.
+        """
+        targets = [new for new in _check_keys(mapping.values()) if new]
         if bad := [new for new, count in Counter(targets).items() if count > 1 or is_scoped(new)]:
             raise ValueError(f"Cannot rename to {bad[0]!r}: each new name must be a session key, and be used once.")
         moves = {old: new for old, new in mapping.items() if new and not is_scoped(old)}
@@ -68,12 +79,12 @@ class S:
             change,
             reads=mapping,
             writes=targets,
-            leaves=lambda known: union([known and known - moves.keys(), frozenset(targets)]),
+            keys_after=lambda known: union([known and known - moves.keys(), frozenset(targets)]),
         )
 
     @staticmethod
     def default(**defaults: Any) -> STransform:
-        """Write those of these keys that are absent."""
+        """Write each `key=value` in `defaults` whose key is absent from the state."""
 
         def change(state: State) -> Change:
             return Change({key: copied(value) for key, value in defaults.items() if key not in state})
@@ -82,20 +93,27 @@ class S:
 
     @staticmethod
     def merge(*keys: str, into: str, fn: Callable[..., Any] | None = None) -> STransform:
-        """Write `fn` of these keys' values, or by default a line for each that is present and not `None`."""
+        """Combine the values of several keys into one key.
+
+        Args:
+            *keys: The keys to read.
+            into: The key to write.
+            fn: Gets the values as positional arguments. With it, the transform raises `ValueError` if a key is absent.
+                Without it, the values that are present and not `None` are joined with newlines.
+        """
 
         def change(state: State) -> Change:
             if fn is None:
                 return Change({into: "\n".join(str(state[key]) for key in keys if state.get(key) is not None)})
             if missing := [key for key in keys if key not in state]:
-                raise CheckError(f"Cannot merge into {into!r}: the state lacks {_listed(missing)}.")
+                raise CheckError(f"Cannot merge into {into!r}: the state lacks {_quote_keys(missing)}.")
             return Change({into: fn(*(copied(state[key]) for key in keys))})
 
-        return _leaf(["merge", *_checked(keys)], change, reads=keys, writes=[into], calls_user=fn is not None)
+        return _leaf(["merge", *_check_keys(keys)], change, reads=keys, writes=[into], calls_user=fn is not None)
 
     @staticmethod
     def transform(key: str, fn: Callable[[Any], Any]) -> STransform:
-        """Replace a key's value with `fn(value)`, if it is present."""
+        """Replace the value of `key` with `fn(value)`. Do nothing if the key is absent."""
 
         def change(state: State) -> Change:
             return Change({key: fn(copied(state[key]))} if key in state else {})
@@ -104,7 +122,7 @@ class S:
 
     @staticmethod
     def guard(predicate: Callable[[dict[str, Any]], object], msg: str = "State guard failed") -> STransform:
-        """Raise `ValueError(msg)` unless `predicate(state)` is true."""
+        """Check the state. The transform raises `ValueError(msg)` unless `predicate(state)` is true."""
 
         def change(state: State) -> Change:
             if not predicate(copied(dict(state))):
@@ -115,18 +133,18 @@ class S:
 
     @staticmethod
     def log(*keys: str, label: str = "") -> STransform:
-        """Print these keys, or the whole state."""
+        """Print the values of `keys`, or the whole state if none are named. `label` is printed first, in brackets."""
 
         def change(state: State) -> Change:
             shown = {key: state.get(key, "<missing>") for key in keys} if keys else dict(state)
             print(f"[{label}] {shown}" if label else shown)
             return Change()
 
-        return _leaf(["log", *_checked(keys)], change, reads=keys or None)
+        return _leaf(["log", *_check_keys(keys)], change, reads=keys or None)
 
     @staticmethod
     def compute(**factories: Callable[[dict[str, Any]], Any]) -> STransform:
-        """Write `key=fn(state)` for each key. Every function sees the incoming state."""
+        """For each `key=fn` in `factories`, write `fn(state)` to the key. All functions see the same state."""
 
         def change(state: State) -> Change:
             return Change({key: fn(copied(dict(state))) for key, fn in factories.items()})
@@ -135,22 +153,27 @@ class S:
 
     @staticmethod
     def set(**values: Any) -> STransform:
-        """Write these values."""
+        """Write each `key=value` in `values`, replacing any existing value."""
         return _leaf(["set", *values], lambda _: Change(copied(values)), writes=values)
 
     @staticmethod
     def capture(key: str) -> STransform:
-        """Write the user's message, in a pipeline. On a dict it changes nothing."""
+        """Write the user's message to `key`. Outside a pipeline's run there is no message, so nothing changes."""
         return STransform._of(Capture(key))
 
     @staticmethod
     def identity() -> STransform:
-        """Change nothing."""
+        """Leave the state as it is."""
         return _leaf(["identity"], lambda _: Change())
 
     @staticmethod
     def when(predicate: Callable[[dict[str, Any]], object] | str, transform: Any) -> STransform:
-        """Run a transform or a step if `predicate(state)`, or the value of the key that it names, is true."""
+        """Run a transform only if a condition holds.
+
+        Args:
+            predicate: A function of the state, or the name of a key whose value must be true.
+            transform: The transform, step or function to run.
+        """
 
         def choose(state: State) -> str | None:
             holds = state.get(predicate) if isinstance(predicate, str) else predicate(copied(dict(state)))
@@ -161,19 +184,29 @@ class S:
 
     @staticmethod
     def branch(key: str, /, **transforms: Any) -> STransform:
-        """Run the transform or step that is named `str(state[key])`, if there is one."""
+        """Choose a transform by the value of a key. Do nothing if none matches.
+
+        Args:
+            key: The key to read. Its value is converted with `str`.
+            **transforms: The transform, step or function to run for each value.
+        """
         return _switch(
             f"branch_{key}", key, lambda state: None if state.get(key) is None else str(state[key]), transforms
         )
 
     @staticmethod
     def accumulate(key: str, *, into: str | None = None) -> STransform:
-        """Append a key's value to the list at `into`, by default `<key>_all`."""
-        return _appending("accumulate", key, into or f"{key}_all", None)
+        """Append the value of `key` to a list, unless it is absent or `None`.
+
+        Args:
+            key: The key to read.
+            into: The key of the list, by default `<key>_all`. The transform raises `TypeError` if it is not a list.
+        """
+        return _append_transform("accumulate", key, into or f"{key}_all", None)
 
     @staticmethod
     def counter(key: str, step: float = 1) -> STransform:
-        """Add `step` to a key, which starts at 0."""
+        """Add `step` to the value of `key`. An absent key counts as 0."""
 
         def change(state: State) -> Change:
             return Change({key: state.get(key, 0) + step})
@@ -182,14 +215,23 @@ class S:
 
     @staticmethod
     def history(key: str, max_size: int = 10) -> STransform:
-        """Keep a key's latest values in `<key>_history`, oldest first."""
+        """Append the value of `key` to the list `<key>_history`, and keep only the latest `max_size` values.
+
+        Raises:
+            ValueError: `max_size` is less than 1.
+        """
         if max_size < 1:
             raise ValueError(f"max_size takes a number from 1, not {max_size!r}.")
-        return _appending("history", key, f"{key}_history", max_size)
+        return _append_transform("history", key, f"{key}_history", max_size)
 
     @staticmethod
     def validate(schema_cls: type, *, strict: bool = False) -> STransform:
-        """Raise `ValueError` unless the state fits a pydantic model, a dataclass or another class."""
+        """Check the state against a class. The transform raises `ValueError` if it does not fit.
+
+        Args:
+            schema_cls: A pydantic model, a dataclass, or another class whose constructor takes the keys.
+            strict: Do not convert values, so that `"1"` is not accepted for an `int`.
+        """
 
         def change(state: State) -> Change:
             try:
@@ -202,60 +244,76 @@ class S:
 
     @staticmethod
     def require(*keys: str) -> STransform:
-        """Raise `ValueError` unless each of these keys is present and true."""
+        """Check the state. The transform raises `ValueError` unless each of `keys` is present and true."""
 
         def change(state: State) -> Change:
             if missing := [key for key in keys if not state.get(key)]:
-                raise CheckError(f"Required state keys are missing or empty: {_listed(missing)}.")
+                raise CheckError(f"Required state keys are missing or empty: {_quote_keys(missing)}.")
             return Change()
 
-        return _leaf(["require", *_checked(keys)], change, reads=keys)
+        return _leaf(["require", *_check_keys(keys)], change, reads=keys)
 
     @staticmethod
     def flatten(key: str, separator: str = ".") -> STransform:
-        """Write each leaf of a nested dict under its path, which does not start with `key`."""
+        """Copy the values in a nested dict to top-level keys: `{"a": {"b": 1}}` gives the key `a.b`.
+
+        Args:
+            key: The key of the dict. It is not part of the new keys. The transform raises `TypeError` if its value is
+                not a dict.
+            separator: The text that joins the parts of a new key.
+        """
 
         def change(state: State) -> Change:
             if not isinstance(nested := state.get(key, {}), dict):
                 raise TypeError(f"Cannot flatten {key!r}: it is a {type(nested).__name__}, not a dict.")
-            return Change(dict(shapes.leaves(nested, separator)))
+            return Change(dict(shapes.flattened(nested, separator)))
 
         return _leaf(["flatten", key], change, reads=[key], writes=None)
 
     @staticmethod
     def unflatten(separator: str = ".") -> STransform:
-        """Turn each session key that has the separator into nested dicts."""
+        """Turn each session key that contains `separator` into nested dicts: `a.b` becomes `{"a": {"b": ...}}`.
+
+        Raises:
+            ValueError: `separator` is empty. The transform also raises it if two keys lead to the same place.
+        """
         if not separator:
             raise ValueError("The separator cannot be empty.")
         return _leaf(["unflatten"], lambda state: shapes.unflattened(state, separator), reads=None, writes=None)
 
     @staticmethod
     def zip(*keys: str, into: str = "zipped") -> STransform:
-        """Write a list of tuples of these keys' items, as long as the shortest."""
+        """Pair up the items of the lists at `keys`, as the built-in `zip` does, and write the tuples to `into`."""
 
         def change(state: State) -> Change:
             return Change({into: list(builtins.zip(*(state.get(key, ()) for key in keys), strict=False))})
 
-        return _leaf(["zip", *_checked(keys)], change, reads=keys, writes=[into])
+        return _leaf(["zip", *_check_keys(keys)], change, reads=keys, writes=[into])
 
     @staticmethod
     def to_ui(*keys: str, surface: str = "default") -> STransform:
-        """Add these keys to an A2UI surface's data. A pipeline also emits them, as `ui_update` events."""
-        return STransform._of(ui.ToUi(_checked(keys), surface))
+        """Copy `keys` to the data of the A2UI `surface`. A pipeline also emits them as `ui_update` events."""
+        return STransform._of(ui.ToUi(_check_keys(keys), surface))
 
     @staticmethod
     def from_ui(*keys: str, surface: str = "default") -> STransform:
-        """Copy these keys from an A2UI surface's data."""
+        """Copy `keys` from the data of the A2UI `surface` to the state."""
 
         def change(state: State) -> Change:
             return Change({key: value for key, value in ui.surface_data(state, surface).items() if key in keys})
 
         source = [ui.data_key(surface)]  # Absent until the client has sent something.
-        return _leaf(["from_ui", *_checked(keys)], change, reads=source, writes=keys, optional=source)
+        return _leaf(["from_ui", *_check_keys(keys)], change, reads=source, writes=keys, optional=source)
 
     @staticmethod
     def group_by(items_key: str, key_fn: Callable[[Any], Any], into: str) -> STransform:
-        """Write a dict from `str(key_fn(item))` to the list of such items."""
+        """Sort the items of a list into groups.
+
+        Args:
+            items_key: The key of the list.
+            key_fn: Gets an item, and returns its group's name, which is converted with `str`.
+            into: The key to write. It gets a dict from each group's name to the list of its items.
+        """
 
         def change(state: State) -> Change:
             groups: dict[str, list[Any]] = {}
@@ -266,7 +324,7 @@ class S:
         return _leaf(["group_by", items_key], change, reads=[items_key], writes=[into], calls_user=True)
 
 
-def _appending(factory: str, key: str, target: str, size: int | None) -> STransform:
+def _append_transform(factory: str, key: str, target: str, size: int | None) -> STransform:
     def change(state: State) -> Change:
         if not isinstance(items := state.get(target, []), list):
             raise TypeError(f"Cannot append to {target!r}: it is a {type(items).__name__}, not a list.")
@@ -275,11 +333,11 @@ def _appending(factory: str, key: str, target: str, size: int | None) -> STransf
     return _leaf([factory, key], change, reads=[key, target], writes=[target], optional=[target])
 
 
-def _checked(keys: Any) -> list[str]:
+def _check_keys(keys: Any) -> list[str]:
     if bad := [key for key in keys if not isinstance(key, str)]:
         raise TypeError(f"A state key is text, not {bad[0]!r}. Pass each key as an argument of its own.")
     return list(keys)
 
 
-def _listed(keys: list[str]) -> str:
+def _quote_keys(keys: list[str]) -> str:
     return ", ".join(map(repr, keys))

@@ -1,4 +1,4 @@
-"""The tree that a pipeline is made of. Users hold it through an `Node`."""
+"""The nodes of a pipeline's tree. Users see a node only through the `STransform` that wraps it."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -10,7 +10,7 @@ Keys: TypeAlias = frozenset[str] | None
 
 
 def union(sets: Iterable[Keys]) -> Keys:
-    """`None` is unknown, and absorbs everything."""
+    """Return the union of sets of keys. `None` means that the keys are unknown, so it makes the result `None`."""
     parts = list(sets)
     return None if None in parts else frozenset(key for part in parts for key in part or ())
 
@@ -28,10 +28,13 @@ class Node:
 
 
 class Leaf(Node):
-    """One factory's transform.
+    """A single transform, as made by a method of `S` or from a plain function.
 
-    `calls_user` says that a pipeline must record it. `optional` are reads that it can do without. `leaves` tells the
-    contract check which keys there may be after it, given those before, where `writes` does not.
+    Attributes:
+        calls_user: Whether it calls the user's code, in which case a pipeline records its result.
+        optional: The keys in `reads` that may be absent.
+        keys_after: Maps the keys that may exist before it to those that may exist after it. A transform that removes
+            keys gives this, since `writes` cannot express a removal.
     """
 
     def __init__(
@@ -43,37 +46,41 @@ class Leaf(Node):
         writes: Iterable[str] | None = (),
         calls_user: bool = False,
         optional: Iterable[str] = (),
-        leaves: Callable[[Keys], Keys] | None = None,
+        keys_after: Callable[[Keys], Keys] | None = None,
     ) -> None:
         super().__init__("_".join(name), reads, writes)
-        self._make = change
+        self._make_change = change
         self.calls_user = calls_user
         self.optional = frozenset(optional)
-        self.leaves = leaves or (lambda known: union([known, self.writes]))
+        self.keys_after = keys_after or (lambda known: union([known, self.writes]))
 
     def _change(self, state: State) -> Change:
-        return self._make(state)
+        return self._make_change(state)
 
 
 class Capture(Leaf):
+    """Writes the user's message to `key`. The pipeline's runner supplies the message."""
+
     def __init__(self, key: str) -> None:
         super().__init__(["capture", key], lambda _: Change(), writes=[key])
         self.key = key
 
 
 class Group(Node):
-    """Nested groups of one kind are flat, so that brackets change nothing."""
+    """Several nodes, combined. A nested group of the same kind is flattened, so brackets make no difference."""
 
-    joint: str
+    name_separator: str
 
     def __init__(self, *given: Node) -> None:
         self.parts: list[Node] = [p for one in given for p in (one.parts if isinstance(one, type(self)) else [one])]
         reads, writes = (union(getattr(part, side) for part in self.parts) for side in ("reads", "writes"))
-        super().__init__(self.joint.join(part.__name__ for part in self.parts), reads, writes)
+        super().__init__(self.name_separator.join(part.__name__ for part in self.parts), reads, writes)
 
 
 class Chain(Group):
-    joint = "_then_"
+    """`a >> b`: each part sees the state that the part before it left."""
+
+    name_separator = "_then_"
 
     def _change(self, state: State) -> Change:
         net = Change()
@@ -84,14 +91,19 @@ class Chain(Group):
 
 
 class Both(Group):
-    joint = "_and_"
+    """`a + b`: all parts see the same state, and their changes are merged."""
+
+    name_separator = "_and_"
 
     def _change(self, state: State) -> Change:
         return functools.reduce(Change.beside, (part._change(state) for part in self.parts))
 
 
 class Switch(Node):
-    """Runs the route that `choose` names, if any. `key` is all that `choose` reads, or `None` if it is the user's."""
+    """Runs the route whose label `choose` returns, if there is one.
+
+    `key` is the only state key that `choose` reads. It is `None` if `choose` calls the user's code.
+    """
 
     def __init__(
         self, name: str, key: str | None, choose: Callable[[State], str | None], routes: Mapping[str, Node]

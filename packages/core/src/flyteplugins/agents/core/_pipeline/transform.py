@@ -36,11 +36,13 @@ class PipelineKeywords(RecordingKeywords, total=False):
 
 
 class STransform:
-    """A reusable change of state. `S` and `step` make them; `>>` chains them, and `+` puts them side by side.
+    """A reusable change to a state. The methods of `S`, and `step`, make them.
+
+    `a >> b` runs one after the other. `a + b` runs both on the same state, and merges their changes.
 
     Attributes:
-        reads: The keys that it reads, or `None` if that is unknown.
-        writes: Likewise, those that it writes.
+        reads: The keys that it reads, or `None` if they are unknown.
+        writes: The keys that it writes, or `None` if they are unknown.
     """
 
     def __init__(self, name: str, reads: Iterable[str] | None, writes: Iterable[str] | None) -> None:
@@ -66,11 +68,19 @@ class STransform:
         return f"STransform({self.__name__})"
 
     def __call__(self, state: State) -> StateDelta | StateReplacement:
-        """A description of the change to `state`."""
-        return self._node._change(state).described(state)
+        """Return the change that this transform would make to `state`, without applying it.
+
+        Raises:
+            TypeError: The transform includes a `step`, which only `run` and `stream` can execute.
+        """
+        return self._node._change(state).to_public(state)
 
     def apply(self, state: State) -> dict[str, Any]:
-        """The new state. `state` stays as it is."""
+        """Return the state that results from this transform. `state` itself is not modified.
+
+        Raises:
+            TypeError: The transform includes a `step`, which only `run` and `stream` can execute.
+        """
         return self._node._change(state).apply(state)
 
     def __rshift__(self, other: Any) -> "STransform":
@@ -85,10 +95,14 @@ class STransform:
         """Run this as a durable pipeline, and return the final state.
 
         Args:
-            message: The user's message, for `S.capture`; or the initial state.
-            **options: `state`, the initial state; `ui`, an A2UI client's data model; `name`, under which `app:` keys
-                persist; and the keywords of `run_agent` that do not build an agent, such as `run_id`, `on_drift` and
-                `memory_key`.
+            message: The user's message, which `S.capture` and agent steps without a prompt use. Or the initial state.
+            **options: `state` is the initial state, `ui` an A2UI client's data model, and `name` the name under which
+                `app:` keys are stored. The keywords of `run_agent` that do not build an agent work too, such as
+                `run_id`, `on_drift` and `memory_key`.
+
+        Raises:
+            ConfigError: An argument is invalid, or the pipeline reads a key that nothing writes first.
+            DriftError: A retry differs from the record in a way that `on_drift` does not allow.
         """
         state: dict[str, Any] = await runner.entrypoints.run_agent(message, agent=self._node, **options)
         return state
@@ -96,32 +110,47 @@ class STransform:
     def stream(
         self, message: str | State | None = None, **options: Unpack[PipelineKeywords]
     ) -> AsyncGenerator[AgentEvent, None]:
-        """As `run`, but yield the events of the pipeline and its agents. The last has the result in `data`."""
+        """Run this as a durable pipeline, and yield its events and those of its agents.
+
+        It takes the same arguments as `run`, and raises the same errors. The last event has the result in its `data`.
+        """
         return runner.entrypoints.stream_agent(message, agent=self._node, **options)
 
 
 async def apply_transform(transform: STransform, state: State, message: str | None) -> dict[str, Any]:
-    """The state after a transform, for an SDK that keeps the state itself. Within a run, its user code is recorded."""
+    """Apply a transform and return the new state, for an SDK that keeps the state itself.
+
+    Inside a run, the results of the user's functions are recorded, so that a retry does not call them again.
+
+    Args:
+        transform: The transform to apply.
+        state: The current state, which is not modified.
+        message: The user's message, for `S.capture`.
+    """
     return await runner.apply_node(transform._node, state, message)
 
 
 def step(target: Any, prompt: str | None = None, /, *, writes: str | None = None, **keywords: Any) -> STransform:
-    """Make a durable step of a pipeline.
+    """Make a pipeline step, whose result is recorded so that a retry does not run it again.
 
     Args:
         target: An adapter's `run_agent`, a native `Agent`, a Flyte task, or a function. A task or a function gets the
-            state keys that its parameters name, and the whole state in one that is called `state`.
+            state keys that its parameters name. A parameter called `state` gets the whole state.
         prompt: A template for an agent's input, or for a function's first parameter. `{key}` is a state key's value,
-            `{key?}` is empty if that is absent, and `{{` is a brace. By default, an agent gets the user's message.
-        writes: The key for the result. By default an agent's goes to "output", and a function's is a dict of changes.
-        keywords: For `run_agent`, or fixed arguments of the function.
+            `{key?}` is empty if that key is absent, and `{{` is a brace. By default, an agent gets the user's message.
+        writes: The state key for the result. By default, an agent's result goes to "output", and a function must
+            return a dict of the keys to change.
+        **keywords: Keywords for `run_agent`, or fixed arguments for the function.
+
+    Raises:
+        ConfigError: `prompt` or `writes` is not text, or `target` cannot be used as a step.
     """
     return STransform._of(make_step(target, prompt, writes, keywords))
 
 
 def make_step(target: Any, prompt: str | None, writes: str | None, keywords: dict[str, Any]) -> Step:
     if not isinstance(prompt, str | None) or not isinstance(writes, str | None):
-        raise ConfigError("A step's prompt is text, and writes= is one key.")
+        raise ConfigError("A step's prompt must be text, and writes= must be the name of one state key.")
     if isinstance(target, Agent):
         return AgentStep(native_entrypoints.run_agent, prompt, writes or "output", {"agent": target, **keywords})
     if owner := find_entrypoints(target):
@@ -130,11 +159,12 @@ def make_step(target: Any, prompt: str | None, writes: str | None, keywords: dic
 
 
 def _needs_a_step(given: Any) -> bool:
-    """Whether something on the right of `>>` is more than a sync function of the state."""
+    """Return whether an operand of `>>` or `+` is an agent, a task or an async function, which must become a step."""
     return isinstance(given, Agent | TaskTemplate) or Foreign.is_one(given) or (callable(given) and is_async(given))
 
 
 def as_node(given: Any) -> Node:
+    """Convert an operand of `>>` or `+` into a node. Raises `TypeError` if it cannot be part of a pipeline."""
     if isinstance(given, STransform):
         return given._node
     if _needs_a_step(given):

@@ -1,4 +1,4 @@
-"""State keys to and from the data model of an A2UI surface."""
+"""Copies state keys to and from the data model of an A2UI surface."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -12,6 +12,7 @@ _VERSION = "v0.9"
 
 
 def data_key(surface: str) -> str:
+    """Return the state key that holds a surface's data."""
     return f"_a2ui_data_{surface}"
 
 
@@ -30,7 +31,7 @@ class ToUi(Leaf):
         self._surface = surface
 
     def messages(self, state: State) -> Iterator[Json]:
-        """One for each key, which leaves the rest of the client's model as it is."""
+        """Yield one update message for each key, so that the rest of the client's data model stays as it is."""
         for key in self._keys:
             if key in state:
                 path = "/" + key.replace("~", "~0").replace("/", "~1")
@@ -39,7 +40,7 @@ class ToUi(Leaf):
 
 
 def from_client(model: object) -> dict[str, Any]:
-    """The state keys for the data model that a client sends back."""
+    """Convert the data model that a client sent into state keys. Raises `ConfigError` if it is malformed."""
     model = jsonable(model)
     surfaces = model.get("surfaces") if isinstance(model, Mapping) else None
     if not (isinstance(surfaces, Mapping) and all(isinstance(data, Mapping) for data in surfaces.values())):

@@ -1,4 +1,4 @@
-"""How much one snippet may use."""
+"""The resource limits of code mode."""
 
 from dataclasses import dataclass
 
@@ -7,14 +7,21 @@ from .._errors import ConfigError
 
 @dataclass(frozen=True, kw_only=True)
 class CodeLimits:
-    """Pass this as `code_mode=` to change a limit. A snippet that exceeds one ends, and the model is told.
+    """The limits on each snippet in code mode. Pass an instance as `code_mode=` to change them.
+
+    A snippet that exceeds a limit is stopped, and the model is told why.
 
     Attributes:
-        seconds: For computing, and again for sleeping. Time spent in tools does not count.
-        memory: In bytes.
-        calls: Tool calls, sleeps and readings of the clock.
-        at_once: Tool calls that run side by side. Further ones wait.
-        output: Characters printed, and again in the result, and in the arguments of each call.
+        seconds: The longest that a snippet may compute, and separately the longest that it may sleep. Time spent in
+            tools does not count.
+        memory: The most memory that it may use, in bytes.
+        calls: The most tool calls, sleeps and clock readings that it may make, in total.
+        at_once: The most tool calls that run concurrently. Further calls wait for their turn.
+        output: The most characters that it may print. The same limit applies to its result, and to the arguments of
+            each call.
+
+    Raises:
+        ConfigError: A limit is not a positive number.
     """
 
     seconds: float = 30

@@ -1,4 +1,4 @@
-"""What goes into a step and what comes out, in terms that every SDK shares."""
+"""Model requests, model answers and tool calls, in a form that is the same for every SDK."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -11,11 +11,19 @@ from .._usage import Tokens
 
 @dataclass(frozen=True, kw_only=True)
 class Prompt:
-    """A model request, for telling whether a retry asks the same. Only the model's name and digests are stored.
+    """A model request, described so that a retry can tell whether it is asking the same thing.
 
-    Leave out whatever differs between two equal runs (timestamps, ids that the SDK makes up) and all credentials.
-    `tools` maps each name that the model can call to its definition. `messages` is the whole history; only the
-    messages that are new since the last turn pass through `normalise`.
+    Only the model's name and digests of the other fields are stored. Leave out all credentials, and whatever differs
+    between two equal runs, such as timestamps and ids that the SDK generates.
+
+    Attributes:
+        model: The model's name.
+        instructions: The system prompt.
+        tools: The definition of each tool that the model can call, by name.
+        settings: The model's settings, such as its temperature.
+        messages: The whole conversation so far.
+        normalise: Turns a message into the value to digest. It is called only for the messages that are new since the
+            last turn.
     """
 
     model: str
@@ -28,7 +36,13 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Call:
-    """A tool call that the model asked for. `args` is an object, or the text that failed to parse as one."""
+    """A tool call that the model asked for.
+
+    Attributes:
+        id: The id that the provider or the SDK gave the call.
+        name: The tool's name.
+        args: The arguments. Text is parsed if it is a JSON object, and otherwise kept as it is.
+    """
 
     id: str
     name: str
@@ -40,13 +54,22 @@ class Call:
                 parsed = json.loads(self.args or "{}")
             except (ValueError, RecursionError):
                 return
-            if isinstance(parsed, dict) and not is_too_deep([[[parsed]]]):  # As deep as it lies in a turn's record.
+            # A turn's record nests the arguments three levels deep, and those count towards the depth limit.
+            if isinstance(parsed, dict) and not is_too_deep([[[parsed]]]):
                 object.__setattr__(self, "args", parsed)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Answer:
-    """A whole model turn. `payload` is the SDK's response as JSON, complete enough to rebuild it exactly."""
+    """The model's complete answer to one request.
+
+    Attributes:
+        payload: The SDK's response as JSON, with everything that is needed to rebuild it exactly.
+        text: The text of the answer.
+        calls: The tool calls that it asks for.
+        tokens: The tokens that the request used.
+        replayed: Whether the answer was read from the journal.
+    """
 
     payload: Json
     text: str = ""

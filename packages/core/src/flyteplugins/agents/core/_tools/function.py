@@ -1,4 +1,4 @@
-"""Any kind of tool, reduced to what a loop or a snippet needs of it."""
+"""A common form for every kind of tool, as the native agent's loop and code mode need it."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -14,10 +14,16 @@ from .tool import Tool
 
 @dataclass(frozen=True, kw_only=True)
 class Function:
-    """`parameters` and `returns` are JSON schemas.
+    """A tool that the native agent or a code-mode snippet can call.
 
-    `invoke` runs a call, unrecorded. `restore` gets each outcome, live or replayed, for the call's other effects. Both
-    also get the SDK's context of the `run_code` call.
+    Attributes:
+        name: The tool's name.
+        description: What the model is told about it.
+        parameters: The JSON schema of its arguments.
+        returns: The JSON schema of its result, which is empty if that is unknown.
+        invoke: Executes a call, without recording it. It also gets the SDK's context of the `run_code` call.
+        restore: Applies a call's other effects, such as changes to the SDK's state. It gets each outcome, whether live
+            or replayed, and the same context.
     """
 
     name: str
@@ -29,6 +35,7 @@ class Function:
 
     @classmethod
     def of(cls, tool: Tool) -> "Function":
+        """Describe one of our own tools as a `Function`."""
         return cls(
             name=tool.name,
             description=tool.description,
@@ -39,7 +46,7 @@ class Function:
 
 
 def schema_of(returned: Any) -> dict[str, Json]:
-    """The JSON schema of a type that a tool returns, or an empty one."""
+    """Return the JSON schema of the return type `returned`, or an empty dict if it has no schema."""
     try:
         return (
             pydantic.TypeAdapter(returned).json_schema(mode="serialization")

@@ -1,4 +1,4 @@
-"""How a tool's signature says who supplies each parameter."""
+"""The annotations that say who supplies each of a tool's parameters."""
 
 import threading
 import uuid
@@ -21,19 +21,23 @@ class Marker:
         return self.name
 
 
-class _Hidden(Marker):
+class _HidingMarker(Marker):
     def __get_pydantic_json_schema__(self, *_: object) -> NoReturn:
-        """We take the marker off first. Whoever else makes a schema of it would let the model fill the parameter."""
+        """Refuse to be part of a schema.
+
+        Our `tool` removes the marker before it builds one. If other code gets here, it would offer the hidden parameter
+        to the model.
+        """
         raise ConfigError(
-            f"{self.name}[...] hides a whole parameter of a tool that `tool` or tools= has made. Here the model would "
-            "be asked for it. Wrap the function with your adapter's `tool`, and keep the marker outermost."
+            f"{self.name}[...] cannot hide a value here, so the model would be asked for it. It works only on a whole "
+            "parameter of our tools. Wrap the function with your adapter's `tool`, and keep the marker outermost."
         )
 
 
-INPUT, PARAM, CONTEXT = Marker("Input"), _Hidden("Param"), _Hidden("Context")
+INPUT, PARAM, CONTEXT = Marker("Input"), _HidingMarker("Param"), _HidingMarker("Context")
 
 Input: TypeAlias = Annotated[T, INPUT]
-"""Supplied by the model, as a parameter without a marker is."""
+"""Supplied by the model. This is the default for a parameter that has no marker."""
 Param: TypeAlias = Annotated[T, PARAM]
 """Supplied by the developer, with `tool(fn, params={...})`. The model never sees it."""
 Context: TypeAlias = Annotated[T, CONTEXT]
@@ -42,7 +46,14 @@ Context: TypeAlias = Annotated[T, CONTEXT]
 
 @dataclass(frozen=True)
 class Task:
-    """A whole call, read-only. A tool that takes one accepts any arguments from the model, unchecked."""
+    """A read-only view of a whole tool call. A tool with a `Task` parameter accepts any arguments, unchecked.
+
+    Attributes:
+        id: The call's idempotency key.
+        inputs: The arguments from the model.
+        params: The values from `tool(fn, params={...})`.
+        context: The values from the run's `tool_context=`.
+    """
 
     id: str = ""
     inputs: Mapping[str, Any] = field(default_factory=dict)
@@ -55,11 +66,21 @@ class Task:
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: object) -> NoReturn:
-        raise ConfigError("A `Task` is a whole parameter of a tool that your adapter's `tool` or tools= has made.")
+        raise ConfigError(
+            "`Task` works only as the type of a whole parameter of our tools. Wrap the function with your adapter's "
+            "`tool`, and do not nest `Task` in another type."
+        )
 
 
 class ExecutionContext:
-    """What a running tool knows of its call. It is thread-safe, and cancellation is cooperative."""
+    """Gives a running tool its idempotency key, and tells it when its call is cancelled.
+
+    Add a parameter of this type to a tool to get one. It is thread-safe. Cancellation is cooperative: a sync tool
+    stops only if it checks `is_cancelled` or registers a callback.
+
+    Args:
+        idempotency_key: By default, a random one. Pass it when you call a tool yourself, as in a test.
+    """
 
     def __init__(self, idempotency_key: str | None = None) -> None:
         self._key = idempotency_key or uuid.uuid4().hex
@@ -68,31 +89,35 @@ class ExecutionContext:
 
     @property
     def idempotency_key(self) -> str:
-        """The same on every attempt of this call, and different for every other call."""
+        """A key that is the same in every attempt of this call, and different for every other call."""
         return self._key
 
     @property
     def is_cancelled(self) -> bool:
+        """Whether the call has been cancelled."""
         return self._callbacks is None
 
     def cancel(self) -> None:
-        """Set the flag, and run the callbacks in the order given. A cancelled call's result is not recorded."""
+        """Cancel the call, and run the `on_cancel` callbacks in the order in which they were added.
+
+        A cancelled call's result is not recorded. An exception from a callback is logged, and not raised.
+        """
         with self._lock:
             callbacks, self._callbacks = self._callbacks, None
         for callback in callbacks or ():
-            _notify(callback)
+            _run_callback(callback)
 
     def on_cancel(self, fn: Callable[[], object]) -> None:
-        """Have `fn` called once on cancellation, or at once if that has happened."""
+        """Call `fn` once, with no arguments, when the call is cancelled. If it already is, call `fn` now."""
         with self._lock:
             if self._callbacks is not None:
                 self._callbacks.append(fn)
                 return
-        _notify(fn)
+        _run_callback(fn)
 
 
-def _notify(callback: Callable[[], object]) -> None:
+def _run_callback(callback: Callable[[], object]) -> None:
     try:
         callback()
-    except Exception:  # noqa: BLE001 - the other callbacks have their own things to release
+    except Exception:  # noqa: BLE001 - the remaining callbacks must still run
         logger.exception("A cancellation callback failed.")

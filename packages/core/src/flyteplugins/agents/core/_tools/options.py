@@ -1,10 +1,11 @@
-"""The options of `tool`, and how a wrapper carries them."""
+"""The options of `tool`, and how to recover them from a function that is already wrapped."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeAlias, TypedDict
 
 Predicate: TypeAlias = Callable[[dict[str, Any]], bool | Awaitable[bool]]
 
+# The attribute in which a wrapper keeps itself, the function that it wraps, and its options.
 SOURCE = "__flyte_tool__"
 
 
@@ -12,11 +13,12 @@ class ToolOptions(TypedDict, total=False):
     """The options of `tool` that mean the same under every SDK.
 
     Attributes:
-        name: By default, the function's.
-        description: By default, from the docstring.
+        name: The name that the model sees. By default, the function's name.
+        description: The description that the model sees. By default, it comes from the docstring.
         params: The values of the function's `Param[T]` parameters.
-        requires_approval: True, or a predicate on the dict of arguments. A call skips approval only if that is False.
-        retry_safe: False for a tool that must not run again after an interruption, until an operator says so.
+        requires_approval: `True` to ask before every call, or a function that gets the dict of arguments. A call skips
+            approval only if that function returns `False`.
+        retry_safe: `False` if an interrupted call must not run again until an operator has resolved it.
     """
 
     name: str | None
@@ -27,17 +29,26 @@ class ToolOptions(TypedDict, total=False):
 
 
 def take_options(options: dict[str, Any]) -> ToolOptions:
-    """Remove our options from the keywords of an adapter's `tool`, which leaves the SDK's."""
+    """Remove the `ToolOptions` from a dict of keywords, and return them.
+
+    Args:
+        options: The keywords given to an adapter's `tool`. Afterwards it holds only those that are meant for the SDK.
+    """
     taken: Any = {key: options.pop(key) for key in ToolOptions.__annotations__ if key in options}
     return taken  # type: ignore[no-any-return]
 
 
 def unwrapped(target: Any, options: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Return the original function behind one of our wrappers, with its earlier options merged under the new ones.
+
+    Any other target is returned as it is. Raises `TypeError` for an unknown option.
+    """
     if unknown := sorted(options.keys() - ToolOptions.__annotations__.keys()):
         raise TypeError(f"tool() got an unexpected keyword argument {unknown[0]!r}")
     if wrapped := getattr(target, "__dict__", {}).get(SOURCE):
         wrapper, source, earlier = wrapped
-        if wrapper is target:  # `functools.wraps` copies the mark to a decorator that must not be skipped.
+        # `functools.wraps` copies the attribute to a user's own decorator, which must not be skipped.
+        if wrapper is target:
             target, options = source, earlier | {key: value for key, value in options.items() if value is not None}
     optional = ("name", "description", "params")
     return target, {key: value for key, value in options.items() if value is not None or key not in optional}

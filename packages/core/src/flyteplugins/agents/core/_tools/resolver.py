@@ -1,4 +1,4 @@
-"""Finding a tool's task again on a Flyte worker."""
+"""Lets a Flyte worker load the task behind a tool."""
 
 import pkgutil
 from collections.abc import Sequence
@@ -12,24 +12,30 @@ _DERIVED = "as-tool"
 
 
 class ToolTaskResolver:
-    """Loads a task whose name in its module belongs to the tool that wraps it."""
+    """A Flyte task resolver for a task that is decorated with `tool`.
+
+    The task's name in its module then refers to the tool, so Flyte's default resolver would not find the task.
+    """
 
     @property
     def import_path(self) -> str:
+        """The name by which a worker imports this resolver."""
         return "flyteplugins.agents.core.ToolTaskResolver"
 
     def load_task(self, loader_args: Sequence[str]) -> TaskTemplate[Any, Any, Any]:
+        """Import and return the task, given the `loader_args` that the method of that name returned."""
         if loader_args[0] == _DERIVED:
             _, resolver, *rest = loader_args
             return as_tool_task(_unwrap(pkgutil.resolve_name(resolver)().load_task(rest)))
         return _unwrap(default_resolver().load_task(list(loader_args)))
 
     def loader_args(self, task: TaskTemplate[Any, Any, Any], root_dir: Path) -> list[str]:
+        """Return the arguments with which a worker can load `task`, whose code is under `root_dir`."""
         return list(default_resolver().loader_args(task=task, root_dir=root_dir))
 
 
 class _DerivedTaskResolver(ToolTaskResolver):
-    """Has the worker load the user's task as it would anyway, and derive the tool's task from it."""
+    """Makes the worker load the user's task in the usual way, and then derive the tool's task from it."""
 
     def __init__(self, source: FunctionTask) -> None:
         self._source = source
@@ -40,11 +46,17 @@ class _DerivedTaskResolver(ToolTaskResolver):
 
 
 def as_tool_task(task: FunctionTask) -> FunctionTask:
+    """Derive the task that runs a user's task as a tool, with a resolver that can load it on a worker."""
     return derive(task, _DerivedTaskResolver(task))
 
 
 def attach_tool_resolver(task: Any) -> None:
-    """Have a worker load `task` through `ToolTaskResolver`, unless it is no function task or has its own resolver."""
+    """Make workers load a task through `ToolTaskResolver`.
+
+    Args:
+        task: The task, which is changed in place. Nothing happens if it is not a function task, or if it has a
+            resolver already.
+    """
     if isinstance(task, AsyncFunctionTaskTemplate) and task.task_resolver is None:
         task.task_resolver = ToolTaskResolver()
 

@@ -1,4 +1,4 @@
-"""A function's parameters as a schema for the model, and the model's arguments as values for the function."""
+"""Builds a tool's JSON schema from its signature, and validates the model's arguments against it."""
 
 import contextlib
 import copy
@@ -32,7 +32,19 @@ class ArgumentError(ToolError):
 
 
 class Signature:
-    """`context_types` are the SDK's run-context classes: a parameter of one of them is the adapter's to fill."""
+    """A tool's parameters, sorted by who supplies them.
+
+    Args:
+        name: The tool's name.
+        func: The tool's function.
+        context_types: The SDK's run-context classes. The adapter fills a parameter that has one of these types.
+        style: The docstring's style, `True` to detect it, or `False` to ignore the docstring.
+
+    Attributes:
+        schema: The JSON schema of the parameters that the model supplies.
+        hidden: The `Param` and `Context` parameters.
+        is_open: Whether the tool takes a `Task`, and so accepts arguments that it does not declare.
+    """
 
     def __init__(self, name: str, func: Callable[..., Any], context_types: tuple[type, ...], style: bool | str) -> None:
         self._name = name
@@ -45,7 +57,7 @@ class Signature:
         runtime = runtime_parameters(hints)
         self.is_open = Task in runtime.values()
 
-        described = {param.arg_name: param.description for param in doc.params}
+        descriptions = {param.arg_name: param.description for param in doc.params}
         fields: dict[str, Any] = {}
         for parameter in _parameters(name, func):
             key, (hint, markers) = parameter.name, unmarked(hints.get(parameter.name, Any))
@@ -56,17 +68,17 @@ class Signature:
                 default = None
             elif type(default) is int and float in members(hint) and int not in members(hint):
                 default = float(default)  # Flyte refuses `2` for a float.
-            if hiding := markers - {INPUT}:
-                self.hidden.append(Hidden.of(name, key, hiding.pop(), hint, default))
+            if hiding_markers := markers - {INPUT}:
+                self.hidden.append(Hidden.of(name, key, hiding_markers.pop(), hint, default))
             elif is_one_of(hint, context_types):
                 self.context_parameters.append(key)
             elif key not in runtime:
-                # Under an alias, since a parameter may have a name that pydantic keeps for itself.
-                fields[f"p{len(fields)}"] = _field(key, hint, default, described.get(key))
+                # The real name is only an alias, because pydantic reserves some field names.
+                fields[f"p{len(fields)}"] = _field(key, hint, default, descriptions.get(key))
         try:
             config = pydantic.ConfigDict(extra="allow" if self.is_open else "forbid")
             self._model: type[pydantic.BaseModel] = pydantic.create_model(name, __config__=config, **fields)
-            self.schema: dict[str, Json] = self._model.model_json_schema(schema_generator=_Untitled)
+            self.schema: dict[str, Json] = self._model.model_json_schema(schema_generator=_SchemaWithoutTitles)
         except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
             raise ConfigError(
                 f"The tool `{name}` has a parameter that a model cannot supply as JSON. Give it a JSON-like type, "
@@ -75,12 +87,12 @@ class Signature:
         self.schema.pop("title", None)
 
     def bind(self, args: Json) -> dict[str, Any]:
-        """The function's keyword arguments, validated and converted. Raises `ArgumentError`."""
+        """Validate the model's arguments, and return them as the function's keywords. Raises `ArgumentError`."""
         if not isinstance(args, Mapping):
             raise ArgumentError(f"Invalid arguments for `{self._name}`: send one JSON object.")
         fields = self._model.model_fields
         defaulted = {field.alias for field in fields.values() if not field.is_required()}
-        # A strict model cannot leave an argument out, so it sends null.
+        # With a strict schema the model cannot omit an argument, so it sends null to mean the default.
         given = {key: value for key, value in args.items() if value is not None or key not in defaulted}
         try:
             values = self._validate(given)
@@ -107,15 +119,16 @@ class Signature:
         try:
             return self._model.model_validate(given)
         except pydantic.ValidationError:
-            with contextlib.suppress(TypeError, ValueError):  # A strict model takes a date as text only from JSON.
+            # A strict pydantic model accepts text for a date only when it parses JSON.
+            with contextlib.suppress(TypeError, ValueError):
                 return self._model.model_validate_json(dumps(given))
             raise
 
 
 def _drop_null(value: Json, location: tuple[int | str, ...]) -> None:
-    """Remove a nested null that was refused, so that the field's default, if it has one, applies."""
+    """Remove a nested null that failed validation, so that the field's default applies, if it has one."""
     for part in location[:-1]:
-        # A location also names the members of unions, which are not in the value.
+        # pydantic's error location also has the names of union members. Skip those.
         if (isinstance(value, dict) and part in value) or (isinstance(value, list) and isinstance(part, int)):
             value = value[part]  # type: ignore[index]
     if isinstance(value, dict) and value.get(location[-1], ...) is None:
@@ -140,12 +153,13 @@ def _field(name: str, hint: Any, default: Any, description: str | None) -> tuple
 
 
 def docstring(func: Callable[..., Any]) -> str:
+    """Return a callable's docstring. For a callable object, prefer that of `__call__` to that of its class."""
     own = None if isinstance(func, functools.partial) else func.__doc__
     declared = declaration(func).__doc__
     is_object = not inspect.isroutine(func) and "__doc__" not in getattr(func, "__dict__", {})
     return inspect.cleandoc(((declared or own) if is_object else (own or declared)) or "")
 
 
-class _Untitled(GenerateJsonSchema):
+class _SchemaWithoutTitles(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
