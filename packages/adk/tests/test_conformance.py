@@ -131,6 +131,12 @@ class LiteLlmChat(GeminiApi):
         return {"model": self._models.setdefault((model, os.environ["OPENAI_BASE_URL"]), self.model(model))}
 
 
+class LiteLlmAnthropic(LiteLlmChat):
+    """On Anthropic Messages, whose thinking blocks are signed."""
+
+    model_names = ("anthropic/claude-sonnet-4-6", "anthropic/claude-haiku-4-5")
+
+
 class TestGemini(ConformanceSuite):
     driver = GeminiApi()
 

@@ -12,6 +12,7 @@ from flyteplugins.agents.core.adapter import Answer, Relay, unrecordable
 
 from . import _codec
 from ._scope import AgentTurns, NoAnswerError
+from ._stale import StaleThinking
 
 
 class RecordedModel(BaseLlm):
@@ -24,6 +25,7 @@ class RecordedModel(BaseLlm):
     agent_turns: InstanceOf[AgentTurns]
     before: Callable[[LlmRequest], None]
     may_stream: bool
+    stale: InstanceOf[StaleThinking]
 
     async def generate_content_async(
         self, llm_request: LlmRequest, stream: bool = False
@@ -50,7 +52,7 @@ class RecordedModel(BaseLlm):
 
         async def ask() -> Answer:
             try:
-                return _codec.to_answer(await self._ask(request, on_partial))
+                return _codec.to_answer(await self.stale.send(request, lambda sent: self._ask(sent, on_partial)))
             except Exception:
                 agent_turns.failed_turn = prompt
                 raise

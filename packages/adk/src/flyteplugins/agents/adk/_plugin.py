@@ -15,6 +15,7 @@ from . import _code, _parallel, _refusals, _sdk
 from ._calls import record_tools
 from ._model import RecordedModel, record_fallback
 from ._scope import current_scope
+from ._stale import StaleThinking
 from ._tools import tool
 
 
@@ -35,7 +36,7 @@ class Recording(BasePlugin):
 
     def _recording_copy(self, agent: LlmAgent, context: Context) -> LlmAgent:
         copied, agent_turns = agent.model_copy(), current_scope().agent_turns(context)
-        config = _sdk.invocation(context).run_config
+        config, stale = _sdk.invocation(context).run_config, StaleThinking()
         if any(isinstance(item, TaskTemplate) for item in agent.tools):
             copied.tools = [tool(item) if isinstance(item, TaskTemplate) else item for item in agent.tools]
 
@@ -51,6 +52,7 @@ class Recording(BasePlugin):
                 inner=model,
                 agent_turns=agent_turns,
                 before=before,
+                stale=stale,
                 may_stream=not (config and config.service_tier == "deferred"),
             )
 

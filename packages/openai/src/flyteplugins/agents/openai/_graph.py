@@ -14,6 +14,7 @@ from flyteplugins.agents.core.adapter import Run, Sdk
 from . import _code, _refusals, _sdk
 from ._calls import ToolRunner, recording_copy, runner_of
 from ._model import RecordedModel, RecordedProvider
+from ._stale import StaleItems
 
 T = TypeVar("T")
 
@@ -29,6 +30,7 @@ class AgentCopies:
 
     def __init__(self, run: Run) -> None:
         self._run = run
+        self._stale = StaleItems()
         # Each original is kept alive with its copy, so that Python cannot reuse its `id` for another object.
         self._copies: dict[int, tuple[object, Any]] = {}
         self._originals: dict[int, Any] = {}
@@ -40,7 +42,7 @@ class AgentCopies:
     def config(self, config: RunConfig) -> RunConfig:
         copied = self._remember(config, copy.copy(config))
         copied.model = self._model(config.model)
-        copied.model_provider = RecordedProvider(config.model_provider, self._run)
+        copied.model_provider = RecordedProvider(config.model_provider, self._run, self._stale)
         return copied
 
     def agent(self, agent: Agent[Any]) -> Agent[Any]:
@@ -67,7 +69,7 @@ class AgentCopies:
     def _model(self, model: str | Model | None) -> str | Model | None:
         # A model name is not wrapped, because the SDK picks default settings by it. `RecordedProvider` records it.
         if isinstance(model, Model) and not (isinstance(model, RecordedModel) and model.run is self._run):
-            return RecordedModel(model, self._run)
+            return RecordedModel(model, self._run, self._stale)
         return model
 
     def _handoff(self, item: Agent[Any] | Handoff[Any, Any]) -> Agent[Any] | Handoff[Any, Any]:

@@ -11,24 +11,27 @@ from agents.retry import ModelRetryAdvice, ModelRetryAdviceRequest
 from flyteplugins.agents.core.adapter import Answer, Relay, Run
 
 from . import _codec, _sdk
+from ._stale import StaleItems
 
 _POSITIONAL = ("system_instructions", "input", "model_settings", "tools", "output_schema", "handoffs", "tracing")
 _GENERATED_CACHE_KEY = "agents-sdk:run:"
 
 
 class RecordedProvider(ModelProvider):
-    def __init__(self, provider: ModelProvider, run: Run) -> None:
+    def __init__(self, provider: ModelProvider, run: Run, stale: StaleItems) -> None:
         self._provider = provider
         self._run = run
+        self._stale = stale
 
     def get_model(self, model_name: str | None) -> Model:
-        return RecordedModel(_sdk.with_pool_for_this_loop(self._provider.get_model(model_name)), self._run)
+        return RecordedModel(_sdk.with_pool_for_this_loop(self._provider.get_model(model_name)), self._run, self._stale)
 
 
 class RecordedModel(Model):
-    def __init__(self, model: Model, run: Run) -> None:
+    def __init__(self, model: Model, run: Run, stale: StaleItems) -> None:
         self._inner: Model = model._inner if isinstance(model, RecordedModel) else model
         self.run = run
+        self._stale = stale
 
     async def get_response(self, *args: Any, **kwargs: Any) -> ModelResponse:
         request = dict(zip(_POSITIONAL, args, strict=False), **kwargs)
@@ -48,9 +51,12 @@ class RecordedModel(Model):
     ) -> ModelResponse:
         request["model_settings"] = self._with_stable_cache_key(request["model_settings"])
 
+        async def send(items: str | list[Any]) -> ModelResponse:
+            sent = {**request, "input": items}
+            return await (self._stream(sent, on_event) if on_event else self._inner.get_response(**sent))
+
         async def ask() -> Answer:
-            response = await (self._stream(request, on_event) if on_event else self._inner.get_response(**request))
-            return _codec.to_answer(response)
+            return _codec.to_answer(await self._stale.send(request["input"], send))
 
         name = getattr(self._inner, "model", None)
         prompt = _codec.to_prompt(name if isinstance(name, str) else type(self._inner).__name__, request)

@@ -1,6 +1,7 @@
 """Record model calls as steps. The SDK's engine hands each durable operation to this backend."""
 
 import dataclasses
+import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -26,6 +27,7 @@ from flyteplugins.agents.core.adapter import Answer, Call, Json, Outcome, Prompt
 
 from . import _codec, _refusals
 from ._recording import steps_of
+from ._stale import StaleMessages
 from ._steps import Steps
 
 Encoded = Callable[[], Awaitable[Json]]
@@ -43,8 +45,11 @@ class Backend(JournalCallableOperationBackend[dict[str, object]]):
         config = RoleBasedOperationConfig[dict[str, object]](model={}, event={}, capability={}, tool={})
         super().__init__(agent_name=agent_name, config=config)
         self._pending_prompt: Prompt | None = None
+        self._stale = StaleMessages()
 
     def bind(self, operation: DurableOperation[Any, Any, Any]) -> BoundDurableOperation[Any, Any, Any]:
+        if isinstance(operation.operation_id, ModelRequestId):
+            operation = dataclasses.replace(operation, handler=functools.partial(self._stale.send, operation.handler))
         return super().bind(dataclasses.replace(operation, cache_identity=_Parameters()))
 
     async def execute(

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 # Besides text and calls, what a provider wants back in the next request.
 _SIGNED = ("thinking_blocks", "reasoning_items", "provider_specific_fields")
+# Claude refuses a thinking block with these words once the instructions, the tools or the messages before it change.
+_STALE_THINKING = "bound to a different conversation"
 
 
 async def call_litellm(model: str, system: str, messages: list[Json], tools: list[Json] | None) -> "LLMMessage":
@@ -44,6 +46,17 @@ async def ask(
         for place, call in enumerate(said.tool_calls)
     ]
     return Answer(payload={}, text=said.content or "", calls=calls, tokens=_tokens(said.raw))
+
+
+def is_stale_thinking(error: Exception) -> bool:
+    return _STALE_THINKING in str(error)
+
+
+def without_thinking(message: Json) -> Json:
+    kept = {name: part for name, part in message.items() if name != "thinking_blocks"}
+    if fields := kept.get("provider_specific_fields"):
+        kept["provider_specific_fields"] = without_thinking(fields)
+    return kept
 
 
 def to_message(answer: Answer) -> Json:

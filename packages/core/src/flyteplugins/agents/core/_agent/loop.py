@@ -113,6 +113,7 @@ class _Loop:
         self._run = run
         self._functions = functions
         self._system = agent.system_prompt
+        self._stale = 0  # How many messages, from the first, are sent without their thinking blocks.
         self._schemas = {
             name: {"description": f.description, "parameters": f.parameters} for name, f in functions.items()
         }
@@ -128,14 +129,10 @@ class _Loop:
         from flyte.ai.agents import AgentResult
 
         agent, branch, code = self._agent, self._run.branch(), ""
-        offered = [{"type": "function", "function": {"name": name, **schema}} for name, schema in self._schemas.items()]
-        on_text = branch.text if self._run.streaming else None
         for turn in range(1, agent.max_turns + 1):
             answer = await branch.turn(
                 Prompt(model=agent.model, instructions=self._system, tools=self._schemas, messages=messages),
-                functools.partial(
-                    llm.ask, agent.call_llm, agent.model, self._system, messages, offered or None, on_text
-                ),
+                functools.partial(self._ask, messages),
             )
             if not answer.calls or (self._output and [call.name for call in answer.calls] == [_OUTPUT_TOOL]):
                 output, text = self._final(answer)
@@ -145,6 +142,19 @@ class _Loop:
             snippets = (c.args.get("code") for c in answer.calls if c.name == "run_code" and isinstance(c.args, dict))
             code = next(snippets, None) or code
         raise OutOfTurnsError(agent.max_turns)
+
+    async def _ask(self, messages: list[Json]) -> Answer:
+        """Call the model. If it refuses the thinking blocks of earlier turns, go on without them."""
+        offered = [{"type": "function", "function": {"name": name, **schema}} for name, schema in self._schemas.items()]
+        on_text = self._run.branch().text if self._run.streaming else None
+        sent = [*map(llm.without_thinking, messages[: self._stale]), *messages[self._stale :]]
+        try:
+            return await llm.ask(self._agent.call_llm, self._agent.model, self._system, sent, offered or None, on_text)
+        except Exception as error:
+            if self._stale == len(messages) or not llm.is_stale_thinking(error):
+                raise
+        self._stale = len(messages)
+        return await self._ask(messages)
 
     def _final(self, answer: Answer) -> tuple[object, str]:
         if self._output is None:

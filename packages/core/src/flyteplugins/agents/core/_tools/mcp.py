@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
+from .._codec import dumps
 from .._errors import AgentError, require_extra
 from .._run.outcome import Outcome
 from .._run.steps import Call
@@ -79,9 +80,13 @@ def _function(client: "mcp.Client", spec: "MCPServerSpec", tool: "mcp.types.Tool
                 raise _lost(spec, error) from error
             return Outcome(value=str(error), failed=True)
         if tool.output_schema and result.structured_content is not None and not result.is_error:
-            return Outcome(value=result.structured_content)
-        parts = [part.text if part.type == "text" else f"[{part.type} left out]" for part in result.content]
-        return Outcome(value="\n".join(parts), failed=bool(result.is_error))
+            # The text parts only repeat the structured result, but a resource adds to it.
+            resources = [_text(part) for part in result.content if part.type in ("resource", "resource_link")]
+            structured = result.structured_content
+            return Outcome(value="\n".join([dumps(structured), *resources]) if resources else structured)
+        if not result.content and result.structured_content is not None:
+            return Outcome(value=result.structured_content, failed=bool(result.is_error))
+        return Outcome(value="\n".join(map(_text, result.content)), failed=bool(result.is_error))
 
     return Function(
         name=spec.tool_prefix + tool.name,
@@ -90,6 +95,17 @@ def _function(client: "mcp.Client", spec: "MCPServerSpec", tool: "mcp.types.Tool
         returns=tool.output_schema or {"type": "string"},
         invoke=invoke,
     )
+
+
+def _text(part: "mcp.types.ContentBlock") -> str:
+    if part.type == "text":
+        return part.text
+    if part.type == "resource_link":
+        return f"[Link to the resource {part.name}: {part.uri}] {part.description or ''}".rstrip()
+    if part.type != "resource":
+        return f"[{part.type} left out]"
+    text = getattr(part.resource, "text", "[binary content left out]")
+    return f"[Resource {part.resource.uri}]\n{text}"
 
 
 def _lost(spec: "MCPServerSpec", error: BaseException | None) -> AgentError:

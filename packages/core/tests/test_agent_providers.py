@@ -1,0 +1,44 @@
+"""The native agent with what real providers and MCP servers send."""
+
+import runpy
+from pathlib import Path
+
+import mcp.types
+import pytest
+from flyte.ai.agents import MCPServerSpec
+from mcp.server import Server
+
+from flyteplugins.agents.core.adapter import Call, mcp_functions
+from flyteplugins.agents.core.testing import World
+from flyteplugins.agents.core.testing._suite.stale import check_bound_thinking
+
+DRIVERS = runpy.run_path(str(Path(__file__).with_name("test_conformance.py")))
+
+
+async def test_thinking_that_is_bound_to_another_history_is_left_out(tmp_path):
+    with World(DRIVERS["LiteLlmAnthropic"](), tmp_path) as world:
+        await check_bound_thinking(world)
+
+
+@pytest.mark.parametrize("structured", [None, {"pages": 2}])
+async def test_mcp_resources_reach_the_model(structured):
+    content = [
+        {"type": "resource", "resource": {"uri": "file:///policy.md", "text": "Refunds take 14 days."}},
+        {"type": "resource_link", "uri": "file:///terms.md", "name": "terms", "description": "The full terms."},
+        {"type": "resource", "resource": {"uri": "file:///logo.png", "blob": "AAAA"}},
+    ]
+
+    async def list_tools(context, params):
+        schema = {"type": "object"}
+        tool = mcp.types.Tool(name="read", input_schema=schema, output_schema=structured and schema)
+        return mcp.types.ListToolsResult(tools=[tool])
+
+    async def call_tool(context, params):
+        return mcp.types.CallToolResult(content=content, structured_content=structured)
+
+    server = Server("files", on_list_tools=list_tools, on_call_tool=call_tool)
+    async with mcp_functions(MCPServerSpec(name="files", url="http://127.0.0.1/unused"), server) as (read,):
+        text = (await read.invoke(Call("1", "read", {}), None)).text
+    expected = ["Refunds take 14 days.", "file:///terms.md", "The full terms.", "file:///logo.png"]
+    assert [part for part in expected if part not in text] == []
+    assert ("pages" in text, "AAAA" in text) == (bool(structured), False)
