@@ -2,16 +2,54 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from flyteplugins.agents.core.adapter import Branch, Call, Json, Outcome
 
-from . import _cli
+from . import _cli, _hook_output
 
 Execute: TypeAlias = Callable[[], Awaitable[Outcome]]
 
 # A CLI that is being killed invents results for the calls that it abandons. It exits within this many seconds.
 _SHUTDOWN_SECONDS = 5
+
+
+@dataclass
+class AfterHooks:
+    """What a replay needs to act for the hooks that ran after a call of the CLI's. It is stored with the outcome.
+
+    Attributes:
+        event: The fields of the hooks' input that describe the result. It is empty if no hook only observed.
+        from_commands: The decisions of hooks from settings files and plugins, by the kind of event.
+    """
+
+    event: dict[str, Json] = field(default_factory=dict)
+    from_commands: dict[str, list[Json]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._replaced: dict[str, Json] = {}
+
+    def add(self, event: Json, output: Json) -> None:
+        """Take the input and the output of one of the user's callbacks."""
+        if not _hook_output.decides(output):
+            names = ("hook_event_name", "tool_input", "tool_response", "error", "is_interrupt", "duration_ms")
+            self.event = {name: event[name] for name in names if name in event}
+        self._note_replacement(output)
+
+    def add_command(self, kind: str, output: Json) -> None:
+        if _hook_output.decides(output):
+            self.from_commands.setdefault(kind, []).append(output)
+        self._note_replacement(output)
+
+    def to_json(self) -> Json:
+        fields = {"event": self.event and self.event | self._replaced, "from_commands": self.from_commands}
+        return {name: value for name, value in fields.items() if value}
+
+    def _note_replacement(self, output: Json) -> None:
+        # A hook may replace a result because it holds a secret, so the original is not stored.
+        for name in _hook_output.specific(output).keys() & {"updatedToolOutput", "updatedMCPToolOutput"}:
+            self._replaced = {"tool_response": _hook_output.specific(output)[name]}
 
 
 class Step:
@@ -20,11 +58,18 @@ class Step:
     A call to an in-process tool goes through `run`. A call that the CLI runs starts with `open`, from the CLI's hook,
     and lasts until the CLI reports its result. A call that never reaches a tool, because it is invalid or forbidden,
     is recorded by `ensure_recorded`, so that it fails the same way in a retry.
+
+    Attributes:
+        key: Names the call within its conversation, in the same way in every attempt.
+        skipped: The call finished in an earlier attempt, and the CLI does not run it again.
     """
 
-    def __init__(self, branch: Branch, call: Call) -> None:
+    def __init__(self, branch: Branch, call: Call, key: str) -> None:
         loop = asyncio.get_running_loop()
         self.call = call
+        self.key = key
+        self.skipped = False
+        self.after_hooks = AfterHooks()
         self.task: asyncio.Task[Outcome] | None = None
         self.result: asyncio.Future[Json] = loop.create_future()
         self.sub_agent: asyncio.Future[str] = loop.create_future()
@@ -35,13 +80,22 @@ class Step:
 
     @property
     def restored(self) -> Json:
-        """The recorded result to send instead of the CLI's, if the call was replayed and the CLI did not run it."""
+        """The recorded result to send instead of the CLI's, if the call was replayed and the CLI did not run it.
+
+        It has the extra key `refused` if the call never reached its tool.
+        """
         if self._runs_in_process or not self._finished or not (outcome := self._finished).replayed:
             return None
         block = {"type": "tool_result", "tool_use_id": self.call.id}
         if isinstance(outcome.extra, dict):
-            return {**block, **outcome.extra, "content": outcome.value}
+            refused = {"refused": True} if outcome.extra.get("refused") else {}
+            return {**block, **_error_flag(outcome.extra), **refused, "content": outcome.value}
         return {**block, "content": outcome.text, "is_error": outcome.failed}
+
+    @property
+    def running(self) -> bool:
+        """Whether the CLI has begun the call, and has not yet reported its result."""
+        return bool(self.task and not self.task.done() and not self._runs_in_process and not self._reported)
 
     @property
     def _finished(self) -> Outcome | None:
@@ -63,8 +117,13 @@ class Step:
         await asyncio.wait([task, live], return_when=asyncio.FIRST_COMPLETED)
         if live.done():
             return True
+        outcome = task.result()
         # A skill that used tokens ran as a sub-agent.
-        return self.call.name in _cli.CLI_STATE_TOOLS and not task.result().failed and not task.result().tokens.requests
+        if self.call.name in _cli.CLI_STATE_TOOLS and not outcome.failed and not outcome.tokens.requests:
+            return True
+        extra = outcome.extra if isinstance(outcome.extra, dict) else {}
+        self.skipped, self.after_hooks = True, AfterHooks(**extra.get("hooks", {}))
+        return False
 
     def end(self) -> None:
         """Note that the CLI's tool has returned."""
@@ -102,8 +161,12 @@ class Step:
 
     async def outcome(self) -> Outcome:
         block = await asyncio.shield(self.result)
-        flags = {"is_error": block["is_error"]} if block.get("is_error") is not None else {}
-        return Outcome(value=block.get("content") or "", failed=bool(block.get("is_error")), extra=flags)
+        extra = _error_flag(block)
+        if not self._ended:
+            extra["refused"] = True
+        if hooks := self.after_hooks.to_json():
+            extra["hooks"] = hooks
+        return Outcome(value=block.get("content") or "", failed=bool(block.get("is_error")), extra=extra)
 
     def _accept(self, block: Json) -> None:
         if not self.result.done():
@@ -112,3 +175,7 @@ class Step:
     def _start(self, execute: Execute) -> asyncio.Task[Outcome]:
         self.task = asyncio.ensure_future(self._branch.call(self.call, execute))
         return self.task
+
+
+def _error_flag(block: Json) -> dict[str, Json]:
+    return {"is_error": block["is_error"]} if block.get("is_error") is not None else {}

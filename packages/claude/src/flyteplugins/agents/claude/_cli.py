@@ -31,12 +31,21 @@ UNRECORDABLE_TOOLS = (
     "Workflow",
 )
 
+# How the CLI tells the model why a hook has kept the agent from stopping.
+STOP_FEEDBACK = re.compile(r"^(?:Subagent)?Stop hook feedback:\n(.*)\n</system-reminder>", re.DOTALL | re.MULTILINE)
+
 _OPENING = "<system-reminder>"
 _TRAILING_REMINDERS = re.compile(r"\n\n<system-reminder>\n.*</system-reminder>\s*\Z", re.DOTALL)
 
 
 def is_reminder(text: str) -> bool:
     return text.startswith(_OPENING) and text.rstrip().endswith("</system-reminder>")
+
+
+def replace_hook_context(text: str, placeholder: str, replacements: list[str]) -> str:
+    """Replace the notice in which the CLI passes on `placeholder`, a `PreToolUse` hook's context, with others."""
+    pattern = rf"({_OPENING}\n)?PreToolUse:\S+ hook additional context: {placeholder}(\n</system-reminder>)?"
+    return re.sub(pattern, lambda at: "\n\n".join(f"{at[1] or ''}{one}{at[2] or ''}" for one in replacements), text)
 
 
 def split_reminders(content: Json) -> tuple[Json, list[str]]:

@@ -1,7 +1,7 @@
 """Convert the Messages API's requests and streams to and from core's records."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from flyteplugins.agents.core import Tokens
 from flyteplugins.agents.core.adapter import Answer, Call, Json, Prompt
@@ -37,6 +37,17 @@ def _definition(tool: Json) -> Json:
 def blocks(message: Json) -> list[Json]:
     content = message["content"]
     return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
+
+
+def map_text(content: Json, change: Callable[[str], str]) -> Json:
+    """Apply `change` to each text in a message, a block or a list of those, including the texts of tool results."""
+    if isinstance(content, str):
+        return change(content)
+    if isinstance(content, list):
+        return [map_text(part, change) for part in content]
+    if isinstance(content, dict):
+        return content | {name: map_text(content[name], change) for name in ("content", "text") if name in content}
+    return content
 
 
 def latest_results(messages: list[Json]) -> dict[str, Json]:

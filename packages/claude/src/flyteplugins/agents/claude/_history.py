@@ -115,10 +115,21 @@ def _formatted_like(message: Json, like: Json) -> Json:
 
 
 def _with_results(message: Json, results: Mapping[str, Json]) -> Json:
-    def replaced(block: Json) -> Json:
-        if block["type"] != "tool_result" or not (result := results.get(block["tool_use_id"])):
-            return block
-        _, reminders = _cli.split_reminders(block.get("content", ""))
-        return {**result, "content": _cli.with_reminders(result["content"], reminders)}
+    content, takes_reminders = list[Json](), False
+    for block in message["content"]:
+        if block["type"] == "tool_result" and (recorded := results.get(block["tool_use_id"])):
+            result = dict(recorded)
+            takes_reminders = not result.pop("refused", False)
+            content.append(_with_reminders(result, _cli.split_reminders(block.get("content", ""))[1]))
+        elif takes_reminders and block["type"] == "text" and _cli.is_reminder(block["text"]):
+            # The CLI keeps its reminders apart from a denial, such as ours, and appends them to any other result.
+            content[-1] = _with_reminders(content[-1], [block["text"]])
+        else:
+            content.append(block)
+            takes_reminders = False
+    return {**message, "content": content}
 
-    return {**message, "content": list(map(replaced, message["content"]))}
+
+def _with_reminders(result: Json, reminders: list[str]) -> Json:
+    own, earlier = _cli.split_reminders(result["content"])
+    return {**result, "content": _cli.with_reminders(own, [*earlier, *reminders])} if reminders else result

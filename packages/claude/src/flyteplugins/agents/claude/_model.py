@@ -2,6 +2,8 @@
 
 import asyncio
 import collections
+import itertools
+import secrets
 from collections.abc import Callable
 
 from flyteplugins.agents.core.adapter import Answer, Json, Memory, Prompt, Run
@@ -10,12 +12,15 @@ from . import _cli, _codec, _memory
 from ._calls import Step
 from ._gateway import Exchange, ProviderError
 from ._history import History, digest
+from ._notes import Notes
 
 
 class Conversation:
     """The requests of one agent: the main one, or one call of a sub-agent.
 
     `failure` is the error of its latest turn, if that got no answer. `side_failures` are those of its other requests.
+    `position` names the latest turn, in the same way in every attempt. `stopping` says that a hook stopped the
+    conversation after a call of that turn, and that the CLI does not know because it skipped the call.
     """
 
     def __init__(self, run: Run, instructions: object, settings: object, on_step: Callable[[Step], None]) -> None:
@@ -23,6 +28,10 @@ class Conversation:
         self.failure: ProviderError | None = None
         self.side_failures: dict[str, ProviderError] = {}
         self.steps: list[Step] = []
+        self.notes = Notes(run)
+        self.position = "0"
+        self.stopping = False
+        self._placeholders: dict[str, list[str]] = {}
         self._instructions = instructions
         self._settings = settings
         self._on_step = on_step
@@ -34,7 +43,51 @@ class Conversation:
         self._locks = collections.defaultdict[str, asyncio.Lock](asyncio.Lock)
 
     def exchange(self) -> Memory:
-        return Memory(_memory.messages_to_keep(self._history.sent, self._latest))
+        return Memory(_memory.messages_to_keep(self._history.sent, self._latest) if self._latest else ())
+
+    async def end(self) -> Json:
+        """Return where and how an earlier attempt finished the run, or `None` if none has."""
+        return next(iter(await self.notes.read(f"end-{self.run.revision}")), None)
+
+    async def record_end(self, result: Json) -> None:
+        if not await self.end():
+            await self.notes.add(f"end-{self.run.revision}", {"position": self.position, "result": result})
+
+    async def stops_at(self, event: str) -> bool:
+        """Whether a replay must stop the CLI at this hook event, because an earlier attempt went no further."""
+        if self.stopping:
+            return True
+        if not (end := await self.end()) or end["position"] != self.position:
+            return False
+        return event != "PostToolBatch" or end["result"]["terminal_reason"] != "completed"
+
+    async def stop_feedback(self) -> list[str]:
+        """Return what the hooks said that kept the agent from stopping after the latest turn, if any did."""
+        return await self.notes.read(f"stop-feedback-{self.position}")
+
+    def placeholder_for(self, notices: list[str]) -> str:
+        """Return a context for a `PreToolUse` hook to give, in place of which the model will get `notices`."""
+        self._placeholders[placeholder := secrets.token_hex(16)] = notices
+        return placeholder
+
+    def _as_first_written(self, body: Json) -> Json:
+        """Undo in a request what we told the CLI only in order to replay finished calls."""
+
+        def fill(text: str) -> str:
+            for placeholder, notices in self._placeholders.items():
+                if placeholder in text:
+                    text = _cli.replace_hook_context(text, placeholder, notices)
+            return text
+
+        return {**body, "messages": _codec.map_text(body["messages"], fill)} if self._placeholders else body
+
+    async def _record_stop_feedback(self, messages: list[Json]) -> None:
+        """Note that a hook kept the agent going. One from a settings file may decide otherwise in a replay."""
+        if self._turns and not self.steps and not await self.stop_feedback():
+            added = itertools.takewhile(lambda message: message["role"] != "assistant", reversed(messages))
+            texts = [block.get("text", "") for message in reversed(list(added)) for block in _codec.blocks(message)]
+            if found := next(filter(None, map(_cli.STOP_FEEDBACK.search, texts)), None):
+                await self.notes.add(f"stop-feedback-{self.position}", found[1])
 
     def _with_memory(self, request: Json) -> Json:
         """Prepend the stored conversation. We avoid the CLI's own sessions, which every attempt would write to."""
@@ -60,7 +113,8 @@ class Conversation:
         self._delivered = not exchange.abandoned
 
     async def _next_message(self, exchange: Exchange) -> Json:
-        body, branch = exchange.body, self.run.branch()
+        body, branch = self._as_first_written(exchange.body), self.run.branch()
+        await self._record_stop_feedback(body["messages"])
         results = _codec.latest_results(body["messages"])
         for step in self.steps:
             if recorded := await step.ensure_recorded(results.get(step.call.id)):
@@ -81,7 +135,9 @@ class Conversation:
         self._history.advance(body, answer.payload["sent"])
         self.failure, self._turns = None, self._turns + 1
         self.side_failures.clear()
-        self.steps = [Step(branch, call) for call in answer.calls]
+        # The digest tells a turn from one that it has replaced.
+        self.position, self.stopping = f"{self._turns}-{digest(answer.payload['message'])[:8]}", False
+        self.steps = [Step(branch, call, f"{self.position}-{place}") for place, call in enumerate(answer.calls, 1)]
         for step in self.steps:
             self._on_step(step)
         return answer.payload["message"]
@@ -92,7 +148,7 @@ class Conversation:
         It is therefore recorded on a separate branch, named after the turn in which it happened. Nothing links a tool's
         request to its call, so a digest of the request distinguishes those of one turn.
         """
-        body = exchange.body
+        body = self._as_first_written(exchange.body)
         if purpose == _cli.COMPACTION:
             await asyncio.gather(*(step.wait_until_recorded() for step in self.steps))
             restored = self._restored | {step.call.id: step.restored for step in self.steps if step.restored}

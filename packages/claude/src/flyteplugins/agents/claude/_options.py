@@ -113,17 +113,16 @@ def with_tools(
 def through_gateway(
     options: ClaudeAgentOptions, url: str, session_id: str, hooks: Mapping[Any, list[HookMatcher]]
 ) -> ClaudeAgentOptions:
-    """Return options that send the CLI's model requests to the gateway at `url`, and add `hooks`."""
+    """Return options that send the CLI's model requests to the gateway at `url`, and that have `hooks`."""
     environment, overrides = _settings.environment(options), {**_RECORDING, "ANTHROPIC_BASE_URL": url}
     if _provider.proxy(environment) and (exempt := _provider.no_proxy_hosts(environment)) != ["*"]:
         overrides |= dict.fromkeys(("NO_PROXY", "no_proxy"), ",".join([*exempt, _gateway.HOST]))
-    merged = dict(options.hooks or {})
-    for event, matchers in hooks.items():
-        merged[event] = [*merged.get(event, ()), *matchers]
     return replace(
         _override_settings(options, overrides),
         env={**options.env, **overrides},
-        hooks=merged,
+        hooks=dict(hooks),
+        # These messages are the only sign of what a hook from a settings file decided.
+        include_hook_events=True,
         session_id=session_id,
         disallowed_tools=[*options.disallowed_tools, *_cli.UNRECORDABLE_TOOLS],
     )

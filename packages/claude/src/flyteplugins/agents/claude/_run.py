@@ -14,6 +14,7 @@ from flyteplugins.agents.core.adapter import Answer, Json, Prompt, Request, Run,
 
 from . import _code, _gateway, _options, _provider, _refusals, _sdk, _settings
 from ._errors import classify_error
+from ._hooks import Hooks
 from ._output import Output
 from ._session import SDK, Session
 from ._tools import core_tool_of, tool_factory
@@ -46,7 +47,9 @@ async def run_request(request: Request[Input, sdk.ClaudeAgentOptions]) -> RunRes
             result = await _unrecorded(run, session, request.input, options)
         else:
             result = await _recorded(session, request.input, options)
-        return run.finish(output.read(result, options), result, run.memory and session.exchange())
+        value = output.read(result, options)
+        await session.record_end(result)
+        return run.finish(value, result, run.memory and session.exchange())
 
 
 async def _recorded(session: Session, input: Input, options: sdk.ClaudeAgentOptions) -> sdk.ResultMessage:
@@ -56,7 +59,7 @@ async def _recorded(session: Session, input: Input, options: sdk.ClaudeAgentOpti
         contextlib.aclosing(session),
         _gateway.serving(provider, session_id, session.answer) as url,
     ):
-        options = _options.through_gateway(options, url, session_id, session.hooks())
+        options = _options.through_gateway(options, url, session_id, Hooks(session, options.hooks).matchers)
         options = replace(options, can_use_tool=options.can_use_tool and session.can_use_tool)
         return await session.check_result(await _query(session, input, options, session.on_message))
 

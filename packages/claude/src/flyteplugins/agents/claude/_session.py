@@ -5,15 +5,14 @@ import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import AsyncIterator, Iterator
 
 import claude_agent_sdk as sdk
 
 from flyteplugins.agents.core import AgentError
 from flyteplugins.agents.core.adapter import Call, Json, Memory, Outcome, Run, Sdk, approve, unrecordable
 
-from . import _cli, _options, _permissions
+from . import _cli, _hook_output, _options, _permissions
 from ._calls import Execute, Step
 from ._errors import BadAnswerError, NoAnswerError
 from ._gateway import Exchange
@@ -22,6 +21,10 @@ from ._model import Conversation
 SDK = Sdk(name="claude", bad_answer=(BadAnswerError,), no_answer=(NoAnswerError, sdk.CLIConnectionError))
 # The CLI announces a sub-agent on its output while that agent's first request comes in over HTTP.
 _ANNOUNCEMENT_WAIT = 60
+# The CLI also starts agents for its own purposes, and announces none of those.
+_START_WAIT = 5
+# The parts of a result that depend on how hooks ended the run.
+_ENDING = ("result", "structured_output", "terminal_reason", "stop_reason", "num_turns")
 _FINISHED = "This call finished in an earlier attempt of the run."
 
 
@@ -40,7 +43,6 @@ class Session:
         self._main = self._conversation(run, _options.instructions(options), _options.settings(options))
         self._agents = collections.defaultdict[str, asyncio.Future[Conversation]](loop.create_future)
         self._steps: dict[str, tuple[Conversation, Step]] = {}
-        self._denied_as_replayed: set[str] = set()
         self._got_request = False
         # A CLI that is shutting down reports the calls that it abandons as errors, which must not be recorded.
         self.ending = False
@@ -49,11 +51,6 @@ class Session:
     def answered(self) -> bool:
         """Whether the main agent's last request got an answer."""
         return self._got_request and not self._main.failure and not self._main.side_failures
-
-    def hooks(self) -> dict[Any, list[sdk.HookMatcher]]:
-        # A hook that fails, as it does once this process is dead, would otherwise let the call through.
-        before, after = sdk.HookMatcher(hooks=[self._before], on_failure="block"), sdk.HookMatcher(hooks=[self._after])
-        return {"PreToolUse": [before], "PostToolUse": [after], "PostToolUseFailure": [after]}
 
     async def answer(self, exchange: Exchange) -> None:
         """Handle a model request from the CLI."""
@@ -64,6 +61,36 @@ class Session:
 
     def exchange(self) -> Memory:
         return self._main.exchange()
+
+    async def locate(self, event: Json) -> tuple[Conversation | None, Step | None]:
+        """Return the conversation and the call that a hook's event belongs to, as far as they are recorded."""
+        if event.get("tool_use_id") in self._steps:
+            return self._steps[event["tool_use_id"]]
+        conversation = self._main
+        if agent_id := event.get("agent_id"):
+            known = self._agents[agent_id]
+            if event["hook_event_name"] == "SubagentStart":
+                await asyncio.wait([known], timeout=_START_WAIT)
+            if not known.done():
+                return None, None
+            conversation = known.result()
+        return conversation, None
+
+    async def before_call(self, event: Json) -> Json:
+        """Start the step of a call that the CLI is about to run, and return our `PreToolUse` hook's output."""
+        if self.stopped.done():
+            return _hook_output.deny("The run has stopped.")
+        if event["tool_name"] == _cli.OUTPUT_TOOL or await self._should_cli_run(event):
+            return {}
+        return _hook_output.deny(_FINISHED)
+
+    @contextlib.asynccontextmanager
+    async def ending_on_error(self) -> AsyncIterator[None]:
+        """End the attempt if the block raises. The CLI would act on any reply, so the block then never returns."""
+        with self._stop_on_error():
+            yield
+            return
+        await asyncio.Future[None]()
 
     async def can_use_tool(self, name: str, args: Json, context: sdk.ToolPermissionContext) -> sdk.PermissionResult:
         """Call the user's `can_use_tool` through core's approval gate."""
@@ -90,6 +117,8 @@ class Session:
             for block in message.content:
                 if isinstance(block, sdk.ToolResultBlock) and block.tool_use_id in self._steps:
                     self._steps[block.tool_use_id][1].report(vars(block))
+        elif isinstance(message, sdk.HookEventMessage) and message.subtype == "hook_response":
+            self._note_command_hook(message.data)
         elif isinstance(message, sdk.TaskStartedMessage) and message.tool_use_id in self._steps:
             announced = self._steps[message.tool_use_id][1].sub_agent
             if message.task_type == "local_agent" and not announced.done():
@@ -100,19 +129,22 @@ class Session:
             self._stop(_gateway_bypassed_error())
 
     async def check_result(self, result: sdk.ResultMessage) -> sdk.ResultMessage:
-        """Check a run that the CLI reports as a success, and remove our denials of replayed calls from its result."""
-        if self._durable and not self._got_request:
+        """Check a run that the CLI reports as a success, and return its result without the traces of a replay."""
+        # A hook can reject the prompt, and the CLI then sends no request at all.
+        if self._durable and not self._got_request and result.model_usage:
             raise _gateway_bypassed_error()
         if self._durable and result.deferred_tool_use:
             raise unrecordable(f"The deferred call of `{result.deferred_tool_use.name}`", "Allow or deny it.")
         for step in self._main.steps:
             await step.ensure_recorded(None)
-        denials = [
-            denial
-            for denial in result.permission_denials or ()
-            if denial["tool_use_id"] not in self._denied_as_replayed
-        ]
-        return dataclasses.replace(result, permission_denials=denials)
+        skipped = {call_id for call_id, (_, step) in self._steps.items() if step.skipped}
+        denials = [denial for denial in result.permission_denials or () if denial["tool_use_id"] not in skipped]
+        end = await self._main.end()
+        return dataclasses.replace(result, permission_denials=denials, **end["result"] if end else {})
+
+    async def record_end(self, result: sdk.ResultMessage) -> None:
+        """Record where the run finished, so that no hook can end a replay elsewhere."""
+        await self._main.record_end({name: getattr(result, name) for name in _ENDING})
 
     async def aclose(self) -> None:
         """Finish recording the results that have arrived, and cancel the other calls."""
@@ -148,22 +180,6 @@ class Session:
             )
         return None
 
-    async def _before(self, event: Json, call_id: str | None, _: sdk.HookContext) -> sdk.HookJSONOutput:
-        reason = "The run has stopped."
-        with self._stop_on_error():
-            if not self.stopped.done():
-                if event["tool_name"] == _cli.OUTPUT_TOOL or await self._should_cli_run(event):
-                    return {}
-                self._denied_as_replayed.add(event["tool_use_id"])
-                reason = _FINISHED
-        return {
-            "hookSpecificOutput": {
-                "hookEventName": "PreToolUse",
-                "permissionDecision": "deny",
-                "permissionDecisionReason": reason,
-            }
-        }
-
     async def _should_cli_run(self, event: Json) -> bool:
         if not (step := self._step(event["tool_use_id"])):
             return True
@@ -174,10 +190,14 @@ class Session:
             return True
         return await step.open(lambda: self._await_cli_call(conversation, step))
 
-    async def _after(self, event: Json, call_id: str | None, _: sdk.HookContext) -> sdk.HookJSONOutput:
-        if event["tool_use_id"] in self._steps and not event.get("is_interrupt"):
-            self._steps[event["tool_use_id"]][1].end()
-        return {}
+    def _note_command_hook(self, response: Json) -> None:
+        """Keep what a hook from a settings file decided after a call. The CLI names only the call's tool."""
+        kind, _, tool = response["hook_name"].partition(":")
+        if kind in ("PostToolUse", "PostToolUseFailure"):
+            for _, step in reversed(self._steps.values()):
+                if step.running and step.call.name == tool:
+                    step.after_hooks.add_command(kind, _hook_output.of_command(response))
+                    return
 
     async def _await_cli_call(self, conversation: Conversation, step: Step) -> Outcome:
         """Wait for a call that the CLI runs. A provider's error is raised; the CLI would show it to the model."""
