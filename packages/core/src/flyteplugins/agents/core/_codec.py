@@ -1,6 +1,7 @@
 """Values as JSON, and digests of them that hold across processes."""
 
 import dataclasses
+import decimal
 import hashlib
 import json
 from collections.abc import Iterator, Mapping, Set
@@ -17,6 +18,8 @@ Json: TypeAlias = Any
 
 MAX_CHARACTERS = 256 * 2**20
 MAX_DEPTH = 100
+# Python refuses to write an integer of this size in decimal, or to read one.
+HUGE_INTEGER = 10**4300
 TOO_DEEP = f"nested deeper than the {MAX_DEPTH} levels that a record holds"
 
 _SCALARS = (str, int, float)
@@ -92,8 +95,24 @@ def serialise(value: Json) -> tuple[str, Json]:
 
 def dumps(value: Json) -> str:
     """Compact JSON that UTF-8 can always hold: a lone surrogate is written as its JSON escape."""
-    text = _compact(value)
+    try:
+        text = _compact(value)
+    except ValueError:
+        text = _compact(_with_huge_integers_as_text(value))
     return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
+
+
+def digits(number: int) -> str:
+    """An integer in decimal, however large it is."""
+    return str(decimal.Decimal(number))
+
+
+def _with_huge_integers_as_text(value: Json) -> Json:
+    if isinstance(value, dict):
+        return {key: _with_huge_integers_as_text(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_huge_integers_as_text(item) for item in value]
+    return digits(value) if isinstance(value, int) and abs(value) >= HUGE_INTEGER else value
 
 
 def jsonable(obj: Any) -> Any:

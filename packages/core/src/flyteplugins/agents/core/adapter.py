@@ -21,6 +21,7 @@ from ._tools.hints import return_type
 from ._tools.mcp import mcp_functions
 from ._tools.options import ToolOptions, take_options
 from ._tools.tool import Tool, check_names
+from ._values.packed import pack, unpack
 
 __all__ = [
     "AgentKeywords",
@@ -49,9 +50,11 @@ __all__ = [
     "code_tool",
     "mcp_functions",
     "open_run",
+    "pack",
     "return_type",
     "schema_of",
     "take_options",
     "to_json",
+    "unpack",
     "unrecordable",
 ]

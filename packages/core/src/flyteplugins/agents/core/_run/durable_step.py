@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from .._codec import NotJsonError, digest, to_json
+from .._codec import NotJsonError, digest
 from .._codec import dumps as json_text
 from .._errors import UnstorableResultError
 from .._flyte.trace import traced
@@ -11,6 +11,8 @@ from .._journal.choice import Stores
 from .._records.entries import Value
 from .._records.paths import StepPath
 from .._records.state import DURABLE_STEP
+from .._values.packed import is_packed, pack, unpack
+from .._values.shape import whole_shape
 from . import lifecycle
 from .identity import identify
 from .options import RunOptions
@@ -39,7 +41,8 @@ async def durable_step(
         request_key: With `name` and the number of such steps before it, this is how a retry finds the step.
         run: Does the work.
         name: What the Flyte UI and `flyte agents show` call the step.
-        dumps: Turns the result into what is stored. By default, its JSON form is stored.
+        dumps: Turns the result into what is stored. By default, its JSON form is stored, so a model or a dataclass
+            comes back as a dict. A secret in it is not stored, and only the first attempt can read it.
         loads: Turns that back into a result. It is called the first time too.
 
     Raises:
@@ -51,19 +54,25 @@ async def durable_step(
         ```
     """
     key, options = digest(["step", request_key], 20), RunOptions()
+    unrecorded: list[Any] = []  # The result, where the record may lack a part of it.
 
     async def record() -> Value:
         result = dumps(await run())
         try:
-            return await attempt.write(Value(path=_PATH, value=to_json(result)))
+            shape = whole_shape(result)
         except NotJsonError as error:
             raise UnstorableResultError(
                 f"The step `{name}` returned a `{error}`, which cannot be stored. Pass dumps= and loads=."
             ) from error
+        entry = await attempt.write(Value(path=_PATH, value=pack(shape, f"the result of the step `{name}`")))
+        if is_packed(entry.value):
+            unrecorded.append(shape)
+        return entry
 
     async def execute(_: int) -> Value:
         if not identity.stored:
-            return Value(value=dumps(await run()))
+            unrecorded.append(dumps(await run()))
+            return Value()
         await lifecycle.record_start(attempt, DURABLE_STEP, key)
         try:
             return await traced(name, f"{request_key[:256]} ({identity.run_id})", record, _show)
@@ -74,8 +83,9 @@ async def durable_step(
     with identify(current_namespace(), name, key, {}, options) as identity:
         async with lifecycle.opening(identity, name, options, Stores()) as attempt:
             entry, _ = await run_step(attempt, Step(path=_PATH, action=f"the step `{name}`", execute=execute))
-        return loads(entry.value)
+        return loads(unrecorded[0] if unrecorded else unpack(entry.value))
 
 
 def _show(entry: Value) -> str:
-    return entry.value if isinstance(entry.value, str) else json_text(entry.value)
+    value = entry.value["json"] if is_packed(entry.value) else entry.value
+    return value if isinstance(value, str) else json_text(value)

@@ -2,18 +2,28 @@
 
 import base64
 import re
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .._codec import Json, NotJsonError, dumps, from_json, to_json
+from .._codec import Json, NotJsonError, dumps, from_json, jsonable
 from .._errors import UnstorableResultError
+from .._text import logger, printable
 from .._usage import Tokens
+from .._values import rebuild
+from .._values.classes import classes_in
+from .._values.encode import encode
+from .._values.packed import shape_and_types
+from .._values.plain import is_plain
+from .._values.shape import ReadError, holds_iterator, read_shape, shown
 
 # About 50,000 tokens: room for any result that a model can use, and under every provider's cap.
 _MAX_TEXT = 200_000
 # The strictest provider takes 5 MB of base64.
 _MAX_IMAGE = 3_750_000
 _BINARY = "application/octet-stream"
+_TOO_DEEP = ("Circular reference", "Maximum serialization depth")
 _NOTE = re.compile(r"\n\[Preview: the first [\d,]+ of [\d,]{1,20} characters\.\]")
 
 
@@ -31,25 +41,89 @@ class Outcome:
     extra: Json = None
     tokens: Tokens = field(default_factory=Tokens)
     replayed: bool = False
-    # The result with its Python types, where `value` alone would not give back an equal one.
+    # Set where `value` alone would not give back what the tool returned. Its "value" is the result with its types,
+    # and without one, `value` is exactly the result. Its "text" is the result's `str`, if a model was shown that.
     _exact: Json = field(default=None, repr=False, compare=False)
     # The very object that the tool returned, as a tuple of one. Only the attempt that ran the tool has it.
     _original: tuple[object, ...] = field(default=(), repr=False, compare=False)
 
     @classmethod
     def of(cls, tool: str, result: object, *, extra: Json = None) -> "Outcome":
-        """The outcome for a value that `tool` returned."""
+        """The outcome for a result that only a model gets. Its JSON is recorded, with the items of any iterator.
+
+        Raises:
+            UnstorableResultError: The result has no JSON form, or reading it raised.
+        """
+        if is_plain(result):
+            return cls(value=result, extra=extra)
         if isinstance(result, bytes | bytearray | memoryview):
             raw = bytes(result)
-            return cls(value=base64.b64encode(raw).decode(), media_type=_media_type(raw), extra=extra)
-        try:
-            return cls(value=to_json(result), extra=extra)
-        except NotJsonError as error:
-            held = "" if str(error) == type(result).__qualname__ else f" inside a `{type(result).__qualname__}`"
-            what = f"`{tool}` returned a `{error}`{held}, which cannot be stored"
-            if str(error.__cause__).startswith(("Circular reference", "Maximum serialization depth")):
-                what = f"The result of `{tool}` contains itself, or is nested too deep to be stored"
-            raise unstorable(what, "Return text, bytes, JSON values, a dataclass or a pydantic model.") from error
+            text = base64.b64encode(raw).decode()
+            return cls(value=text, media_type=_media_type(raw), extra=extra, _original=(result,))
+        with reading(tool, result):
+            try:
+                shape, result = read_shape(result)
+            except ReadError as error:  # A generator's code is the rest of the tool's body.
+                raised = f"{type(error.__cause__).__name__}: {error.__cause__}"
+                return cls(value=f"`{tool}` ran, but reading its result raised {raised}", failed=True, extra=extra)
+        return cls(value=shape, extra=extra, _original=(result,))
+
+    @classmethod
+    def exact(cls, tool: str, result: object, *, extra: Json = None, warn: bool = True) -> "Outcome":
+        """The outcome for a result that Python code gets, through `as_type`: equal, and of the same type.
+
+        Nothing in it is consumed. A secret or an iterator is not recorded, and with `warn` a warning names it.
+
+        Raises:
+            UnstorableResultError: The result holds an object that cannot be stored.
+        """
+        if is_plain(result):
+            return cls(value=result, extra=extra)
+        with reading(tool, result):
+            shape, encoded = shape_and_types(result, _result_of(tool))
+        if warn:
+            encoded.warn()
+        return cls(value=shape, extra=extra, _exact={"value": encoded.json}, _original=(result,))
+
+    @classmethod
+    def of_sdk_tool(cls, tool: str, result: object) -> "Outcome":
+        """The outcome for a result that an SDK gets back, through `for_sdk`, and shows to the model as JSON.
+
+        Raises:
+            UnstorableResultError: The result has no JSON form, or reading it raised.
+        """
+        outcome = cls.of(tool, result)
+        if not outcome._original:
+            return outcome if outcome.failed or outcome.is_plain else replace(outcome, _exact={})
+        if outcome._original[0] is not result:
+            message = "The result of `%s` holds an iterator. The model is shown its items, so a list takes its place."
+            logger.warning(message, printable(tool))
+        encoded = encode(outcome._original[0], _result_of(tool))
+        encoded.warn()
+        return replace(outcome, _exact={"value": encoded.json})
+
+    @classmethod
+    def of_sdk_tool_as_text(cls, tool: str, result: object, declared: Any) -> "Outcome":
+        """As `of_sdk_tool`, for an SDK that shows the model `str(result)`. Any object will do, and none is consumed."""
+        if is_plain(result):
+            outcome, fitted = cls(value=result), from_json(result, declared)
+            is_same = fitted is result or (is_plain(fitted) and dumps(fitted) == dumps(result))
+            return outcome if is_same and outcome.is_plain else replace(outcome, _exact={})
+        encoded = encode(result, _result_of(tool))
+        encoded.warn()
+        exact = {"value": encoded.json}
+        if encoded.losses or encoded.classes - classes_in(declared):  # A replay may be unable to rebuild it.
+            try:
+                exact["text"] = str(result)
+            except Exception:  # noqa: BLE001 - the SDK meets the same error, if it needs the text at all
+                logger.debug("The result of `%s` has no text.", printable(tool), exc_info=True)
+        return cls(value=shown(result), _exact=exact, _original=(result,))
+
+    @classmethod
+    def unrecorded(cls, result: object) -> "Outcome":
+        """The outcome for any result in a run with `durable=False`. `for_sdk` gives the result back untouched."""
+        value = shown(result) if holds_iterator(result) else jsonable(result)
+        return cls(value=value, _exact={}, _original=(result,))
 
     @property
     def is_image(self) -> bool:
@@ -66,12 +140,31 @@ class Outcome:
         return self.value if isinstance(self.value, str) else dumps(self.value)
 
     def as_type(self, declared: Any) -> Any:
-        """`value` as the type that the tool declares, where it fits; otherwise as it is."""
+        """What the tool returned, if its types are known. Plain JSON is given the `declared` type, where it fits."""
+        if self._original:
+            return self._original[0]
+        if self._exact:
+            return rebuild.for_python(self._exact["value"], self.value, declared)
         return from_json(self.value, declared)
 
     def _as_python(self, declared: Any) -> Any:
         """As `as_type`, but bytes are bytes again."""
-        return base64.b64decode(self.value) if self.media_type else self.as_type(declared)
+        return base64.b64decode(self.value) if self.media_type and not self._original else self.as_type(declared)
+
+    def for_sdk(self, otherwise: Callable[[], object], *, declared: Any = None) -> object:
+        """The result of one of the SDK's own tools, as the tool returned it.
+
+        Args:
+            otherwise: Makes a result from `value`. It serves for plain JSON, an error, and a record without types.
+            declared: The type that `of_sdk_tool_as_text` was given, if that made the outcome.
+        """
+        if self._exact is None:
+            return otherwise()
+        if self._original or not self._exact:
+            return self._original[0] if self._original else self.value
+        if declared is None:
+            return rebuild.for_sdk_as_json(self._exact["value"], otherwise)
+        return rebuild.for_sdk_as_text(self._exact["value"], self.value, declared, self._exact.get("text"))
 
     @property
     def text(self) -> str:
@@ -79,6 +172,27 @@ class Outcome:
         if self.media_type:
             return _describe(base64.b64decode(self.value), self.media_type)
         return fit(self._whole_text)
+
+
+def _result_of(tool: str) -> str:
+    return f"the result of `{tool}`"
+
+
+@contextmanager
+def reading(tool: str, result: object) -> Iterator[None]:
+    """Turn whatever reading a result raises into `UnstorableResultError`, which is recorded as the call's outcome."""
+    try:
+        yield
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, NotJsonError) else error
+        if isinstance(cause, RecursionError) or str(cause).startswith(_TOO_DEEP):
+            what = f"The result of `{tool}` contains itself, or is nested too deep to be stored"
+        elif isinstance(error, NotJsonError):
+            held = "" if str(error) == type(result).__qualname__ else f" inside a `{type(result).__qualname__}`"
+            what = f"`{tool}` returned a `{error}`{held}, which cannot be stored"
+        else:
+            what = f"Reading the result of `{tool}` raised {type(error).__name__}, so it cannot be stored"
+        raise unstorable(what, "Return text, bytes, JSON values, a dataclass or a pydantic model.") from error
 
 
 def unstorable(what: str, advice: str) -> UnstorableResultError:

@@ -9,8 +9,9 @@ from .._errors import AgentError, ToolError, ToolOutputError
 from .._flyte import references
 from .._flyte.sync import call_any, is_async
 from .._run.failure import classify
-from .._run.outcome import Outcome
+from .._run.outcome import Outcome, reading
 from .._run.scope import current_call
+from .._values.plain import is_plain
 from .hints import required_keys, runtime_parameters, type_hints
 from .markers import ExecutionContext, Task
 
@@ -29,14 +30,21 @@ class BodyError(Exception):
 
 
 class Body:
-    """`model_errors` are the paths of the SDK's exception classes that are meant for the model."""
+    """Runs a tool's function.
+
+    Attributes:
+        model_errors: The paths of the SDK's exception classes that are meant for the model.
+        for_python: The result goes to Python code and not to a model, so it is handed on as it is, without being read.
+    """
 
     def __init__(self, name: str, func: Callable[..., Any], model_errors: Collection[str]) -> None:
         self.name = name
         self.model_errors = model_errors
+        self.for_python = False
         self._func = func
         hints = type_hints(name, func)
         self._runtime = runtime_parameters(hints)
+        self.returns = hints.get("return", Any)
         self._required = required_keys(hints.get("return"))
 
     @property
@@ -61,11 +69,9 @@ class Body:
                 call.totals.faults.clear()
             text = str(error) if deliberate else f"{type(error).__name__}: {error}"
             raise BodyError(text, error, deliberate=deliberate) from error
-        found = references.collect(result)
         if call:
             call.totals.faults.clear()
-            call.totals.references.update(found)
-        return Outcome.of(self.name, result)
+        return outcome_of(self.name, result, for_python=self.for_python)
 
     async def _call(self, kwargs: Mapping[str, Any], task: Task) -> object:
         if ExecutionContext not in self._runtime.values():
@@ -82,6 +88,17 @@ class Body:
                 f"ToolOutputError: `{self.name}` ran, but its result lacks `{'`, `'.join(missing)}`. "
                 "The fault is the tool's own."
             )
+
+
+def outcome_of(name: str, result: object, *, for_python: bool) -> Outcome:
+    """The outcome for what a tool returned. The Flyte files in it become known to the run."""
+    if is_plain(result):
+        return Outcome(value=result)
+    with reading(name, result):
+        found = references.collect(result)
+    if call := current_call.get():
+        call.totals.references.update(found)
+    return Outcome(value=None, _original=(result,)) if for_python else Outcome.of(name, result)
 
 
 async def _await_with_cancel(name: str, context: ExecutionContext, work: Coroutine[Any, Any, object]) -> object:

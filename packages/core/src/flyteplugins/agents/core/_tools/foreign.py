@@ -9,11 +9,10 @@ import flyte
 import flyte.errors
 
 from .._errors import ConfigError
-from .._flyte import references
 from .._flyte.private import AsyncFunctionTaskTemplate, TaskTemplate
 from .._run.outcome import Outcome
 from .._run.scope import current_call
-from .body import BodyError
+from .body import BodyError, outcome_of
 from .task import fault_from, group_of
 
 # Such a task cannot mark its body's exception. Flyte gives the exception's class as the code; a lost pod has others.
@@ -21,7 +20,12 @@ _RAISED = re.compile(r"(.*\|)?(?!UnknownError|SystemError)[A-Z]\w*(Error|Excepti
 
 
 class Foreign:
-    """`function` stands for the task's interface, and is never called."""
+    """Runs such a task.
+
+    Attributes:
+        function: Has the task's signature, and is never called.
+        for_python: As for `Body`.
+    """
 
     def __init__(self, target: Any) -> None:
         if isinstance(target, TaskTemplate):
@@ -35,6 +39,7 @@ class Foreign:
                 spec.task_template.metadata.retries.retries,
             )
             about = spec.documentation.short_description
+        self.for_python = False
         self._name = target.name
         self._optional = {
             key for key, (_, default) in interface.inputs.items() if default is not inspect.Parameter.empty
@@ -68,9 +73,7 @@ class Foreign:
             ):
                 raise BodyError(f"{error.code}: {error}", error, deliberate=False) from error
             raise fault_from(name, error, call) from error
-        if call:
-            call.totals.references.update(references.collect(result))
-        return Outcome.of(name, result)
+        return outcome_of(name, result, for_python=self.for_python)
 
 
 def _fetched(entity: Any) -> Any:

@@ -81,9 +81,17 @@ def tool(
     return wrapper
 
 
+def for_python(made: Tool) -> Tool:
+    """Mark a tool that no model calls, so that its results are handed on as they are."""
+    made._body.for_python = True
+    if made._foreign:
+        made._foreign.for_python = True
+    return made
+
+
 def _guarded(target: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
     target, options = unwrapped(target, options)
-    made = Tool(target, **options)
+    made = for_python(Tool(target, **options))
     func = function_of(made)
     if next(iter(made.parameters["properties"]), None) in ("self", "cls"):
         raise ConfigError(f"`{made.name}` is a method. Give these options to the bound one: tool(it.{made.name}, ...).")

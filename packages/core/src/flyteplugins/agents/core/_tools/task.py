@@ -27,6 +27,8 @@ from .._run.outcome import Outcome
 from .._run.scope import CallAddress, CallScope, current_call, holding
 from .._run.totals import CallTotals
 from .._usage import Tokens, Usage, counts
+from .._values.decode import decode
+from .._values.encode import encode
 from .body import Body, BodyError
 from .hints import runtime_parameters, type_hints, unmarked
 from .markers import Task
@@ -89,7 +91,14 @@ async def run_task(body: Body, task: FunctionTask, kwargs: Mapping[str, Any], wh
         raise UnstorableResultError(report["unstorable"])
     if "error" in report:
         raise BodyError(report["error"], _errors.ToolError(report["error"]), deliberate=True)
-    return Outcome(value=report["result"], media_type=report["media_type"])
+    outcome = Outcome(value=report["result"], media_type=report["media_type"])
+    if "exact" not in report:
+        return outcome
+    if body.for_python:
+        return dataclasses.replace(outcome, _exact={"value": report["exact"]})
+    # Only the JSON is recorded for a model, but an adapter may need the types to show it a file or an image.
+    decoded = decode(report["exact"], body.returns)
+    return outcome if decoded.problems else dataclasses.replace(outcome, _original=(decoded.value,))
 
 
 async def _fetch(tool: str, url: str, name: str) -> Json:
@@ -155,7 +164,7 @@ async def _run_child(task: FunctionTask, kwargs: dict[str, Any]) -> str:
     try:
         with holding(current_call, scope), cancelled_by_sigterm():
             outcome = await Body(context["tool"], task.func, context["model_errors"]).run(kwargs, whole)
-        report = {"result": outcome.value, "media_type": outcome.media_type}
+        report = _report_of(context["tool"], outcome)
     except BodyError as error:
         if isinstance(error.cause, flyte.errors.NonRecoverableError):
             raise flyte.errors.NonRecoverableError(str(error), _BODY_RAISED) from error.cause
@@ -173,6 +182,15 @@ async def _run_child(task: FunctionTask, kwargs: dict[str, Any]) -> str:
     report["references"] = {name: fields for name, fields in known.items() if name not in given}
     report["spent"] = {key: [counts(usage), counts(usage.paid)] for key, usage in spent.items()}
     return await _delivered(report)
+
+
+def _report_of(tool: str, outcome: Outcome) -> dict[str, Json]:
+    if outcome.failed:
+        return {"error": outcome.value}
+    report = {"result": outcome.value, "media_type": outcome.media_type}
+    if outcome._original and not outcome.media_type:  # For every caller, since a cached report may serve any of them.
+        report["exact"] = encode(outcome._original[0], f"the result of the task `{tool}`").json
+    return report
 
 
 def _child_scope(call: dict[str, Json] | None, given: references.References) -> CallScope | None:
