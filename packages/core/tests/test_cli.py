@@ -3,6 +3,8 @@
 import asyncio
 import json
 import os
+import re
+import shlex
 
 import pytest
 
@@ -54,6 +56,15 @@ async def test_list_and_show(command, as_json, desk, in_task):
     for prefix, message in (("order", "ambiguous"), ("zz", "No run in"), ("", "No run in")):
         result = await command("show", prefix)
         assert (result.exit_code, message in result.stderr) == (1, True)
+
+
+async def test_list_is_narrowed_and_paged(command, desk):
+    for run_id in ("order 1", "order 2"):
+        await desk().run.aio("Go.", run_id=run_id)
+    first = await command("list", "--limit", 1, "--status", "Finished")
+    second = await command("list", *shlex.split(first.stderr.partition("add: ")[2]))
+    assert [re.findall(r"order \d", page.stdout) for page in (first, second)] == [["order 2"], ["order 1"]]
+    assert "--status takes one of" in (await command("list", "--status", "done")).stderr
 
 
 async def test_show_names_what_a_run_waits_for(command, as_json, desk):

@@ -4,8 +4,10 @@ import asyncio
 import collections
 import contextlib
 import dataclasses
+import io
 import json
 import os
+import re
 import signal
 import sqlite3
 import subprocess
@@ -13,6 +15,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import flyte.report
 import obstore
 import pytest
 from flyte.ai.agents import LLMMessage
@@ -29,6 +32,7 @@ from flyteplugins.agents.core import (
     Runs,
     RunStatus,
     delete_memory,
+    durable_step,
     native,
     read_memory,
     tool,
@@ -37,8 +41,9 @@ from flyteplugins.agents.core._inspect.bundle import read_family
 from flyteplugins.agents.core._inspect.events import events_of
 from flyteplugins.agents.core._journal import lease
 from flyteplugins.agents.core._journal.bucket import Bucket
-from flyteplugins.agents.core._journal.choice import Stores
+from flyteplugins.agents.core._journal.choice import Stores, store_at
 from flyteplugins.agents.core._journal.object_folder import folder_name
+from flyteplugins.agents.core._report import tab
 
 HOLDER = """
 import asyncio, sys
@@ -265,11 +270,20 @@ async def test_bad_arguments_say_what_to_give(runs):
         for unknown in ("abc", "", "../x", "\ud800", 7):
             with pytest.raises(NotFoundError):
                 await method(unknown)
-    for keywords in ({"limit": 0}, {"limit": "5"}, {"status": "done"}, {"labels": ["a"]}):
+    for keywords in ({"limit": 0}, {"limit": "5"}, {"status": "done"}, {"labels": ["a"]}, {"labels": {"a": 1}}):
         with pytest.raises(ConfigError, match=f"{next(iter(keywords))}= takes"):
             await runs.list(**keywords)
-    with pytest.raises(ConfigError, match="Cannot read the export"):
-        await runs.import_("absent.jsonl")
+    for method in (runs.find, runs.find_wait):
+        with pytest.raises(NotFoundError):
+            await method(None)
+    for path in ("absent.jsonl", "a\0b"):
+        with pytest.raises(ConfigError, match="Cannot read the export"):
+            await runs.import_(path)
+    for source in (None, io.StringIO("{}")):
+        with pytest.raises(ConfigError, match="import_ takes bytes"):
+            await runs.import_(source)
+    with pytest.raises(ConfigError, match="Runs takes"):
+        Runs(7)
 
 
 async def test_damaged_run_names_its_entry_and_hides_no_other(runs, desk, store, caplog):
@@ -280,13 +294,13 @@ async def test_damaged_run_names_its_entry_and_hides_no_other(runs, desk, store,
     else:
         with contextlib.closing(sqlite3.connect(runs.location)) as db, db:
             db.execute("UPDATE entries SET body = replace(body, 'refund', 'refunk') WHERE position = 2")
-    assert [run.id for run in await runs.list()] == ["good"]
+    assert ([run.id for run in await runs.list()], await runs.waits()) == (["good"], [])
     with pytest.raises(JournalError, match=r"entry 2 of run 'bad'|'bad' .* \(entry 2") as caught:
         await runs.get("bad")
     assert str(caught.value) in caplog.text
     await runs.delete("bad")
     caplog.clear()
-    assert ([run.id for run in await runs.list()], caplog.text) == (["good"], "")
+    assert ([run.id for run in await runs.list()], await runs.waits(), caplog.text) == (["good"], [], "")
 
 
 @on_objects
@@ -368,3 +382,108 @@ async def test_export_moves_between_stores_with_its_open_request(runs, desk, tmp
     assert (await other.get("r"), await other.waits()) == (await runs.get("r"), await runs.waits())
     await other.approve((await other.waits())[0].id)
     assert (await other.get("r")).status == "unfinished"
+
+    await runs.approve((await runs.waits())[0].id)
+    await desk(gated).run.aio("Go.", run_id="r")
+    with pytest.raises(ConfigError, match=r"an earlier copy of the run .* prune --unfinished r --store"):
+        await other.import_(await runs.export("r"))
+
+
+@on_objects
+async def test_answer_goes_to_the_store_in_which_the_run_looks_for_it(desk, in_task, tmp_path, monkeypatch):
+    # On a cluster, a run without a run_id keeps its log with its Flyte run's data, and its answers elsewhere.
+    monkeypatch.setattr(Stores, "of_flyte_run", store_at(str(tmp_path / "flyte-run")))
+    runs, shared = Runs(tmp_path / "flyte-run"), Runs()
+
+    async def body():
+        running = asyncio.ensure_future(desk(gated).run.aio("Go."))
+        (wait,) = await until(shared.waits)
+        await interrupt(running)
+        await runs.deny(await runs.find_wait(wait.id[:6]), reason="Too dear.")
+        for either in (runs, shared):
+            assert await either.waits() == []
+            with pytest.raises(AlreadyDecidedError, match="already denied"):
+                await either.approve(await either.find_wait(wait.id))
+        return (await desk(gated).run.aio("Go.")).summary
+
+    assert "Too dear." in await in_task(body)
+
+
+async def test_prune_of_no_runs_deletes_none(runs, desk):
+    await desk().run.aio("Go.", run_id="r", memory_key="ann")
+    failed = [run.id for run in await runs.list(status="failed")]
+    assert (await runs.prune(failed, unfinished=True)).runs == []
+    with pytest.raises(ConfigError, match="deletes all conversations"):
+        await runs.prune(["r"], memory=True)
+    assert ((await runs.prune()).runs, len(await read_memory("ann"))) == (["r"], 1)
+
+
+@pytest.mark.parametrize("inner_id", ["inner", None])
+async def test_wait_outlives_the_run_around_it_only_if_its_run_can_be_resumed(runs, desk, inner_id):
+    async def give_up(text: str) -> str:
+        inner = asyncio.ensure_future(desk(gated).run.aio(text, run_id=inner_id))
+        await until(runs.waits)
+        await interrupt(inner)
+        return "Nobody answered."
+
+    await desk(give_up).run.aio("Go.", run_id="r")
+    inner, outer = await runs.list(nested=True)
+    assert (outer.status, inner.status) == ("finished", "waiting" if inner_id else "unfinished")
+    assert outer.waits == inner.waits == await runs.waits() == await runs.waits(run_id="r")
+    assert bool((await runs.describe(inner.id))["resume"]) == bool(inner_id)
+    assert (await runs.prune()).runs == ([] if inner_id else ["r"])
+
+
+async def test_run_waits_for_a_sub_agent_within_a_durable_step(runs, desk):
+    async def ask(text: str) -> str:
+        async def work():
+            return (await desk(gated).run.aio(text)).summary
+
+        return await durable_step("ask", work)
+
+    running = asyncio.ensure_future(desk(ask).run.aio("Go.", run_id="r"))
+    await until(runs.waits)
+    assert (await runs.get("r")).status == "waiting"
+    await interrupt(running)
+
+
+async def test_steps_show_the_statuses_of_nested_runs_and_requests(runs, desk, tmp_path):
+    async def ask(text: str) -> str:
+        return (await desk(gated).run.aio(text)).summary
+
+    async def statuses():
+        return [step["status"] for step in (await runs.describe("r"))["steps"] if step["kind"] in ("agent", "approval")]
+
+    await interrupt(await started(runs, desk(ask), "r", "waiting", approval_timeout=600))
+    assert await statuses() == ["waiting", "waiting"]
+    (wait,), other = await runs.waits(), Runs(tmp_path / "other")
+    await other.import_(await runs.export("r"))
+    with mock.patch("time.time", return_value=wait.until.timestamp() + 1):
+        assert await statuses() == ["unfinished", "expired"]
+        for either in (runs, other):
+            with pytest.raises(AlreadyDecidedError, match="expired"):
+                await either.approve(wait.id)
+    await runs.deny(wait.id, by="the manager")
+    assert await statuses() == ["unfinished", "denied"]
+    assert "denied by the manager" in await runs.report("r")
+
+
+@on_objects
+async def test_task_report_says_that_a_run_is_waiting_or_was_interrupted(runs, desk, in_task, monkeypatch):
+    monkeypatch.setattr(tab, "_REFRESH_SECONDS", 0.01)
+
+    async def statuses():
+        return re.findall(r"(\w+)</span></h2>", "".join(flyte.report.get_tab("Agent").content))
+
+    async def body():
+        await interrupt(await started(runs, desk(hang), "interrupted", "running"))
+        running = await started(runs, desk(gated), "gated", "waiting")
+
+        async def is_waiting():
+            return (await statuses())[1:] == ["waiting"]
+
+        await until(is_waiting)
+        await interrupt(running)
+        return await statuses()
+
+    assert await in_task(body) == ["unfinished", "waiting"]

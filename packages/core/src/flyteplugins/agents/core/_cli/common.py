@@ -1,4 +1,4 @@
-"""What the commands share. They use only core's public API, whose names load when a command first needs them."""
+"""Helpers for the commands. They use only core's public API, which is imported when a command first needs it."""
 
 import asyncio
 import functools
@@ -18,21 +18,29 @@ from rich.text import Text
 from flyteplugins.agents import core
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
-output_option = click.option("--output", "-o", type=click.Path(path_type=Path), help="By default, standard output.")
+output_option = click.option(
+    "--output", "-o", type=click.Path(path_type=Path), help="The file to write. By default, standard output."
+)
 
 
 def on_store(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., None]:
-    """Make a command of a coroutine function that takes the store's URL first. Our errors become its message."""
+    """Turn an async function into a command's callback, and pass it the value of `--store` as its first argument.
+
+    An `AgentError` is printed without a traceback, and ends the command with exit status 1.
+    """
 
     @click.option(
-        "--store", metavar="URL", envvar="FLYTE_AGENTS_STORE", help="A cluster's store, in place of the local journal."
+        "--store",
+        metavar="URL",
+        envvar="FLYTE_AGENTS_STORE",
+        help="The object store or folder to use. By default, the local journal.",
     )
     @functools.wraps(command)
     def run(store: str | None, **arguments: Any) -> None:
         try:
             asyncio.run(command(store, **arguments))
         except core.AgentError as error:
-            # Not click's exception, whose panel would break a long id or path across lines.
+            # Printed directly, because click's error panel would wrap a long id or path.
             click.echo(f"Error: {printable(str(error))}", err=True)
             raise SystemExit(1) from error
 
@@ -66,8 +74,8 @@ def wait_as_json(wait: "core.Wait") -> dict[str, Any]:
     return {"id": wait.id, "kind": wait.kind, "tool": wait.tool, "args": wait.args, **where, **when}
 
 
-def say(text: str, *, aside: bool = False) -> None:
-    click.echo(printable(text), err=aside)
+def say(text: str, *, to_stderr: bool = False) -> None:
+    click.echo(printable(text), err=to_stderr)
 
 
 def write_file(path: Path | None, content: bytes) -> None:
@@ -78,7 +86,7 @@ def write_file(path: Path | None, content: bytes) -> None:
         path.write_bytes(content)
     except OSError as error:
         raise core.ConfigError(f"Cannot write {path}: {error.strerror}.") from error
-    say(f"Wrote {path}", aside=True)
+    say(f"Wrote {path}", to_stderr=True)
 
 
 def print_json(value: Any) -> None:

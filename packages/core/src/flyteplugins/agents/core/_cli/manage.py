@@ -1,4 +1,4 @@
-"""Adding runs to a store, and taking them out."""
+"""The commands that add runs to a store, and delete them."""
 
 import re
 from datetime import timedelta
@@ -17,7 +17,7 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 @click.command()
 @click.argument("run_id", metavar="ID")
 @click.option(
-    "--at", "step", metavar="STEP", required=True, help="The first step to do anew: 3, turn-3, turn-3/call-1."
+    "--at", "step", metavar="STEP", required=True, help="The first step to run again: 3, turn-3, turn-3/call-1."
 )
 @json_option
 @on_store
@@ -33,9 +33,9 @@ async def fork(store: str | None, run_id: str, step: str, as_json: bool) -> None
     names = ", ".join(f"{call['tool']} ({call['step']})" for call in again)
     say(
         f"These tools have finished, and would run again: {names}" if again else "No finished tool would run again.",
-        aside=True,
+        to_stderr=True,
     )
-    say(f"Run your agent with the same input and run_id={forked.id!r}.", aside=True)
+    say(f"Run your agent with the same input and run_id={forked.id!r}.", to_stderr=True)
 
 
 @click.command()
@@ -64,9 +64,9 @@ async def import_runs(store: str | None, file: BinaryIO, as_json: bool) -> None:
 @click.command()
 @click.argument("run_ids", metavar="[ID]...", nargs=-1)
 @click.option("--older-than", metavar="AGE", default="0s", help="Only what has not changed for this long: 12h, 30d.")
-@click.option("--unfinished", is_flag=True, help="Also runs that could still be resumed.")
-@click.option("--memory", is_flag=True, help="Also conversations.")
-@click.option("--dry-run", is_flag=True, help="Only say what would go.")
+@click.option("--unfinished", is_flag=True, help="Also delete runs that could still be resumed.")
+@click.option("--memory", is_flag=True, help="Also delete all conversations.")
+@click.option("--dry-run", is_flag=True, help="Only print what would be deleted.")
 @json_option
 @on_store
 async def prune(
@@ -78,14 +78,14 @@ async def prune(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    """Delete finished runs: all of them, or those named. One that is started again afterwards is done again."""
+    """Delete finished runs: all of them, or those named. Starting a deleted run again repeats its steps."""
     if not (age := re.fullmatch(r"(\d{1,8}(?:\.\d+)?) ?([smhdw])", older_than.strip().lower())):
         raise core.ConfigError(f"--older-than takes a number and a unit, such as 90m, 12h or 30d, not {older_than!r}.")
     if memory and run_ids:
         raise core.ConfigError("--memory deletes all conversations. For one of them: flyte agents memory delete KEY")
     runs = core.Runs(store)
     pruned = await runs.prune(
-        [await runs.find(prefix) for prefix in run_ids],
+        [await runs.find(prefix) for prefix in run_ids] if run_ids else None,
         older_than=timedelta(seconds=float(age[1]) * _UNITS[age[2]]),
         unfinished=unfinished,
         memory=memory,

@@ -1,4 +1,4 @@
-"""Reading and deleting conversations."""
+"""The commands that read and delete conversations."""
 
 from datetime import UTC, datetime
 

@@ -1,4 +1,4 @@
-"""Answering what runs ask of people."""
+"""The commands that answer a run's requests."""
 
 import json
 from typing import Any, NoReturn
@@ -22,7 +22,7 @@ async def approvals(store: str | None, as_json: bool) -> None:
     for wait in waiting:  # Not a table, which would cut or fold the arguments.
         until = f", expires {format_time(wait.until)}" if wait.until else ""
         say(f"{wait.id}  run {wait.run_id}, asked {format_time(wait.since)}{until}")
-        say(f"  {_call(wait)}")
+        say(f"  {_format_call(wait)}")
     if not waiting:
         say("No call is waiting for approval.")
 
@@ -34,7 +34,7 @@ async def approve(store: str | None, request: str) -> None:
     """Let a waiting call run. The start of its ID is enough."""
     runs = core.Runs(store)
     wait = await runs.approve(await runs.find_wait(request))
-    say(f"Approved {_call(wait)} in run {wait.run_id}.")
+    say(f"Approved {_format_call(wait)} in run {wait.run_id}.")
 
 
 @click.command()
@@ -45,7 +45,7 @@ async def deny(store: str | None, request: str, reason: str | None) -> None:
     """Refuse a waiting call. The start of its ID is enough."""
     runs = core.Runs(store)
     wait = await runs.deny(await runs.find_wait(request), reason=reason)
-    say(f"Denied {_call(wait)} in run {wait.run_id}.")
+    say(f"Denied {_format_call(wait)} in run {wait.run_id}.")
 
 
 @click.command()
@@ -57,13 +57,13 @@ async def resolve(store: str | None, request: str, result: str | None, retry: bo
     """Settle an interrupted call that is not retry-safe. Its ID is in the run's OutcomeUnknownError."""
     if retry == (result is not None):
         raise core.ConfigError("Give either --result JSON or --retry.")
-    answer: dict[str, Any] = {"retry": True} if result is None else {"result": _parsed(result)}
+    answer: dict[str, Any] = {"retry": True} if result is None else {"result": _parse_result(result)}
     runs = core.Runs(store)
     wait = await runs.resolve(await runs.find_wait(request), **answer)
-    say(f"Resolved {_call(wait)}. Start run {wait.run_id} again to go on.")
+    say(f"Resolved {_format_call(wait)}. Start run {wait.run_id} again to go on.")
 
 
-def _parsed(text: str) -> Any:
+def _parse_result(text: str) -> Any:
     def refuse(constant: str) -> NoReturn:
         raise ValueError(f"{constant} is not a JSON value")
 
@@ -73,7 +73,7 @@ def _parsed(text: str) -> Any:
         raise core.ConfigError(f"--result takes JSON ({error}). Text needs quotes: --result '\"refunded\"'") from error
 
 
-def _call(wait: "core.Wait") -> str:
+def _format_call(wait: "core.Wait") -> str:
     return f"{wait.tool}({compact(wait.args)})"
 
 

@@ -1,5 +1,6 @@
-"""Looking at runs."""
+"""The commands that list, show and compare runs."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -22,22 +23,26 @@ from .common import (
     write_file,
 )
 
-_PAGE = 100
-_LONGEST_VALUE = 300
+_PAGE_SIZE = 100
+_MAX_VALUE_LENGTH = 300
 
 
 @click.command("list")
-@click.option("--all", "nested", is_flag=True, help="Also the runs that other runs started.")
+@click.option("--all", "nested", is_flag=True, help="Also list the runs that other runs started.")
 @click.option("--status", metavar="STATUS", help="One of running, waiting, unfinished, failed and finished.")
-@click.option("--limit", type=click.IntRange(min=1), help=f"How many. By default {_PAGE}, and all with --json.")
-@click.option("--after", metavar="ID", help="Start after this run, the last of the page before.")
+@click.option(
+    "--limit", type=click.IntRange(min=1), help=f"How many runs to list. By default {_PAGE_SIZE}, or all with --json."
+)
+@click.option("--after", metavar="ID", help="Start after this run: the last one on the previous page.")
 @json_option
 @on_store
 async def list_runs(
     store: str | None, nested: bool, status: str | None, limit: int | None, after: str | None, as_json: bool
 ) -> None:
     """List the recorded runs, newest first."""
-    runs, limit = core.Runs(store), limit or (None if as_json else _PAGE)
+    if status is not None and (status := status.lower()) not in tuple(core.RunStatus):
+        raise core.ConfigError(f"--status takes one of {', '.join(core.RunStatus)}, not {status!r}.")
+    runs, limit = core.Runs(store), limit or (None if as_json else _PAGE_SIZE)
     page = await runs.list(status=status, limit=limit, after=after and await runs.find(after), nested=nested)
     if as_json:
         print_json([_as_json(run) for run in page])
@@ -45,7 +50,7 @@ async def list_runs(
         rows = ([run.id, run.agent, run.sdk, run.status, format_time(run.updated)] for run in page)
         print_table(["ID", "Agent", "SDK", "Status", "Updated"], rows)
         if len(page) == limit:
-            say(f"There may be more. For the next page, add: --after {page[-1].id}", aside=True)
+            say(f"There may be more. For the next page, add: --after {shlex.quote(page[-1].id)}", to_stderr=True)
     else:
         say(f"No {'such ' * bool(status or after)}run is recorded in {runs.location}.")
 
@@ -68,7 +73,10 @@ async def show(store: str | None, run_id: str, as_json: bool) -> None:
     if as_json:
         print_json(_as_json(run) | details | {"questions": [wait_as_json(wait) for wait in run.waits]})
         return
-    say(f"Run {run.id} of {run.agent} ({run.sdk}): {run.status} {run.error or ''}".strip())
+    heading = f"Run {run.id} of {run.agent} ({run.sdk}): {run.status}"
+    if run.error:
+        heading += f" {run.error}" if run.status == "failed" else f" (its last attempt ended with {run.error})"
+    say(heading)
     print_table(["Step", "What", "Status", "Time", "Tokens"], map(_cells, details["steps"]))
     for label, totals in (("In all", details["total"]), ("Replayed", details["replayed"])):
         steps = f"{counted(totals['turns'], 'turn')}, {counted(totals['calls'], 'call')}"
@@ -118,8 +126,8 @@ async def diff(store: str | None, first: str, second: str, as_json: bool) -> Non
         say(f"{step['step']}: {step['status']}" + f" in {', '.join(step['changes'])}" * bool(step["changes"]))
         for part, values in step["values"].items():
             for side, text in ((side, compact(value)) for side, value in values.items()):
-                more = f"... (+{len(text) - _LONGEST_VALUE:,} characters)" * (len(text) > _LONGEST_VALUE)
-                say(f"  {side.upper()} {part}: {text[:_LONGEST_VALUE]}{more}")
+                more = f"... (+{len(text) - _MAX_VALUE_LENGTH:,} characters)" * (len(text) > _MAX_VALUE_LENGTH)
+                say(f"  {side.upper()} {part}: {text[:_MAX_VALUE_LENGTH]}{more}")
 
 
 COMMANDS = (list_runs, show, report, diff)

@@ -1,1 +1,1 @@
-"""Recorded runs, read and managed from outside. `runs.Runs` is the way in."""
+"""Reads and manages recorded runs from outside them. `runs.Runs` is the public entry point."""

@@ -1,11 +1,12 @@
-"""A run with all that it needs from its store, ready to be forked or moved to another."""
+"""Gathers a run and everything that it needs from its store, so that it can be forked or exported."""
 
+import shlex
 from dataclasses import dataclass, field, replace
 
 from .._codec import Json
 from .._errors import ConfigError
 from .._journal import conversations, questions
-from .._journal.choice import store_or
+from .._journal.choice import store_flag, store_or
 from .._journal.protocol import Store, StoredRun
 from .._records.entries import ApprovalRequested, Entry, MemoryRead, UnsafeStarted, Value
 from .._run.memory import as_copy
@@ -14,7 +15,12 @@ from .listing import family_ids
 
 @dataclass(frozen=True)
 class Bundle:
-    """`runs` are a run and those below it, each after its parent. `answers` are those that no log has taken in yet."""
+    """A run with everything that it needs.
+
+    Attributes:
+        runs: The run and its descendants, each after its parent.
+        answers: The answers that have been given but that no attempt has recorded yet, by question id.
+    """
 
     runs: list[StoredRun]
     answers: dict[str, Json] = field(default_factory=dict)
@@ -31,28 +37,31 @@ async def load(store: Store, run_id: str) -> Bundle:
         for question in run.state().questions.values():
             records = store_or(question.store, store).records
             answers |= await questions.answers_to(records, [question.id])
-    return Bundle([await _standing_alone(store, run) for run in runs], answers)
+    return Bundle([await _self_contained(store, run) for run in runs], answers)
 
 
 async def add(store: Store, bundle: Bundle) -> bool:
     """Store a bundle's runs, unless they are there already. Return whether any was new."""
     new = []
     for run in bundle.runs:
-        present = (await _standing_alone(store, await store.read(run.id))).entries
+        present = (await _self_contained(store, await store.read(run.id))).entries
         if present and present[: len(run.entries)] != run.entries:
+            is_older = present == run.entries[: len(present)]
             raise ConfigError(
-                f"{store.location} has another run with the id {run.id!r}. Nothing was imported. Prune that one, or "
-                "import under another FLYTE_AGENTS_HOME."
+                f"{store.location} has {'an earlier copy of the' if is_older else 'another'} run with the id "
+                f"{run.id!r}. Nothing was imported. Import into another store, or first delete that run with: "
+                f"flyte agents prune --unfinished {shlex.quote(run.id)}{store_flag(store)}"
             )
         new += [] if present else [run]
-    for question_id, answer in bundle.answers.items():  # First, so that no run is ever here without its denial.
+    # Store the answers first. Otherwise a crash could leave a run whose denied request is open again.
+    for question_id, answer in bundle.answers.items():
         await questions.answer(store.records, question_id, answer)
     await store.add(new)
     return bool(new)
 
 
-async def _standing_alone(store: Store, run: StoredRun) -> StoredRun:
-    """The run with a copy of the conversation that it read, and with no reference to any store."""
+async def _self_contained(store: Store, run: StoredRun) -> StoredRun:
+    """Return the run with a copy of the conversation that it read, and with no reference to any store."""
 
     async def detached(entry: Entry) -> Entry:
         if isinstance(entry, MemoryRead):

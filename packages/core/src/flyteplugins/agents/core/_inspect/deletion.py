@@ -1,6 +1,5 @@
-"""Deleting runs and conversations, with all that the store keeps for them."""
+"""Deletes runs and conversations, with everything that the store keeps for them."""
 
-import contextlib
 import time
 from collections.abc import Sequence
 
@@ -12,37 +11,46 @@ from .._journal.protocol import Index, Store
 from .._records.entries import ApprovalRequested, MemoryRead, UnsafeStarted
 from . import listing
 from .info import Pruned
-from .tree import RunTree, load_tree, readable, warn_unreadable
+from .tree import RunTree, get_if_readable, load_tree, warn_unreadable
 
 
 async def delete_runs(store: Store, run_ids: Sequence[str]) -> None:
-    """Delete these runs and those below them. Raises `RunConflictError`, and deletes none, if one is live."""
+    """Delete these runs and their descendants. If one is live, raise `RunConflictError` and delete nothing."""
     members = [member for run_id in run_ids for member in await listing.family_ids(store, run_id)]
     asked: list[ApprovalRequested | UnsafeStarted] = []
     reads: list[tuple[str, MemoryRead]] = []
+    damaged: set[str] = set()
     for member in (members := list(dict.fromkeys(members))):
-        with contextlib.suppress(UnreadableRunError):  # A damaged run can be deleted too.
+        try:
             entries = (await store.read(member)).entries
-            asked += [entry for entry in entries if isinstance(entry, ApprovalRequested | UnsafeStarted)]
-            reads += [(member, entry) for entry in entries if isinstance(entry, MemoryRead) and entry.through]
+        except UnreadableRunError:
+            damaged.add(member)
+            continue
+        asked += [entry for entry in entries if isinstance(entry, ApprovalRequested | UnsafeStarted)]
+        reads += [(member, entry) for entry in entries if isinstance(entry, MemoryRead) and entry.through]
     await store.remove(members)
 
+    if damaged:  # Their logs cannot tell us what they asked, so search the posted questions.
+        posted = await questions.unanswered(store.records)
+        await questions.withdraw(store.records, [one["id"] for one in posted if one["run"] in damaged])
     for url in {question.store for question in asked}:
         ids = {question.id for question in asked if question.store == url}
         await questions.withdraw(store_or(url, store).records, ids)
     for member, read in reads:
         await conversations.remove_reader(store_or(read.store, store), read.conversation, read.through, member)
     for url, folder in {(read.store, read.conversation) for _, read in reads}:
-        await _collect(store_or(url, store), folder)
+        await _remove_unused_exchanges(store_or(url, store), folder)
 
 
 async def delete_conversation(store: Store, key: str) -> int:
     count = await conversations.delete(store, key)
-    await _collect(store, conversations.folder_of(key))
+    await _remove_unused_exchanges(store, conversations.folder_of(key))
     return count
 
 
-async def _collect(store: Store, folder: str) -> None:
+async def _remove_unused_exchanges(store: Store, folder: str) -> None:
+    """Remove the exchanges of a deleted conversation that no stored run needs for its replay."""
+
     async def is_stored(reader: Json) -> bool:
         try:
             return bool(await store_or(reader["store"], store).get(reader["run"], summary=True))
@@ -53,48 +61,55 @@ async def _collect(store: Store, folder: str) -> None:
 
 
 async def prune(
-    store: Store, run_ids: Sequence[str], *, seconds: float, unfinished: bool, memory: bool, dry_run: bool
+    store: Store, run_ids: Sequence[str] | None, *, seconds: float, unfinished: bool, memory: bool, dry_run: bool
 ) -> Pruned:
     before = time.time() + 0.001 - seconds  # Entries' times are rounded to a millisecond.
-    still_open = set() if unfinished else await _open_groups(store)
+    unfinished_groups = set() if unfinished else await _unfinished_groups(store)
 
-    async def may_go(tree: RunTree) -> bool:
+    async def can_delete(tree: RunTree) -> bool:
         if any(member.live or member.state.updated > before for member in tree.members()):
             return False
+        # A nested run that has its own `run_id` can be resumed even after the run around it has finished.
+        if not unfinished and any(not (member.state.origin or member.state.finished) for member in tree.members()):
+            return False
         root = tree if tree.outermost == tree.state.id else await load_tree(store, tree.outermost, summary=True)
-        return _group(root) not in still_open
+        return _retry_group(root) not in unfinished_groups
 
-    gone, spared = list[str](), 0
-    for run_id in dict.fromkeys(run_ids):
+    async def can_delete_named(run_id: str) -> bool:
         try:
-            goes = await may_go(await load_tree(store, run_id, summary=True))
+            return await can_delete(await load_tree(store, run_id, summary=True))
         except UnreadableRunError as error:
-            if not (goes := unfinished):
+            if not unfinished:
                 warn_unreadable(error)
-        gone, spared = gone + [run_id] * goes, spared + (not goes)
-    if not run_ids:
-        verdicts = [(tree.state.id, await may_go(tree)) async for tree in listing.trees(store)]
-        gone = [run_id for run_id, goes in reversed(verdicts) if goes]
-        spared = len(verdicts) - len(gone)
+            return unfinished
+
+    if run_ids is None:
+        verdicts = [(tree.state.id, await can_delete(tree)) async for tree in listing.trees(store)][::-1]
+    else:
+        verdicts = [(run_id, await can_delete_named(run_id)) for run_id in dict.fromkeys(run_ids)]
+    deleted = [run_id for run_id, deletable in verdicts if deletable]
     keys = await conversations.keys_before(store, before) if memory else []
     if not dry_run:
-        await delete_runs(store, gone)
+        await delete_runs(store, deleted)
         for key in keys:
             await delete_conversation(store, key)
-    return Pruned(runs=gone, memory=keys, spared=spared)
+    return Pruned(runs=deleted, memory=keys, spared=len(verdicts) - len(deleted))
 
 
-def _group(tree: RunTree) -> tuple[str, str]:
-    """A retry of a Flyte run replays all its agent runs, so none of them may go while one is unfinished."""
+def _retry_group(tree: RunTree) -> tuple[str, str]:
+    """Return a key that is shared by all the runs that are retried together.
+
+    A retry of a Flyte run replays all its agent runs, so none of them may be pruned while one is unfinished.
+    """
     first = tree.state.first_attempt
     return ("task", first.task[0]) if first and first.task else ("run", tree.state.id)
 
 
-async def _open_groups(store: Store) -> set[tuple[str, str]]:
+async def _unfinished_groups(store: Store) -> set[tuple[str, str]]:
     groups = set()
     async for batch in store.query(Index.UNFINISHED):
         for run_id in batch:
-            if (found := await readable(store, run_id)) and not found.state.finished:
+            if (found := await get_if_readable(store, run_id)) and not found.state.finished:
                 tree = await load_tree(store, run_id, summary=True)
-                groups |= {_group(tree)} if tree.outermost == run_id else set()
+                groups |= {_retry_group(tree)} if tree.outermost == run_id else set()
     return groups

@@ -1,20 +1,45 @@
-"""A run's steps and costs as plain data."""
+"""A recorded run's steps and costs, for `show` and for the report."""
 
 import shlex
+import time
 
 from .._codec import Json
+from .._journal import questions
+from .._journal.choice import store_or
 from .._journal.protocol import Store
-from .._report.timeline import Row
+from .._records.entries import ApprovalRequested
+from .._report.timeline import Row, Timeline
 from .._report.totals import Account, Totals, duration
 from .._usage import counts
 from .bundle import read_family
 from .events import timeline_of
 from .info import RunStatus
-from .tree import RunTree, readable
+from .tree import RunTree, get_if_readable, will_resume
+
+
+async def load_timeline(store: Store, tree: RunTree) -> Timeline:
+    """Build a run's timeline, and add what its log cannot know: which runs are live, and which requests are open."""
+    timeline = timeline_of(await read_family(store, tree.state.id))
+    for _, row in timeline.rows():
+        if row.status == "waiting":  # Until it turns out below that the run still has this request.
+            row.status = "unfinished"
+    for run in tree.members():
+        if row_of_run := timeline.find(run.state.id):
+            row_of_run.status = "" if run.status is RunStatus.FINISHED else run.status.value
+        for request in run.state.questions.values():
+            if not (isinstance(request, ApprovalRequested) and (asked := timeline.find(run.state.id, request.id))):
+                continue
+            if request in run.questions:
+                asked.status = "waiting"
+            elif answer := await questions.answer_to(store_or(request.store, store).records, request.id):
+                asked.set_decision(answer)
+            elif request.expires is not None and time.time() >= request.expires:
+                asked.status = "expired"
+    return timeline
 
 
 async def describe(store: Store, tree: RunTree) -> dict[str, Json]:
-    timeline = timeline_of(await read_family(store, tree.state.id))
+    timeline = await load_timeline(store, tree)
     account = Account(timeline)
     return {
         "attempts": timeline.attempts,
@@ -34,11 +59,13 @@ def _step(depth: int, row: Row) -> Json:
     return fields | {"tokens": counts(row.tokens), "depth": depth, "duration": duration(row.seconds)}
 
 
-async def _how_to_resume(store: Store, tree: RunTree) -> str:
+async def _how_to_resume(store: Store, tree: RunTree) -> str | None:
     state = tree.state
     while state.origin and state.id != tree.outermost and state.parent:
-        if (parent := await readable(store, state.parent[0])) is None:
+        if (parent := await get_if_readable(store, state.parent[0])) is None:
             break
+        if not will_resume(parent.state, state):
+            return None
         state = parent.state
     if not state.origin:
         return f"Call it again with the same input and run_id={state.id!r}."

@@ -1,4 +1,4 @@
-"""Where two runs differ."""
+"""Compares two runs, step by step."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from .._run import drift
 
 
 def differences(first: StoredRun, second: StoredRun) -> Iterator[dict[str, Json]]:
-    """Each step of either run, with the parts in which they differ."""
+    """Yield each step of either run, with the parts of it that differ."""
     a, b = steps(first), steps(second)
     known: list[str] = []
     for path in a | b:
@@ -18,15 +18,17 @@ def differences(first: StoredRun, second: StoredRun) -> Iterator[dict[str, Json]
             yield {"step": str(path), "status": f"only in {'A' if path in a else 'B'}", "changes": [], "values": {}}
             continue
         changes = drift.changes(a[path].pop("configuration"), b[path].pop("configuration")) if "text" in a[path] else []
-        news, known = [change for change in changes if change not in known], changes or known
+        # Report a change of configuration only at the first turn that has it.
+        new_changes, known = [change for change in changes if change not in known], changes or known
         values = {
             part: {"a": value, "b": b[path].get(part)} for part, value in a[path].items() if value != b[path].get(part)
         }
-        yield {"step": str(path), "status": "differs" if news or values else "same", "changes": news, "values": values}
+        status = "differs" if new_changes or values else "same"
+        yield {"step": str(path), "status": status, "changes": new_changes, "values": values}
 
 
 def steps(run: StoredRun) -> dict[StepPath, dict[str, Json]]:
-    """The steps that count, by their paths without generations."""
+    """Return the latest generation of each step, keyed by its path without generations."""
     found: dict[StepPath, dict[str, Json]] = {}
     configurations: dict[StepPath, Json] = {}
     for entry in run.entries:
@@ -36,7 +38,7 @@ def steps(run: StoredRun) -> dict[StepPath, dict[str, Json]]:
                 found = {StepPath("input"): {"input": entry.input}}
             case Turn():
                 branch, number = path.parent, path.turn_number or 0
-                if path in found:  # Redoing a turn outdates all after it.
+                if path in found:  # Redoing a turn discards the turns after it.
                     found = {other: step for other, step in found.items() if (other.turn_within(branch) or 0) < number}
                 configurations[branch] = entry.configuration or configurations[branch]
                 calls = [{name: args} for _, name, args in entry.calls or ()]

@@ -1,4 +1,4 @@
-"""A recorded run as the events that it emitted, except text deltas, which are not stored."""
+"""Rebuilds the events that a run emitted from its log. Text deltas are not stored, so they are missing."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from .._usage import NO_TOKENS, RunResult, Usage, counts
 
 
 def events_of(runs: Sequence[StoredRun]) -> Iterator[AgentEvent]:
-    """The events of a run and of those below it, run by run.
+    """Yield the events of a run and of its descendants, one run after another.
 
     A step counts as replayed if it had finished before the outermost run's latest attempt.
     """

@@ -1,4 +1,4 @@
-"""A run as a file of JSON lines: a header, each run followed by its entries, any answers, and their checksum."""
+"""The export format, in JSON lines: a header, each run followed by its entries, any answers, and a checksum."""
 
 import functools
 import io
@@ -15,44 +15,46 @@ from .._records import encoding
 from .._records.entries import FORMAT, AttemptStarted, MemoryRead
 from .bundle import Bundle
 
-_MARK = "flyte_agents_export"
-_CHECKS = pydantic.ConfigDict(arbitrary_types_allowed=True, revalidate_instances="always", strict=True)
+_HEADER_KEY = "flyte_agents_export"
+_STRICT = pydantic.ConfigDict(arbitrary_types_allowed=True, revalidate_instances="always", strict=True)
 
 
 def lines(bundle: Bundle) -> Iterator[str]:
-    """In ASCII, which survives any editor's idea of an encoding."""
+    """Yield the lines of an export. They are ASCII, so saving them in another encoding cannot alter them."""
     records: list[Json] = []
     for run in bundle.runs:
         records += [{"run": run.id, "origin": run.origin}, *map(encoding.to_record, run.entries)]
     records += [{"answer": question_id, "given": answer} for question_id, answer in bundle.answers.items()]
-    for record in ({_MARK: FORMAT}, *records, {"end": digest(records, 16)}):
+    for record in ({_HEADER_KEY: FORMAT}, *records, {"end": digest(records, 16)}):
         yield json.dumps(record, separators=(",", ":")) + "\n"
 
 
 def parse(content: bytes, name: str) -> Bundle:
-    """Read an export of any released format. Raises `ConfigError` with the line at fault."""
+    """Read an export of any released format. Raises `ConfigError`, which names the first bad line."""
     records = _records(content, name)
     number, header = next(records, (1, {}))
-    if type(header.get(_MARK)) is not int:
-        raise _refused(name, number, "This file is not a run export. Make one with: flyte agents export ID")
-    if header[_MARK] > FORMAT:
-        raise _refused(name, number, f"This export {encoding.NewerFormatError(header[_MARK])}")
+    if type(header.get(_HEADER_KEY)) is not int:
+        raise _import_error(name, number, "This file is not a run export. Make one with: flyte agents export ID")
+    if header[_HEADER_KEY] > FORMAT:
+        raise _import_error(name, number, f"This export {encoding.NewerFormatError(header[_HEADER_KEY])}")
     bundle, seen = Bundle([]), list[Json]()
     for number, record in records:
         if "end" in record:
             if record["end"] != digest(seen, 16) or not bundle.runs or not all(run.entries for run in bundle.runs):
-                raise _refused(name, number, "The lines above are not those that were exported")
+                raise _import_error(
+                    name, number, "The lines above are not those that were exported: the checksum differs"
+                )
             for number, _ in records:
-                raise _refused(name, number, "There is more after the export's end")
+                raise _import_error(name, number, "There is more after the export's end")
             return bundle
         seen.append(record)
         try:
             _add(bundle, record)
         except encoding.NewerFormatError as error:
-            raise _refused(name, number, f"This entry {error}") from error
+            raise _import_error(name, number, f"This entry {error}") from error
         except (LookupError, TypeError, ValueError) as error:
-            raise _refused(name, number, "This line is not an entry of a run") from error
-    raise _refused(name, number, "The file is cut off here. Export the run again")
+            raise _import_error(name, number, "This line is not an entry of a run") from error
+    raise _import_error(name, number, "The file is cut off here. Export the run again")
 
 
 def _add(bundle: Bundle, record: dict[str, Json]) -> None:
@@ -77,8 +79,8 @@ def _add(bundle: Bundle, record: dict[str, Json]) -> None:
 @functools.cache
 def _validator(kind: str) -> pydantic.TypeAdapter[Any]:
     cls = encoding.CLASSES[kind]
-    # In a tuple, because a dataclass takes no config from outside.
-    return pydantic.TypeAdapter(tuple[cls], config=_CHECKS)  # type: ignore[valid-type]
+    # Wrapped in a tuple, because pydantic refuses `config=` for a dataclass.
+    return pydantic.TypeAdapter(tuple[cls], config=_STRICT)  # type: ignore[valid-type]
 
 
 def _records(content: bytes, name: str) -> Iterator[tuple[int, dict[str, Json]]]:
@@ -91,9 +93,9 @@ def _records(content: bytes, name: str) -> Iterator[tuple[int, dict[str, Json]]]
                 record = None
             if not isinstance(record, dict):
                 problem = "This line is not a whole JSON object. The file is cut off, altered or not a run export"
-                raise _refused(name, number, problem)
+                raise _import_error(name, number, problem)
             yield number, record
 
 
-def _refused(name: str, line: int, problem: str) -> ConfigError:
+def _import_error(name: str, line: int, problem: str) -> ConfigError:
     return ConfigError(f"{name}, line {line}: {problem.rstrip('.')}. Nothing was imported.")

@@ -1,4 +1,4 @@
-"""What `Runs` says about a run."""
+"""The values that the methods of `Runs` return."""
 
 import enum
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from .._usage import Usage
 
 
 class RunStatus(enum.StrEnum):
-    """Where a run stands. Every store and every reader gives the same one.
+    """A run's status. It is the same on every store, and for every reader.
 
     An attempt takes a run from any other status but `cancelled` to `running`, and leaves it `waiting`, `unfinished`,
     `failed` or `finished`. A finished run stays finished through replays, until `on_drift="rerun"` redoes a step.
@@ -28,7 +28,7 @@ class RunStatus(enum.StrEnum):
     FINISHED = "finished"
     """It has an output."""
     CANCELLED = "cancelled"
-    """It was ended for good."""
+    """It was cancelled, and never runs again."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,12 +36,12 @@ class Wait:
     """Something that a run needs from a person.
 
     Attributes:
-        id: What `approve`, `deny` and `resolve` take.
-        kind: "approval" for a call that needs one, and "outcome" for an interrupted call that is not retry-safe.
+        id: The id to pass to `Runs.approve`, `Runs.deny` or `Runs.resolve`.
+        kind: "approval" for a call that needs approval, or "outcome" for an interrupted call that is not retry-safe.
         run_id: The outermost run.
         tool: The tool that was called.
         args: Its arguments, as JSON.
-        since: When the run began to wait.
+        since: When approval was requested, or when the interrupted call started.
         until: When an approval request expires, if it does.
         asked_by: The run that made the call. It differs from `run_id` for a sub-agent.
         agent: That run's agent.
@@ -69,7 +69,7 @@ class RunInfo:
     Attributes:
         usage: The requests and tokens of all its attempts.
         cost: In US dollars at list prices, or `None` if a model's price is unknown.
-        output: A finished run's output, as JSON. It is `None` for a run from format 1 until that has been replayed.
+        output: A finished run's output, as JSON. It is `None` for a run recorded in format 1, until that is replayed.
         error: The type of the exception that ended the last attempt, unless the run is finished.
         parent: The id of the run that started it.
         flyte_run: The name of the Flyte run in which it started.
@@ -93,7 +93,11 @@ class RunInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class ForkedRun(RunInfo):
-    """A new fork. `may_run_again` has the `tool` and the `step` of each finished call that it lacks."""
+    """A new fork.
+
+    Attributes:
+        may_run_again: The calls that finished in the source after the fork's step, each as a dict of `tool` and `step`.
+    """
 
     may_run_again: list[dict[str, str]]
 
@@ -107,7 +111,13 @@ class ImportedRun(RunInfo):
 
 @dataclass(frozen=True, kw_only=True)
 class Pruned:
-    """What `Runs.prune` deleted: the ids of `runs`, and the keys of conversations. `spared` counts the other runs."""
+    """What `Runs.prune` deleted, or would delete in a dry run.
+
+    Attributes:
+        runs: The ids of the deleted runs, without their descendants.
+        memory: The keys of the deleted conversations.
+        spared: How many runs were considered and kept.
+    """
 
     runs: list[str]
     memory: list[str]

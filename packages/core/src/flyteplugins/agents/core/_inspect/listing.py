@@ -1,4 +1,4 @@
-"""Going through a store's runs, newest first."""
+"""Lists a store's runs, and finds them by id."""
 
 import asyncio
 import contextlib
@@ -9,8 +9,8 @@ from .._journal.protocol import Index, Store
 from .info import RunStatus
 from .tree import RunTree, load_tree, not_found, warn_unreadable
 
-_AT_ONCE = 32
-_SUGGESTED = 5
+_CONCURRENT_READS = 32
+_MAX_SUGGESTIONS = 5
 
 
 async def trees(
@@ -22,7 +22,7 @@ async def trees(
     limit: int | None = None,
     after: str | None = None,
 ) -> AsyncGenerator[RunTree, None]:
-    """The runs that match. No more are read than it takes to find `limit` of them."""
+    """Yield the runs that match, newest first. Reading stops once `limit` of them have been found."""
     start = None if after is None else await store.get(after, summary=True)
     if after is not None and start is None:
         raise not_found(store, after)
@@ -39,7 +39,7 @@ async def trees(
         pending = [run_id for run_id in dict.fromkeys(batch) if run_id not in seen]
         seen.update(pending)
         while pending:
-            count = _AT_ONCE if limit is None else min(limit - found, _AT_ONCE)
+            count = _CONCURRENT_READS if limit is None else min(limit - found, _CONCURRENT_READS)
             loaded, pending = await asyncio.gather(*(_load(store, one) for one in pending[:count])), pending[count:]
             for tree in filter(matches, filter(None, loaded)):
                 found += 1
@@ -50,7 +50,7 @@ async def trees(
 
 async def _load(store: Store, run_id: str) -> RunTree | None:
     try:
-        with contextlib.suppress(NotFoundError):  # The index may name a run that has gone.
+        with contextlib.suppress(NotFoundError):  # The index may name a run that has been deleted.
             return await load_tree(store, run_id, summary=True)
     except UnreadableRunError as error:
         warn_unreadable(error)
@@ -58,15 +58,17 @@ async def _load(store: Store, run_id: str) -> RunTree | None:
 
 
 async def complete_id(store: Store, prefix: str) -> str:
-    """The id of the one run that is `prefix` or starts with it."""
+    """Return the id of the one run whose id is `prefix` or starts with it."""
+    if not isinstance(prefix, str):
+        raise not_found(store, prefix)
     if await _exists(store, prefix):
         return prefix
     matches = await store.ids_starting(prefix) if prefix and prefix.isprintable() else []
     if not matches:
         raise not_found(store, prefix)
     if len(matches) > 1:
-        more = f" and {len(matches) - _SUGGESTED} more" * (len(matches) > _SUGGESTED)
-        raise ConfigError(f"The id {prefix!r} is ambiguous: it starts {', '.join(matches[:_SUGGESTED])}{more}.")
+        more = f" and {len(matches) - _MAX_SUGGESTIONS} more" * (len(matches) > _MAX_SUGGESTIONS)
+        raise ConfigError(f"The id {prefix!r} is ambiguous: it starts {', '.join(matches[:_MAX_SUGGESTIONS])}{more}.")
     return matches[0]
 
 
@@ -78,7 +80,7 @@ async def _exists(store: Store, run_id: str) -> bool:
 
 
 async def family_ids(store: Store, run_id: str) -> list[str]:
-    """A run's id, and those of all the runs below it, each after its parent. Raises `NotFoundError`."""
+    """Return the ids of a run and all its descendants, each after its parent. Raises `NotFoundError`."""
     if not await _exists(store, run_id):
         raise not_found(store, run_id)
     family, seen = [run_id], {run_id}

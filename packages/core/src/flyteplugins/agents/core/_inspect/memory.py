@@ -11,8 +11,12 @@ async def read_memory(memory_key: str, *, store: str | None = None) -> list[dict
     """Return a conversation's exchanges, oldest first. Each has its `run`, `time`, `sdk`, `messages` and `state`.
 
     Args:
-        memory_key: What the runs had as `memory_key=`.
-        store: The URL of a store. By default, the current one.
+        memory_key: The `memory_key=` that the runs were given.
+        store: The URL of a store. By default, the current store.
+
+    Raises:
+        ConfigError: `memory_key` is not text.
+        JournalError: The store cannot be used.
     """
     found = await conversations.read(store_at(store) if store else Stores().shared, conversations.folder_of(memory_key))
     return [{name: one[name] for name in ("run", "time", "sdk", "messages", "state")} for one in found.exchanges]
@@ -21,10 +25,14 @@ async def read_memory(memory_key: str, *, store: str | None = None) -> list[dict
 async def delete_memory(memory_key: str, *, store: str | None = None) -> int:
     """Delete a conversation, and return how many exchanges it had.
 
-    No later run sees it. What a stored run has read of it is kept for that run's replay, until that run is deleted.
+    No later run sees it. The exchanges that a stored run has read are kept for its replay, until that run is deleted.
 
     Args:
-        memory_key: What the runs had as `memory_key=`.
-        store: The URL of a store. By default, the current one.
+        memory_key: The `memory_key=` that the runs were given.
+        store: The URL of a store. By default, the current store.
+
+    Raises:
+        ConfigError: `memory_key` is not text.
+        JournalError: The store cannot be used.
     """
     return await delete_conversation(store_at(store) if store else Stores().shared, memory_key)

@@ -3,7 +3,7 @@
 import asyncio
 import builtins
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,8 +13,7 @@ from .._errors import ConfigError
 from .._journal import questions
 from .._journal.choice import Stores, store_at
 from . import bundle, deletion, diff, export, fork, listing, waits
-from .describe import describe
-from .events import timeline_of
+from .describe import describe, load_timeline
 from .info import ForkedRun, ImportedRun, Pruned, RunInfo, RunStatus, Wait
 from .tree import RunTree, load_tree, not_found
 
@@ -31,7 +30,7 @@ class Runs:
         url: An object store or a folder, as for `FLYTE_AGENTS_STORE`. By default, the current store.
 
     Attributes:
-        location: Where the store is.
+        location: Where the store is, for use in messages.
 
     Example:
         ```py
@@ -42,13 +41,15 @@ class Runs:
     """
 
     def __init__(self, url: str | os.PathLike[str] | None = None) -> None:
+        if not isinstance(url, str | os.PathLike | None):
+            raise ConfigError(f"Runs takes the URL of a store or the path of a folder, not {url!r}.")
         self._store = store_at(os.fspath(url)) if url else Stores().shared
         self.location = self._store.location
 
-    # Looking
+    # Reading
 
     async def get(self, run_id: str) -> RunInfo:
-        """Return a run's status, totals, output and waits."""
+        """Return the status, totals, output and waits of the run with this id. Raises `NotFoundError`."""
         async with self._store.connected():
             return (await self._tree(run_id)).info()
 
@@ -67,41 +68,60 @@ class Runs:
             status: Only the runs with this status.
             labels: Only the runs that have all these labels.
             limit: The size of the page, or `None` for all runs.
-            after: The last id of the page before.
-            nested: Also the runs that other runs started.
+            after: The id of the last run on the previous page.
+            nested: Also list the runs that other runs started.
+
+        Raises:
+            ConfigError: `status`, `labels` or `limit` is invalid.
+            NotFoundError: No run has the id `after`.
         """
         if limit is not None and (type(limit) is not int or limit < 1):
             raise ConfigError(f"limit= takes a whole number from 1, or None for all runs, not {limit!r}.")
         if status is not None and status not in tuple(RunStatus):
             raise ConfigError(f"status= takes one of {', '.join(RunStatus)}, not {status!r}.")
-        wanted, after = None if status is None else RunStatus(status), None if after is None else self._checked(after)
+        wanted, after = None if status is None else RunStatus(status), None if after is None else self._check_id(after)
         async with self._store.connected():
             page = listing.trees(
-                self._store, status=wanted, labels=_checked_labels(labels), nested=nested, limit=limit, after=after
+                self._store, status=wanted, labels=_check_labels(labels), nested=nested, limit=limit, after=after
             )
             return [tree.info() async for tree in page]
 
     async def find(self, prefix: str) -> str:
-        """Return the id of the one run that starts with `prefix`. Raises `ConfigError` if there are several."""
+        """Return the id of the one run whose id is `prefix` or starts with it.
+
+        Raises:
+            NotFoundError: No run matches.
+            ConfigError: Several runs match.
+        """
         async with self._store.connected():
             return await listing.complete_id(self._store, prefix)
 
     async def describe(self, run_id: str) -> dict[str, Any]:
-        """Return a run's `steps`, `attempts`, `total` and `replayed` costs, and how to `resume` it, as JSON."""
+        """Return a run's steps and costs as JSON, as `flyte agents show` prints them. Raises `NotFoundError`.
+
+        The keys are `steps`, the number of `attempts`, the `total` and `replayed` costs, and `resume`. That is a
+        sentence on how to resume the run, or `None` if there is nothing to resume.
+        """
         async with self._store.connected():
             return await describe(self._store, await self._tree(run_id))
 
     async def report(self, run_id: str) -> str:
-        """Return a run's report, as an HTML page that needs no other file."""
+        """Return a run's report, as an HTML page that needs no other file. Raises `NotFoundError`."""
         from .._report import page  # Jinja is slow to import.
 
         async with self._store.connected():
-            status = (await self._tree(run_id)).status
-            return page.document(timeline_of(await bundle.read_family(self._store, run_id)), status)
+            tree = await self._tree(run_id)
+            return page.document(await load_timeline(self._store, tree), tree.status)
 
     async def diff(self, first: str, second: str) -> builtins.list[dict[str, Any]]:
-        """Compare two runs. Return each `step`, with its `status`, the `changes` in its request and its `values`."""
-        runs = [await self._store.read(self._checked(run_id)) for run_id in (first, second)]
+        """Compare the runs with the ids `first` and `second`. Raises `NotFoundError`.
+
+        Returns:
+            A dict for each step of either run. `step` is its path, and `status` is "same", "differs", "only in A" or
+            "only in B". `changes` names what differs in the model's configuration, and `values` has the parts that
+            differ, each as `a` and `b`.
+        """
+        runs = [await self._store.read(self._check_id(run_id)) for run_id in (first, second)]
         if missing := [run.id for run in runs if not run.entries]:
             raise not_found(self._store, missing[0])
         return [*diff.differences(*runs)]
@@ -114,8 +134,11 @@ class Runs:
         Args:
             run_id: Only the waits of this run and of those that it started.
             labels: Only the waits of the runs that have all these labels.
+
+        Raises:
+            NotFoundError: No run has the id `run_id`.
         """
-        wanted = _checked_labels(labels).items()
+        wanted = _check_labels(labels).items()
         async with self._store.connected():
             found = await waits.open_waits(self._store) if run_id is None else (await self._tree(run_id)).waits
             if not wanted:
@@ -124,24 +147,44 @@ class Runs:
             return [wait for wait in found if (run := runs[wait.id]) and wanted <= run.state.labels.items()]
 
     async def find_wait(self, prefix: str) -> str:
-        """Return the id of the one request that starts with `prefix`. Raises `ConfigError` if there are several."""
+        """Return the id of the one request whose id starts with `prefix`, even if it has been answered.
+
+        Raises:
+            NotFoundError: No request matches.
+            ConfigError: Several requests match.
+        """
         async with self._store.connected():
             return await waits.complete_id(self._store, prefix)
 
     async def approve(self, id: str, *, by: str | None = None) -> Wait:
-        """Let a waiting call run, and return what was approved.
+        """Let a waiting call run, and return the wait that was approved.
+
+        A live run goes on by itself. If its process has ended, start the run again.
 
         Args:
             id: The wait's id.
             by: Who decided. By default, this process's user.
 
         Raises:
-            AlreadyDecidedError: It has been answered, or has expired.
+            NotFoundError: No request has this id, or its run no longer waits for it.
+            AlreadyDecidedError: The request has been answered, or has expired.
+            ConfigError: The request is not for an approval.
         """
         return await self._settle(id, questions.APPROVAL, {"approved": True}, by)
 
     async def deny(self, id: str, *, reason: str | None = None, by: str | None = None) -> Wait:
-        """Refuse a waiting call. The model is told the `reason`. Otherwise as `approve`."""
+        """Refuse a waiting call, and return the wait that was denied.
+
+        Args:
+            id: The wait's id.
+            reason: What to tell the model.
+            by: Who decided. By default, this process's user.
+
+        Raises:
+            NotFoundError: No request has this id, or its run no longer waits for it.
+            AlreadyDecidedError: The request has been answered, or has expired.
+            ConfigError: The request is not for an approval.
+        """
         if not isinstance(reason, str | None):
             raise ConfigError(f"reason= takes text, not {reason!r}.")
         return await self._settle(id, questions.APPROVAL, {"approved": False, "reason": reason}, by)
@@ -156,7 +199,10 @@ class Runs:
             by: Who decided. By default, this process's user.
 
         Raises:
-            AlreadyDecidedError: It has been resolved.
+            NotFoundError: No request has this id, or its run no longer waits for it.
+            AlreadyDecidedError: The call has been resolved.
+            ConfigError: The request is for an approval, both or neither of `result` and `retry` are given, or
+                `result` has no JSON form.
         """
         if not isinstance(retry, bool) or retry == (result is not _NOT_GIVEN):
             raise ConfigError("Give either result= or retry=True.")
@@ -177,45 +223,54 @@ class Runs:
 
         Args:
             run_id: The run to copy. It stays as it is.
-            at: The first step to do anew, such as `3`, `"turn-3"` or `"turn-3/call-1"`.
+            at: The first step to run again, such as `3`, `"turn-3"` or `"turn-3/call-1"`.
+
+        Raises:
+            NotFoundError: No run has this id.
+            ConfigError: The run has no such step.
         """
         async with self._store.connected():
-            made, lacking = fork.fork(await bundle.load(self._store, self._checked(run_id)), at)
+            made, lacking = fork.fork(await bundle.load(self._store, self._check_id(run_id)), at)
             await self._store.add(made)
             again = [{"tool": call.tool, "step": str(call.path)} for call in lacking]
             return ForkedRun(**vars((await self._tree(made[0].id)).info()), may_run_again=again)
 
     async def export(self, run_id: str) -> bytes:
-        """Return a run and those that it started as JSON lines, for `import_` or `testing.replaying`."""
+        """Return a run and those that it started as JSON lines, for `import_` or `testing.replaying`.
+
+        Raises:
+            NotFoundError: No run has this id.
+        """
         async with self._store.connected():
-            return "".join(export.lines(await bundle.load(self._store, self._checked(run_id)))).encode()
+            return "".join(export.lines(await bundle.load(self._store, self._check_id(run_id)))).encode()
 
     async def import_(self, source: bytes | str | os.PathLike[str] | BinaryIO) -> ImportedRun:
         """Add an exported run to the store, whole or not at all.
 
         Args:
-            source: What `export` returned, or a file that has it: its path, or the open file.
+            source: What `export` returned, or a file that contains it, given by its path or opened for reading.
 
         Raises:
             ConfigError: The export is cut off, altered or in a newer format, or its id belongs to another run.
         """
-        parsed = export.parse(*await asyncio.to_thread(_read, source))
+        parsed = export.parse(*await asyncio.to_thread(_read_export, source))
         async with self._store.connected():
             new = await bundle.add(self._store, parsed)
             return ImportedRun(**vars((await self._tree(parsed.runs[0].id)).info()), new=new)
 
     async def delete(self, run_id: str) -> None:
-        """Delete a run, with the runs that it started and their waits. If it is started again, it is done again.
+        """Delete a run, with the runs that it started and their waits. Starting it again then repeats all its steps.
 
         Raises:
-            RunConflictError: An attempt of it is live.
+            NotFoundError: No run has this id.
+            RunConflictError: The run, or one that it started, is live. Nothing is deleted.
         """
         async with self._store.connected():
-            await deletion.delete_runs(self._store, [self._checked(run_id)])
+            await deletion.delete_runs(self._store, [self._check_id(run_id)])
 
     async def prune(
         self,
-        run_ids: Sequence[str] = (),
+        run_ids: Iterable[str] | None = None,
         *,
         older_than: timedelta = timedelta(0),
         unfinished: bool = False,
@@ -225,44 +280,55 @@ class Runs:
         """Delete the finished runs that no retry still needs. A live run is always spared.
 
         Args:
-            run_ids: Consider only these runs. By default, all.
+            run_ids: Consider only these runs, so an empty list deletes none. By default, all runs.
             older_than: Spare what has changed within this time.
-            unfinished: Also delete runs that could be resumed, and damaged ones that are named.
-            memory: Also delete conversations.
-            dry_run: Only say what would go.
+            unfinished: Also delete runs that could be resumed, and damaged runs that `run_ids` names.
+            memory: Also delete all conversations. To delete one, use `delete_memory`.
+            dry_run: Delete nothing, and only return what would be deleted.
+
+        Raises:
+            NotFoundError: One of `run_ids` is unknown. Nothing is deleted.
+            ConfigError: `older_than` is invalid, or `memory` is combined with ids.
         """
-        if isinstance(run_ids, str):
-            raise ConfigError("prune takes a list of ids. For one run, write prune([run_id]).")
+        if isinstance(run_ids, str) or not isinstance(run_ids, Iterable | None):
+            raise ConfigError(f"prune takes a list of ids, not {run_ids!r}. For one run, write prune([run_id]).")
+        ids = None if run_ids is None else [self._check_id(run_id) for run_id in run_ids]
+        if memory and ids:
+            raise ConfigError("memory=True deletes all conversations, not those of these runs. Use delete_memory(key).")
         if not isinstance(older_than, timedelta) or older_than < timedelta(0):
             raise ConfigError(f"older_than= takes a timedelta that is not negative, not {older_than!r}.")
-        ids, seconds = [self._checked(run_id) for run_id in run_ids], older_than.total_seconds()
+        seconds = older_than.total_seconds()
         async with self._store.connected():
             return await deletion.prune(
                 self._store, ids, seconds=seconds, unfinished=unfinished, memory=memory, dry_run=dry_run
             )
 
     async def _tree(self, run_id: str) -> RunTree:
-        return await load_tree(self._store, self._checked(run_id))
+        return await load_tree(self._store, self._check_id(run_id))
 
-    def _checked(self, run_id: str) -> str:
+    def _check_id(self, run_id: str) -> str:
         if not (isinstance(run_id, str) and run_id.isprintable()):
             raise not_found(self._store, run_id)
         return run_id
 
 
-def _checked_labels(labels: Mapping[str, str] | None) -> dict[str, str]:
-    if not isinstance(labels, Mapping | None):
-        raise ConfigError(f"labels= takes a dict of text, not {labels!r}.")
-    return dict(labels or {})
+def _check_labels(labels: Mapping[str, str] | None) -> dict[str, str]:
+    if labels is None:
+        return {}
+    if not (isinstance(labels, Mapping) and all(isinstance(text, str) for text in (*labels, *labels.values()))):
+        raise ConfigError(f"labels= takes a dict whose keys and values are text, not {labels!r}.")
+    return dict(labels)
 
 
-def _read(source: bytes | str | os.PathLike[str] | BinaryIO) -> tuple[bytes, str]:
-    """An export's content, and what to call it in an error."""
-    if isinstance(source, bytes):
-        return source, "The export"
-    if not isinstance(source, str | os.PathLike):
-        return source.read(), str(getattr(source, "name", "The export"))
-    try:
-        return Path(source).read_bytes(), os.fspath(source)
-    except OSError as error:
-        raise ConfigError(f"Cannot read the export {os.fspath(source)[:200]!r}: {error.strerror}.") from error
+def _read_export(source: bytes | str | os.PathLike[str] | BinaryIO) -> tuple[bytes, str]:
+    """Return an export's content, and the name to give it in an error message."""
+    if isinstance(source, str | os.PathLike):
+        try:
+            return Path(source).read_bytes(), os.fspath(source)
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", error)
+            raise ConfigError(f"Cannot read the export {os.fspath(source)[:200]!r}: {reason}.") from error
+    content: object = source.read() if hasattr(source, "read") else source
+    if not isinstance(content, bytes | bytearray | memoryview):
+        raise ConfigError(f'import_ takes bytes, a path, or a file opened with "rb", not {type(source).__name__}.')
+    return bytes(content), str(getattr(source, "name", "The export"))

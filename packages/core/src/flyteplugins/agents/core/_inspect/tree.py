@@ -1,4 +1,4 @@
-"""A run with those that it started, and the status that follows from their states."""
+"""A run together with the runs that it started. This is the one place that decides a run's status."""
 
 import asyncio
 import time
@@ -11,13 +11,13 @@ from .._journal.choice import store_or
 from .._journal.protocol import FoundRun, Store
 from .._records.entries import ApprovalRequested, Question
 from .._records.paths import StepPath
-from .._records.state import Ending, RunState
+from .._records.state import DURABLE_STEP, Ending, RunState
 from .._report.totals import cost_of
 from .._text import logger, printable
 from .._usage import NO_TOKENS, Tokens, Usage, counts
 from .info import RunInfo, RunStatus, Wait, to_datetime
 
-_AT_ONCE = 16
+_CONCURRENT_READS = 16
 
 
 @dataclass
@@ -25,19 +25,19 @@ class RunTree:
     """A run, with the runs that it started.
 
     Attributes:
-        live: An attempt holds the run.
-        asking: The run's own questions that are waiting for an answer.
-        outermost: The id of the outermost run around it in the same store, or its own.
+        live: Whether a live process has claimed the run.
+        outermost: The id of the outermost run around it in the same store, or its own id.
+        questions: The run's own questions that somebody still has to answer.
     """
 
     state: RunState
     live: bool
     outermost: str
-    asking: list[Question] = field(default_factory=list)
+    questions: list[Question] = field(default_factory=list)
     children: list["RunTree"] = field(default_factory=list)
 
     def members(self) -> Iterator["RunTree"]:
-        """This run and all below it, each after its parent."""
+        """Yield this run and all its descendants, each after its parent."""
         yield self
         for child in self.children:
             yield from child.members()
@@ -46,39 +46,45 @@ class RunTree:
     def status(self) -> RunStatus:
         if self.state.finished:
             return RunStatus.FINISHED
-        if self.waits and not (self._is_attempting and self._has_work):
+        if self._is_blocked and not (self.is_attempting and self._has_work):
             return RunStatus.WAITING
-        if self._is_attempting:
+        if self.is_attempting:
             return RunStatus.RUNNING
         return RunStatus.FAILED if self.state.ending is Ending.RAISED else RunStatus.UNFINISHED
 
     @property
     def waits(self) -> list[Wait]:
-        own = [as_wait(question, self.state, self.outermost) for question in self.asking]
-        nested = [wait for child in self._awaited_children for wait in child.waits]
-        return sorted([*own, *nested], key=lambda wait: (wait.since, wait.id))
+        """The open waits of this run and of all its descendants, oldest first."""
+        waits = [as_wait(question, run.state, self.outermost) for run in self.members() for question in run.questions]
+        return sorted(waits, key=lambda wait: (wait.since, wait.id))
 
     @property
-    def _is_attempting(self) -> bool:
+    def _is_blocked(self) -> bool:
+        """Whether the run needs an answer before it can finish."""
+        return bool(self.questions) or any(child._is_blocked for child in self._awaited_children)
+
+    @property
+    def is_attempting(self) -> bool:
         return self.live and self.state.ending is None
 
     @property
     def _awaited_children(self) -> list["RunTree"]:
-        return [child for child in self.children if awaits(self.state, child.state)]
+        return [child for child in self.children if will_resume(self.state, child.state)]
 
     @property
     def _has_work(self) -> bool:
         """Whether something is executing beside the calls that wait."""
-        children = [(_call_of(child.state), child.status) for child in self._awaited_children]
-        if any(status is RunStatus.RUNNING for _, status in children):
+        children = [(child.state, child.status) for child in self._awaited_children]
+        # A `durable_step` counts as part of the call that started it, since it may be waiting for a sub-agent.
+        if any(status is RunStatus.RUNNING and not _is_step_in_call(child) for child, status in children):
             return True
-        blocked = [question.path for question in self.asking]
-        blocked += [path for path, status in children if status is RunStatus.WAITING]
+        blocked = [question.path for question in self.questions]
+        blocked += [_call_of(child) for child, status in children if status is RunStatus.WAITING]
         return any(not any(map(call.contains, blocked)) for call in self.state.executing)
 
     @property
     def _tokens(self) -> Tokens:
-        """A finished call's record includes what the runs within it used."""
+        """The tokens of the whole tree. A finished call's record already includes the runs that it started."""
         calls = self.state.open_calls
         uncounted = (child for child in self.children if not (path := _call_of(child.state)) or path in calls)
         return sum((child._tokens for child in uncounted), self.state.tokens)
@@ -104,13 +110,18 @@ class RunTree:
         )
 
 
-def awaits(parent: RunState, child: RunState) -> bool:
-    """Whether an attempt of the parent will come back to the child."""
+def will_resume(parent: RunState, child: RunState) -> bool:
+    """Return whether the parent still needs the child, so that its next attempt would resume the child."""
     path = _call_of(child)
     return not parent.finished and (not path or parent.open_calls.get(path, False))
 
 
+def _is_step_in_call(state: RunState) -> bool:
+    return bool(_call_of(state) and state.first_attempt and state.first_attempt.sdk == DURABLE_STEP)
+
+
 def _call_of(child: RunState) -> StepPath:
+    """Return the path of the parent's call that started this run. It is empty if no call did."""
     return child.parent[1] if child.parent else StepPath()
 
 
@@ -131,11 +142,14 @@ def as_wait(question: Question, state: RunState, outermost: str) -> Wait:
 
 
 async def load_tree(store: Store, run_id: str, *, summary: bool = False) -> RunTree:
-    """Raises `NotFoundError`. With `summary`, a run that has ended is read from the index."""
+    """Load a run and its descendants. Raises `NotFoundError`.
+
+    With `summary`, a run that has ended is read from the index, which is faster than reading its log.
+    """
     if (found := await store.get(run_id, summary=summary)) is None:
         raise not_found(store, run_id)
     outermost, abandoned = await locate(store, found.state)
-    return await _grow(store, found, outermost, {run_id}, summary=summary, abandoned=abandoned)
+    return await _load_descendants(store, found, outermost, {run_id}, summary=summary, abandoned=abandoned)
 
 
 def not_found(store: Store, run_id: str) -> NotFoundError:
@@ -143,17 +157,20 @@ def not_found(store: Store, run_id: str) -> NotFoundError:
 
 
 async def locate(store: Store, state: RunState) -> tuple[str, bool]:
-    """The id of the outermost run around a run, and whether the runs around it have gone on without it."""
+    """Return the id of the outermost run around a run, and whether the run is abandoned.
+
+    A run is abandoned if the runs around it have gone on without it, so that no attempt will resume it.
+    """
     seen, abandoned, depends = {state.id}, False, True
-    while state.parent and state.parent[0] not in seen and (parent := await readable(store, state.parent[0])):
+    while state.parent and state.parent[0] not in seen and (parent := await get_if_readable(store, state.parent[0])):
         depends = depends and bool(state.origin)  # A run with a `run_id` can be resumed by itself.
-        abandoned |= depends and not awaits(parent.state, state)
+        abandoned |= depends and not will_resume(parent.state, state)
         seen.add((state := parent.state).id)
     return state.id, abandoned
 
 
-async def readable(store: Store, run_id: str, *, summary: bool = True) -> FoundRun | None:
-    """As `Store.get`, but a run that cannot be read is only warned about, so that it does not hide the others."""
+async def get_if_readable(store: Store, run_id: str, *, summary: bool = True) -> FoundRun | None:
+    """Like `Store.get`, but warn and return `None` for a damaged run, so that it does not hide the others."""
     try:
         return await store.get(run_id, summary=summary)
     except UnreadableRunError as error:
@@ -165,7 +182,7 @@ def warn_unreadable(error: UnreadableRunError) -> None:
     logger.warning("A run is left out. %s", printable(str(error)))
 
 
-async def _grow(
+async def _load_descendants(
     store: Store, found: FoundRun, outermost: str, seen: set[str], *, summary: bool, abandoned: bool
 ) -> RunTree:
     tree = RunTree(found.state, found.live, outermost, [] if abandoned else await open_questions(store, found))
@@ -173,16 +190,18 @@ async def _grow(
     seen.update(ids)
 
     async def load(run_id: str) -> RunTree | None:
-        child = await readable(store, run_id, summary=summary)
-        return await _grow(store, child, outermost, seen, summary=summary, abandoned=abandoned) if child else None
+        if (child := await get_if_readable(store, run_id, summary=summary)) is None:
+            return None
+        left_behind = bool(child.state.origin) and (abandoned or not will_resume(found.state, child.state))
+        return await _load_descendants(store, child, outermost, seen, summary=summary, abandoned=left_behind)
 
-    for start in range(0, len(ids), _AT_ONCE):
-        tree.children += filter(None, await asyncio.gather(*map(load, ids[start : start + _AT_ONCE])))
+    for start in range(0, len(ids), _CONCURRENT_READS):
+        tree.children += filter(None, await asyncio.gather(*map(load, ids[start : start + _CONCURRENT_READS])))
     return tree
 
 
 async def open_questions(store: Store, found: FoundRun) -> list[Question]:
-    """The questions in a run's log that somebody still has to answer."""
+    """Return the questions in a run's log that somebody still has to answer."""
     state, waiting = found.state, list[Question]()
     attempting = found.live and state.ending is None
     for question in state.questions.values():
@@ -193,10 +212,10 @@ async def open_questions(store: Store, found: FoundRun) -> list[Question]:
                 continue
         elif attempting and state.is_acting(question):
             continue
-        elif question.child or question.args is None:  # Format 1 said the rest only in the posted question.
+        elif question.child or question.args is None:  # Format 1 has the arguments only in the posted copy.
             if posted := await questions.posted(records, question.id):
                 question = replace(question, args=posted["args"])
-            elif question.child:  # A retry can wait for that action.
+            elif question.child:  # A retry can wait for the call's Flyte action, so nobody needs to answer.
                 continue
         if await questions.answer_to(records, question.id) is None:
             waiting.append(question)

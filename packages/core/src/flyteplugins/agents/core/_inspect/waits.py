@@ -1,26 +1,33 @@
-"""Finding what runs are waiting for, and answering it."""
+"""Finds what runs are waiting for, and stores the answers."""
 
 import time
+from collections.abc import AsyncIterator
 
 from .._codec import Json
-from .._errors import AlreadyDecidedError, ConfigError, NotFoundError
+from .._errors import AlreadyDecidedError, ConfigError, NotFoundError, UnreadableRunError
 from .._journal import questions
-from .._journal.protocol import Index, Store
+from .._journal.choice import store_or
+from .._journal.protocol import FoundRun, Index, Store
 from .._records.entries import ApprovalRequested
 from .._text import format_time
 from .info import Wait, to_datetime
-from .tree import as_wait, locate, open_questions, readable
+from .tree import as_wait, get_if_readable, locate, open_questions, warn_unreadable
 
 _ANSWERED_WITH = {questions.APPROVAL: "`approve` or `deny`", questions.OUTCOME: "`resolve`"}
 
 
 async def open_waits(store: Store) -> list[Wait]:
-    """Every open wait in a store, oldest first."""
+    """Return every open wait in a store, oldest first. The waits of a damaged run are left out, with a warning."""
     posted = await questions.unanswered(store.records)
     run_ids = [run_id async for batch in store.query(Index.ASKING) for run_id in batch]
     waits: list[Wait] = []
     for run_id in dict.fromkeys([*run_ids, *(question["run"] for question in posted)]):
-        if found := await readable(store, run_id):
+        try:
+            found = await store.get(run_id, summary=True)
+        except UnreadableRunError as error:
+            warn_unreadable(error)
+            continue
+        if found:
             outermost, abandoned = await locate(store, found.state)
             asking = [] if abandoned else await open_questions(store, found)
             waits += [as_wait(question, found.state, outermost) for question in asking]
@@ -30,11 +37,13 @@ async def open_waits(store: Store) -> list[Wait]:
 
 
 async def complete_id(store: Store, prefix: str) -> str:
-    """The id of the one request that starts with `prefix`, whether or not it is still open."""
+    """Return the id of the one request that starts with `prefix`, whether or not it is still open."""
+    if not isinstance(prefix, str):
+        raise _not_found(prefix)
     wanted = prefix.strip().lower()
     known = await questions.known_ids(store.records)
     if wanted not in known:
-        known |= {wait.id for wait in await open_waits(store)}
+        known |= {name async for run in _runs_with_questions(store) for name in run.state.questions}
     matches = sorted(name for name in known if wanted and name.startswith(wanted))
     if not matches:
         raise _not_found(prefix)
@@ -49,8 +58,11 @@ async def settle(store: Store, wait_id: str, kind: str, answer: dict[str, Json],
         raise ConfigError(f"by= takes the name of whoever decides, not {by!r}.")
     if not questions.is_id(wait_id):
         raise _not_found(wait_id)
-    wait = await _find(store, wait_id)
-    if earlier := await questions.answer_to(store.records, wait_id):
+    if posted := await questions.posted(store.records, wait_id):
+        wait, answer_store = await _find_posted(store, posted), store
+    else:
+        wait, answer_store = await _find_in_logs(store, wait_id)
+    if earlier := await questions.answer_to(answer_store.records, wait_id):
         raise _already_decided(wait_id, earlier)
     if wait is None:
         raise _not_found(wait_id)
@@ -61,22 +73,43 @@ async def settle(store: Store, wait_id: str, kind: str, answer: dict[str, Json],
             f"Request {wait_id} expired at {format_time(wait.until.timestamp())}, so it is denied."
         )
     answer = {**answer, "by": by or questions.operator(), "at": time.time()}
-    if (first := await questions.answer(store.records, wait_id, answer))["at"] != answer["at"]:
+    if (first := await questions.answer(answer_store.records, wait_id, answer))["at"] != answer["at"]:
         raise _already_decided(wait_id, first)
     return wait
 
 
-async def _find(store: Store, wait_id: str) -> Wait | None:
-    """The wait with this id, unless its run has gone on without it. It may have expired."""
-    if (posted := await questions.posted(store.records, wait_id)) is None:
-        return next((wait for wait in await open_waits(store) if wait.id == wait_id), None)
+async def _find_posted(store: Store, posted: Json) -> Wait | None:
+    """Return the wait for a posted question, unless its run has gone on without it. The wait may have expired."""
     if (found := await store.get(posted["run"], summary=True)) is None:
         return _posted_wait(posted)
-    (outermost, abandoned), question = await locate(store, found.state), found.state.questions.get(wait_id)
+    (outermost, abandoned), question = await locate(store, found.state), found.state.questions.get(posted["id"])
     if question is None or abandoned:
         return None
     wait = as_wait(question, found.state, outermost)
     return wait if isinstance(question, ApprovalRequested) or wait.args else _posted_wait(posted, outermost)
+
+
+async def _find_in_logs(store: Store, wait_id: str) -> tuple[Wait | None, Store]:
+    """Return the wait for a question that is not posted here, and the store in which its run looks for the answer.
+
+    On a cluster, a log may be kept with its Flyte run's data, while the answers are in the shared store.
+    """
+    async for found in _runs_with_questions(store):
+        if question := found.state.questions.get(wait_id):
+            answer_store = store_or(question.store, store)
+            outermost, abandoned = await locate(store, found.state)
+            # An approval can always be decided. An unsafe call cannot be resolved while it may still finish.
+            answerable = [question] if isinstance(question, ApprovalRequested) else await open_questions(store, found)
+            waits = (as_wait(one, found.state, outermost) for one in answerable if one.id == wait_id)
+            return None if abandoned else next(waits, None), answer_store
+    return None, store
+
+
+async def _runs_with_questions(store: Store) -> AsyncIterator[FoundRun]:
+    async for batch in store.query(Index.ASKING):
+        for run_id in batch:
+            if found := await get_if_readable(store, run_id):
+                yield found
 
 
 def _posted_wait(question: Json, outermost: str | None = None) -> Wait:
@@ -99,7 +132,10 @@ def _has_expired(wait: Wait) -> bool:
 
 
 def _not_found(wait_id: object) -> NotFoundError:
-    return NotFoundError(f"No request has the id {wait_id!r}, or its run no longer waits for it. Use the run's latest.")
+    return NotFoundError(
+        f"No request has the id {wait_id!r}, or its run no longer waits for it. To see what a run is waiting for: "
+        "flyte agents show RUN_ID"
+    )
 
 
 def _already_decided(wait_id: str, answer: Json) -> AlreadyDecidedError:

@@ -1,1 +1,1 @@
-"""Showing a run to people and to other programs, from its events."""
+"""Turns a run's events into reports, log lines and spans."""

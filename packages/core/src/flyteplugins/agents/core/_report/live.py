@@ -1,4 +1,4 @@
-"""Steps on stderr as they happen, for a person at a terminal."""
+"""Prints each step to standard error as it happens, if that is a terminal."""
 
 import logging
 import sys
@@ -26,6 +26,7 @@ def listener() -> Listener | None:
 
 
 def _line(event: AgentEvent) -> tuple[str, str, str] | None:
+    """Return the symbol, its style and the text to print for an event, or `None` to print nothing."""
     data = event.data
     took = f"{event.path}, {duration(data['seconds'])}" if "seconds" in data else event.path
     match event.type:

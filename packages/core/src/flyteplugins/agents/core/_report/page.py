@@ -1,4 +1,4 @@
-"""A timeline as HTML that needs no script and no other file."""
+"""Renders a timeline as HTML that needs no script and no other file."""
 
 import bisect
 import functools
@@ -28,13 +28,13 @@ def style() -> str:
 
 @functools.cache
 def _template() -> jinja2.Template:
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, finalize=_visible)
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, finalize=_escape_invisible)
     environment.filters |= {"dollars": dollars, "duration": duration, "count": "{:,}".format, "counted": counted}
     return environment.from_string(resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8"))
 
 
-def _visible(value: object) -> object:
-    """Control characters, direction overrides and lone surrogates, shown as their escapes."""
+def _escape_invisible(value: object) -> object:
+    """Show control characters, direction overrides and lone surrogates as escape sequences."""
     if type(value) is not str or value.isprintable():
         return value
     return "\n".join(printable(line.expandtabs(4)) for line in value.replace("\r\n", "\n").split("\n"))
@@ -43,7 +43,7 @@ def _visible(value: object) -> object:
 def fragment(timeline: Timeline, status: str | None = None) -> str:
     rows = list(timeline.rows())
     steps = [row for _, row in rows if row.kind in ("turn", "tool", "approval")]
-    at, busy = _axis(steps)
+    at, busy = _time_axis(steps)
 
     def bar(row: Row) -> str:
         left, right = (100 * at(moment) / (busy or 1) for moment in (row.start, row.start + row.seconds))
@@ -66,8 +66,11 @@ def document(timeline: Timeline, status: str) -> str:
     return _DOCUMENT.format(title=title, style=style(), body=fragment(timeline, status))
 
 
-def _axis(steps: Iterable[Row]) -> tuple[Callable[[float], float], float]:
-    """Time without the gaps in which no step ran, such as a night between two attempts; and how much that leaves."""
+def _time_axis(steps: Iterable[Row]) -> tuple[Callable[[float], float], float]:
+    """Build a time axis without the gaps in which no step ran, such as a night between two attempts.
+
+    Return a function from a timestamp to its position on that axis, and the axis's length in seconds.
+    """
     starts: list[float] = []
     before: list[float] = []
     busy = end = 0.0

@@ -1,4 +1,4 @@
-"""Our events as Flyte's, for whoever has set `agent_progress_cb`."""
+"""Forwards our events to Flyte's `agent_progress_cb`, in Flyte's own format."""
 
 import asyncio
 import contextlib
@@ -10,14 +10,17 @@ from .._codec import dumps, jsonable
 from .._events import AgentEvent, Listener
 from .._text import logger, shorten
 
-_SHOWN = 500
+_MAX_RESULT_LENGTH = 500
 
 
 @contextlib.asynccontextmanager
 async def progress() -> AsyncIterator[tuple[Listener, ...]]:
-    """A listener that feeds the callback in order, if there is one. All has been delivered when the block ends."""
-    flytes: Any = sys.modules.get("flyte.ai.agents")  # Nobody has set the callback without importing that.
-    if not (callback := flytes and flytes.agent_progress_cb.get()):
+    """Give a listener that passes events to the callback in order, or no listener if there is no callback.
+
+    Leaving the block waits until every event has been delivered.
+    """
+    flyte_agents: Any = sys.modules.get("flyte.ai.agents")  # If it has not been imported, no callback is set.
+    if not (callback := flyte_agents and flyte_agents.agent_progress_cb.get()):
         yield ()
         return
     loop, queue, starts = asyncio.get_running_loop(), asyncio.Queue[AgentEvent | None](), dict[str, float]()
@@ -27,10 +30,10 @@ async def progress() -> AsyncIterator[tuple[Listener, ...]]:
 
     async def deliver() -> None:
         while event := await queue.get():
-            for kind, data in _translated(event, starts.setdefault(event.run_id, event.time)):
+            for kind, data in _to_flyte_events(event, starts.setdefault(event.run_id, event.time)):
                 try:
                     await callback(
-                        flytes.AgentEvent(kind, data | {"replayed": event.replayed}, event.agent, event.run_id)
+                        flyte_agents.AgentEvent(kind, data | {"replayed": event.replayed}, event.agent, event.run_id)
                     )
                 except Exception:  # noqa: BLE001 - watching a run must not break it
                     logger.exception("agent_progress_cb failed on a %s event; the run goes on.", kind)
@@ -43,7 +46,7 @@ async def progress() -> AsyncIterator[tuple[Listener, ...]]:
         await delivering
 
 
-def _translated(event: AgentEvent, started: float) -> Iterator[tuple[str, dict[str, Any]]]:
+def _to_flyte_events(event: AgentEvent, started: float) -> Iterator[tuple[str, dict[str, Any]]]:
     data = event.data
     match event.type:
         case "agent_start":
@@ -54,7 +57,7 @@ def _translated(event: AgentEvent, started: float) -> Iterator[tuple[str, dict[s
             yield event.type, {"turn": data["turn"], "had_tool_calls": bool(calls), "tool_count": calls}
         case "tool_end":
             text = data["result"] if isinstance(data["result"], str) else dumps(jsonable(data["result"]))
-            yield event.type, {"tool": data["tool"], "result": shorten(text, _SHOWN)}
+            yield event.type, {"tool": data["tool"], "result": shorten(text, _MAX_RESULT_LENGTH)}
         case "agent_end":
             elapsed = round((event.time - started) * 1000)
             yield (

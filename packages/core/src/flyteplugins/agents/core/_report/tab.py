@@ -29,7 +29,7 @@ async def flush_report() -> None:
 
 @contextlib.asynccontextmanager
 async def reporting() -> AsyncIterator[Listener]:
-    """Keep a part of the tab up to date with a run, however that ends."""
+    """Give a listener that keeps this run's part of the tab up to date, even if the run fails."""
     events, timeline, ended = deque[AgentEvent](), Timeline(), asyncio.Event()
     tab, shown = flyte.report.get_tab(_TAB), ""
 
@@ -38,7 +38,9 @@ async def reporting() -> AsyncIterator[Listener]:
 
         while events:
             timeline.add(events.popleft())
-        return page.style(), page.fragment(timeline, "running" if timeline.root.status == "unfinished" else None)
+        if ended.is_set() or timeline.root.status != "unfinished":
+            return page.style(), page.fragment(timeline)
+        return page.style(), page.fragment(timeline, "waiting" if timeline.root.is_waiting else "running")
 
     async def publish() -> None:
         nonlocal shown

@@ -1,21 +1,22 @@
-"""A run's events as a tree of rows, which the page and the terminal show."""
+"""Arranges a run's events as a tree of rows, for the report and for `flyte agents show`."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from .._codec import jsonable
+from .._errors import OutcomeUnknownError
 from .._events import AgentEvent
 from .._text import shorten
 from .._usage import Tokens
 
-_SHOWN = 10_000
+_MAX_TEXT_LENGTH = 10_000
 
 
 @dataclass(kw_only=True)
 class Row:
-    """`status` is "" for a step that has ended well. `parts` are the texts that it expands to."""
+    """One line of a timeline. `status` is empty if the step succeeded. `parts` are shown when it is expanded."""
 
     kind: Literal["agent", "attempt", "turn", "tool", "approval", "drift"]
     title: str
@@ -30,58 +31,77 @@ class Row:
     parts: dict[str, str] = field(default_factory=dict)
     children: list["Row"] = field(default_factory=list)
 
+    def set_decision(self, decision: Mapping[str, Any]) -> None:
+        """Show the answer to this row's request."""
+        verb = {True: "approved", False: "denied", None: "resolved"}[decision.get("approved")]
+        self.status = "denied" if verb == "denied" else ""
+        self.seconds = max(decision["at"] - self.start, 0)
+        self.note = f"{verb} by {decision['by']}" + (f": {decision['reason']}" if decision.get("reason") else "")
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether this row is an open request, or everything that is still open within it is waiting."""
+        still_open = [row for row in self.children if row.status in ("unfinished", "waiting")]
+        return self.status == "waiting" or (bool(still_open) and all(row.is_waiting for row in still_open))
+
 
 class Timeline:
     def __init__(self) -> None:
         self.root = Row(kind="agent", title="", start=0)
         self.run_id = self.sdk = ""
         self.attempts = 1
-        self._open: dict[tuple[str, str], Row] = {}
+        self._rows_by_step: dict[tuple[str, str], Row] = {}
 
     def rows(self, parent: Row | None = None, depth: int = 0) -> Iterator[tuple[int, Row]]:
         for row in (parent or self.root).children:
             yield depth, row
             yield from self.rows(row, depth + 1)
 
+    def find(self, run_id: str, request_id: str = "") -> Row | None:
+        """Return the row of a run, or of one of its approval requests."""
+        return self._rows_by_step.get((run_id, request_id))
+
     def add(self, event: AgentEvent) -> None:
         data, key = event.data, (event.run_id, event.path)
         match event.type:
             case "agent_start":
-                self._begin(event)
+                self._start_run(event)
             case "agent_end":
-                row, error = self._open[event.run_id, ""], data.get("error")
-                row.status, row.seconds = "failed" if error else "", event.time - row.start
+                row, error = self._rows_by_step[event.run_id, ""], data.get("error")
+                row.status, row.seconds = _status_after(row, error), event.time - row.start
                 row.note = (error if isinstance(error, str) else type(error).__name__) if error else ""
             case "turn_start":
-                self._open[key] = self._row(event, "turn", data["model"], status="unfinished")
+                self._rows_by_step[key] = self._add_row(event, "turn", data["model"], status="unfinished")
             case "tool_start":
-                self._open[key] = row = self._row(event, "tool", data["tool"], status="unfinished")
+                self._rows_by_step[key] = row = self._add_row(event, "tool", data["tool"], status="unfinished")
                 args = data["args"]
-                row.note, is_code = _brief(args), isinstance(args, dict) and list(args) == ["code"]
+                row.note, is_code = _one_line(args), isinstance(args, dict) and list(args) == ["code"]
                 row.parts = {"Code": _text(args["code"])} if is_code else {"Arguments": _text(args)}
-            case "turn_end" | "tool_end" | "tool_error" if key in self._open:
-                _finish(self._open[key], event)
+            case "turn_end" | "tool_end" | "tool_error" if key in self._rows_by_step:
+                _finish(self._rows_by_step[key], event)
             case "approval_request":
-                self._open[event.run_id, data["id"]] = self._row(event, "approval", data["tool"], status="waiting")
+                self._rows_by_step[event.run_id, data["id"]] = self._add_row(
+                    event, "approval", data["tool"], status="waiting"
+                )
             case "approval_decision":
-                asked = self._open.get((event.run_id, data["id"])) or self._row(event, "approval", data["tool"])
-                verb = {True: "approved", False: "denied", None: "resolved"}[data.get("approved")]
-                asked.status, asked.seconds = "denied" * (verb == "denied"), max(data["at"] - asked.start, 0)
-                asked.note = f"{verb} by {data['by']}" + (f": {data['reason']}" if data.get("reason") else "")
+                asked = self._rows_by_step.get((event.run_id, data["id"])) or self._add_row(
+                    event, "approval", data["tool"]
+                )
+                asked.set_decision(data)
                 asked.replayed = event.replayed
             case "drift":
-                self._row(event, "drift", data["policy"], note=", ".join(data["changes"]))
+                self._add_row(event, "drift", data["policy"], note=", ".join(data["changes"]))
 
-    def _begin(self, event: AgentEvent) -> None:
+    def _start_run(self, event: AgentEvent) -> None:
         key = event.run_id, ""
         if not self.run_id:
-            self.run_id, self.sdk, self._open[key] = event.run_id, event.data["sdk"], self.root
+            self.run_id, self.sdk, self._rows_by_step[key] = event.run_id, event.data["sdk"], self.root
             self.root.title, self.root.start = event.agent, event.time
-        elif key not in self._open:
+        elif key not in self._rows_by_step:
             run_id, path = event.data["parent"] or (self.run_id, "")
-            self._open[key] = Row(kind="agent", title=event.agent, start=event.time, attempt=event.attempt)
-            (self._open.get((run_id, path)) or self.root).children.append(self._open[key])
-        agent = self._open[key]
+            self._rows_by_step[key] = Row(kind="agent", title=event.agent, start=event.time, attempt=event.attempt)
+            (self._rows_by_step.get((run_id, path)) or self.root).children.append(self._rows_by_step[key])
+        agent = self._rows_by_step[key]
         agent.status = "" if event.data["sdk"] == "step" else "unfinished"
         if event.data["input"] is not None:
             agent.parts["Input"] = _text(event.data["input"])
@@ -93,13 +113,24 @@ class Timeline:
         if agent is self.root:
             self.attempts = event.attempt
 
-    def _row(self, event: AgentEvent, kind: str, title: str, *, status: str = "", note: str = "") -> Row:
+    def _add_row(self, event: AgentEvent, kind: str, title: str, *, status: str = "", note: str = "") -> Row:
         row = Row(kind=kind, title=title, start=event.time, path=event.path, status=status, note=note)  # type: ignore[arg-type]
         row.attempt = event.attempt
-        above = event.path if kind == "approval" else event.path.rpartition("/")[0]
-        parent = self._open.get((event.run_id, above))
-        (parent if parent and parent.kind == "tool" else self._open[event.run_id, ""]).children.append(row)
+        parent_path = event.path if kind == "approval" else event.path.rpartition("/")[0]
+        parent = self._rows_by_step.get((event.run_id, parent_path))
+        (parent if parent and parent.kind == "tool" else self._rows_by_step[event.run_id, ""]).children.append(row)
         return row
+
+
+def _status_after(run: Row, error: object) -> str:
+    """Return the status of a run whose attempt has ended. A log gives `error` as text, and a live run as raised."""
+    if not error:
+        return ""
+    if isinstance(error, OutcomeUnknownError):
+        return "waiting"
+    if isinstance(error, Exception | str):
+        return "failed"
+    return "waiting" if run.is_waiting else "unfinished"
 
 
 def _finish(row: Row, event: AgentEvent) -> None:
@@ -107,7 +138,7 @@ def _finish(row: Row, event: AgentEvent) -> None:
     row.status, row.replayed, row.seconds = "failed" * ("error" in data), event.replayed, data["seconds"]
     if row.kind == "turn":
         row.title, row.tokens = data["model"], data["tokens"]
-        row.note = _brief(data["text"]) or "calls " * bool(data["calls"]) + ", ".join(data["calls"])
+        row.note = _one_line(data["text"]) or "calls " * bool(data["calls"]) + ", ".join(data["calls"])
         row.parts = {"Says": _text(data["text"]), "Calls": ", ".join(data["calls"])}
     else:
         row.parts["Error" if "error" in data else "Result"] = _text(data.get("error", data.get("result")))
@@ -115,11 +146,11 @@ def _finish(row: Row, event: AgentEvent) -> None:
 
 def _text(value: object) -> str:
     text = value if isinstance(value, str) else json.dumps(jsonable(value), ensure_ascii=False, indent=2)
-    return shorten(text, _SHOWN)
+    return shorten(text, _MAX_TEXT_LENGTH)
 
 
-def _brief(value: object) -> str:
+def _one_line(value: object) -> str:
     if isinstance(value, dict):
-        value = ", ".join(f"{key}: {_brief(part)}" for key, part in list(value.items())[:8])
+        value = ", ".join(f"{key}: {_one_line(part)}" for key, part in list(value.items())[:8])
     text = value if isinstance(value, str) else json.dumps(jsonable(value), ensure_ascii=False)
     return " ".join(text[:120].split())

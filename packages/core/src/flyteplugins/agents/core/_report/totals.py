@@ -1,4 +1,4 @@
-"""What a run's steps cost, by genai-prices' list prices."""
+"""Prices a run's steps, at the list prices that genai-prices has."""
 
 import contextlib
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from .timeline import Row, Timeline
 
 @dataclass
 class Totals:
-    """`cost` is in US dollars, and leaves out the `unpriced` turns."""
+    """Sums over some steps. `cost` is in US dollars, and omits the `unpriced` turns, whose price is unknown."""
 
     turns: int = 0
     calls: int = 0
@@ -31,7 +31,13 @@ class Totals:
 
 
 class Account:
-    """`saved` is the part of `total` that was replayed, and `costs` has each priced row's, by its id."""
+    """The cost of a timeline.
+
+    Attributes:
+        total: The totals of all steps that have ended.
+        saved: The part of `total` that was replayed.
+        costs: The cost of each row, keyed by `id(row)`.
+    """
 
     def __init__(self, timeline: Timeline) -> None:
         self.total, self.saved, self.costs = Totals(), Totals(), dict[int, float | None]()
@@ -45,10 +51,10 @@ class Account:
 
 
 def cost_of(spend: Spend, moment: float) -> float | None:
-    """What some turns cost at the list prices of that time, or `None` if a model has no known price."""
+    """Return the cost of some turns at the list prices of `moment`, or `None` if a model's price is unknown."""
     total = 0.0
     for model, tokens in spend:
-        # A price can depend on a prompt's size, so the sum is priced as that many typical turns.
+        # A price can depend on a prompt's size, so price the sum as `count` turns of average size.
         count, fresh = tokens.requests, tokens.input_tokens - tokens.cached_tokens
         cached, output = tokens.cached_tokens // count, tokens.output_tokens // count
         typical = Tokens(input_tokens=fresh // count + cached, cached_tokens=cached, output_tokens=output)
@@ -79,10 +85,6 @@ def dollars(amount: float) -> str:
 def duration(seconds: float) -> str:
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"
-    return (
-        f"{seconds:.1f} s"
-        if seconds < 120
-        else f"{seconds / 60:.0f} min"
-        if seconds < 7200
-        else f"{seconds / 3600:.1f} h"
-    )
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -1,4 +1,4 @@
-"""All that listens to an outermost run."""
+"""Sets up the listeners of an outermost run: the log, the terminal, the report and spans."""
 
 import contextlib
 import sys
@@ -21,7 +21,7 @@ async def watching(*, observability: bool) -> AsyncIterator[tuple[Listener, ...]
             listeners.append(live.listener())
             if flyte.ctx():
                 listeners.append(await stack.enter_async_context(reporting()))
-            if "opentelemetry.trace" in sys.modules:  # Nobody has set a tracer provider without importing that.
+            if "opentelemetry.trace" in sys.modules:  # If it has not been imported, no tracer provider is set.
                 from . import otel
 
                 listeners.append(otel.listener())
