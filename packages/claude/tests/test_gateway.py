@@ -14,6 +14,8 @@ import claude_agent_sdk as sdk
 import httpx2
 import pytest
 import trustme
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from flyteplugins.agents.core import ConfigError
 from flyteplugins.agents.core.testing._suite.base import echo, once
@@ -112,3 +114,47 @@ async def test_cli_does_not_outlive_a_killed_run(world):
     await child.wait()
     await asyncio.to_thread(world.wait_until, lambda: not cli_lives())
     assert len(world.provider.exchanges) == 1
+
+
+def frames(events):
+    return "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
+
+
+def inserted(text):
+    return lambda events: frames(events[:2]) + text + frames(events[2:])
+
+
+DIALECTS = {
+    "done frame": lambda events: frames(events) + "event: data\ndata: [DONE]\n\n",
+    "unnamed done frame": lambda events: frames(events) + "data: [DONE]\n\n",
+    "comment": inserted(": keep-alive\n\n"),
+    "unknown events": inserted('event: quota\ndata: plenty\n\nevent: quota\ndata: {"type": "error"}\n\n'),
+    "empty ping": inserted("event: ping\ndata: \n\n"),
+    "crlf": lambda events: frames(events).replace("\n", "\r\n"),
+    "byte order mark": lambda events: "\ufeff" + frames(events),
+    "no event names": lambda events: "".join(f"data: {json.dumps(event)}\n\n" for event in events),
+    "trailing junk": lambda events: frames(events) + "event: error\ndata: {}\n\n\0 junk",
+    "no message_stop": lambda events: frames(events[:-1]),
+    "no last blank line": lambda events: frames(events[:-1]).rstrip(),
+    "null fields": lambda events: frames({"delta": None, "content_block": None, **event} for event in events),
+    "counts from one": lambda events: frames(e | {"index": e["index"] + 1} if "index" in e else e for e in events),
+    "text/plain": frames,
+}
+
+
+@pytest.mark.parametrize(
+    "dialect", [pytest.param(name, marks=() if name == "done frame" else pytest.mark.exhaustive) for name in DIALECTS]
+)
+async def test_stream_that_the_cli_accepts_is_paid_for_once(world, dialect):
+    async def translate(request):
+        async with httpx2.AsyncClient(base_url=world.provider.url) as client:
+            reply = await client.post(request.path, json=await request.json(), headers={"x-api-key": "dummy"})
+        events = [json.loads(line[5:]) for line in reply.text.splitlines() if line.startswith("data:")]
+        media_type = "text/plain" if dialect == "text/plain" else "text/event-stream"
+        return web.Response(text=DIALECTS[dialect](events), content_type=media_type)
+
+    world.script = once("lookup", {"order": "7"})
+    async with RawTestServer(translate) as endpoint:
+        result = await world.run(env={"ANTHROPIC_BASE_URL": str(endpoint.make_url("")), **NO_RETRIES}, run_id="dialect")
+    assert (result.output, world.ran) == (world.provider.answered[-1].reply.text, ["lookup"])
+    assert [exchange.conversation.streamed for exchange in world.provider.exchanges] == [True, True]

@@ -21,6 +21,7 @@ def says(event, **fields):
 
 FEEDBACK = BLOCK | says("PostToolUse", additionalContext="Mind the gap.")
 DENY = says("PreToolUse", permissionDecision="deny", permissionDecisionReason="Not now.")
+VARYING = re.compile(r'toolu_\w+|(agentId|duration_ms): \w+|"(signature|thinking)": "[^"]*"|:?[Cc]allback|sh \S+decide')
 OTHER_OUTPUT = {"stdout": "redacted", "stderr": "", "interrupted": False}
 
 
@@ -74,18 +75,9 @@ class Agent:
         return options
 
     def outcome(self, result):
-        """The result, the real executions, and each request's last messages without their ids and the names of hooks."""
-        tails = [
-            json.dumps(exchange.body["messages"][2:][-2:], sort_keys=True) for exchange in self.world.provider.answered
-        ]
-        tails = [
-            re.sub(
-                r'toolu_\w+|(agentId|duration_ms): \w+|"(signature|thinking)": "[^"]*"|:Callback|callback|sh ../../decide',
-                "",
-                tail,
-            )
-            for tail in tails
-        ]
+        """The result, the real executions, and each request's last messages without ids and the names of hooks."""
+        tails = [exchange.body["messages"][2:][-2:] for exchange in self.world.provider.answered]
+        tails = [VARYING.sub("", json.dumps(tail, sort_keys=True)) for tail in tails]
         ran = [execution.args for execution in self.world.executions]
         return result.result, result.terminal_reason, self.log.read_text(), ran, tails
 

@@ -12,7 +12,7 @@ from aiohttp import web
 
 from flyteplugins.agents.core.adapter import Json
 
-from . import _cli, _codec
+from . import _cli, _codec, _stream
 
 HOST = "127.0.0.1"
 # These describe one connection or one encoding of the body, and each side of the gateway has its own.
@@ -24,16 +24,18 @@ _PER_CONNECTION_HEADERS = (
     "host",
     "transfer-encoding",
 )
-_STREAM = "text/event-stream"
-_PING = {"type": "ping"}
 
 
 class ProviderError(Exception):
-    """A request got no complete answer. `response` is the reply for the CLI, unless its stream has begun."""
+    """A request got no complete answer. `response` is the reply for the CLI, unless its stream has begun.
 
-    def __init__(self, message: str, response: web.Response | None = None) -> None:
+    `status_code` is the provider's own HTTP status, if it sent one. Core reads it to tell a refused history.
+    """
+
+    def __init__(self, message: str, response: web.Response | None = None, status_code: int | None = None) -> None:
         super().__init__(message)
         self.response = response
+        self.status_code = status_code
 
 
 class Exchange:
@@ -63,35 +65,32 @@ class Exchange:
                 "POST", self._path, content=content, headers=_forwardable_headers(self.headers.items())
             ) as reply:
                 self._reply_headers = _forwardable_headers(reply.headers.multi_items(), "content-type")
-                if reply.is_success and reply.headers.get("content-type", "").startswith(_STREAM):
+                if reply.is_success and self.body.get("stream") and "json" not in reply.headers.get("content-type", ""):
                     return await self._relay(reply, on_text)
                 await reply.aread()
             if not reply.is_success:
-                raise ProviderError(f"API Error: {reply.status_code} {reply.text}", _copy(reply))
+                raise ProviderError(f"API Error: {reply.status_code} {reply.text}", _copy(reply), reply.status_code)
             message = reply.json()
             on_text(_codec.to_answer(message).text)
-        except (httpx2.HTTPError, KeyError, TypeError, ValueError) as error:
+        except (httpx2.HTTPError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise _failure(error, self._provider) from error
         return message
 
     async def _relay(self, reply: httpx2.Response, on_text: Callable[[str], None]) -> Json:
         events, holding = [], False
-        async for sent in httpx2.EventSource(reply, max_event_size=None):
-            event: Json = sent.json()
+        async for event in _stream.events(reply):
             events.append(event)
             if event["type"] == "error":
                 await self._send([event])
-                raise ProviderError(f"API Error: {sent.data}")
+                raise ProviderError(f"API Error: {json.dumps(event)}")
             # The CLI starts a tool as soon as it has read the call.
             is_call = event.get("content_block", {}).get("type") == "tool_use"
             holding = holding or is_call or event["type"] in ("message_delta", "message_stop")
             # Send a ping for each event that is held back, so that the CLI can tell a slow answer from a stalled one.
-            await self._send([_PING if holding else event])
+            await self._send([_stream.PING if holding else event])
             self._blocks_sent += not holding and event["type"] == "content_block_stop"
             if event.get("delta", {}).get("type") == "text_delta":
                 on_text(event["delta"]["text"])
-        if not any(event["type"] == "message_stop" for event in events):
-            raise httpx2.RemoteProtocolError("The stream ended before the answer did.")
         return _codec.from_events(events)
 
     async def finish(self, message: Json) -> None:
@@ -113,7 +112,7 @@ class Exchange:
         # An answer that is being paid for is worth recording even if the CLI has hung up.
         with contextlib.suppress(ConnectionError):
             if self.response is None:
-                self.response = web.StreamResponse(headers=[*self._reply_headers, ("content-type", _STREAM)])
+                self.response = web.StreamResponse(headers=[*self._reply_headers, ("content-type", _stream.MEDIA_TYPE)])
                 await self.response.prepare(self._request)
             if not self.abandoned:
                 await self.response.write(
