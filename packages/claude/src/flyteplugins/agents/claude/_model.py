@@ -36,6 +36,7 @@ class Conversation:
         self._settings = settings
         self._on_step = on_step
         self._history = History()
+        self._memory = run.memory.messages if run.memory else ()
         self._restored: dict[str, Json] = {}
         self._turns = 0
         self._latest: Json = None
@@ -91,8 +92,16 @@ class Conversation:
 
     def _with_memory(self, request: Json) -> Json:
         """Prepend the stored conversation. We avoid the CLI's own sessions, which every attempt would write to."""
-        memory = self.run.memory
-        return {**request, "messages": [*memory.messages, *request["messages"]]} if memory else request
+        return {**request, "messages": [*self._memory, *request["messages"]]} if self._memory else request
+
+    def _fit_memory_to(self, body: Json) -> None:
+        """Take out of the stored conversation the references to tools that a request does not define.
+
+        Only a memory that version 0.1.0 stored has references. The others stay, since a run may have sent them already.
+        """
+        defined = {tool["name"] for tool in body.get("tools", ())}
+        if undefined := _memory.referenced_tools(self._memory) - defined:
+            self._memory = _memory.without_references(self._memory, undefined)
 
     async def answer(self, exchange: Exchange) -> None:
         purpose = exchange.headers.get(_cli.PURPOSE_HEADER, "main")
@@ -115,6 +124,7 @@ class Conversation:
     async def _next_message(self, exchange: Exchange) -> Json:
         body, branch = self._as_first_written(exchange.body), self.run.branch()
         await self._record_stop_feedback(body["messages"])
+        self._fit_memory_to(body)
         results = _codec.latest_results(body["messages"])
         for step in self.steps:
             if recorded := await step.ensure_recorded(results.get(step.call.id)):
@@ -153,6 +163,7 @@ class Conversation:
             await asyncio.gather(*(step.wait_until_recorded() for step in self.steps))
             restored = self._restored | {step.call.id: step.restored for step in self.steps if step.restored}
             prompt = _codec.to_prompt(body, self._instructions, self._settings)
+            self._fit_memory_to(body)
             body = self._with_memory(self._history.pin(body, prompt, restored))
         subject = self._latest if purpose == _cli.COMPACTION else body["messages"]
         name = f"{purpose}-{self._turns}-{digest(subject)[:8]}"
