@@ -196,15 +196,25 @@ async def test_output_functions_retry_is_replayed(world):
     assert (world.ran, len(world.provider.answered)) == (["file"] * 2, 2)
 
 
-async def test_output_that_would_change_on_replay_is_refused(world):
+async def test_output_keeps_a_model_in_a_field_of_any_type(world):
     def file(text: str) -> Opaque:
         return Opaque(Ticket(number="1"))
 
     world.script = lambda _: Reply(text="File it.")
-    with pytest.raises(UnstorableResultError, match="`file` returned a `Opaque`"):
+    for _ in range(2):
+        assert await run_agent("Go.", model=MODEL, output_type=TextOutput(file), run_id="r") == file("")
+
+
+async def test_output_that_cannot_be_stored_is_refused(world):
+    unstorable = Opaque(object())
+
+    def file(text: str) -> Opaque:
+        return unstorable
+
+    world.script = lambda _: Reply(text="File it.")
+    with pytest.raises(UnstorableResultError, match="`file` returned a `object` inside a `Opaque`"):
         await run_agent("Go.", model=MODEL, output_type=TextOutput(file), run_id="r")
-    output = await run_agent("Go.", model=MODEL, output_type=TextOutput(file), durable=False)
-    assert output == Opaque(Ticket(number="1"))
+    assert await run_agent("Go.", model=MODEL, output_type=TextOutput(file), durable=False) is unstorable
 
 
 async def test_replayed_arguments_are_spelt_as_the_provider_spelt_them(world, turns):

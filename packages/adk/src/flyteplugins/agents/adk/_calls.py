@@ -103,13 +103,17 @@ class ToolCall:
         outcome = await branch.call(call, execute)
         if outcome.replayed:
             await self._effects.restore(outcome.extra or {})
-        elif not (self._run.options.durable or isinstance(self._result, Outcome)):
+        elif _codec.has_media(self._result):
             return self._result
         return for_sdk(outcome, self._agent_turns.model)
 
     async def execute(self) -> Outcome:
         """Run the call without recording it. Code mode records its calls itself."""
         await self._approve_and_invoke(self._scope(self._call))
+        if self._run.options.durable and not isinstance(self._result, Outcome):  # The model's code gets plain JSON.
+            outcome = Outcome.of(self._call.name, self._result)
+            failed = outcome.failed or _sdk.reports_error(self._tool, self._result)
+            return self._outcome(dataclasses.replace(outcome, failed=failed))
         return self._outcome(self._result)
 
     def _scope(self, call: Call) -> Scope:
@@ -164,6 +168,14 @@ class ToolCall:
         if isinstance(result, Outcome):
             outcome = dataclasses.replace(result, value=_codec.tagged(result.value))
         else:
-            outcome = Outcome.of(self._call.name, _codec.tagged(result) if durable else jsonable(result))
-            outcome = dataclasses.replace(outcome, failed=_sdk.reports_error(self._tool, result))
+            outcome = self._recordable(result) if durable else Outcome.unrecorded(result)
+            outcome = dataclasses.replace(outcome, failed=outcome.failed or _sdk.reports_error(self._tool, result))
         return dataclasses.replace(outcome, extra=self._effects.capture()) if durable else outcome
+
+    def _recordable(self, result: object) -> Outcome:
+        name = self._call.name
+        with Outcome.reading(name, result):
+            if _codec.has_media(result):  # This form stores the media only once.
+                return Outcome(value=_codec.tagged(result, f"the result of `{name}`"))
+        outcome = Outcome.of_sdk_tool(name, result)
+        return dataclasses.replace(outcome, value=_codec.tagged(outcome.value))

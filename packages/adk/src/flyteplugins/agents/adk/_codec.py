@@ -1,7 +1,7 @@
 """Convert ADK's requests, responses and values to and from core's records."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import pydantic
@@ -10,7 +10,7 @@ from google.adk.models.llm_response import LlmResponse
 from google.genai import types
 
 from flyteplugins.agents.core import Tokens
-from flyteplugins.agents.core.adapter import Answer, Call, Json, Prompt
+from flyteplugins.agents.core.adapter import Answer, Call, Json, Prompt, pack, unpack
 
 from . import _sdk
 
@@ -19,6 +19,7 @@ ModelT = TypeVar("ModelT", bound=pydantic.BaseModel)
 # These fields are compared separately, or affect only how a request is sent and may hold credentials.
 _NOT_SETTINGS = {"tools", "system_instruction", "http_options", "labels"}
 _GENAI_TYPE = "$genai"
+_PACKED = "$exact"
 
 
 def to_prompt(model: str, request: LlmRequest) -> Prompt:
@@ -90,14 +91,23 @@ def load(kind: type[ModelT], value: Json) -> ModelT:
     return kind.model_validate_json(json.dumps(value))
 
 
-def tagged(value: object) -> object:
-    """Tag the `google.genai` objects in `value` with their type, which ADK needs: it sends a `Part` as media."""
+def tagged(value: Any, owner: str = "the session's state") -> object:
+    """Return JSON from which `untagged` rebuilds `value`. `owner` names the value in warnings.
+
+    A `google.genai` object has a short form of its own. ADK needs its type, since it sends a `Part` as media.
+
+    Raises:
+        TypeError: The value holds an object that cannot be stored. The message is the name of its type.
+    """
     if isinstance(value, pydantic.BaseModel) and getattr(types, type(value).__name__, None) is type(value):
         return {_GENAI_TYPE: type(value).__name__, "value": dump(value)}
-    if isinstance(value, Mapping):
-        items = {key: tagged(item) for key, item in value.items()}
-        return {_GENAI_TYPE: None, "value": items} if _GENAI_TYPE in items else items
-    return [tagged(item) for item in value] if isinstance(value, list | tuple) else value
+    if type(value) is dict and all(type(key) is str for key in value):
+        items = {key: tagged(item, owner) for key, item in value.items()}
+        return {_GENAI_TYPE: None, "value": items} if _GENAI_TYPE in items or _PACKED in items else items
+    if type(value) is list:
+        return [tagged(item, owner) for item in value]
+    is_simple = value is None or type(value) in (str, bool, float) or (type(value) is int and abs(value) < 2**63)
+    return value if is_simple else pack(value, owner)
 
 
 def untagged(value: Json) -> Any:
@@ -105,6 +115,8 @@ def untagged(value: Json) -> Any:
         return [untagged(item) for item in value]
     if not isinstance(value, dict):
         return value
+    if _PACKED in value:
+        return unpack(value, keep_order=True)  # An instruction may show the model a set from the state.
     if kind := value.get(_GENAI_TYPE):
         return load(getattr(types, kind), value["value"])
     return {key: untagged(item) for key, item in (value["value"] if _GENAI_TYPE in value else value).items()}

@@ -11,7 +11,7 @@ from google.adk.tools.tool_context import ToolContext
 from google.genai import types
 
 from flyteplugins.agents.core import UnstorableResultError
-from flyteplugins.agents.core.adapter import Json, Outcome
+from flyteplugins.agents.core.adapter import Json, Outcome, to_json
 
 from . import _codec, _sdk
 
@@ -69,11 +69,7 @@ class Effects:
             if isinstance(value, AuthCredential):
                 continue
             state[key] = self._storable(key, value)
-            is_current = session.get(key) is value
-            if (restored := _codec.untagged(state[key])) != value:  # Continue with the value that a replay would get.
-                actions.state_delta[key] = value = restored
-                session.update({key: value} if is_current else {})
-            if is_current:
+            if session.get(key) is value:
                 self._writes.register(key, value, order)
             else:
                 overtaken.append(key)
@@ -113,10 +109,15 @@ class Effects:
 
     def _storable(self, key: str, value: object, *, tag: bool = True) -> Json:
         try:
-            return Outcome.of(self._tool, [_codec.tagged(value) if tag else value]).value[0]
+            with Outcome.reading(self._tool, value):
+                if tag:
+                    return _codec.tagged(value, f"the state key {key!r}, which `{self._tool}` set,")
+                return to_json(value)
         except UnstorableResultError as error:
+            cause = error.__cause__
+            kind = cause if isinstance(cause, TypeError) else type(value).__qualname__
             raise UnstorableResultError(
-                f"`{self._tool}` put a `{error.__cause__}` under {key!r} in its context, which cannot be stored. Keep "
-                "state and artifact metadata to JSON values. The call did run, so a retry stops here and does not "
-                'repeat it; on_drift="rerun" runs it again.'
+                f"`{self._tool}` put a `{kind}` under {key!r} in its context, which cannot be stored. Keep state and "
+                "artifact metadata to JSON values, dataclasses and pydantic models. The call did run, so a retry stops "
+                'here and does not repeat it; on_drift="rerun" runs it again.'
             ) from error

@@ -12,6 +12,7 @@ from flyteplugins.agents.core.adapter import Answer, Relay, unrecordable
 
 from . import _codec
 from ._scope import AgentTurns, NoAnswerError
+from ._sendable import sendable
 from ._stale import StaleThinking
 
 
@@ -66,7 +67,7 @@ class RecordedModel(BaseLlm):
         return _codec.from_answer(answer)
 
     async def _ask(self, request: LlmRequest, on_partial: Callable[[LlmResponse], None] | None) -> list[LlmResponse]:
-        whole, shown = [], False
+        whole, shown, request = [], False, sendable(request, self.inner)
         async with contextlib.aclosing(self.inner.generate_content_async(request, bool(on_partial))) as responses:
             async for response in responses:
                 if not response.partial:

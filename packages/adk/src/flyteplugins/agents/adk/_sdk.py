@@ -17,6 +17,7 @@ from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.function_tool import FunctionTool
 from google.adk.utils._schema_utils import _strip_json_code_fence as without_code_fence
 from google.genai import types
+from google.genai._common import encode_unserializable_types
 
 __all__ = ["dispatch", "new_call_id", "without_code_fence"]
 
@@ -73,3 +74,8 @@ def runs_as_node(tool: BaseTool) -> bool:
 def reports_error(tool: BaseTool, response: object) -> bool:
     detect = getattr(tool, "_detect_error_in_response", None)
     return bool(detect and detect(response))
+
+
+def as_gemini_sends(result: types.FunctionResponse) -> object:
+    """What `google.genai` passes to `json.dumps` for a tool's result."""
+    return encode_unserializable_types(result.model_dump(include={"response"}, exclude_none=True))

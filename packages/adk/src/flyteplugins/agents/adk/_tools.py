@@ -83,7 +83,12 @@ class FlyteTool(_sdk.DeclaredTool):
 
 
 def for_sdk(outcome: Outcome, model: str = "") -> object:
-    """Convert an outcome to the result that ADK shows to `model`."""
+    """Convert an outcome to the result that ADK shows to `model`. One of ADK's own tools gets back what it returned."""
+    result = outcome.for_sdk(lambda: _from_json(outcome, model))
+    return _codec.untagged(result) if result is outcome.value else result
+
+
+def _from_json(outcome: Outcome, model: str) -> object:
     if outcome.failed and isinstance(outcome.value, str):
         return {"error": outcome.text}
     if outcome.is_image and not _TEXT_ONLY.search(model):

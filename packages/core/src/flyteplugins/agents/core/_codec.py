@@ -24,7 +24,7 @@ TOO_DEEP = f"nested deeper than the {MAX_DEPTH} levels that a record holds"
 
 _SCALARS = (str, int, float)
 _compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
-_sorted = json.JSONEncoder(sort_keys=True).encode
+_with_sorted_keys = json.JSONEncoder(sort_keys=True).encode
 
 
 class NotJsonError(TypeError):
@@ -100,6 +100,13 @@ def dumps(value: Json) -> str:
     except ValueError:
         text = _compact(_with_huge_integers_as_text(value))
     return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
+
+
+def _sorted(value: Json) -> str:
+    try:
+        return _with_sorted_keys(value)
+    except ValueError:
+        return _with_sorted_keys(_with_huge_integers_as_text(value))
 
 
 def digits(number: int) -> str:

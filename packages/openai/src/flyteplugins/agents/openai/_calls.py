@@ -43,15 +43,37 @@ class ToolRunner:
         else:
             self.returns = return_type(wrapped) if (wrapped := getattr(tool, "__wrapped__", None)) else Any
 
-    async def execute(self, call: Call, context: ToolContext[Any], arguments: str) -> Outcome:
+    async def execute(self, call: Call, context: ToolContext[Any], arguments: str, *, to_sdk: bool = False) -> Outcome:
+        """Run a call. `to_sdk` says that the SDK gets the result. Otherwise the model's code gets its JSON."""
         if denial := await self._denial(call, context, arguments):
             return denial
         # The tool gets the user's config. With our copy, a `Runner.run` in its body would add turns to this run.
         context.run_config = self._original(context.run_config)
         output, failed = await _sdk.invoke(self._inner, context, arguments)
-        outcome = output if isinstance(output, Outcome) else _outcome(self.tool.name, output, self.run)
+        if isinstance(output, Outcome) and to_sdk and self.gives_typed_output(context):
+            output = output if output.failed or output.media_type else output.as_type(self.returns)
+        outcome = output if isinstance(output, Outcome) else self._outcome(output, to_sdk=to_sdk)
         extra = Outcome.of(self.tool.name, _sdk.custom_data(context)).value
         return dataclasses.replace(outcome, failed=outcome.failed or failed, extra=extra)
+
+    def gives_typed_output(self, context: ToolContext[Any]) -> bool:
+        """Whether the agent stops at this tool, and its `output_type` then asks for the result itself and not text."""
+        if context.agent is None or getattr(context.agent, "output_type", None) in (None, str):
+            return False
+        behavior = getattr(context.agent, "tool_use_behavior", None)
+        stops_at = behavior.get("stop_at_tool_names", ()) if isinstance(behavior, dict) else ()
+        return behavior == "stop_on_first_tool" or self.tool.name in stops_at or self.tool.qualified_name in stops_at
+
+    def _outcome(self, output: object, *, to_sdk: bool) -> Outcome:
+        name, durable = self.tool.name, self.run.options.durable
+        if to_sdk:
+            return Outcome.of_sdk_tool_as_text(name, output, self.returns) if durable else Outcome.unrecorded(output)
+        try:
+            return Outcome.of(name, output)
+        except UnstorableResultError:
+            if durable:
+                raise
+            return Outcome(value=str(output))
 
     async def _denial(self, call: Call, context: ToolContext[Any], arguments: str) -> Outcome | None:
         flagged = self.tool.needs_approval is not False and await _sdk.needs_approval(self.tool, context, arguments)
@@ -72,23 +94,15 @@ def recording_copy(inner: ToolRunner) -> FunctionTool:
 
     async def invoke(context: ToolContext[Any], arguments: str) -> object:
         call = Call(context.tool_call_id, tool.qualified_name, arguments)
-        outcome = await inner.run.branch().call(call, lambda: inner.execute(call, context, arguments))
+        outcome = await inner.run.branch().call(call, lambda: inner.execute(call, context, arguments, to_sdk=True))
         _sdk.set_custom_data(context, outcome.extra)
         if outcome.replayed and _sdk.sub_agent_of(tool):
             context.usage.add(_codec.to_sdk_usage(outcome.tokens))
-        return for_sdk(outcome, context, inner.returns, as_text=inner.core_tool is not None)
+        as_text = inner.core_tool is not None and not inner.gives_typed_output(context)
+        return for_sdk(outcome, context, inner.returns, as_text=as_text)
 
     outer = copy.copy(tool)
     # Only the inner tool keeps the timeout, so that a timeout is recorded like any other outcome.
     outer.on_invoke_tool, outer.timeout_seconds, outer.needs_approval = invoke, None, False
     vars(outer)[_RUNNER_ATTRIBUTE] = inner
     return outer
-
-
-def _outcome(name: str, output: object, run: Run) -> Outcome:
-    try:
-        return Outcome.of(name, output)
-    except UnstorableResultError:
-        if run.options.durable:
-            raise
-        return Outcome(value=str(output))

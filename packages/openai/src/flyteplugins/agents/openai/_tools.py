@@ -113,16 +113,24 @@ def check_context(tool: agents.Tool, options: RunOptions) -> None:
 
 
 def for_sdk(outcome: Outcome, context: ToolContext[Any], returns: object, *, as_text: bool) -> object:
-    """Convert an outcome for the SDK, which would show the model a `repr` of anything but text and content parts."""
+    """Convert an outcome for the SDK.
+
+    One of the SDK's own tools gets back what it returned. With `as_text`, which is for our tools, the result is text or
+    content parts, because the SDK would show the model a `repr` of anything else.
+    """
     if outcome.failed:
         _sdk.mark_failed(context)
+    return outcome.for_sdk_as_text(lambda: _from_json(outcome, returns, as_text=as_text), returns)
+
+
+def _from_json(outcome: Outcome, returns: object, *, as_text: bool) -> object:
     if outcome.is_image:
         # Add a text description, because Chat Completions does not accept an image from a tool.
         image = ToolOutputImage(image_url=f"data:{outcome.media_type};base64,{outcome.value}")
         return [ToolOutputText(text=outcome.text), image]
     if outcome.failed or outcome.media_type:
         return outcome.text
-    value = outcome.as_type(returns)
+    value = Outcome(value=outcome.value).as_type(returns)  # Only the declared type makes a result a content part.
     parts = value if isinstance(value, list) else [value]
     if parts and all(isinstance(part, _PARTS) or (not as_text and _is_part(part)) for part in parts):
         truncated = [_truncated(part) for part in parts]

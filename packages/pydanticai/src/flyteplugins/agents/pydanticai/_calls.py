@@ -3,9 +3,9 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import pydantic
 import pydantic_ai
@@ -13,11 +13,11 @@ from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, 
 from pydantic_ai.toolsets import FunctionToolset, ToolsetTool, WrapperToolset
 
 from flyteplugins.agents.core import jsonable
-from flyteplugins.agents.core.adapter import Call, Json, Outcome, RunOptions, Tool
+from flyteplugins.agents.core.adapter import Call, Json, Outcome, RunOptions, Tool, pack, unpack
 
 from . import _approval, _code, _refusals, _sdk
 from ._steps import Steps, snapshot
-from ._tools import CONTENT_PARTS, CORE_TOOL_ATTRIBUTE, for_model
+from ._tools import CORE_TOOL_ATTRIBUTE, FILE_PARTS, for_model, has_parts
 
 Body: TypeAlias = Callable[[RunContext[Any]], Awaitable[object]]
 Dispatch: TypeAlias = Callable[[RunContext[Any], "ToolCall"], Awaitable[object]]
@@ -85,24 +85,43 @@ def _core_tool_of(tool: ToolsetTool[Any]) -> Tool | None:
 class ToolCall:
     """A call that passes through the SDK's engine, which encodes its signals, files, events and enqueued messages.
 
-    A plain result bypasses the engine, in `plain`, so that it is stored once and under core's rules.
+    Attributes:
+        plain: The outcome for a result without content parts. That bypasses the engine, so that it is stored once.
+        typed: For any other result, the outcome that holds the user's own objects in it. The engine keeps only JSON.
+        returned: The `ToolReturn` that the tool gave, if it ran in this attempt.
     """
 
     call: Call
     body: Body
     plain: Outcome | None = None
+    typed: Outcome | None = None
+    returned: ToolReturn | None = None
 
     async def run(self, ctx: RunContext[Any]) -> object:
+        """Run the tool, and return what the engine is to encode."""
         try:
             result = await self.body(ctx)
         except (ApprovalRequired, CallDeferred) as signal:
             raise _refusals.deferral(self.call.name, signal) from signal
-        outcome = Outcome.of(self.call.name, result)  # Also names any result that cannot be stored.
-        if not _has_parts(result):
-            self.plain = outcome
+        with Outcome.reading(self.call.name, result):
+            for_engine = has_parts(result)
+            fields = _user_fields(result) if for_engine else {}
+            typed = {name: value for name, value in fields.items() if not _is_json_and_parts(value)}
+        if not for_engine:
+            self.plain = Outcome.of_sdk_tool(self.call.name, result)
+            _raise_if_failed(self.plain)
             return None
-        if isinstance(result, ToolReturn) and not _has_parts(result.return_value):
-            return dataclasses.replace(result, return_value=for_model(Outcome.of(self.call.name, result.return_value)))
+        if typed:
+            self.typed = Outcome.of_sdk_tool(self.call.name, typed)
+            _raise_if_failed(self.typed)
+            read = cast("dict[str, object]", self.typed.for_sdk(lambda: typed))
+            result = _with_fields(result, {k: v if has_parts(v) else self.typed.value[k] for k, v in read.items()})
+        if isinstance(result, ToolReturn):
+            if not _is_json_and_parts(result.content):
+                Outcome.of(self.call.name, result.content)  # Names any content that cannot be stored.
+            self.returned = result
+            with Outcome.reading(self.call.name, result):
+                return dataclasses.replace(result, metadata=_packed_metadata(self.call.name, result.metadata))
         return result
 
     async def record(self, steps: Steps, ctx: RunContext[Any], encoded: Callable[[], Awaitable[Json]]) -> Json:
@@ -110,20 +129,54 @@ class ToolCall:
 
         async def execute() -> Outcome:
             rest = {name: value for name, value in (await encoded()).items() if value is not None}
-            if self.plain:
+            failed = "result" not in rest and "message" in rest
+            if self.plain and not failed:
                 effects = rest.get("side_effects")
                 return dataclasses.replace(self.plain, extra=effects and {"side_effects": effects})
-            failed = "result" not in rest and "message" in rest
             value = rest.pop("message" if failed else "result", None)
-            outcome = Outcome(value=value, failed=failed or "errors" in rest, extra=rest)
+            outcome = self.typed or Outcome(value=None)
+            outcome = dataclasses.replace(outcome, value=value, failed=failed or "errors" in rest, extra=rest)
             return dataclasses.replace(outcome, value=outcome.text) if failed else outcome
 
         outcome = await steps.call(self.call, execute, ctx.usage)
         rest = {name: value for name, value in (outcome.extra or {}).items() if name != "usage"}
-        self.plain = None if "kind" in rest else outcome
+        self.plain, self.typed = (None, outcome) if "kind" in rest else (outcome, None)
         if self.plain:
             return {"kind": _RETURNED, "result": None, **rest}
         return {"message" if outcome.failed else "result": outcome.value, **rest}
+
+    def result(self, decoded: object) -> object:
+        """Return what the tool returned, given what the engine made of the record."""
+        if plain := self.plain:
+            return plain.for_sdk(lambda: for_model(plain))
+        if isinstance(decoded, ToolReturn):
+            metadata = self.returned.metadata if self.returned else unpack(decoded.metadata)
+            decoded = dataclasses.replace(decoded, metadata=metadata)
+        typed = self.typed.for_sdk(dict) if self.typed else {}
+        return _with_fields(decoded, cast("dict[str, object]", typed))
+
+
+def _raise_if_failed(outcome: Outcome) -> None:
+    if outcome.failed:
+        raise ToolFailed(outcome.text)
+
+
+def _packed_metadata(tool: str, metadata: object) -> Json:
+    """No model reads metadata, so an iterator in it is left as it is."""
+    return pack(metadata, f"the metadata of `{tool}`")
+
+
+def _user_fields(result: object) -> dict[str, object]:
+    """The part of a result that the model reads, and that may hold objects of the user's classes."""
+    if isinstance(result, ToolReturn):
+        return {"return_value": result.return_value}
+    return {"result": result}
+
+
+def _with_fields(result: object, fields: dict[str, Any]) -> object:
+    if isinstance(result, ToolReturn):
+        return dataclasses.replace(result, **fields)
+    return fields.get("result", result)
 
 
 def dispatch_toolset() -> FunctionToolset[Any]:
@@ -146,7 +199,7 @@ async def through_engine(dispatch: Dispatch, ctx: RunContext[Any], call: Call, b
     # Each call gets its own usage counter, so that concurrent calls are not charged for each other's tokens.
     pending = ToolCall(call, body)
     result = await dispatch(dataclasses.replace(ctx, usage=snapshot(ctx.usage)), pending)
-    return for_model(pending.plain) if pending.plain else result
+    return pending.result(result)
 
 
 async def run_unrecorded(
@@ -162,7 +215,7 @@ async def run_unrecorded(
         except (ModelRetry, ToolFailed, ApprovalRequired, CallDeferred, pydantic.ValidationError) as error:
             errors.append(error)
             return Outcome(value=str(error) or type(error).__name__, failed=True)
-        return Outcome(value=jsonable(results[0]))
+        return Outcome.unrecorded(results[0])
 
     branch = steps.run.branch()
     await branch.step(call, execute) if ctx.tool_call_approved else await steps.call(call, execute, ctx.usage)
@@ -171,7 +224,12 @@ async def run_unrecorded(
     return results[0]
 
 
-def _has_parts(value: object) -> bool:
-    if isinstance(value, Mapping):
-        return any(map(_has_parts, value.values()))
-    return any(map(_has_parts, value)) if isinstance(value, list | tuple) else isinstance(value, CONTENT_PARTS)
+def _is_json_and_parts(value: Any) -> bool:
+    """Whether the engine gives a value back as it was."""
+    if type(value) is dict:
+        return all(type(key) is str and _is_json_and_parts(item) for key, item in value.items())
+    if type(value) is list:
+        return all(map(_is_json_and_parts, value))
+    if type(value) in (int, float):
+        return bool(abs(value) < 2**63)
+    return value is None or type(value) in (str, bool) or isinstance(value, FILE_PARTS)

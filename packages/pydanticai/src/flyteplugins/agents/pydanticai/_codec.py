@@ -1,5 +1,6 @@
 """Convert the SDK's requests and responses to and from core's records."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ from pydantic_ai import (
     RequestUsage,
     RunUsage,
     TextPart,
+    ToolReturnPart,
     UserContent,
 )
 from pydantic_ai.durable_exec import JSON_CODEC
@@ -40,8 +42,17 @@ def to_input(prompt: str | Sequence[UserContent] | None, history: Sequence[Model
 def normalized(value: object) -> Json:
     """Convert a value to JSON, leaving timestamps, ids and metadata out of any message in it."""
     if isinstance(value, ModelRequest | ModelResponse):
-        return [_without(jsonable(part), _VOLATILE_FIELDS) for part in value.parts]
+        return [_without(jsonable(_without_metadata(part)), _VOLATILE_FIELDS) for part in value.parts]
     return [normalized(item) for item in value] if isinstance(value, list | tuple) else jsonable(value)
+
+
+def _without_metadata(part: object) -> object:
+    """Converting a tool's metadata would consume any iterator in it."""
+    return (
+        dataclasses.replace(part, metadata=None)
+        if isinstance(part, ToolReturnPart) and part.metadata is not None
+        else part
+    )
 
 
 def to_prompt(

@@ -11,7 +11,6 @@ import pydantic
 from pydantic_ai import ModelRetry, NativeOutput, PromptedOutput, RunContext, TextOutput, ToolOutput
 from pydantic_ai.exceptions import ToolRetryError
 
-from flyteplugins.agents.core import UnstorableResultError
 from flyteplugins.agents.core.adapter import Call, Outcome, return_type
 
 from ._steps import Steps
@@ -28,16 +27,11 @@ async def record_output(
             result = await work()
         except (ModelRetry, ToolRetryError, pydantic.ValidationError) as error:
             return Outcome(value=str(error), failed=True)
-        outcome = Outcome.of(call.name, result)
-        for name in (None, *declared, f"{type(result).__module__}:{type(result).__qualname__}"):
-            restored = _restore(outcome, _resolve(name, declared))
-            if type(restored) is type(result) and restored == result:
-                return dataclasses.replace(outcome, extra={"type": name} if name else None)
-        raise UnstorableResultError(
-            f"`{call.name}` returned a `{type(result).__qualname__}` that would not come back the same from its JSON. "
-            "Annotate what it returns, with a type that pydantic can rebuild, and set output_type on the agent. "
-            'The call did run, so a retry stops here; on_drift="rerun" runs it again.'
-        )
+        outcome = Outcome.exact(call.name, result, warn=steps.run.options.durable)
+        if outcome.value is result or len(declared) != 1:
+            return outcome
+        # The declared type serves if a deploy renames the result's class.
+        return dataclasses.replace(outcome, extra={"type": next(iter(declared))})
 
     outcome = await steps.call(call, execute, ctx.usage)
     if outcome.failed:
@@ -46,7 +40,7 @@ async def record_output(
 
 
 def _restore(outcome: Outcome, kind: Any) -> object:
-    if outcome.media_type:
+    if outcome.media_type:  # Only in format 1.
         return pydantic.TypeAdapter(pydantic.Base64Bytes).validate_python(outcome.value)
     return outcome.as_type(kind)
 

@@ -4,7 +4,7 @@ import base64
 import dataclasses
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Unpack, overload
 
 import pydantic
@@ -19,7 +19,8 @@ from flyteplugins.agents.core.adapter import Json, Outcome, Tool, ToolFactory, s
 from ._keywords import ToolKeywords
 
 # Results that the SDK does not send to the model as JSON.
-CONTENT_PARTS = (ToolReturn, BinaryContent, FileUrl, UploadedFile)
+FILE_PARTS = (BinaryContent, FileUrl, UploadedFile)
+CONTENT_PARTS = (ToolReturn, *FILE_PARTS)
 # The run must handle these, not the model: a sub-agent's provider error or exceeded limit, and a request to pause.
 _NOT_FOR_THE_MODEL = (AgentRunError, FallbackExceptionGroup, ApprovalRequired, CallDeferred)
 _ANY_OBJECT = pydantic.TypeAdapter(dict[str, Any])
@@ -92,7 +93,7 @@ def for_model(outcome: Outcome) -> object:
 
 
 def _caller(core_tool: Tool, *, counts_errors: bool) -> Callable[..., Any]:
-    has_parts = _mentions_parts(core_tool.returns)
+    declares_parts = _mentions_parts(core_tool.returns)
 
     async def on_error(error: Exception) -> None:
         if isinstance(error, (ModelRetry, *_NOT_FOR_THE_MODEL)):
@@ -105,10 +106,26 @@ def _caller(core_tool: Tool, *, counts_errors: bool) -> Callable[..., Any]:
         if (ctx.tool_call_id or "").startswith(CODE_CALL_PREFIX) and not outcome.media_type:
             return outcome.value
         # Only the declared type counts, because data that merely looks like a file's URL must not be fetched.
-        return outcome.as_type(core_tool.returns) if has_parts and not outcome.media_type else for_model(outcome)
+        if not declares_parts or outcome.media_type:
+            return for_model(outcome)
+        return _with_preview(core_tool.name, outcome.as_type(core_tool.returns))
 
     vars(call)[CORE_TOOL_ATTRIBUTE] = core_tool
     return call
+
+
+def _with_preview(name: str, result: object) -> object:
+    """Cut a `ToolReturn`'s value if it is too long or is bytes, like any other result of one of our tools."""
+    if isinstance(result, ToolReturn) and not has_parts(result.return_value):
+        outcome = Outcome.of(name, result.return_value)
+        return result if outcome.is_plain else dataclasses.replace(result, return_value=for_model(outcome))
+    return result if has_parts(result) else for_model(Outcome.of(name, result))
+
+
+def has_parts(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return any(map(has_parts, value.values()))
+    return any(map(has_parts, value)) if isinstance(value, list | tuple) else isinstance(value, CONTENT_PARTS)
 
 
 def _mentions_parts(declared: Any) -> bool:

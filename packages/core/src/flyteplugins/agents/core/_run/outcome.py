@@ -43,6 +43,7 @@ class Outcome:
     replayed: bool = False
     # Set where `value` alone would not give back what the tool returned. Its "value" is the result with its types,
     # and without one, `value` is exactly the result. Its "text" is the result's `str`, if a model was shown that.
+    # Its "lacks" are the kinds of the parts that are not stored.
     _exact: Json = field(default=None, repr=False, compare=False)
     # The very object that the tool returned, as a tuple of one. Only the attempt that ran the tool has it.
     _original: tuple[object, ...] = field(default=(), repr=False, compare=False)
@@ -60,7 +61,7 @@ class Outcome:
             raw = bytes(result)
             text = base64.b64encode(raw).decode()
             return cls(value=text, media_type=_media_type(raw), extra=extra, _original=(result,))
-        with reading(tool, result):
+        with cls.reading(tool, result):
             try:
                 shape, result = read_shape(result)
             except ReadError as error:  # A generator's code is the rest of the tool's body.
@@ -79,11 +80,13 @@ class Outcome:
         """
         if is_plain(result):
             return cls(value=result, extra=extra)
-        with reading(tool, result):
+        with cls.reading(tool, result):
             shape, encoded = shape_and_types(result, _result_of(tool))
         if warn:
             encoded.warn()
-        return cls(value=shape, extra=extra, _exact={"value": encoded.json}, _original=(result,))
+        lacks = sorted({loss.kind for loss in encoded.losses} - {"inexact"})
+        exact = {"value": encoded.json} | ({"lacks": lacks} if lacks else {})
+        return cls(value=shape, extra=extra, _exact=exact, _original=(result,))
 
     @classmethod
     def of_sdk_tool(cls, tool: str, result: object) -> "Outcome":
@@ -106,9 +109,8 @@ class Outcome:
     def of_sdk_tool_as_text(cls, tool: str, result: object, declared: Any) -> "Outcome":
         """As `of_sdk_tool`, for an SDK that shows the model `str(result)`. Any object will do, and none is consumed."""
         if is_plain(result):
-            outcome, fitted = cls(value=result), from_json(result, declared)
-            is_same = fitted is result or (is_plain(fitted) and dumps(fitted) == dumps(result))
-            return outcome if is_same and outcome.is_plain else replace(outcome, _exact={})
+            outcome = cls(value=result)
+            return outcome if declared in (Any, str, None) and outcome.is_plain else replace(outcome, _exact={})
         encoded = encode(result, _result_of(tool))
         encoded.warn()
         exact = {"value": encoded.json}
@@ -124,6 +126,23 @@ class Outcome:
         """The outcome for any result in a run with `durable=False`. `for_sdk` gives the result back untouched."""
         value = shown(result) if holds_iterator(result) else jsonable(result)
         return cls(value=value, _exact={}, _original=(result,))
+
+    @staticmethod
+    @contextmanager
+    def reading(tool: str, result: object) -> Iterator[None]:
+        """Turn whatever reading a result raises into `UnstorableResultError`, which becomes the call's outcome."""
+        try:
+            yield
+        except Exception as error:
+            cause = error.__cause__ if isinstance(error, NotJsonError) else error
+            if isinstance(cause, RecursionError) or str(cause).startswith(_TOO_DEEP):
+                what = f"The result of `{tool}` contains itself, or is nested too deep to be stored"
+            elif isinstance(error, NotJsonError):
+                held = "" if str(error) == type(result).__qualname__ else f" inside a `{type(result).__qualname__}`"
+                what = f"`{tool}` returned a `{error}`{held}, which cannot be stored"
+            else:
+                what = f"Reading the result of `{tool}` raised {type(error).__name__}, so it cannot be stored"
+            raise unstorable(what, "Return text, bytes, JSON values, a dataclass or a pydantic model.") from error
 
     @property
     def is_image(self) -> bool:
@@ -151,19 +170,22 @@ class Outcome:
         """As `as_type`, but bytes are bytes again."""
         return base64.b64decode(self.value) if self.media_type and not self._original else self.as_type(declared)
 
-    def for_sdk(self, otherwise: Callable[[], object], *, declared: Any = None) -> object:
-        """The result of one of the SDK's own tools, as the tool returned it.
+    def for_sdk(self, otherwise: Callable[[], object]) -> object:
+        """The result that `of_sdk_tool` was given.
 
-        Args:
-            otherwise: Makes a result from `value`. It serves for plain JSON, an error, and a record without types.
-            declared: The type that `of_sdk_tool_as_text` was given, if that made the outcome.
+        `otherwise` makes the result from `value` if that is all there is: for short, plain JSON, for an error, and for
+        a record of format 1. It also serves, with a warning, if a class that the result needs is no longer loaded.
         """
         if self._exact is None:
             return otherwise()
         if self._original or not self._exact:
             return self._original[0] if self._original else self.value
-        if declared is None:
-            return rebuild.for_sdk_as_json(self._exact["value"], otherwise)
+        return rebuild.for_sdk_as_json(self._exact["value"], otherwise)
+
+    def for_sdk_as_text(self, otherwise: Callable[[], object], declared: Any) -> object:
+        """As `for_sdk`, for `of_sdk_tool_as_text`. What cannot be rebuilt keeps its `str`, and raises on other use."""
+        if self._original or not self._exact:
+            return self.for_sdk(otherwise)
         return rebuild.for_sdk_as_text(self._exact["value"], self.value, declared, self._exact.get("text"))
 
     @property
@@ -176,23 +198,6 @@ class Outcome:
 
 def _result_of(tool: str) -> str:
     return f"the result of `{tool}`"
-
-
-@contextmanager
-def reading(tool: str, result: object) -> Iterator[None]:
-    """Turn whatever reading a result raises into `UnstorableResultError`, which is recorded as the call's outcome."""
-    try:
-        yield
-    except Exception as error:
-        cause = error.__cause__ if isinstance(error, NotJsonError) else error
-        if isinstance(cause, RecursionError) or str(cause).startswith(_TOO_DEEP):
-            what = f"The result of `{tool}` contains itself, or is nested too deep to be stored"
-        elif isinstance(error, NotJsonError):
-            held = "" if str(error) == type(result).__qualname__ else f" inside a `{type(result).__qualname__}`"
-            what = f"`{tool}` returned a `{error}`{held}, which cannot be stored"
-        else:
-            what = f"Reading the result of `{tool}` raised {type(error).__name__}, so it cannot be stored"
-        raise unstorable(what, "Return text, bytes, JSON values, a dataclass or a pydantic model.") from error
 
 
 def unstorable(what: str, advice: str) -> UnstorableResultError:

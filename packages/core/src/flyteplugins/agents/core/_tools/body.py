@@ -9,7 +9,7 @@ from .._errors import AgentError, ToolError, ToolOutputError
 from .._flyte import references
 from .._flyte.sync import call_any, is_async
 from .._run.failure import classify
-from .._run.outcome import Outcome, reading
+from .._run.outcome import Outcome
 from .._run.scope import current_call
 from .._values.plain import is_plain
 from .hints import required_keys, runtime_parameters, type_hints
@@ -94,7 +94,7 @@ def outcome_of(name: str, result: object, *, for_python: bool) -> Outcome:
     """The outcome for what a tool returned. The Flyte files in it become known to the run."""
     if is_plain(result):
         return Outcome(value=result)
-    with reading(name, result):
+    with Outcome.reading(name, result):
         found = references.collect(result)
     if call := current_call.get():
         call.totals.references.update(found)

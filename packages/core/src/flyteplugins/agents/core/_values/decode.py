@@ -83,7 +83,9 @@ class _Decoder:
                 return self.read(json.loads(content))
             case "missing":
                 self.lacks.setdefault(written["kind"], written["problem"])
-                return _MISSING[written["kind"]](written["problem"])
+                missing = _MISSING[written["kind"]]
+                # A digest counts a live object by the name of its type, and must be the same in a replay.
+                return (type(written["type"], (missing,), {}) if "type" in written else missing)(written["problem"])
             case "same":
                 return self._objects[written["id"]]
             case "namespace":
@@ -114,7 +116,7 @@ class _Decoder:
             return defaultdict(FACTORIES[factory] if isinstance(factory, str) else factory, items)
         made = base(items)
         if self._keep_order and base in (set, frozenset) and list(made) != items:
-            return _in_order(base, items)
+            return ordered_set(base, items)
         return made
 
     def _read_object(self, written: Json) -> object:
@@ -211,7 +213,7 @@ def _as_subclass(cls: type, content: Any) -> object:
     return made
 
 
-def _in_order(base: Any, items: list[Any]) -> object:
+def ordered_set(base: Any, items: list[Any]) -> object:
     """A set that lists `items` first and in this order. The order of an ordinary set differs between processes."""
     places = {item: place for place, item in enumerate(items)}
 

@@ -138,7 +138,7 @@ class _Encoder:
     def _write_subclass(self, value: Any, cls: type, path: str) -> Json:
         base = next((base for base in cls.__mro__ if base in classes.BASES or base in scalars.BY_CLASS), None)
         if base is None:
-            return self._missing("object", path, f"is a `{cls.__qualname__}`")
+            return self._missing("object", path, f"is a `{cls.__qualname__}`") | {"type": cls.__qualname__}
         if base in (str, int, float):
             content = self.write({str: str.__str__, int: int.__int__, float: float.__float__}[base](value), path)
         elif scalar := scalars.BY_CLASS.get(base):

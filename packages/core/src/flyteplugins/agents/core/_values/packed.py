@@ -3,6 +3,7 @@
 from typing import Any
 
 from .._codec import Json
+from .._text import logger, printable
 from .decode import decode
 from .encode import Encoded, encode
 from .plain import is_plain
@@ -39,9 +40,19 @@ def pack(value: object, owner: str) -> Json:
     return {_EXACT: encoded.json, "json": shape}
 
 
-def unpack(stored: Json) -> Any:
-    """Rebuild the value that `pack` was given. A part that was left out raises `UnstorableResultError` when used."""
-    return decode(stored[_EXACT]).value if is_packed(stored) else stored
+def unpack(stored: Json, *, keep_order: bool = False) -> Any:
+    """Rebuild the value that `pack` was given. A part that was left out raises `UnstorableResultError` when used.
+
+    If a class that it needs is not loaded, the value comes back as plain JSON, with a warning. With `keep_order`, each
+    set lists its members in the order in which it first did, which matters if a model is shown them.
+    """
+    if not is_packed(stored):
+        return stored
+    decoded = decode(stored[_EXACT], keep_order=keep_order)
+    if decoded.lacks or not decoded.problems:
+        return decoded.value
+    logger.warning("%s Its JSON takes its place.", printable(decoded.problems[0]))
+    return stored["json"]
 
 
 def is_packed(stored: object) -> bool:
