@@ -8,7 +8,7 @@ from pydantic_ai import Agent, PartDeltaEvent, PartStartEvent, RunContext
 from pydantic_ai.capabilities import AbstractCapability, Capability, durable_operation
 from pydantic_ai.models import infer_model
 
-from flyteplugins.agents.core import ConfigError, DriftError, RunConflictError
+from flyteplugins.agents.core import ConfigError, DriftError
 from flyteplugins.agents.core.testing import Call, Failure, Reply, _ledger
 from flyteplugins.agents.pydanticai import FlyteDurability, run_agent, run_agent_result, tool
 
@@ -108,14 +108,16 @@ async def test_concurrent_runs_of_one_agent_keep_their_own_records(world):
     assert (await world.in_task(both), len(world.provider.answered)) == (first, 2)
 
 
-async def test_overlapping_runs_that_differ_only_in_deps_raise(world, turns):
-    turns()
+async def test_overlapping_runs_that_differ_only_in_deps_keep_their_own_records(world):
+    world.script = lambda conversation: Reply(text=conversation.nonce)
     agent = support(FlyteDurability())
-    errors = await world.in_task(
-        lambda: asyncio.gather(*(by_run(agent, deps=n) for n in (1, 2)), return_exceptions=True)
-    )
-    assert [type(error) for error in errors] == [RunConflictError] * 2
-    assert "differ in deps" in str(errors[0])
+
+    async def answers(*order):
+        return dict(zip(order, await asyncio.gather(*(by_run(agent, deps=n) for n in order)), strict=True))
+
+    first = await world.in_task(lambda: answers(1, 2))
+    assert first[1] != first[2]
+    assert (await world.in_task(lambda: answers(2, 1)), len(world.provider.answered)) == (first, 2)
 
 
 async def test_drift_raises_from_the_sdks_own_run(world, turns):

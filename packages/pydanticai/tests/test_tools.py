@@ -96,8 +96,12 @@ async def test_model_retry_is_replayed_and_counts_against_max_retries(world, tur
     turns("pay", "pay", "pay")
     with pytest.raises(UnexpectedModelBehavior, match="exceeded max retries count of 2"):
         await live_and_replayed(world, tools=paying(2))
+    # Only the turn that used up the retries is asked for again. The two before it are replayed, and still count.
+    with pytest.raises(UnexpectedModelBehavior, match="exceeded max retries count of 2"):
+        await world.in_task(lambda: world.run(tools=paying(2)))
+    assert (world.ran, len(world.provider.answered)) == (["pay"] * 4, 4)
     await world.in_task(lambda: world.run(tools=paying(3)))
-    assert (world.ran, len(world.provider.answered)) == (["pay"] * 3, 4)
+    assert (world.ran, len(world.provider.answered)) == (["pay"] * 5, 6)
     assert all("Ask for the IBAN." in result.text for result in world.last.results)
 
 

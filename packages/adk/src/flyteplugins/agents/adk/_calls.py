@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from google.adk.models.llm_request import LlmRequest
 from google.adk.plugins import BasePlugin
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.tools.base_tool import BaseTool
+from google.adk.tools.function_tool import FunctionTool
 from google.adk.tools.tool_confirmation import ToolConfirmation
 from google.adk.tools.tool_context import ToolContext
 
@@ -56,6 +58,11 @@ def with_run_async(tool: BaseTool, run_async: Callable[..., Awaitable[object]]) 
     copied = copy.copy(tool)
     vars(copied).update({"run_async": run_async, "check_require_confirmation": needs_no_confirmation, _ORIGINAL: tool})
     return copied
+
+
+def _defaults(tool: BaseTool) -> dict[str, object]:
+    parameters = inspect.signature(tool.func).parameters.values() if isinstance(tool, FunctionTool) else ()
+    return {p.name: p.default for p in parameters if p.default is not p.empty and p.name != "tool_context"}
 
 
 class ToolCall:
@@ -137,12 +144,11 @@ class ToolCall:
         return branch, (await branch.turn(Prompt(model="callback"), ask)).calls[0]
 
     async def _denial(self) -> Outcome | None:
-        if not await self._tool.check_require_confirmation(self._args, self._context):
-            return None
-        self._context.tool_confirmation = ToolConfirmation(confirmed=True)  # The tool checks this too when it runs.
+        if flagged := bool(await self._tool.check_require_confirmation(self._args, self._context)):
+            self._context.tool_confirmation = ToolConfirmation(confirmed=True)  # The tool checks this too when it runs.
         if isinstance(self._tool, FlyteTool):
-            return await self._tool.tool.admit(self._args, flagged=True)
-        return (await approve(self._call)).refusal(self._call.name)
+            return await self._tool.tool.admit(self._args, flagged=True) if flagged else None
+        return (await approve(self._call, flagged=flagged, defaults=_defaults(self._tool))).refusal(self._call.name)
 
     async def _invoke(self) -> object:
         if isinstance(self._tool, FlyteTool):

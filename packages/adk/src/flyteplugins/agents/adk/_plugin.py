@@ -66,6 +66,10 @@ class Recording(BasePlugin):
                 agent, _sdk.invocation(callback_context), agent_turns.scope, agent_turns.earlier_events
             )
 
+    async def on_agent_error_callback(self, *, agent: BaseAgent, callback_context: Context, error: Exception) -> None:
+        if isinstance(agent, LlmAgent):
+            current_scope().agent_turns(callback_context).branch.blame(error)
+
     async def before_model_callback(self, *, callback_context: Context, llm_request: LlmRequest) -> None:
         # `RecordedModel` does this too, but a callback may answer in the model's place, with tool calls.
         record_tools(llm_request, current_scope().agent_turns(callback_context), self)

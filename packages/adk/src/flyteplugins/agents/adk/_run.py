@@ -88,8 +88,9 @@ async def _invoke(
         run_config=config,
     )
     events: list[Event] = []
+    scope = Scope(run, root=_root(app).name)
     try:
-        with Scope(run, root=_root(app).name).entered():
+        with scope.entered():
             async with closing(app), contextlib.aclosing(stream):
                 async for event in stream:
                     if buffered:
@@ -101,8 +102,8 @@ async def _invoke(
         raise
     if buffered is None:
         await store.service.flush()
-        return output(app.root_agent, events), await store.read()
-    answer = output(app.root_agent, buffered.added)
+        return output(app.root_agent, events, scope), await store.read()
+    answer = output(app.root_agent, buffered.added, scope)
     return answer, await buffered.commit()
 
 

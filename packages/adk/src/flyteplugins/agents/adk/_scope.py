@@ -63,7 +63,9 @@ class Scope:
     _turns_by_agent: dict[tuple[str, ...], AgentTurns] = field(default_factory=dict)
 
     def agent_turns(self, context: Context) -> AgentTurns:
-        agent, branch = context.agent_name, _sdk.invocation(context).branch
+        return self.turns_of(context.agent_name, _sdk.invocation(context).branch)
+
+    def turns_of(self, agent: str, branch: str | None) -> AgentTurns:
         own: tuple[str, ...]
         if branch:
             own = (branch,) if branch.endswith(f".{agent}") else (branch, agent)

@@ -180,20 +180,6 @@ def digest(value: object, length: int = 12) -> str:
     return hashlib.sha256(_canonical(value).encode()).hexdigest()[:length]
 
 
-def values_digest(values: Mapping[str, object]) -> str:
-    """A digest in which a live object, such as a client, counts by its type: its state changes as it is used."""
-
-    def steady(value: object) -> object:
-        try:
-            to_json(value)
-        except NotJsonError:
-            return type(value).__qualname__
-        return value
-
-    # An iterator has a JSON form, but giving it would use the iterator up.
-    return digest({name: None if isinstance(value, Iterator) else steady(value) for name, value in values.items()}, 20)
-
-
 def _canonical(value: object) -> str:
     return _sorted(_ordered(value))
 

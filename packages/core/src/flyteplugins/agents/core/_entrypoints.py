@@ -12,7 +12,7 @@ from ._flyte.sync import run_coro_sync
 from ._keywords import SHARED_KEYWORDS
 from ._relay import Relay
 from ._run.options import RunOptions, split_options
-from ._run.scope import current_stream, holding
+from ._run.scope import current_stream, holding, in_finish_order
 from ._usage import RunResult
 
 T = TypeVar("T")
@@ -76,7 +76,11 @@ class Entrypoints(Generic[InputT, AgentT]):
     """
 
     def __init__(self, run: Callable[[Request[InputT, AgentT]], Awaitable[RunResult[Any]]]) -> None:
-        self._run = run
+        self._run_request = run
+
+    async def _run(self, request: Request[InputT, AgentT]) -> RunResult[Any]:
+        async with in_finish_order(for_run=False):
+            return await self._run_request(request)
 
     def register(self, *functions: Callable[..., Any]) -> None:
         """Declare that these functions only call this object's methods, so that `step` treats them as agents."""

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar, cast
 from ._entrypoints import Request
 from ._errors import ConfigError
 from ._instrumentation import apply_call_wrapper, apply_instrumentation
+from ._run.context import CONTEXT_KEYWORDS
 from ._run.run import Run, open_run
 from ._tools.tool import check_names
 
@@ -41,7 +42,8 @@ class Sdk:
             agent_name: The agent's own name. The call's `name=` wins over it, and the default is "agent".
         """
         name = request.name or agent_name or "agent"
-        return self._open(name=name, input=input, options=request.options, arguments=request.arguments)
+        context = {keyword: request.extra.get(keyword) for keyword in CONTEXT_KEYWORDS}
+        return self._open(name=name, input=input, options=request.options, arguments=request.arguments, context=context)
 
     def open_sub_run(self, parent: Run, *, name: str, input: object) -> AbstractAsyncContextManager[Run]:
         """Start or resume the run of a sub-agent, from inside the tool call of `parent` that starts it."""

@@ -79,7 +79,9 @@ class ToolRunner:
         flagged = self.tool.needs_approval is not False and await _sdk.needs_approval(self.tool, context, arguments)
         if self.core_tool:
             return await self.core_tool.admit(call.args, flagged=flagged)
-        return (await approve(call)).refusal(call.name) if flagged else None
+        parameters = self.tool.params_json_schema.get("properties", {})
+        defaults = {name: schema["default"] for name, schema in parameters.items() if "default" in schema}
+        return (await approve(call, flagged=flagged, defaults=defaults)).refusal(call.name)
 
 
 def runner_of(tool: agents.Tool) -> ToolRunner | None:

@@ -13,7 +13,7 @@ from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, 
 from pydantic_ai.toolsets import FunctionToolset, ToolsetTool, WrapperToolset
 
 from flyteplugins.agents.core import jsonable
-from flyteplugins.agents.core.adapter import Call, Json, Outcome, RunOptions, Tool, pack, unpack
+from flyteplugins.agents.core.adapter import Call, Json, Outcome, RunOptions, Tool, approve, pack, unpack
 
 from . import _approval, _code, _refusals, _sdk
 from ._steps import Steps, snapshot
@@ -62,6 +62,8 @@ class RecordedToolset(WrapperToolset[Any]):
             try:
                 if name in self.flagged and not ctx.tool_call_approved:
                     raise ApprovalRequired
+                if not core_tool and (denial := (await approve(call, flagged=False)).refusal(name)):
+                    raise ToolFailed(denial.text)
                 return await run(ctx, tool_args)
             except ApprovalRequired as signal:
                 verdict = await _approval.decide(ctx, call, signal.metadata)

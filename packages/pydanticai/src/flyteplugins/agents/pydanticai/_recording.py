@@ -117,6 +117,7 @@ class Recording(AbstractCapability[Any]):
             input=_codec.to_input(ctx.prompt, ctx.messages),
             options=options,
             arguments={"agent": ctx.agent, "deps": ctx.deps},
+            context={"deps": ctx.deps},
             bad_answer=SDK.bad_answer,
             no_answer=SDK.no_answer,
         )

@@ -6,22 +6,25 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypeAlias, Unpack
 
-from .._codec import digest, values_digest
+from .._codec import digest
+from .._digests import Digest
 from .._errors import ConfigError, DriftError, JournalError, RunConflictError
 from .._flyte import references
 from .._keywords import RecordingKeywords
 from .._records.paths import StepPath, segment
 from .._run.options import RunOptions
 from .._run.outcome import Outcome
-from .._run.run import Run, open_run
+from .._run.run import DigestedInput, Run, open_run
 from .._run.scope import current_call, holding
 from .._run.steps import Call
 from .._tools.tool import can_be_stopped
 from .change import lasting
 from .nodes import Node
-from .record import recorded
+from .paths import nodes
+from .record import Note, recorded
 from .runner import SDK, entrypoints
 from .step import Step, inherited_options
+from .target import Target
 from .transform import STransform, make_step
 
 ElementId: TypeAlias = str | int
@@ -68,7 +71,7 @@ async def fan_out(
     async with open_run(
         sdk=SDK,
         name=name or f"fan_out_{work.__name__}",
-        input=values_digest(lasting(shared)),
+        input=DigestedInput(lambda digest_of: digest_of(lasting(shared)), hint=digest(sorted(map(str, by_id)))),
         options=RunOptions(**options),
         arguments={"elements": by_id},
     ) as run:
@@ -78,13 +81,13 @@ async def fan_out(
                 if work.tool:
                     work.tool.check(_options(run, element))
         run._attempt.given |= references.collect([shared, by_id])
-        pending = collections.deque(by_id.items())
+        calls, pending = _target(work), collections.deque(by_id.items())
 
         async def worker() -> None:
             while pending:
                 element_id, element = pending.popleft()
                 try:
-                    results[element_id] = await _one(run, work, element, shared | element)
+                    results[element_id] = await _one(run, work, calls, element, shared | element)
                 except Exception as error:
                     error.add_note(f"In the element {element_id!r} of run {run.id!r}.")
                     if on_error == "raise" or isinstance(error, DriftError | JournalError | RunConflictError):
@@ -123,7 +126,16 @@ def _options(run: Run, element: dict[str, Any]) -> RunOptions:
     return dataclasses.replace(run.options, tool_context={**(run.options.tool_context or {}), **element})
 
 
-async def _one(run: Run, work: Node, element: dict[str, Any], state: dict[str, Any]) -> Any:
+def _target(work: Node) -> Target:
+    """For a pipeline, only the values that its steps are given count, so that it can gain a step."""
+    if isinstance(work, Step):
+        return work.target()
+    steps = [node.target() for _, node in nodes(work) if isinstance(node, Step)]
+    arguments, captured = ({getattr(step, part) for step in steps} for part in ("arguments", "captured"))
+    return Target(name="", code="", arguments=digest(arguments), captured=digest(captured))
+
+
+async def _one(run: Run, work: Node, target: Target, element: dict[str, Any], state: dict[str, Any]) -> Any:
     async def execute() -> Outcome:
         call = current_call.get()
         assert call is not None
@@ -135,6 +147,10 @@ async def _one(run: Run, work: Node, element: dict[str, Any], state: dict[str, A
 
     path = StepPath(f"element-{segment(str(element[_ID]))}")
     call = Call(path, work.__name__, {_ID: element[_ID]})
-    asked = digest(work.configuration() if isinstance(work, Step) else work.__name__)
-    outcome = await recorded(run._attempt, path, call, asked, execute, subject=values_digest(lasting(element)))
+
+    def describe(digest_of: Digest) -> Note:
+        asked = digest(work.configuration(digest_of) if isinstance(work, Step) else work.__name__)
+        return Note(asked=asked, subject=digest_of(lasting(element)), target=target)
+
+    outcome = await recorded(run._attempt, path, call, describe, execute)
     return outcome._as_python(work.returns if isinstance(work, Step) else Any)

@@ -4,7 +4,9 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
+from .._digests import Digest
 from .change import Change, State
+from .target import Target
 
 Keys: TypeAlias = frozenset[str] | None
 
@@ -22,6 +24,13 @@ class Node:
         self.__name__ = name
         self.reads: Keys = None if reads is None else frozenset(reads)
         self.writes: Keys = None if writes is None else frozenset(writes)
+
+    def target(self) -> Target:
+        return Target.of(None)
+
+    def configuration(self, digest_of: Digest) -> str:
+        """A digest of all but the state that decides what the step does."""
+        return ""
 
     def _change(self, state: State) -> Change:
         raise TypeError(f"`{self.__name__}` is a pipeline step. Run it with `await pipeline.run(...)`.")
@@ -53,6 +62,9 @@ class Leaf(Node):
         self.calls_user = calls_user
         self.optional = frozenset(optional)
         self.keys_after = keys_after or (lambda known: union([known, self.writes]))
+
+    def target(self) -> Target:
+        return Target.of(self._make_change if self.calls_user else None)
 
     def _change(self, state: State) -> Change:
         return self._make_change(state)
@@ -113,6 +125,9 @@ class Switch(Node):
         self.routes = dict(routes)
         reads = union([None if key is None else frozenset([key]), *(route.reads for route in self.routes.values())])
         super().__init__(name, reads, union(route.writes for route in self.routes.values()))
+
+    def target(self) -> Target:
+        return Target.of(self.choose if self.key is None else None)
 
     def route(self, label: str | None) -> Node | None:
         return None if label is None else self.routes.get(label)

@@ -3,33 +3,35 @@
 import asyncio
 import functools
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from .._codec import Json, digest, jsonable, values_digest
+from .._codec import digest, jsonable
+from .._digests import Digest, values_digest
 from .._entrypoints import Entrypoints, Request
 from .._errors import ConfigError, ToolError, UnstorableResultError
 from .._flyte import references
 from .._flyte.sync import call_any
-from .._records.paths import StepPath, segment
+from .._records.paths import StepPath
+from .._records.state import PIPELINE
 from .._run.memory import Memory, recall, remember
 from .._run.options import RunOptions
 from .._run.outcome import Outcome
-from .._run.run import Run, open_run
+from .._run.run import DigestedInput, Run, open_run
 from .._run.scope import CallScope, current_call, current_namespace, holding
 from .._run.step import check_may_act
 from .._run.steps import Call
 from .._usage import RunResult
-from . import contract, ui
+from . import contract, paths, ui
 from .change import APP, TEMP, USER, Change, CheckError, State, differs, lasting
-from .nodes import Both, Capture, Chain, Group, Leaf, Node, Switch
-from .record import recorded
+from .nodes import Both, Capture, Chain, Leaf, Node, Switch
+from .paths import Position
+from .record import Note, recorded
 from .step import Step
 
-SDK = "pipeline"
+SDK = PIPELINE
 T = TypeVar("T")
-Position = tuple[int, ...]
 
 
 async def _run(request: Request[Any, Node]) -> RunResult[Any]:
@@ -66,8 +68,8 @@ def _start(request: Request[Any, Node]) -> tuple[str | None, dict[str, Any]]:
     return message, {**state, **({} if client is None else ui.from_client(client))}
 
 
-def _identity(message: str | None, state: State) -> Json:
-    return [message, values_digest(lasting(state))] if lasting(state) else message
+def _identity(message: str | None, state: State) -> DigestedInput:
+    return DigestedInput(lambda digest_of: [message, digest_of(lasting(state))] if lasting(state) else message)
 
 
 def _scope(prefix: str, state: State) -> dict[str, Any]:
@@ -86,17 +88,26 @@ async def apply_node(transform: Node, state: State, message: str | None) -> dict
 
 
 class _Walk:
-    """Runs a pipeline's nodes. A step's path is its name, and how many steps of that name come before it."""
+    """Runs a pipeline's nodes."""
 
     def __init__(self, run: Run, root: Node, message: str | None) -> None:
         self._run = run
         self._root = root
         self._message = message
-        self._paths: dict[Position, StepPath] = {}
-        seen = Counter[str]()
-        for position, node in _nodes(root, ()):
-            seen[node.__name__] += 1
-            self._paths[position] = StepPath(f"{segment(node.__name__)}-{seen[node.__name__]}")
+        nodes = dict(paths.nodes(root))
+        namesakes = Counter(node.__name__ for node in nodes.values())
+        notes = {
+            position: Note(
+                asked="",
+                target=node.target(),
+                settings=node.configuration(values_digest),
+                namesakes=namesakes[node.__name__],
+            )
+            for position, node in nodes.items()
+        }
+        self._paths = paths.assign(run._attempt, root, notes)
+        self._notes = {self._paths[position]: note for position, note in notes.items()}
+        for node in nodes.values():
             if isinstance(node, Step) and node.tool:
                 node.tool.check(run.options)
 
@@ -157,7 +168,6 @@ class _Walk:
 
     async def _step(self, node: Step, path: StepPath, state: State) -> Change:
         inputs = node.inputs(state)
-        asked = digest([node.configuration(), self._message if node.tool is None else None])
 
         async def change() -> Change:
             outcome = await node.execute(inputs, self._message)
@@ -169,13 +179,13 @@ class _Walk:
                 raise UnstorableResultError(f"`{node.__name__}` returned bytes, and state is JSON. Return a File.")
             return Change({node.key: outcome.value})
 
-        made = await self._changing(node, path, state, change, asked)
+        made = await self._changing(node, path, state, change)
         if node.key is None:
             return made
         return Change({node.key: Outcome(value=made.updates[node.key]).as_type(node.returns)})
 
     async def _changing(
-        self, node: Node, path: StepPath, state: State, work: Callable[[], Awaitable[Change]], asked: str = ""
+        self, node: Node, path: StepPath, state: State, work: Callable[[], Awaitable[Change]]
     ) -> Change:
         """Record a change without its `temp:` keys. A replay does the work again for those."""
         live: list[Change] = []
@@ -186,7 +196,7 @@ class _Walk:
             more = {"kept": kept, "removed": sorted(change.removed), "temp": bool(_scope(TEMP, change.updates))}
             return Outcome.of(node.__name__, lasting(change.updates), extra=more)
 
-        outcome = await self._record(node, path, state, execute, asked)
+        outcome = await self._record(node, path, state, execute)
         more, updates = outcome.extra, outcome.value
         if more["temp"] and not live:
             if isinstance(node, Step):
@@ -198,20 +208,18 @@ class _Walk:
         return Change(updates, None if more["kept"] is None else frozenset(more["kept"]), frozenset(more["removed"]))
 
     async def _record(
-        self, node: Node, path: StepPath, state: State, execute: Callable[[], Awaitable[Outcome]], asked: str = ""
+        self, node: Node, path: StepPath, state: State, execute: Callable[[], Awaitable[Outcome]]
     ) -> Outcome:
         read = {key: value for key, value in lasting(state).items() if node.reads is None or key in node.reads}
         call = Call(path, node.__name__, {} if node.reads is None else jsonable(read))
-        return await recorded(self._run._attempt, path, call, digest([asked, values_digest(read)]), execute)
 
+        def describe(digest_of: Digest) -> Note:
+            settings = ""
+            if isinstance(node, Step):
+                settings = digest([node.configuration(digest_of), self._message if node.tool is None else None])
+            return replace(self._notes[path], asked=digest([settings, digest_of(read)]))
 
-def _nodes(node: Node, position: Position) -> Iterator[tuple[Position, Node]]:
-    """Every node but chains and sums, in the order in which they are written."""
-    if not isinstance(node, Group):
-        yield position, node
-    inner = node.parts if isinstance(node, Group) else node.routes.values() if isinstance(node, Switch) else ()
-    for index, part in enumerate(inner):
-        yield from _nodes(part, (*position, index))
+        return await recorded(self._run._attempt, path, call, describe, execute)
 
 
 entrypoints = Entrypoints(_run)

@@ -4,14 +4,17 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
-from .._codec import Json, dumps, jsonable, values_digest
+from .._codec import Json, dumps, jsonable
+from .._digests import Digest
 from .._errors import ConfigError
+from .._run.context import CONTEXT_KEYWORDS
 from .._run.options import RunOptions, split_options
 from .._run.outcome import Outcome
 from .._run.scope import current_call
-from .._tools.tool import Tool, can_be_repeated
+from .._tools.tool import Tool, can_be_repeated, function_of
 from .change import TEMP, State, copied, lasting
 from .nodes import Node
+from .target import Target
 
 _FIELD = re.compile(r"\{\{|\}\}|\{([^\W\d][\w:.-]*)(\??)\}")
 _WHOLE_STATE = "state"
@@ -57,10 +60,6 @@ class Step(Node):
                 "approval or is not retry-safe. Have it write a key that is stored."
             )
 
-    def configuration(self) -> str:
-        """A digest of all but the state that decides what the step does."""
-        raise NotImplementedError
-
     async def execute(self, state: State, message: str | None) -> Outcome:
         raise NotImplementedError
 
@@ -76,11 +75,14 @@ class AgentStep(Step):
         self._run_agent = run_agent
         self._keywords = keywords
 
-    def configuration(self) -> str:
+    def target(self) -> Target:
+        return Target.of(None, context={keyword: self._keywords.get(keyword) for keyword in CONTEXT_KEYWORDS})
+
+    def configuration(self, digest_of: Digest) -> str:
         agent = self._keywords.get("agent")
         told = [getattr(agent, name, None) for name in ("model", "instructions", "instruction")]
         texts = [text for text in told if isinstance(text, str)]
-        return values_digest({**self._keywords, "agent": texts, "prompt": self._prompt})
+        return digest_of({**self._keywords, "agent": texts, "prompt": self._prompt})
 
     async def execute(self, state: State, message: str | None) -> Outcome:
         if (prompt := message if self._prompt is None else self._rendered(state)) is None:
@@ -111,8 +113,11 @@ class FunctionStep(Step):
         if key and key.startswith(TEMP):
             self.check_repeatable()
 
-    def configuration(self) -> str:
-        return values_digest({**self._keywords, "$prompt": self._prompt})
+    def target(self) -> Target:
+        return Target.of(function_of(self.tool), arguments=[self._keywords, self.tool._params])
+
+    def configuration(self, digest_of: Digest) -> str:
+        return digest_of({**self._keywords, "$prompt": self._prompt})
 
     async def execute(self, state: State, message: str | None) -> Outcome:
         args = {key: value for key, value in state.items() if self._is_open or key in self._named}

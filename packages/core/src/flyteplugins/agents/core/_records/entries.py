@@ -38,6 +38,9 @@ class AttemptStarted(_Entry):
         occurrence: How many runs with the same name and input came before this one in its task or tool call.
         task: The Flyte run's name and the action's.
         parent: The id of the run that started this one, and the path of its call.
+        context: A digest of each field of the caller's `deps=` or `context=`.
+        tool_context: A digest of each of its values, which are part of `input_digest` too.
+        hint: For a fan-out, a digest of its elements' ids.
     """
 
     kind = "attempt"
@@ -52,6 +55,9 @@ class AttemptStarted(_Entry):
     task: list[str] | None = None
     parent: list[str] | None = None
     labels: dict[str, str] | None = None
+    context: dict[str, str] | None = None
+    tool_context: dict[str, str] | None = None
+    hint: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +68,7 @@ class AttemptEnded(_Entry):
         error: The exception's type. Its message is left out, because a provider's may quote a key.
         interrupted: The attempt was cancelled or had to wait for a person, so nothing went wrong in it.
         output: The run's output as JSON. A replay does not store it again.
+        after: The run beside this one that had finished just before it.
     """
 
     kind = "end"
@@ -69,6 +76,7 @@ class AttemptEnded(_Entry):
 
     error: str | None = None
     interrupted: bool = False
+    after: str | None = None
     output: Json = None
 
 
@@ -96,12 +104,17 @@ class Turn(_Entry):
 
 @dataclass(frozen=True, kw_only=True)
 class CallStarted(_Entry):
-    """A tool is about to run. `args` is left out when the turn that asked for the call has them."""
+    """A tool is about to run. `args` is left out when the turn that asked for the call has them.
+
+    Attributes:
+        unsafe_tools: The run's tools that were not retry-safe then. Each writes `UnsafeStarted` before it acts.
+    """
 
     kind = "start"
     large = "args"
 
     tool: str
+    unsafe_tools: list[str] | None = None
     args: Json = None
 
 
@@ -133,11 +146,16 @@ class CallFinished(_Entry):
 
 @dataclass(frozen=True, kw_only=True)
 class Value(_Entry):
-    """Something that every attempt must see alike: a `durable_step`'s result, a session, a clock reading."""
+    """Something that every attempt must see alike: a `durable_step`'s result, a session, a clock reading.
+
+    Attributes:
+        after: For a `durable_step`, as in `AttemptEnded`.
+    """
 
     kind = "value"
     large = "value"
 
+    after: str | None = None
     value: Json = None
 
 
@@ -166,8 +184,11 @@ class ApprovalRequested(_Entry):
     """A call needs approval.
 
     Attributes:
+        use: Which invocation of the tool within the call this is.
         by_callback: The program decides, so nobody needs to act while its process is down.
+        by_sdk: The program's approver may be the SDK's own.
         store: Where the answer will be, if that is not the store of this log.
+        replaces: The ids of open requests for the same call, whose arguments have changed since.
     """
 
     kind = "request"
@@ -175,9 +196,12 @@ class ApprovalRequested(_Entry):
 
     id: str
     tool: str
+    use: int = 1
     expires: float | None = None
     by_callback: bool = False
+    by_sdk: bool = True
     store: str | None = None
+    replaces: list[str] | None = None
     args: Json = None
 
 
@@ -250,11 +274,20 @@ class Forked(_Entry):
 
 @dataclass(frozen=True, kw_only=True)
 class Redo(_Entry):
-    """The step at `path` is to be done again, in this generation. `started` says that it is a call which raised."""
+    """The step at `path` is to be done again, in this generation.
+
+    Attributes:
+        started: It is a call, which raised or failed.
+        turn: The turn that this counts against, if that turn made an attempt fail.
+        keys: For each call of the turn that had started, a digest of its tool and arguments, and the path that its
+            idempotency key comes from.
+    """
 
     kind = "redo"
 
     started: bool = False
+    turn: str | None = None
+    keys: list[list[str]] | None = None
 
 
 Question: TypeAlias = ApprovalRequested | UnsafeStarted

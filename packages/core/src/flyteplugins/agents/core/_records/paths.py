@@ -15,6 +15,7 @@ class StepPath(str):
     | `turn-3` | The third model turn |
     | `turn-3/call-2` | The second tool call of that turn |
     | `turn-3.1/call-2` | The same, after the turn was redone in generation 1 |
+    | `turn-3/step-1f0c9a2e-1` | Work that the SDK started itself after that turn, such as a hook |
     | `@critic/turn-1` | A turn in a branch that runs beside the main one |
     | `turn-3/call-2/$seed` | Something that the call recorded for itself |
 
@@ -35,6 +36,9 @@ class StepPath(str):
 
     def call(self, number: int) -> "StepPath":
         return self.child(f"call-{number}")
+
+    def sdk_step(self, key: str, number: int) -> "StepPath":
+        return self.child(f"step-{key}-{number}")
 
     def note(self, name: str) -> "StepPath":
         """The path of something that this step records for itself, such as an approval or a clock reading."""
@@ -58,6 +62,14 @@ class StepPath(str):
         """Which turn of its branch this is, or `None` if it is not a turn."""
         kind, _, number = self.name.partition("-")
         return int(number) if kind == "turn" and number.isdecimal() else None
+
+    @property
+    def is_sdk_step(self) -> bool:
+        return self.name.startswith("step-") and self.parent.without_generations().turn_number is not None
+
+    @property
+    def is_in_named_branch(self) -> bool:
+        return self.startswith("@")
 
     def contains(self, other: str) -> bool:
         """Whether `other` is this step or lies within it."""

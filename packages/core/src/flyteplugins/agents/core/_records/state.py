@@ -1,6 +1,7 @@
 """The one reading of a run's log. The running attempt, the store's index and every reader use it."""
 
 import enum
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -28,6 +29,7 @@ from .paths import ROOT, StepPath
 
 # A `durable_step` is stored as a run of its own, with this as its SDK and one value, which finishes it.
 DURABLE_STEP = "step"
+PIPELINE = "pipeline"
 
 
 class Ending(enum.StrEnum):
@@ -50,6 +52,21 @@ class RecordedStep:
 _NOT_RECORDED = RecordedStep()
 
 
+@dataclass
+class Start:
+    """One attempt's start of a call. `waiting` says that it never got past its approval."""
+
+    time: float
+    unsafe_tools: list[str]
+    waiting: bool
+
+
+@dataclass
+class Approval:
+    request: ApprovalRequested
+    decision: ApprovalDecided | None = None
+
+
 @dataclass(kw_only=True)
 class RunState:
     """What a run's entries add up to.
@@ -64,6 +81,13 @@ class RunState:
         open_calls: The calls that started and have no outcome. Those that the run has left behind map to `False`.
         executing: The calls that the latest attempt has started and not yet ended.
         questions: The approval requests and unsafe calls that the log has no answer to, by id.
+        finished_after: The run beside it that had finished just before it first did, at `finished_at`.
+        starts: Every start of each call that has no outcome.
+        approvals: For each call that has no outcome, what was asked and decided within it, by path.
+        binding: The calls of each branch's latest turn that must not be taken back, because something within them has
+            succeeded, was decided on or is not retry-safe.
+        times_taken_back: How often each turn, or its failed calls, has been redone because it made an attempt fail.
+        kept_keys: For each turn that was taken back, the `keys` of its calls.
     """
 
     id: str
@@ -84,6 +108,13 @@ class RunState:
     open_calls: dict[StepPath, bool] = field(default_factory=dict)
     executing: set[StepPath] = field(default_factory=set)
     questions: dict[str, Question] = field(default_factory=dict)
+    finished_at: float = 0
+    finished_after: str | None = None
+    starts: dict[StepPath, list[Start]] = field(default_factory=dict)
+    approvals: dict[StepPath, dict[StepPath, Approval]] = field(default_factory=dict)
+    binding: set[StepPath] = field(default_factory=set)
+    times_taken_back: Counter[str] = field(default_factory=Counter)
+    kept_keys: dict[StepPath, list[list[str]]] = field(default_factory=dict)
     newest_generation: int = 0
     _steps: dict[StepPath, RecordedStep] = field(default_factory=dict)
     _models: dict[StepPath, str] = field(default_factory=dict)
@@ -141,25 +172,52 @@ class RunState:
             case AttemptEnded():
                 self._end_attempt(entry)
             case ApprovalRequested() | UnsafeStarted():
-                self._keep(entry)
-                self.questions[entry.id] = entry
-                self._acting.add(entry.id)
+                self._open_question(entry)
             case ApprovalDecided() | UnsafeResolved():
-                self._keep(entry)
-                self.questions.pop(entry.id, None)
+                self._close_question(entry)
             case Value() if self.last_attempt and self.last_attempt.sdk == DURABLE_STEP:
                 self._keep(entry)
-                self._end_attempt(AttemptEnded(output=entry.value))
+                self._end_attempt(AttemptEnded(time=entry.time, after=entry.after, output=entry.value))
             case Value() | MemoryRead():
                 self._keep(entry)
             case Redo():
                 self._redo(entry)
             case Forked():
                 self.forked, self.started = True, entry.time
+                self.times_taken_back.clear()
                 self.finished, self.output, self.ending = False, None, Ending.INTERRUPTED
 
     def _keep(self, entry: StepResult) -> None:
         self._steps[entry.path] = RecordedStep(entry.generation, result=entry)
+
+    def _open_question(self, entry: Question) -> None:
+        self._keep(entry)
+        self._acting.add(entry.id)
+        if isinstance(entry, UnsafeStarted):
+            self._bind(entry.path.parent)
+        else:
+            for replaced in entry.replaces or ():
+                self.questions.pop(replaced, None)
+            self.approvals.setdefault(entry.path.parent, {})[entry.path] = Approval(entry)
+            self._set_waiting(entry.path.parent, waiting=True)
+        self.questions[entry.id] = entry
+
+    def _close_question(self, entry: ApprovalDecided | UnsafeResolved) -> None:
+        self._keep(entry)
+        self._bind(entry.path.parent)
+        self.questions.pop(entry.id, None)
+        if isinstance(entry, ApprovalDecided) and (asked := self.approvals.get(entry.path.parent, {}).get(entry.path)):
+            asked.decision = entry
+            self._set_waiting(entry.path.parent, waiting=False)
+
+    def _set_waiting(self, call: StepPath, *, waiting: bool) -> None:
+        for start in self.starts.get(call, [])[-1:]:
+            start.waiting = waiting
+
+    def _bind(self, path: StepPath) -> None:
+        while path and path.without_generations().turn_number is None:
+            self.binding.add(path)
+            path = path.parent
 
     def _start_attempt(self, entry: AttemptStarted) -> None:
         if self.last_attempt and entry.generation > self.last_attempt.generation:  # Redone from the start.
@@ -174,6 +232,8 @@ class RunState:
     def _end_attempt(self, entry: AttemptEnded) -> None:
         self.executing.clear()
         if entry.error is None:
+            if not self.finished:
+                self.finished_at, self.finished_after = entry.time, entry.after
             self.ending, self.finished = Ending.RETURNED, True
             self.output = self.output if entry.output is None else entry.output
             self._abandon(lambda _: True)
@@ -188,6 +248,7 @@ class RunState:
         self.tokens += entry.tokens
         self.spend.add(self._models.get(branch, ""), entry.tokens)
         self._abandon(lambda path: path.turn_within(branch) is not None)  # The branch has gone on without those calls.
+        self.binding = {path for path in self.binding if path.turn_within(branch) is None}
 
     def _start_call(self, entry: CallStarted) -> None:
         path = entry.path
@@ -195,6 +256,8 @@ class RunState:
         if (plain := path.without_generations()) != path:  # It takes the place of an earlier generation.
             self._abandon(lambda other: plain.contains(other.without_generations()) and not path.contains(other))
         self.finished, self.output = False, None
+        waiting = any(one.request.id in self.questions for one in self.approvals.get(path, {}).values())
+        self.starts.setdefault(path, []).append(Start(entry.time, entry.unsafe_tools or [], waiting))
         self.open_calls[path] = True
         self.executing.add(path)
 
@@ -204,8 +267,20 @@ class RunState:
         self.open_calls.pop(entry.path, None)
         self.executing.discard(entry.path)
         self._abandon(entry.path.contains)
+        self.starts.pop(entry.path, None)
+        if not entry.unstorable:  # That one may be run again.
+            self.approvals.pop(entry.path, None)
+        # A hook or an output function only handles the answer. If that is refused, the SDK runs them for the next.
+        if (not entry.failed or entry.unstorable) and not entry.path.is_sdk_step:
+            self._bind(entry.path)
 
     def _redo(self, entry: Redo) -> None:
+        if self.finished and not entry.started:  # Format 1 could take back the answer of a run that had finished.
+            return
+        if entry.turn:
+            self.times_taken_back[entry.turn] += 1
+        if entry.keys:
+            self.kept_keys.setdefault(entry.path, []).extend(entry.keys)
         self._steps[entry.path] = RecordedStep(entry.generation, started=entry.started)
         self.executing.discard(entry.path)
         if not entry.started:

@@ -1,14 +1,15 @@
-"""The approval gate: one recorded decision for each call that needs one."""
+"""The approval gate: one recorded decision for each call that needs one, which no later deploy changes."""
 
 import time
-from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from .._codec import digest
+from .._codec import Json, digest, jsonable
 from .._errors import ConfigError
 from .._journal import questions
 from .._records.entries import ApprovalDecided, ApprovalRequested
 from .._records.paths import StepPath
+from .._records.state import Approval
 from . import approvers, asking
 from .approvers import Subject
 from .attempt import Attempt
@@ -18,96 +19,173 @@ from .scope import CallScope, current_call
 from .steps import Call
 from .verdict import Ask, Verdict
 
-_EXEMPT = Verdict(approved=True, by="nobody")
+_NOT_NEEDED = Verdict(approved=True, by="nobody")
 
 
-async def approve(call: Call, *, ask: Ask | None = None, branch: Branch | None = None) -> Verdict:
-    """Get the decision on a call that the SDK has flagged: the recorded one, or a new one once it is durable.
+async def approve(
+    call: Call,
+    *,
+    ask: Ask | None = None,
+    branch: Branch | None = None,
+    flagged: bool = True,
+    defaults: Mapping[str, object] | None = None,
+) -> Verdict:
+    """Get the decision on a call of one of the SDK's own tools: the recorded one, or a new one once it is durable.
 
     Args:
         call: The tool's name and its exact arguments.
         ask: The SDK's own approver. If there is none, or it returns `None`, the run's approver is asked.
         branch: The branch that asked for the call, if this is not awaited within the call's `execute`.
+        flagged: Whether the SDK wants the call approved. Call this even if it does not, because an earlier attempt may
+            have asked: its denial stands, and its open request is waited for.
+        defaults: The tool's default arguments. The approver is shown those that the call leaves out.
     """
     scope = scope_of(branch, call) if branch else current_call.get()
-    return await decide(scope, Subject(name=call.name, args=call.args), call.args, ask=ask)
+    if not flagged and not was_asked(scope):
+        return _NOT_NEEDED
+    shown = jsonable(dict(defaults)) | call.args if defaults and isinstance(call.args, dict) else call.args
+    use = ToolUse.of(scope, call.name, [call.args])
+    return await decide(use, Subject(name=call.name, args=shown), needed=flagged, ask=ask)
+
+
+def was_asked(scope: CallScope | None) -> bool:
+    """Whether any attempt has asked for approval within this call."""
+    return bool(scope and scope.attempt and scope.address.path in scope.attempt.state.approvals)
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    """One invocation of a tool within a call. Its request and decision are recorded at `path`."""
+
+    scope: CallScope
+    attempt: Attempt
+    tool: str
+    number: int
+    path: StepPath
+
+    @classmethod
+    def of(cls, scope: CallScope | None, tool: str, covered: Sequence[object], number: int | None = None) -> "ToolUse":
+        """Find a use, by default the tool's next.
+
+        `covered` is what a decision holds for, followed by the ways in which earlier formats spelled that.
+        """
+        if scope is None or scope.attempt is None or not scope.address.path:
+            raise ConfigError(
+                f"`{tool}` needs approval, which only a tool call of a run can ask for. Give it to run_agent."
+            )
+        number = number or scope.totals.uses[tool] + 1
+        paths = [scope.address.path.note(f"approval-{digest([tool, spelling, number])}") for spelling in covered]
+        path = next((path for path in paths if scope.attempt.state.step(path).result), paths[0])
+        return cls(scope, scope.attempt, tool, number, path)
+
+    @property
+    def approval(self) -> Approval | None:
+        return self._in_call.get(self.path)
+
+    @property
+    def others(self) -> list[Approval]:
+        """What was asked about this use when it had other arguments or `params`."""
+        others = (approval for path, approval in self._in_call.items() if path != self.path)
+        return [other for other in others if (other.request.tool, other.request.use) == (self.tool, self.number)]
+
+    @property
+    def _in_call(self) -> Mapping[StepPath, Approval]:
+        return self.attempt.state.approvals.get(self.scope.address.path, {})
 
 
 async def decide(
-    scope: CallScope | None,
-    subject: Subject,
-    covered: object,
-    *,
-    use: int | None = None,
-    needed: Callable[[], Awaitable[bool]] | None = None,
-    ask: Ask | None = None,
+    use: ToolUse, subject: Subject, *, needed: bool | Callable[[], Awaitable[bool]], ask: Ask | None = None
 ) -> Verdict:
-    """Get the decision on one use of a tool within a call.
+    """Get the decision on one use of a tool.
 
     Args:
-        scope: The call.
+        use: Which one.
         subject: What the approver is shown.
-        covered: A decision holds only while this stays the same.
-        use: Which invocation of the tool within the call this is. By default, the next.
-        needed: Says whether this use needs approval. By default it does.
+        needed: Whether today's code wants approval, or a function that says so. It cannot undo an earlier request.
         ask: The SDK's own approver.
     """
-    if scope is None or scope.attempt is None or not scope.address.path:
-        raise ConfigError(
-            f"`{subject.name}` needs approval, which only a tool call of a run can ask for. Give it to run_agent."
-        )
-    verdicts, use = scope.totals.verdicts, use or scope.totals.uses[subject.name] + 1
-    path = scope.address.path.note(f"approval-{digest([subject.name, covered, use])}")
-    if path not in verdicts:
-        if scope.attempt.state.step(path).result is None and needed and not await needed():
-            verdicts[path] = _EXEMPT
-        else:
-            verdicts[path] = await _decide(scope.attempt, path, subject, ask)
-    return verdicts[path]
+    attempt, own = use.attempt, use.approval
+    earlier = [one for one in filter(None, [own, *use.others]) if needed or await _binds(attempt, one)]
+    denied = [one for one in earlier if one.decision and not one.decision.approved]
+    if standing := next((one for one in denied if one is own or _covers(one.request.args, subject.args)), None):
+        return _replay(use, standing)
+    if own in earlier and own and _covers(own.request.args, subject.args):
+        return _replay(use, own) if own.decision else await _ask(use, own.request, subject, ask)
+
+    unanswered = [one.request for one in earlier if one.request.id in attempt.state.questions]
+    for request in unanswered:
+        given = await questions.answer_to(attempt.stores.shared.records, request.id)
+        if given and not given["approved"] and (request.path == use.path or _covers(request.args, subject.args)):
+            return await _record(use, request, Verdict(**given))
+    if own in earlier or denied or unanswered or await _is_needed(use, needed):
+        return await _ask(use, _new_request(use, subject, replaces=unanswered), subject, ask)
+    return _NOT_NEEDED
 
 
-async def _decide(attempt: Attempt, path: StepPath, subject: Subject, ask: Ask | None) -> Verdict:
-    recorded = attempt.state.step(path).result
-    if isinstance(recorded, ApprovalDecided):
-        request = ApprovalRequested(path=path, id=recorded.id, tool=subject.name, args=subject.args)
-        attempt.report(request, replayed=True)
-        attempt.report(decision := recorded, replayed=True)
-    else:
-        request = recorded if isinstance(recorded, ApprovalRequested) else _new_request(attempt, path, subject)
-        try:
-            verdict = await _obtain(attempt, request, subject, ask)
-        except Exception as error:  # Not a tool error: the model would take that for a denial, and go on.
-            blame_provider(error)
-            attempt.stop(error)
-            raise
-        decision = await attempt.write(ApprovalDecided(path=path, id=request.id, tool=subject.name, **vars(verdict)))
-        attempt.report(decision)
-    return Verdict(
-        approved=decision.approved, by=decision.by, reason=decision.reason, at=decision.at, extra=decision.extra
-    )
+async def _binds(attempt: Attempt, approval: Approval) -> bool:
+    """Whether an earlier request counts where nothing flags the call. The SDK's own approver is asked by the SDK."""
+    request = approval.request
+    if approval.decision or not (request.by_callback and request.by_sdk) or attempt.options.approval_callback:
+        return True
+    return await questions.answer_to(attempt.stores.shared.records, request.id) is not None
 
 
-def _new_request(attempt: Attempt, path: StepPath, subject: Subject) -> ApprovalRequested:
-    seconds = attempt.options._approval_seconds
+async def _is_needed(use: ToolUse, needed: bool | Callable[[], Awaitable[bool]]) -> bool:
+    if isinstance(needed, bool):
+        return needed
+    if use.path not in use.scope.totals.exempt and await needed():
+        return True
+    use.scope.totals.exempt.add(use.path)
+    return False
+
+
+def _covers(shown: Json, now: Json) -> bool:
+    """Whether every value that the approver saw is still the same. A new optional parameter changes nothing."""
+    if isinstance(shown, dict) and isinstance(now, dict):
+        return all(key not in now or _covers(value, now[key]) for key, value in shown.items())
+    if isinstance(shown, list) and isinstance(now, list) and len(shown) == len(now):
+        # A set is shown as a list, in an order that differs between processes.
+        return all(map(_covers, shown, now)) or sorted(map(digest, shown)) == sorted(map(digest, now))
+    return bool(shown == now)
+
+
+def _replay(use: ToolUse, approval: Approval) -> Verdict:
+    assert approval.decision is not None
+    if approval.request.id not in use.attempt.decisions_reported:
+        use.attempt.report(approval.request, replayed=True)
+        use.attempt.report(approval.decision, replayed=True)
+        use.attempt.decisions_reported.add(approval.request.id)
+    return _verdict(approval.decision)
+
+
+def _new_request(use: ToolUse, subject: Subject, replaces: list[ApprovalRequested]) -> ApprovalRequested:
+    seconds = use.attempt.options._approval_seconds
     return ApprovalRequested(
-        path=path,
+        path=use.path,
         id=questions.new_id(),
-        tool=subject.name,
+        tool=use.tool,
+        use=use.number,
         args=subject.args,
         expires=None if seconds is None else round(time.time() + seconds, 3),
-        store=attempt.shared_url,
+        store=use.attempt.shared_url,
+        replaces=[request.id for request in replaces] or None,
     )
 
 
-async def _obtain(attempt: Attempt, request: ApprovalRequested, subject: Subject, ask: Ask | None) -> Verdict:
+async def _ask(use: ToolUse, request: ApprovalRequested, subject: Subject, ask: Ask | None) -> Verdict:
+    attempt, verdict = use.attempt, None
     by_callback = bool(ask or attempt.options.approval_callback)
-    request = await _open(attempt, replace(request, by_callback=by_callback))
-    attempt.report(request)  # Only now, so that whoever hears of the request can answer it.
-    if by_callback and (verdict := await approvers.ask_program(attempt, request, subject, ask)):
-        return verdict
-    if by_callback:
-        request = await _open(attempt, replace(request, by_callback=False))
-    return await approvers.ask_people(attempt, request)
+    try:
+        request = await _open(attempt, replace(request, by_callback=by_callback, by_sdk=ask is not None))
+        attempt.report(request)  # Only now, so that whoever hears of the request can answer it.
+        if by_callback and not (verdict := await approvers.ask_program(attempt, request, subject, ask)):
+            request = await _open(attempt, replace(request, by_callback=False))
+        verdict = verdict or await approvers.ask_people(attempt, request)
+    except Exception as error:  # Not a tool error: the model would take that for a denial, and go on.
+        blame_provider(error)
+        attempt.stop(error)
+        raise
+    return await _record(use, request, verdict)
 
 
 async def _open(attempt: Attempt, request: ApprovalRequested) -> ApprovalRequested:
@@ -118,3 +196,17 @@ async def _open(attempt: Attempt, request: ApprovalRequested) -> ApprovalRequest
     if attempt.journal or not request.by_callback:
         await asking.publish(attempt, request)
     return request
+
+
+async def _record(use: ToolUse, request: ApprovalRequested, verdict: Verdict) -> Verdict:
+    decision = ApprovalDecided(path=request.path, id=request.id, tool=use.tool, **vars(verdict))
+    decision = await use.attempt.write(decision)
+    use.attempt.report(decision)
+    use.attempt.decisions_reported.add(request.id)
+    return _verdict(decision)
+
+
+def _verdict(decision: ApprovalDecided) -> Verdict:
+    return Verdict(
+        approved=decision.approved, by=decision.by, reason=decision.reason, at=decision.at, extra=decision.extra
+    )

@@ -36,6 +36,8 @@ class Attempt:
         between_steps: The totals of the runs that hooks and guardrails start.
         fault: The first exception that must end the attempt, whatever the SDK makes of it.
         posted: The ids of the run's questions that may be posted in the shared store.
+        previous_error: The type of the exception that ended the attempt before this one.
+        unsafe_tools: The names of the tools on offer that are not retry-safe.
     """
 
     name: str
@@ -56,6 +58,9 @@ class Attempt:
     between_steps: CallTotals = field(default_factory=CallTotals)
     fault: BaseException | None = None
     posted: set[str] = field(default_factory=set)
+    previous_error: str | None = None
+    unsafe_tools: set[str] = field(default_factory=set)
+    decisions_reported: set[str] = field(default_factory=set)
     drift_reported: set[tuple[str, str]] = field(default_factory=set)
 
     @property

@@ -7,7 +7,7 @@ from .._codec import Json, dumps
 from .._errors import AgentError
 from .._flyte.trace import traced
 from .._records import encoding
-from .._records.entries import Redo, Turn
+from .._records.entries import CallFinished, Turn
 from .._records.paths import StepPath
 from . import drift
 from .attempt import Attempt
@@ -32,8 +32,10 @@ class Branch:
         self._turns = 0
         self._messages_seen = 0
         self._recorded_configuration: dict[str, Json] = {}
-        self._calls = TurnCalls(attempt, path.turn(0), self._generation, ())
+        self._spare_keys: list[list[str]] = []
+        self._calls = TurnCalls(attempt, path.turn(0), self._generation, Answer(payload=None), (), [])
         self._answered_at = 0.0
+        self._blamed_for: BaseException | None = None
 
     async def turn(self, prompt: Prompt, ask: Callable[[], Awaitable[Answer]]) -> Answer:
         """Take the next turn: return the recorded answer, or else what `ask` gets from the model, once it is durable.
@@ -65,7 +67,10 @@ class Branch:
         attempt.state.forget(path)
         self._turns, self._generation, self._messages_seen = number, entry.generation, len(prompt.messages)
         self._recorded_configuration = entry.configuration or self._recorded_configuration
-        self._calls, self._answered_at = TurnCalls(attempt, path, entry.generation, answer.calls), time.monotonic()
+        self._spare_keys += attempt.state.kept_keys.get(path, ())
+        offered = self._recorded_configuration["tools"]
+        self._calls = TurnCalls(attempt, path, entry.generation, answer, offered, self._spare_keys)
+        self._answered_at = time.monotonic()
         attempt.report(entry, replayed=replayed, model=self._recorded_configuration["model"])
         return answer
 
@@ -76,6 +81,14 @@ class Branch:
     def asked_for(self, call_id: str) -> Call | None:
         """The call with this id in the latest turn, if there is one."""
         return self._calls.find(call_id)
+
+    def finished_calls(self) -> list[Call]:
+        """The calls of the latest turn that have an outcome. They replay even if their tool is no longer offered."""
+        return self._calls.finished()
+
+    def blame(self, error: BaseException) -> None:
+        """Say that an exception arose in this conversation. If it is due to an answer, it is this branch's latest."""
+        self._blamed_for = error
 
     async def call(self, call: Call, execute: Execute) -> Outcome:
         """Run a tool call of the latest turn: return its recorded outcome, or else that of `execute`, once durable.
@@ -108,6 +121,7 @@ class Branch:
                 answer = await ask()
             except Exception as error:
                 blame_provider(error)
+                self.blame(error)
                 raise
             attempt.paid += answer.tokens
             turn = Turn(
@@ -127,6 +141,10 @@ class Branch:
             return await record()
         return await traced("model_turn", f"{attempt.run_id}/{path}.{generation}", record, _show)
 
+    def _has_later_turn(self) -> bool:
+        following = self._attempt.state.step(self._path.turn(self._turns + 1))
+        return following.result is not None and following.generation >= self._generation
+
     def _compare(self, recorded: Turn, configuration: dict[str, Json], messages: str) -> Drift | None:
         before = recorded.configuration or self._recorded_configuration
         changes = drift.changes(before, configuration)
@@ -135,7 +153,10 @@ class Branch:
         if not changes:
             return None
         obstacle = None
-        if lost := drift.lost_tools(answer_from(recorded).calls, before, configuration):
+        prefix, calls = recorded.path.in_generation(recorded.generation), enumerate(answer_from(recorded).calls, 1)
+        step = self._attempt.state.step
+        unfinished = [call for number, call in calls if not isinstance(step(prefix.call(number)).result, CallFinished)]
+        if lost := drift.lost_tools(unfinished, before, configuration):
             obstacle = (
                 f"That turn called `{'`, `'.join(lost)}`, which the agent no longer has.",
                 'Put it back, or pass on_drift="rerun" to ask the model again.',
@@ -149,11 +170,3 @@ def _show(turn: Turn) -> str:
 
 def scope_of(branch: Branch, call: Call) -> CallScope | None:
     return branch._calls.scope(call) if branch._turns else None
-
-
-async def reject_last_answer(branches: list[Branch]) -> None:
-    """Have the retry ask again for the newest answer, unless one of its tool calls has started."""
-    branch = max(branches, key=lambda b: b._answered_at, default=None)
-    if branch and branch._turns and not branch._calls.started:
-        attempt = branch._attempt
-        await attempt.write(Redo(path=branch._calls.turn, generation=attempt.state.newest_generation + 1))

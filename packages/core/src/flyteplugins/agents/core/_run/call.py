@@ -19,10 +19,12 @@ from .steps import Call
 Execute: TypeAlias = Callable[[], Awaitable[Outcome]]
 
 
-async def run_call(attempt: Attempt, path: StepPath, call: Call, execute: Execute, *, in_turn: bool = False) -> Outcome:
+async def run_call(
+    attempt: Attempt, path: StepPath, call: Call, execute: Execute, *, in_turn: bool = False, key_path: str = ""
+) -> Outcome:
     """Return the outcome recorded at `path`, or else that of `execute`, once it is durable.
 
-    `in_turn` says that a turn's record has the arguments already.
+    `in_turn` says that a turn's record has the arguments already. For `key_path`, see `CallAddress`.
     """
     live: Outcome | None = None
 
@@ -32,9 +34,11 @@ async def run_call(attempt: Attempt, path: StepPath, call: Call, execute: Execut
         return live
 
     async def run_live(generation: int) -> CallFinished:
-        args = None if in_turn else call.args
-        await attempt.write(CallStarted(path=path, generation=generation, tool=call.name, args=args))
-        return await _execute(attempt, CallScope.of(attempt, path, generation), call.name, execute_and_keep)
+        args, unsafe = None if in_turn else call.args, sorted(attempt.unsafe_tools) or None
+        await attempt.write(
+            CallStarted(path=path, generation=generation, tool=call.name, unsafe_tools=unsafe, args=args)
+        )
+        return await _execute(attempt, CallScope.of(attempt, path, generation, key_path), call.name, execute_and_keep)
 
     recorded = attempt.state.step(path).result
     redo = isinstance(recorded, CallFinished) and recorded.unstorable and attempt.options.on_drift == "rerun"

@@ -2,33 +2,81 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from .._codec import digest
 from .._errors import AgentError
+from .._records.entries import CallFinished
 from .._records.paths import StepPath
 from .attempt import Attempt
 from .call import Execute, run_call
 from .outcome import Outcome
 from .scope import CallScope
-from .steps import Call
+from .steps import Answer, Call
 
 
 class TurnCalls:
-    """Gives each call its path, by its position in the turn. `started` says that one of them has ever run."""
+    """Gives each call of a turn its path, by its position, and knows what became of it.
 
-    def __init__(self, attempt: Attempt, turn: StepPath, generation: int, calls: Sequence[Call]) -> None:
+    Args:
+        attempt: The run's.
+        turn: The turn's path.
+        generation: The turn's generation.
+        answer: What the model answered.
+        offered: The names of the tools that it was offered.
+        spare_keys: The `keys` of the failed calls that this branch has taken back. An equal call takes its key out.
+    """
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        turn: StepPath,
+        generation: int,
+        answer: Answer,
+        offered: Collection[str],
+        spare_keys: list[list[str]],
+    ) -> None:
         self.turn = turn
+        self.prefix = turn.in_generation(generation)
+        self.replayed = answer.replayed
+        self.empty = not (answer.text or answer.calls)
+        self.malformed = any(isinstance(call.args, str) for call in answer.calls)
         self._attempt = attempt
-        self._calls = list(calls)
-        self._asked = len(calls)
+        self._offered = offered
+        self._calls = list(answer.calls)
+        self._asked = len(answer.calls)
         self._added: Counter[str] = Counter()
-        self._prefix = turn.in_generation(generation)
-        self._paths = [self._prefix.call(number) for number in range(1, len(calls) + 1)]
+        self._paths = [self.prefix.call(number) for number in range(1, self._asked + 1)]
+        self._key_paths = {path: _take_key(spare_keys, call) for path, call in self._in_turn()}
         self._taken: set[int] = set()
         self._running: set[asyncio.Future[None]] = set()
-        self.started = any(step.started or step.result for step in map(attempt.state.step, self._paths))
+        # Whether each call that has an outcome failed.
+        recorded = ((path, attempt.state.step(path).result) for path in self._paths)
+        self._ended = {path: entry.failed for path, entry in recorded if isinstance(entry, CallFinished)}
+
+    def _in_turn(self) -> Iterator[tuple[StepPath, Call]]:
+        return zip(self._paths[: self._asked], self._calls, strict=False)
+
+    def finished(self) -> list[Call]:
+        return [call for path, call in self._in_turn() if path in self._ended]
+
+    def failed(self) -> list[StepPath]:
+        return [path for path, failed in self._ended.items() if failed]
+
+    def interrupted(self) -> list[StepPath]:
+        """The calls that have started and have no outcome."""
+        return [path for path in self._paths[: self._asked] if self._attempt.state.step(path).started]
+
+    def names_unknown_tool(self) -> bool:
+        """Whether the model made up a tool, and the SDK gave that call no result."""
+        begun = {*self._ended, *self.interrupted()}
+        return any(path not in begun and call.name not in self._offered for path, call in self._in_turn())
+
+    def keys(self) -> list[list[str]]:
+        """The calls that may have acted, in the form of `Redo.keys`."""
+        begun = {*self._ended, *self.interrupted()}
+        return [[_key(call), self._key_paths[path] or path] for path, call in self._in_turn() if path in begun]
 
     def find(self, call_id: str) -> Call | None:
         return next((call for call in self._calls if call.id == call_id), None)
@@ -41,7 +89,7 @@ class TurnCalls:
         """Register a call that the SDK started itself. Return it with an id that no other call has."""
         key = digest([call.name, call.id], 8)
         self._added[key] += 1
-        self._paths.append(self._prefix.child(f"step-{key}-{self._added[key]}"))
+        self._paths.append(self.prefix.sdk_step(key, self._added[key]))
         self._calls.append(replace(call, id=self._paths[-1]))
         return self._calls[-1]
 
@@ -65,12 +113,14 @@ class TurnCalls:
         self._attempt.check()
         index = self._take(call)
         path, asked = self._paths[index], index < self._asked
-        self.started |= asked and self._attempt.state.step(path).result is None
+        key_path = self._key_paths.get(path, "")
         try:
-            return await run_call(self._attempt, path, call, execute, in_turn=asked)
+            outcome = await run_call(self._attempt, path, call, execute, in_turn=asked, key_path=key_path)
         except BaseException:
             self._taken.remove(index)
             raise
+        self._ended[path] = outcome.failed
+        return outcome
 
     def _take(self, call: Call) -> int:
         """A call's index in the turn. Some providers repeat ids or have none, so name and arguments count too."""
@@ -83,3 +133,15 @@ class TurnCalls:
         index = max(free, key=lambda i: (self._calls[i].name == call.name, self._calls[i].args == call.args))
         self._taken.add(index)
         return index
+
+
+def _key(call: Call) -> str:
+    return digest([call.name, call.args])
+
+
+def _take_key(spare_keys: list[list[str]], call: Call) -> str:
+    found = next((spare for spare in spare_keys if spare[0] == _key(call)), None)
+    if found is None:
+        return ""
+    spare_keys[:] = [spare for spare in spare_keys if spare != found]
+    return found[1]

@@ -14,9 +14,9 @@ from .._records.state import DURABLE_STEP
 from .._values.packed import is_packed, pack, unpack
 from .._values.shape import whole_shape
 from . import lifecycle
-from .identity import identify
+from .identity import Caller, identify
 from .options import RunOptions
-from .scope import current_namespace
+from .scope import current_namespace, in_finish_order
 from .step import Step, run_step
 
 _PATH = StepPath("value")
@@ -53,7 +53,8 @@ async def durable_step(
         invoice = await durable_step(f"invoice-{order}", lambda: billing.create_invoice(order))
         ```
     """
-    key, options = digest(["step", request_key], 20), RunOptions()
+    caller = Caller(name=name, input_digests=[digest(["step", request_key], 20)])
+    options, stores = RunOptions(), Stores()
     unrecorded: list[Any] = []  # The result, where the record may lack a part of it.
 
     async def record() -> Value:
@@ -64,7 +65,9 @@ async def durable_step(
             raise UnstorableResultError(
                 f"The step `{name}` returned a `{error}`, which cannot be stored. Pass dumps= and loads=."
             ) from error
-        entry = await attempt.write(Value(path=_PATH, value=pack(shape, f"the result of the step `{name}`")))
+        entry = await attempt.write(
+            Value(path=_PATH, after=await place.finish(), value=pack(shape, f"the result of the step `{name}`"))
+        )
         if is_packed(entry.value):
             unrecorded.append(shape)
         return entry
@@ -73,15 +76,17 @@ async def durable_step(
         if not identity.stored:
             unrecorded.append(dumps(await run()))
             return Value()
-        await lifecycle.record_start(attempt, DURABLE_STEP, key)
+        await lifecycle.record_start(attempt, DURABLE_STEP, caller)
         try:
             return await traced(name, f"{request_key[:256]} ({identity.run_id})", record, _show)
         except BaseException as error:
             await lifecycle.record_failure(attempt, error)
             raise
 
-    with identify(current_namespace(), name, key, {}, options) as identity:
-        async with lifecycle.opening(identity, name, options, Stores()) as attempt:
+    async with in_finish_order() as place, identify(current_namespace(), caller, options, stores) as identity:
+        async with lifecycle.opening(identity, name, options, stores) as attempt:
+            if identity.stored:
+                place.opened(attempt.state)
             entry, _ = await run_step(attempt, Step(path=_PATH, action=f"the step `{name}`", execute=execute))
         return loads(unrecorded[0] if unrecorded else unpack(entry.value))
 

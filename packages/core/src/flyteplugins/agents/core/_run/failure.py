@@ -47,7 +47,7 @@ def classify(
     """
     if not isinstance(error, Exception):
         return Failure(Kind.CANCELLED, error)
-    fault = next((e for e in _causes(error, handled) if isinstance(e, AgentError) or _PROVIDER_ERROR in vars(e)), None)
+    fault = next((e for e in causes(error, handled) if isinstance(e, AgentError) or _PROVIDER_ERROR in vars(e)), None)
     if fault is None and isinstance(error, flyte.errors.RuntimeSystemError):
         fault = error
     if fault is None and isinstance(error, flyte.errors.BaseRuntimeError):
@@ -63,17 +63,18 @@ def blame_provider(error: BaseException) -> None:
 
 
 def is_providers(error: BaseException) -> bool:
-    return any(_PROVIDER_ERROR in vars(cause) for cause in _causes(error, None))
+    return any(_PROVIDER_ERROR in vars(cause) for cause in causes(error))
 
 
 def needs_new_action(error: BaseException) -> bool:
     """Whether a Flyte task may have failed in the call that raised. Flyte would hand a retry the same failure."""
     if classify(error).kind is Kind.TOOL_FAILED:
         return True
-    return any(isinstance(cause, flyte.errors.BaseRuntimeError) for cause in _causes(error, None))
+    return any(isinstance(cause, flyte.errors.BaseRuntimeError) for cause in causes(error))
 
 
-def _causes(error: BaseException, handled: BaseException | None) -> Iterator[BaseException]:
+def causes(error: BaseException, handled: BaseException | None = None) -> Iterator[BaseException]:
+    """An exception and all that it wraps, except for `handled`."""
     pending, seen = [error], set()
     while pending:
         current = pending.pop()

@@ -1,15 +1,47 @@
 """Which records a run gets."""
 
+import asyncio
 import contextlib
 import itertools
 import threading
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from .._codec import digest
-from .._errors import RunConflictError
+from .._errors import RunConflictError, drift_error
+from .._journal.choice import Stores
+from .._journal.protocol import Store
+from .._records.entries import AttemptStarted
+from .._text import printable
+from .context import Fields, differences
 from .options import RunOptions
+from .order import FinishOrder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Caller:
+    """What tells one call apart from another in the same task or tool call.
+
+    Attributes:
+        input_digests: The digest of its input, followed by the one that format 1 took, if that differs.
+        arguments: Its other arguments. They are not stored, so they only tell apart calls that overlap.
+        context: The digests of its `deps=` or `context=`.
+        tool_context: A digest of each value, to name the one that has changed the input's digest.
+        hint: Prefers one of several records that fit, and rules out none.
+    """
+
+    name: str
+    input_digests: Sequence[str]
+    arguments: Mapping[str, object] = field(default_factory=dict)
+    context: Fields = field(default_factory=dict)
+    tool_context: Fields = field(default_factory=dict)
+    hint: str | None = None
+
+    def differences(self, recorded: AttemptStarted) -> list[str]:
+        """The fields of the context that differ. Format 1 recorded none, so there any context fits."""
+        return differences(recorded.context or {}, self.context) if recorded.format > 1 else []
 
 
 @dataclass(eq=False)
@@ -17,13 +49,27 @@ class RunClaim:
     """A run's claim on one occurrence of its name and input.
 
     Attributes:
-        arguments: The call's other arguments, while it is live.
+        caller: `None` once the run has finished.
         conflict: Set when another run overlapped with this one and a retry could not tell the two apart.
+        recorded: Done once the run's start is in its log, or it has given up.
     """
 
-    arguments: Mapping[str, object]
-    live: bool = True
+    caller: Caller | None
     conflict: Exception | None = None
+    recorded: Future[None] = field(default_factory=Future)
+
+    def let_next_choose(self) -> None:
+        if not self.recorded.done():
+            self.recorded.set_result(None)
+
+
+@dataclass
+class _Occurrences:
+    """The runs with one name and input. `starts` caches how the unclaimed ones were recorded."""
+
+    claims: dict[int, RunClaim] = field(default_factory=dict)
+    starts: dict[int, AttemptStarted | None] = field(default_factory=dict)
+    last_in_line: RunClaim | None = None
 
 
 @dataclass
@@ -39,9 +85,10 @@ class RunNamespace:
 
     key: tuple[str, ...]
     pinned: bool = False
-    occurrences: dict[str, dict[int, RunClaim]] = field(default_factory=dict)
+    occurrences: dict[str, _Occurrences] = field(default_factory=dict)
     opened: set[str] = field(default_factory=set)
     warned: set[str] = field(default_factory=set)
+    order: FinishOrder = field(default_factory=FinishOrder)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     @staticmethod
@@ -66,10 +113,10 @@ class Identity:
         return self.namespace.pinned if self.namespace else self.stored
 
 
-@contextlib.contextmanager
-def identify(
-    namespace: RunNamespace | None, name: str, input_digest: str, arguments: Mapping[str, object], options: RunOptions
-) -> Iterator[Identity]:
+@contextlib.asynccontextmanager
+async def identify(
+    namespace: RunNamespace | None, caller: Caller, options: RunOptions, stores: Stores
+) -> AsyncIterator[Identity]:
     """Give a run its id for as long as it is live. If it raises, the same call gets the same id again."""
     if options.run_id:
         yield Identity(run_id=options.run_id, stored=True)
@@ -78,28 +125,125 @@ def identify(
         yield Identity(run_id=uuid.uuid4().hex[:20], stored=False)
         return
 
-    claim = RunClaim(arguments)
-    with namespace.lock:
-        taken = namespace.occurrences.setdefault(digest([name, input_digest], 20), {})
-        for other in taken.values():
-            if other.live and (different := _differences(other.arguments, arguments)):
-                # Both fail: a retry may start them in the other order, and the first would get the wrong records.
-                other.conflict = _conflict(name, different)
-                raise _conflict(name, different)
-        occurrence = next(number for number in itertools.count() if number not in taken)
-        taken[occurrence] = claim
-        origin, run_id = derived_ids(namespace.key, name, input_digest, occurrence)
-        namespace.opened.add(run_id)
+    search = _Search(namespace, caller, options, stores)
     try:
-        yield Identity(
-            run_id=run_id, stored=True, origin=origin, occurrence=occurrence, namespace=namespace, claim=claim
-        )
-    except BaseException:
-        with namespace.lock:
-            del taken[occurrence]
-        raise
+        identity = await search.choose()
+        try:
+            yield identity
+        except BaseException:
+            with namespace.lock:
+                del search.known.claims[identity.occurrence]
+            raise
     finally:
-        claim.live, claim.arguments = False, {}
+        search.claim.caller = None
+        search.claim.let_next_choose()
+
+
+class _Search:
+    """Finds the occurrence for one call: the recorded run that has its context, or else the first that is free."""
+
+    def __init__(self, namespace: RunNamespace, caller: Caller, options: RunOptions, stores: Stores) -> None:
+        self.claim = RunClaim(caller)
+        self.known = namespace.occurrences.setdefault(
+            digest([caller.name, caller.input_digests[0]], 20), _Occurrences()
+        )
+        self._namespace = namespace
+        self._caller = caller
+        self._options = options
+        self._stores = stores
+
+    @property
+    def _journal(self) -> Store:
+        return self._stores.shared if self._namespace.pinned else self._stores.of_flyte_run
+
+    async def choose(self) -> Identity:
+        caller = self._caller
+        if not (caller.context or caller.hint or len(caller.input_digests) > 1):
+            return self._take(None, caller.input_digests[0])
+        await self._wait_in_line()
+        if former := await self._in_format_1():
+            return former
+        others, fitting = await self._unclaimed()
+        if fitting is None and others and self.known.last_in_line is not self.claim:
+            self.claim.let_next_choose()  # The calls behind this one may be those that the records belong to.
+            self.claim = RunClaim(caller)
+            await self._wait_in_line()
+            others, fitting = await self._unclaimed()
+        if fitting is None and others:
+            fitting = self._without_match(others)
+        return self._take(fitting, caller.input_digests[0])
+
+    async def _wait_in_line(self) -> None:
+        """Calls choose one at a time, and each records its start first. So the recorded occurrences have no gaps."""
+        with self._namespace.lock:
+            ahead, self.known.last_in_line = self.known.last_in_line, self.claim
+        if ahead and not ahead.recorded.done():
+            await asyncio.wait([asyncio.wrap_future(ahead.recorded)])
+
+    async def _in_format_1(self) -> Identity | None:
+        for input_digest in self._caller.input_digests[1:]:
+            known = self._namespace.occurrences.setdefault(
+                digest([self._caller.name, input_digest], 20), _Occurrences()
+            )
+            start = await self._read_start(input_digest, _first_free(known))
+            if start and start.input_digest == input_digest:
+                self.known = known
+                return self._take(None, input_digest)
+        return None
+
+    async def _unclaimed(self) -> tuple[dict[int, AttemptStarted], int | None]:
+        """The recorded runs that belong to other callers, and the one that fits this caller best, if any does."""
+        others, fitting, starts = {}, None, self.known.starts
+        for number in itertools.count():
+            if number in self.known.claims:
+                continue
+            if starts.get(number) is None:
+                starts[number] = await self._read_start(self._caller.input_digests[0], number)
+            if (start := starts[number]) is None:
+                break
+            if self._caller.differences(start):
+                others[number] = start
+            elif start.hint == self._caller.hint:
+                return others, number
+            elif fitting is None:
+                fitting = number
+        return others, fitting
+
+    async def _read_start(self, input_digest: str, occurrence: int) -> AttemptStarted | None:
+        _, run_id = derived_ids(self._namespace.key, self._caller.name, input_digest, occurrence)
+        async with self._journal.connected():
+            found = await self._journal.get(run_id, summary=True)
+        return found.state.first_attempt if found else None
+
+    def _without_match(self, others: dict[int, AttemptStarted]) -> int:
+        if self._options.on_drift == "rerun":  # A new run, which leaves the other callers their records.
+            return next(n for n in itertools.count() if n not in others and n not in self.known.claims)
+        number = min(others, key=lambda number: len(self._caller.differences(others[number])))
+        if self._options.on_drift == "continue" and self._options._was_given("on_drift"):
+            return number
+        raise another_callers(self._caller.name, self._caller.differences(others[number]))
+
+    def _take(self, occurrence: int | None, input_digest: str) -> Identity:
+        namespace, caller = self._namespace, self._caller
+        with namespace.lock:
+            for other in self.known.claims.values():
+                if other.caller and (different := _only_by_arguments(other.caller, caller)):
+                    # Both fail: a retry may start them in the other order, and the first would get the wrong records.
+                    other.conflict = _conflict(caller.name, different)
+                    raise _conflict(caller.name, different)
+            if occurrence is None or occurrence in self.known.claims:
+                occurrence = _first_free(self.known)
+            self.known.claims[occurrence] = self.claim
+            self.known.starts.pop(occurrence, None)
+            origin, run_id = derived_ids(namespace.key, caller.name, input_digest, occurrence)
+            namespace.opened.add(run_id)
+        return Identity(
+            run_id=run_id, stored=True, origin=origin, occurrence=occurrence, namespace=namespace, claim=self.claim
+        )
+
+
+def _first_free(known: _Occurrences) -> int:
+    return next(number for number in itertools.count() if number not in known.claims)
 
 
 def derived_ids(namespace_key: tuple[str, ...], name: str, input_digest: str, occurrence: int) -> tuple[str, str]:
@@ -108,8 +252,22 @@ def derived_ids(namespace_key: tuple[str, ...], name: str, input_digest: str, oc
     return origin, digest([origin, input_digest, occurrence], 20)
 
 
-def _differences(first: Mapping[str, object], second: Mapping[str, object]) -> list[str]:
-    return sorted(key for key in first.keys() | second.keys() if not _same(first.get(key), second.get(key)))
+def another_callers(name: str, fields: list[str]) -> Exception:
+    return drift_error(
+        printable(
+            f"The agent {name!r} has a recorded run with this input, but with another {', '.join(fields)}. "
+            "It may be another caller's."
+        ),
+        'Give each caller its own run_id= or name=. If this is the same work, pass on_drift="continue".',
+    )
+
+
+def _only_by_arguments(first: Caller, second: Caller) -> list[str]:
+    """The arguments in which two calls differ, unless their stored contexts tell them apart."""
+    if first.context and second.context and differences(first.context, second.context):
+        return []
+    names = first.arguments.keys() | second.arguments.keys()
+    return sorted(name for name in names if not _same(first.arguments.get(name), second.arguments.get(name)))
 
 
 def _same(first: object, second: object) -> bool:

@@ -10,14 +10,16 @@ from .._flyte.context import current_task
 from .._journal.choice import Stores
 from .._journal.log import Log
 from .._records.entries import FORMAT, AttemptEnded, AttemptStarted
+from .._records.paths import ROOT
 from .._records.state import RunState
-from .._text import logger
+from .._text import logger, printable
 from . import asking
 from .attempt import Attempt
 from .failure import Kind, classify
-from .identity import Identity
+from .identity import Caller, Identity, another_callers
 from .options import RunOptions
 from .scope import current_call
+from .step import Drift
 
 
 @contextlib.asynccontextmanager
@@ -40,6 +42,7 @@ async def opening(identity: Identity, name: str, options: RunOptions, stores: St
             outer=parent.attempt if parent else None,
             forked=log.state.forked or bool(parent and parent.address.forked),
             posted=set(log.state.questions),
+            previous_error=log.state.error,
             given=references.collect(options.tool_context) | (parent.known_references() if parent else {}),
         )
         stack.push_async_callback(_tidy_up, attempt)
@@ -53,19 +56,24 @@ async def _tidy_up(attempt: Attempt) -> None:
         logger.warning("Could not withdraw the requests of run %r.", attempt.run_id, exc_info=True)
 
 
-async def record_start(attempt: Attempt, sdk: str, input_digest: str, input: Json = None) -> None:
-    """Record that the attempt has begun. Raises `DriftError` if the run was recorded with another input."""
+async def record_start(attempt: Attempt, sdk: str, caller: Caller, input: Json = None) -> Drift | None:
+    """Record that the attempt has begun, and return how its context differs from the record, if it does.
+
+    Raises:
+        DriftError: The run was recorded with another input, or may be another caller's.
+    """
     last, task, call = attempt.state.last_attempt, current_task(), current_call.get()
-    if last and last.input_digest == input_digest:
-        attempt.generation, input = last.generation, None
+    input_digest, context, drift = caller.input_digests[0], caller.context, None
+    if last and last.input_digest in caller.input_digests:
+        attempt.generation, input_digest, input = last.generation, last.input_digest, None
+        if changed := caller.differences(last):
+            drift = _context_drift(attempt, caller, changed)
+            if attempt.options.on_drift == "rerun":
+                attempt.generation = attempt.state.newest_generation + 1
+            else:
+                context = last.context or {}
     elif last:
-        changed = "another input, tool_context= or memory_key=" if last.sdk == sdk else f"the {last.sdk} adapter"
-        if attempt.options.on_drift != "rerun":
-            raise drift_error(
-                f"Run {attempt.run_id!r} was recorded with {changed}.",
-                'Use a new run_id= for a new request, or pass on_drift="rerun" to redo this one from the start.',
-            )
-        logger.warning("Run %r was recorded with %s: redoing it, finished tools included.", attempt.run_id, changed)
+        _check_may_redo(attempt, sdk, caller, last)
         attempt.generation = attempt.state.newest_generation + 1
     started = AttemptStarted(
         generation=attempt.generation,
@@ -77,16 +85,48 @@ async def record_start(attempt: Attempt, sdk: str, input_digest: str, input: Jso
         occurrence=attempt.identity.occurrence,
         task=[task.run_name, task.action_name] if task else None,
         parent=[call.address.run_id, call.address.path] if call else None,
+        context=context or None,
+        tool_context=caller.tool_context or None,
+        hint=caller.hint,
     )
     await attempt.write(started)
+    if attempt.identity.claim:
+        attempt.identity.claim.let_next_choose()
+    return drift
 
 
-async def record_success(attempt: Attempt, output: Json) -> None:
+def _context_drift(attempt: Attempt, caller: Caller, changed: list[str]) -> Drift:
+    if attempt.identity.namespace and not attempt.options._was_given("on_drift"):
+        raise another_callers(caller.name, changed)
+    return Drift(path=ROOT, changes=changed)
+
+
+def _check_may_redo(attempt: Attempt, sdk: str, caller: Caller, last: AttemptStarted) -> None:
+    before, hint = last.tool_context or {}, ""
+    keys = sorted(key for key in before.keys() | caller.tool_context if before.get(key) != caller.tool_context.get(key))
+    if last.sdk != sdk:
+        changed = f"the {last.sdk} adapter"
+    elif keys and last.format > 1:
+        changed = printable(f"another {', '.join(map(repr, keys))} in tool_context=")
+        hint = (
+            "A value that may change between attempts, such as a token, must be a pydantic.SecretStr from the start. "
+        )
+    else:
+        changed = "another input, tool_context= or memory_key="
+    if attempt.options.on_drift != "rerun":
+        raise drift_error(
+            f"Run {attempt.run_id!r} was recorded with {changed}.",
+            f'{hint}Use a new run_id= for a new request, or pass on_drift="rerun" to redo this one from the start.',
+        )
+    logger.warning("Run %r was recorded with %s: redoing it, finished tools included.", attempt.run_id, changed)
+
+
+async def record_success(attempt: Attempt, output: Json, after: str | None) -> None:
     """Record that the run has finished. An output that is too large for a record is left to a replay."""
     try:
-        await attempt.log.append(AttemptEnded(output=output if attempt.state.output is None else None))
+        await attempt.log.append(AttemptEnded(after=after, output=output if attempt.state.output is None else None))
     except TooBigError:
-        await attempt.write(AttemptEnded())
+        await attempt.write(AttemptEnded(after=after))
 
 
 async def record_failure(attempt: Attempt, error: BaseException) -> None:

@@ -3,11 +3,12 @@
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import replace
-from typing import Any, TypeAlias, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 from urllib.parse import quote
 
-from .._codec import TOO_DEEP, Json, digest, jsonable, snapshot, values_digest
+from .._codec import TOO_DEEP, Json, digest, jsonable, snapshot
+from .._digests import Digest, in_each_format, steady, values_digest
 from .._errors import AgentError, ConfigError, DriftError, JournalError
 from .._journal.choice import Stores
 from .._records.paths import ROOT, StepPath
@@ -15,17 +16,31 @@ from .._report.watching import watching
 from .._usage import RunResult
 from . import lifecycle
 from .attempt import Attempt
-from .branch import Branch, reject_last_answer
+from .branch import Branch
+from .context import Fields, using
 from .failure import blame_provider, classify, is_providers
-from .identity import identify
+from .identity import Caller, identify
 from .memory import Memory, Recalled, recall, remember
 from .notices import explain_start
 from .options import RunOptions
-from .scope import CallScope, current_call, current_namespace, current_stream, holding
-from .step import record_once
+from .order import Place
+from .recovery import Errors, take_back_turn_at_fault
+from .scope import CallScope, current_call, current_namespace, current_stream, holding, in_finish_order
+from .step import Drift, record_once, should_replay
 
 T = TypeVar("T")
-Errors: TypeAlias = tuple[type[BaseException], ...]
+
+
+@dataclass(frozen=True)
+class DigestedInput:
+    """An input that has a digest of the caller's values in it. For `hint`, see `Caller`.
+
+    Attributes:
+        spell: Makes the input, given the function that takes such digests.
+    """
+
+    spell: Callable[[Digest], object]
+    hint: str | None = None
 
 
 class Run:
@@ -97,14 +112,15 @@ class Run:
             self._recalled = await recall(self._attempt, "memory", self._sdk, key, self.options.memory_window)
             self.memory = self._recalled.memory
 
-    async def _record_result(self) -> None:
+    async def _record_result(self, place: Place) -> None:
         if self._result is None:
             raise AgentError("The adapter left `open_run` without calling `finish`.")
         if self._recalled:
             if self._added is None:
                 raise ConfigError(f"The {self._sdk} adapter keeps no memory. Leave out memory_key=.")
             await remember(self._attempt, self._recalled, self._added)
-        await lifecycle.record_success(self._attempt, snapshot(self._stored_output) if self._attempt.journal else None)
+        output = snapshot(self._stored_output) if self._attempt.journal else None
+        await lifecycle.record_success(self._attempt, output, await place.finish())
 
 
 @contextlib.asynccontextmanager
@@ -115,6 +131,7 @@ async def open_run(
     input: object,
     options: RunOptions,
     arguments: Mapping[str, object] | None = None,
+    context: Mapping[str, object] | None = None,
     bad_answer: Errors = (),
     no_answer: Errors = (),
 ) -> AsyncIterator[Run]:
@@ -126,6 +143,8 @@ async def open_run(
         input: The prompt, with any history that the caller supplied, but without timestamps and made-up ids.
         options: How to record the run.
         arguments: The call's other arguments, to catch two overlapping runs that only these tell apart.
+        context: The objects that the caller gave the SDK for its tools, by keyword, such as `deps`. A caller gets only
+            a record that has the same values in them.
         bad_answer: The exceptions with which the SDK refuses a model's answer. After one, a retry asks again.
         no_answer: The SDK's provider errors that arise outside `Branch.turn`, such as its own timeout.
 
@@ -137,24 +156,38 @@ async def open_run(
     options = options.within(parent.options) if parent else options
     if replay := stores.replay:
         options = replace(options, durable=True, on_drift="raise", run_id=options.run_id if parent else replay.run_id)
-    input_digest = _input_digest(sdk, input, options)
-    arguments, key = {**(arguments or {}), "tool_context": options.tool_context}, digest([name, input_digest])
+    given = input if isinstance(input, DigestedInput) else DigestedInput(lambda _: input)
+    input_digests = _input_digests(sdk, given, options)
+    key = digest([name, input_digests[0]])
     try:
-        with identify(current_namespace(), name, input_digest, arguments, options) as identity:
+        async with contextlib.AsyncExitStack() as stack:
+            place = await stack.enter_async_context(in_finish_order())
+            caller = Caller(
+                name=name,
+                input_digests=input_digests,
+                arguments={**(arguments or {}), "tool_context": options.tool_context},
+                context=_context_digests(stack, context or {}) if options.durable else {},
+                tool_context={key: digest(steady(value)) for key, value in (options.tool_context or {}).items()},
+                hint=given.hint,
+            )
+            identity = await stack.enter_async_context(identify(current_namespace(), caller, options, stores))
             listening = nullcontext(parent.listeners) if parent else watching(observability=options.observability)
-            async with listening as listeners, lifecycle.opening(identity, name, options, stores) as attempt:
-                own = (stream, replay.events.append if replay and not parent else None)
-                attempt.listeners = (*listeners, *filter(None, own))
-                attempt.streaming = bool(stream or (parent and parent.streaming))
-                await explain_start(attempt)
-                await lifecycle.record_start(attempt, sdk, input_digest, shown := jsonable(input))
-                started_by = parent and [parent.address.run_id, parent.address.path]
-                attempt.emit("agent_start", sdk=sdk, input=shown, parent=started_by)
-                run = Run(sdk, attempt, attempt.generation)
-                with holding(current_stream, None):
-                    async with _attempting(run, bad_answer, no_answer):
-                        with holding(current_call, CallScope.of(attempt)):
-                            yield run
+            listeners = await stack.enter_async_context(listening)
+            attempt = await stack.enter_async_context(lifecycle.opening(identity, name, options, stores))
+            own = (stream, replay.events.append if replay and not parent else None)
+            attempt.listeners = (*listeners, *filter(None, own))
+            attempt.streaming = bool(stream or (parent and parent.streaming))
+            await explain_start(attempt)
+            drift = await lifecycle.record_start(attempt, sdk, caller, shown := jsonable(given.spell(values_digest)))
+            if identity.stored:
+                place.opened(attempt.state)
+            started_by = parent and [parent.address.run_id, parent.address.path]
+            attempt.emit("agent_start", sdk=sdk, input=shown, parent=started_by)
+            run = Run(sdk, attempt, attempt.generation)
+            with holding(current_stream, None):
+                async with _attempting(run, place, drift, bad_answer, no_answer):
+                    with holding(current_call, CallScope.of(attempt)):
+                        yield run
     except Exception as error:
         if replay and isinstance(error, DriftError):
             replay.differences.append(error)
@@ -166,21 +199,32 @@ async def open_run(
             parent.totals.faults.pop(key, None)
 
 
-def _input_digest(sdk: str, input: object, options: RunOptions) -> str:
-    more = []
-    if options.memory_key is not None or options.tool_context:
-        more = [options.memory_key, values_digest(options.tool_context or {})]
+def _context_digests(stack: contextlib.AsyncExitStack, context: Mapping[str, object]) -> Fields:
+    given = (stack.enter_context(using(name, value)) for name, value in context.items() if value is not None)
+    return {field: part for fields in given for field, part in fields.items()}
+
+
+def _input_digests(sdk: str, input: DigestedInput, options: RunOptions) -> list[str]:
+    def parts(of: Digest) -> tuple[object, ...]:
+        if options.memory_key is None and not options.tool_context:
+            return (input.spell(of),)
+        return input.spell(of), options.memory_key, of(options.tool_context or {})
+
     try:
-        return digest([sdk, input, *more], 20)
+        return [digest([sdk, *spelling], 20) for spelling in in_each_format(parts)]
     except RecursionError:
         raise JournalError(f"Cannot record the input of the run: it is {TOO_DEEP}. Pass it as text.") from None
 
 
 @contextlib.asynccontextmanager
-async def _attempting(run: Run, bad_answer: Errors, no_answer: Errors) -> AsyncIterator[None]:
+async def _attempting(
+    run: Run, place: Place, drift: Drift | None, bad_answer: Errors, no_answer: Errors
+) -> AsyncIterator[None]:
     """Run the adapter's block, and record how it ended."""
     attempt, parent = run._attempt, current_call.get()
     try:
+        if drift:
+            await should_replay(attempt, drift)
         await run._recall()
         try:
             yield
@@ -188,11 +232,10 @@ async def _attempting(run: Run, bad_answer: Errors, no_answer: Errors) -> AsyncI
             if attempt.fault is None:
                 if isinstance(error, no_answer) or is_providers(error):
                     blame_provider(error)
-                elif isinstance(error, bad_answer):
-                    await reject_last_answer(list(run._branches.values()))
+                await take_back_turn_at_fault(attempt, list(run._branches.values()), error, bad_answer)
                 raise
         attempt.check()  # Raises the fault itself, whether the SDK made another exception of it or a result.
-        await run._record_result()
+        await run._record_result(place)
     except BaseException as error:
         await lifecycle.record_failure(attempt, error)
         attempt.emit("agent_end", error=error, usage=attempt.usage)

@@ -1,7 +1,9 @@
 """Where the current code is running: in a tool call of some run, in a Flyte task, or in neither."""
 
+import asyncio
 import contextlib
-from collections.abc import Iterator
+import weakref
+from collections.abc import AsyncIterator, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -13,6 +15,7 @@ from .._records.paths import ROOT, StepPath
 from .attempt import Attempt
 from .identity import RunNamespace
 from .options import RunOptions
+from .order import FinishOrder, Place
 from .totals import CallTotals
 
 T = TypeVar("T")
@@ -26,11 +29,13 @@ class CallAddress:
 
     Attributes:
         path: Empty for the code between a run's steps, such as a hook.
+        key_path: The path of the failed call that this one repeats, whose idempotency key and nested runs it keeps.
         stored: Whether the run's steps are stored. It is `pinned` if they must outlast the Flyte run.
     """
 
     run_id: str
     path: StepPath
+    key_path: str = ""
     generation: int = 0
     depth: int = 0
     forked: bool = False
@@ -39,7 +44,8 @@ class CallAddress:
 
     def new_namespace(self) -> RunNamespace | None:
         """A namespace for the runs that one execution of this call starts."""
-        return RunNamespace(RunNamespace.key_of_call(self.run_id, self.path), self.pinned) if self.stored else None
+        key = RunNamespace.key_of_call(self.run_id, self.key_path or self.path)
+        return RunNamespace(key, self.pinned) if self.stored else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,10 +66,11 @@ class CallScope:
     totals: CallTotals = field(default_factory=CallTotals)
 
     @classmethod
-    def of(cls, attempt: Attempt, path: StepPath = ROOT, generation: int = 0) -> "CallScope":
+    def of(cls, attempt: Attempt, path: StepPath = ROOT, generation: int = 0, key_path: str = "") -> "CallScope":
         address = CallAddress(
             run_id=attempt.run_id,
             path=path,
+            key_path=key_path,
             generation=generation,
             depth=attempt.depth,
             forked=attempt.forked,
@@ -89,6 +96,8 @@ class CallScope:
 current_call: ContextVar[CallScope | None] = ContextVar("flyteplugins.agents.call", default=None)
 # Set by `stream_agent` for the one run that it starts.
 current_stream: ContextVar[Listener | None] = ContextVar("flyteplugins.agents.stream", default=None)
+_current_place: ContextVar[Place | None] = ContextVar("flyteplugins.agents.place", default=None)
+_orders_by_loop = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, FinishOrder]()
 
 
 @contextlib.contextmanager
@@ -110,6 +119,25 @@ def current_namespace() -> RunNamespace | None:
         return None
     namespace: RunNamespace = task.data.setdefault(_TASK_KEY, RunNamespace(("task", task.run_name, task.action_name)))
     return namespace
+
+
+@contextlib.asynccontextmanager
+async def in_finish_order(*, for_run: bool = True) -> AsyncIterator[Place]:
+    """End the block only when it is this run's turn among those beside it.
+
+    An entry point wraps all that it does with `for_run=False`. The run that it opens then takes over that place.
+    """
+    reserved = _current_place.get()
+    if for_run and reserved and not reserved.taken:
+        reserved.taken = True
+        yield reserved
+        return
+    namespace = current_namespace()
+    order = namespace.order if namespace else _orders_by_loop.setdefault(asyncio.get_running_loop(), FinishOrder())
+    with order.place() as place:
+        with contextlib.nullcontext() if for_run else holding(_current_place, place):
+            yield place
+        await place.wait_for_turn()
 
 
 def _attempt_of(task: TaskAttempt | None) -> dict[str, Any] | None:

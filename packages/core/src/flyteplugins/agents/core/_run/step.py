@@ -1,5 +1,6 @@
 """The one routine that every step goes through: look it up, compare it, and replay it or run and record it."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar, cast
@@ -8,10 +9,13 @@ from .._codec import Json
 from .._errors import drift_error
 from .._records.entries import CallFinished, Drifted, StepResult, Value
 from .._records.paths import ROOT, StepPath
+from .._records.state import PIPELINE, RecordedStep
 from .._text import logger, printable
 from .attempt import Attempt
 
 E = TypeVar("E", bound=StepResult)
+
+_CANCELLATION_SECONDS = 15
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +61,7 @@ async def run_step(attempt: Attempt, step: Step[E]) -> tuple[E, bool]:
     recorded = attempt.state.step(step.path)
     generation = max(recorded.generation, step.generation)
     entry = cast("E | None", recorded.result if recorded.generation == generation else None)
-    if entry and step.compare and (drift := step.compare(entry)) and not await _should_replay(attempt, drift):
+    if entry and step.compare and (drift := step.compare(entry)) and not await should_replay(attempt, drift):
         entry, generation = None, attempt.state.newest_generation + 1
     if step.announce:
         step.announce(entry is not None)
@@ -65,6 +69,7 @@ async def run_step(attempt: Attempt, step: Step[E]) -> tuple[E, bool]:
         return entry, True
     if step.action:
         check_may_act(attempt, step.action)
+        await _check_not_finished(attempt, step.path, recorded)
     return await step.execute(generation), False
 
 
@@ -88,10 +93,28 @@ def check_may_act(attempt: Attempt, action: str) -> None:
         raise error
 
 
-async def _should_replay(attempt: Attempt, drift: Drift) -> bool:
+async def _check_not_finished(attempt: Attempt, path: StepPath, recorded: RecordedStep) -> None:
+    """Keep a finished run from taking a live step. A pipeline may be given more to do, and a call may raise again."""
+    state, raised = attempt.state, recorded.started and recorded.generation > 0
+    if not state.finished or attempt.options.on_drift == "rerun" or raised:
+        return
+    if state.last_attempt and state.last_attempt.sdk == PIPELINE:
+        return
+    if recorded.started or path.is_in_named_branch:
+        # The run may have finished without this step because the SDK cancelled it, as it is about to do again.
+        await asyncio.sleep(_CANCELLATION_SECONDS)
+    raise drift_error(
+        printable(f"Run {attempt.run_id!r} has finished, but today's code would take it on to {path}."),
+        'Undo the change to get its recorded answer, use a new run_id=, or pass on_drift="rerun" to let it go on.',
+    )
+
+
+async def should_replay(attempt: Attempt, drift: Drift) -> bool:
     """Apply the run's `on_drift` policy."""
     policy, changes = attempt.options.on_drift, {(drift.affects, change) for change in drift.changes}
-    summary = printable(f"Run {attempt.run_id!r} differs from its record at {drift.path}: {', '.join(drift.changes)}.")
+    summary = printable(
+        f"Run {attempt.run_id!r} differs from its record at {drift.path or 'its start'}: {', '.join(drift.changes)}."
+    )
     if is_news := policy != "continue" or not attempt.drift_reported >= changes:
         attempt.drift_reported |= changes
         attempt.report(await attempt.write(Drifted(path=drift.path, changes=drift.changes, policy=policy)))

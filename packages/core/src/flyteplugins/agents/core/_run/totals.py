@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 
 from .._flyte.references import References
 from .._usage import NO_TOKENS, Tokens, Usage
-from .verdict import Verdict
 
 
 @dataclass
@@ -16,14 +15,14 @@ class CallTotals:
         spent: The usage of the runs that the call has started, by their ids.
         faults: The faults that ended such runs, unless a later try succeeded or the tool's own code handled them.
         uses: How often each tool has been invoked within the call.
-        verdicts: The approval decisions on those uses, by path.
+        exempt: The uses that a `requires_approval` predicate has let through, by path.
         references: The Flyte files that those tools returned.
     """
 
     spent: dict[str, Usage] = field(default_factory=dict)
     faults: dict[str, BaseException] = field(default_factory=dict)
     uses: Counter[str] = field(default_factory=Counter)
-    verdicts: dict[str, Verdict] = field(default_factory=dict)
+    exempt: set[str] = field(default_factory=set)
     references: References = field(default_factory=dict)
 
     def add_usage(self, run_id: str, usage: Usage) -> None:

@@ -7,6 +7,8 @@ from .._errors import ConfigError, OutcomeUnknownError
 from .._journal import questions
 from .._journal.choice import store_flag
 from .._records.entries import UnsafeResolved, UnsafeStarted
+from .._records.paths import StepPath
+from .._records.state import Start
 from .._text import format_time, printable
 from . import asking
 from .attempt import Attempt
@@ -24,8 +26,10 @@ async def begin(call: CallScope, use: int, tool: str, args: Json, child: str | N
         raise ConfigError(
             f"`{tool}` is not retry-safe, which a call inside a task cannot record. Give it to run_agent."
         )
-    path = call.address.path.note(f"act-{tool}-{use}")
+    path = _path(call, use, tool)
     earlier = attempt.state.step(path).result
+    if earlier is None and (start := _start_as_retry_safe(attempt, call.address.path, tool)):
+        earlier = UnsafeStarted(path=path, time=start.time, id=questions.new_id(), tool=tool, args=args)
     if isinstance(earlier, UnsafeStarted):
         if child and earlier.child == child:
             return None
@@ -38,10 +42,35 @@ async def begin(call: CallScope, use: int, tool: str, args: Json, child: str | N
     return None
 
 
+async def settled_earlier(call: CallScope, use: int, tool: str) -> Outcome | None:
+    """The result that an operator gave a call whose tool has been marked retry-safe since."""
+    earlier = call.attempt and call.attempt.state.step(_path(call, use, tool)).result
+    if call.attempt and isinstance(earlier, UnsafeStarted):
+        earlier = await _given_resolution(call.attempt, earlier)
+    return Outcome(value=earlier.result) if isinstance(earlier, UnsafeResolved) and not earlier.retry else None
+
+
+def _path(call: CallScope, use: int, tool: str) -> StepPath:
+    return call.address.path.note(f"act-{tool}-{use}")
+
+
+def _start_as_retry_safe(attempt: Attempt, path: StepPath, tool: str) -> Start | None:
+    """An interrupted start of this call from before the tool was marked, in which it may have acted unrecorded."""
+    earlier = attempt.state.starts.get(path, [])[:-1] if tool in attempt.unsafe_tools else []
+    return next((start for start in earlier if tool not in start.unsafe_tools and not start.waiting), None)
+
+
+async def _given_resolution(attempt: Attempt, started: UnsafeStarted) -> UnsafeResolved | None:
+    answer = await questions.answer_to(attempt.stores.shared.records, started.id)
+    if not answer:
+        return None
+    return await attempt.write(UnsafeResolved(path=started.path, id=started.id, tool=started.tool, **answer))
+
+
 async def _resolution(attempt: Attempt, started: UnsafeStarted, args: Json) -> UnsafeResolved:
     store = attempt.stores.shared
-    if answer := await questions.answer_to(store.records, started.id):
-        return await attempt.write(UnsafeResolved(path=started.path, id=started.id, tool=started.tool, **answer))
+    if resolution := await _given_resolution(attempt, started):
+        return resolution
     # With no action to wait for, the log shows every reader that only an operator can settle this.
     question = replace(started, child=None, args=args, store=attempt.shared_url)
     if attempt.state.questions.get(question.id) != question:

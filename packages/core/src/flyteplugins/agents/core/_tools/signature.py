@@ -88,6 +88,11 @@ class Signature:
 
     def bind(self, args: Json) -> dict[str, Any]:
         """Validate the model's arguments, and return them as the function's keywords. Raises `ArgumentError`."""
+        values = vars(self.validate(args))
+        return {str(field.alias): values[key] for key, field in self._model.model_fields.items()}
+
+    def validate(self, args: Json) -> pydantic.BaseModel:
+        """As `bind`, but return a model whose fields have the parameters' names as their aliases."""
         if not isinstance(args, Mapping):
             raise ArgumentError(f"Invalid arguments for `{self._name}`: send one JSON object.")
         fields = self._model.model_fields
@@ -95,13 +100,12 @@ class Signature:
         # With a strict schema the model cannot omit an argument, so it sends null to mean the default.
         given = {key: value for key, value in args.items() if value is not None or key not in defaulted}
         try:
-            values = self._validate(given)
+            return self._validate(given)
         except pydantic.ValidationError as error:
             problems = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             raise ArgumentError(f"Invalid arguments for `{self._name}`: {problems}.") from None
         except (AttributeError, LookupError, TypeError) as error:  # From a validator, such as that of Flyte's `File`.
             raise ArgumentError(f"Invalid arguments for `{self._name}`: follow the schema. ({error!r})") from None
-        return {str(field.alias): vars(values)[key] for key, field in fields.items()}
 
     def _validate(self, given: dict[str, Json]) -> pydantic.BaseModel:
         try:

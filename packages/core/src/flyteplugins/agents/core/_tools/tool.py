@@ -1,6 +1,5 @@
 """A tool, as an adapter sees it."""
 
-import copy
 import dataclasses
 import functools
 import inspect
@@ -11,21 +10,20 @@ from typing import Any, Unpack
 
 import flyte
 
-from .._codec import Json, NotJsonError, digest, jsonable, to_json, values_digest
+from .._codec import Json, NotJsonError, digest, jsonable, to_json
 from .._errors import ConfigError, ToolError
 from .._flyte import references
 from .._flyte.context import current_task
 from .._flyte.private import AsyncFunctionTaskTemplate
-from .._flyte.sync import call_any
-from .._run import approval, unsafe
+from .._run import unsafe
 from .._run.approvers import Subject
 from .._run.options import RunOptions
 from .._run.outcome import Outcome
 from .._run.scope import CallScope, current_call
-from .._text import logger
 from .agent_tool import adopted, is_agent_tool
 from .body import Body, BodyError, class_path
 from .foreign import Foreign
+from .gate import Gate
 from .markers import CONTEXT, PARAM, Task
 from .options import Predicate, ToolOptions, unwrapped
 from .resolver import as_tool_task, attach_tool_resolver
@@ -67,7 +65,7 @@ class Tool:
         self.description: str = given.get("description", self._signature.description)
         self.parameters: dict[str, Json] = schema or self._signature.schema
         self._body = Body(self.name, func, frozenset(map(class_path, model_errors)))
-        self._gate: bool | Predicate = given.get("requires_approval", False)
+        self._requires_approval: bool | Predicate = given.get("requires_approval", False)
         self._retry_safe: bool = given.get("retry_safe", True)
         self._params: Mapping[str, Any] = given.get("params", {})
         self._check_options()
@@ -76,8 +74,8 @@ class Tool:
 
     def _check_options(self) -> None:
         name, signature = self.name, self._signature
-        if not (isinstance(self._gate, bool) or callable(self._gate)):
-            raise ConfigError(f"requires_approval= takes a bool or a predicate on the arguments, not {self._gate!r}.")
+        if not (isinstance(rule := self._requires_approval, bool) or callable(rule)):
+            raise ConfigError(f"requires_approval= takes a bool or a predicate on the arguments, not {rule!r}.")
         if not isinstance(self._retry_safe, bool):
             raise ConfigError(f"retry_safe= takes True or False, not {self._retry_safe!r}.")
         if not isinstance(self._params, Mapping):
@@ -103,7 +101,14 @@ class Tool:
     @property
     def _is_gated(self) -> bool:
         """Whether some calls need approval."""
-        return bool(self._gate)
+        return bool(self._requires_approval)
+
+    @property
+    def _gate(self) -> Gate:
+        subject = Subject(
+            name=self.name, args=None, description=self.description, parameters=self.parameters, target=self._target
+        )
+        return Gate(rule=self._requires_approval, subject=subject, signature=self._signature, params=self._params)
 
     def expose(self, native: object) -> None:
         """Let a worker find this tool's task behind `native`, the SDK tool that takes its name in the module."""
@@ -114,6 +119,8 @@ class Tool:
     def check(self, options: RunOptions) -> None:
         """Refuse a run whose `tool_context` does not fit this tool. Call it before the tool is offered to a model."""
         self._from_context(options)
+        if not self._retry_safe and (call := current_call.get()) and call.attempt:
+            call.attempt.unsafe_tools.add(self.name)
 
     def _from_context(self, options: RunOptions | None) -> dict[str, Any]:
         context = (options and options.tool_context) or {}
@@ -142,23 +149,13 @@ class Tool:
 
         `flagged` says that the SDK's own option wants this call approved.
         """
-        if not (self._gate or flagged):
+        if not self._gate.applies(flagged=flagged):
             return None
         try:
             self.arguments(args)
         except ToolError:  # `invoke` will say so, and nobody need be asked.
             return None
-        return await self._admit(args, flagged=flagged)
-
-    async def _admit(self, args: Json, *, use: int | None = None, flagged: bool = False) -> Outcome | None:
-        # Bound anew, since showing an `Iterable` uses it up.
-        shown = jsonable((dict(args) if self._signature.is_open else {}) | self._signature.bind(args))
-        subject = Subject(
-            name=self.name, args=shown, description=self.description, parameters=self.parameters, target=self._target
-        )
-        covered = [args, values_digest(self._params)] if self._params else args
-        needed = None if flagged or isinstance(self._gate, bool) else functools.partial(_needed, self._gate, subject)
-        return (await approval.decide(current_call.get(), subject, covered, use=use, needed=needed)).refusal(self.name)
+        return (await self._gate.decide(args, flagged=flagged))[1]
 
     async def invoke(
         self,
@@ -176,8 +173,11 @@ class Tool:
             call.totals.uses[self.name] = use = call.totals.uses[self.name] + 1
         try:
             inputs = self._verified(self._signature.bind(args), args, call)
-            if self._gate and (denial := await self._admit(args, use=use)):
-                return denial
+            if (gate := self._gate).applies():
+                approved, denial = await gate.decide(args, number=use)
+                if denial:
+                    return denial
+                inputs = self._signature.bind(approved)
             return await self._run(use, args, inputs | dict.fromkeys(self._signature.context_parameters, context))
         except (ToolError, BodyError) as error:
             text, cause = str(error), error.cause if isinstance(error, BodyError) else error
@@ -189,11 +189,14 @@ class Tool:
         kwargs = inputs | self._fixed | self._from_context(call.options if call else None)
         whole = Task(key, args, self._params, (call and call.options.tool_context) or {})
         if call and call.address.path:
-            whole = dataclasses.replace(whole, id=digest([call.address.run_id, call.address.path, self.name, use], 32))
+            path = call.address.key_path or call.address.path
+            whole = dataclasses.replace(whole, id=digest([call.address.run_id, path, self.name, use], 32))
             if not self._retry_safe:
                 child = action_of(call, kwargs) if self.task or self._foreign else None
                 if settled := await unsafe.begin(call, use, self.name, jsonable(args), child):
                     return settled
+            elif settled := await unsafe.settled_earlier(call, use, self.name):
+                return settled
         if self._foreign:
             return await self._foreign.run(self.name, kwargs)
         if self._child and flyte.ctx():
@@ -218,14 +221,6 @@ def can_be_stopped(tool: Tool) -> bool:
 
 def can_be_repeated(tool: Tool) -> bool:
     return tool._retry_safe and not tool._is_gated
-
-
-async def _needed(predicate: Predicate, subject: Subject) -> bool:
-    try:
-        return await call_any(predicate, copy.deepcopy(subject.args)) is not False
-    except Exception:  # noqa: BLE001 - the gate fails closed
-        logger.exception("The requires_approval predicate of `%s` failed, so the call needs approval.", subject.name)
-        return True
 
 
 def check_names(names: Iterable[str]) -> None:

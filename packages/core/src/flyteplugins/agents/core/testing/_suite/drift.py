@@ -70,10 +70,10 @@ class Drift(Scenarios):
         assert (result.usage.requests, result.usage.paid.requests) == (7, 4)
 
     async def test_recorded_call_to_a_lost_tool(self, world: World) -> None:
-        """A recorded call to a tool that is gone raises, unless told to rerun"""
-        await world.crash(2, world.run(run_id="order-42"))
+        """An unfinished call to a tool that is gone raises, unless told to rerun"""
+        await world.crash(1, world.run(run_id="order-42"))
         world.script = calling("notify")
         with pytest.raises(DriftError, match="called `lookup`, which the agent no longer has"):
             await world.run(run_id="order-42", tools=[_ledger.notify])
         await world.run(run_id="order-42", tools=[_ledger.notify], on_drift="rerun")
-        assert world.ran == ["lookup", "notify"]
+        assert world.ran == ["notify"]

@@ -1,0 +1,89 @@
+"""Digests of the values that tell one caller from another: a tool's `params`, a pipeline's state, `deps=`."""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Iterator, Mapping, Set
+from types import SimpleNamespace
+from typing import TypeAlias, TypeVar
+
+import pydantic
+
+from ._codec import NotJsonError, digest, to_json
+
+T = TypeVar("T")
+Digest: TypeAlias = Callable[[Mapping[str, object]], str]
+
+SECRETS = (pydantic.SecretStr, pydantic.SecretBytes, pydantic.Secret)
+
+
+def values_digest(values: Mapping[str, object]) -> str:
+    """A digest in which a live object, such as a client, counts by its type, and its neighbours by value."""
+    return digest({name: steady(value) for name, value in values.items()}, 20)
+
+
+def format_1_digest(values: Mapping[str, object]) -> str:
+    """The digest that format 1 took, in which one live object made the whole value around it count by its type."""
+
+    def whole(value: object) -> object:
+        try:
+            to_json(steady(value) if _holds_iterator(value) else value)
+        except NotJsonError:
+            return type(value).__qualname__
+        return steady(value)
+
+    return digest({name: whole(value) for name, value in values.items()}, 20)
+
+
+def in_each_format(spell: Callable[[Digest], T]) -> list[T]:
+    """What `spell` makes with `values_digest`, followed by what it made in format 1, if that differs."""
+    current, former = spell(values_digest), spell(format_1_digest)
+    return [current] if former == current else [current, former]
+
+
+def steady(value: object, inside: tuple[int, ...] = ()) -> object:
+    """A stand-in for a value that is the same in every process, and does not change as a live object is used."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Iterator):  # It has a JSON form, but giving it would use the iterator up.
+        return None
+    if id(value) in inside:
+        return "<cycle>"
+    inside = (*inside, id(value))
+    if isinstance(value, Mapping):
+        return {key: steady(part, inside) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [steady(part, inside) for part in value]
+    if (fields := fields_of(value)) is not None:
+        return steady(fields, inside)
+    if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.generic):
+        return steady(value.item(), inside)
+    if _has_json_form(value):
+        return value
+    if isinstance(value, Set):
+        return sorted(digest(steady(part, inside)) for part in value)
+    return type(value).__qualname__
+
+
+def fields_of(value: object) -> dict[str, object] | None:
+    """The fields of a pydantic model, a dataclass or a namespace, or `None` for anything else."""
+    if isinstance(value, pydantic.BaseModel):
+        return dict(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return dict(vars(value)) if isinstance(value, SimpleNamespace) else None
+
+
+def _has_json_form(value: object) -> bool:
+    try:
+        to_json(value)
+    except NotJsonError:
+        return False
+    return True
+
+
+def _holds_iterator(value: object, inside: tuple[int, ...] = ()) -> bool:
+    parts = value if isinstance(value, Mapping | list | tuple) else fields_of(value)
+    if parts is None or id(value) in inside:
+        return isinstance(value, Iterator)
+    inner = parts.values() if isinstance(parts, Mapping) else parts
+    return any(_holds_iterator(part, (*inside, id(value))) for part in inner)

@@ -1,0 +1,107 @@
+"""What a step calls, as digests that a retry compares with the record."""
+
+import dis
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from .._codec import digest
+from .._run.context import field_digests
+
+_CORE = __name__.partition("._pipeline")[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """Digests of a step's functions.
+
+    Attributes:
+        name: Their modules and names. A lambda has no name, so the names and constants that it uses count.
+        code: What they do, which stays the same when they move to another module.
+        arguments: What the pipeline's author has fixed: a step's keywords, a tool's `params`, a partial's arguments.
+        captured: What usually says for whom they work: `deps=`, their object, and the ids in their closures.
+    """
+
+    name: str
+    code: str
+    arguments: str
+    captured: str
+
+    @classmethod
+    def of(cls, function: object, *, arguments: object = None, context: object = None) -> "Target":
+        names: list[object] = []
+        code: list[object] = []
+        fixed, captured = [_fields(arguments)], [_fields(context)]
+        for part in _parts(function):
+            if isinstance(part, functools.partial):
+                fixed.append(_fields([part.args, part.keywords]))
+            elif inspect.isfunction(part):
+                name = part.__qualname__.rpartition("<locals>.")[2]
+                names.append(_words(part.__code__) if name == "<lambda>" else [part.__module__, name])
+                code.append([_words(part.__code__), part.__code__.co_code.hex()])
+                captured.append(_fields(_captured(part)))
+            else:
+                kind = part if isinstance(part, type) or inspect.isbuiltin(part) else type(part)
+                names.append(kind.__name__)
+                code.append(kind.__name__)
+                captured.append({} if kind is part else _fields(part))
+        return cls(name=digest(names), code=digest(code), arguments=digest(fixed), captured=digest(captured))
+
+    def difference(self, other: "Target", *, by_captured: bool) -> str | None:
+        """Why a result of one is no result of the other, in words that follow "with"."""
+        if self.name != other.name and self.code != other.code:
+            return "another function"
+        if self.arguments != other.arguments:
+            return "other fixed arguments"
+        if by_captured and self.captured != other.captured:
+            return "other values in its closure, its object or its deps="
+        return None
+
+
+def _fields(value: object) -> dict[str, str]:
+    return field_digests("", value)
+
+
+def _parts(value: Any) -> Iterator[object]:
+    """The user's functions, objects and partials that a callable is made of."""
+    if isinstance(value, functools.partial):
+        yield value
+        yield from _parts(value.func)
+    elif inspect.ismethod(value):
+        yield from (value.__self__, value.__func__)
+    elif inspect.isfunction(value) and hasattr(value, "__wrapped__"):
+        yield from _parts(value.__wrapped__)
+    elif inspect.isfunction(value) and (value.__module__ or "").startswith(f"{_CORE}._"):
+        for held in _closure(value).values():  # A transform's factory keeps the user's functions there.
+            yield from (
+                part for one in (held.values() if isinstance(held, Mapping) else [held]) for part in _parts(one)
+            )
+    elif callable(value):
+        yield value
+
+
+def _closure(function: Callable[..., Any]) -> dict[str, object]:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            found[name] = cell.cell_contents
+        except ValueError:  # The variable has not been assigned yet.
+            continue
+    return found
+
+
+def _captured(function: Callable[..., Any]) -> dict[str, object]:
+    """The text and whole numbers that a function has from where it was made, except for counters that it keeps."""
+    counters = {step.argval for step in dis.get_instructions(function) if step.opname == "STORE_DEREF"}
+    values = _closure(function)
+    if "<locals>" in function.__qualname__ or function.__name__ == "<lambda>":  # As in `lambda state, who=who: ...`.
+        values |= {name: p.default for name, p in inspect.signature(function).parameters.items()}
+    return {name: value for name, value in values.items() if type(value) in (str, int) and name not in counters}
+
+
+def _words(code: CodeType) -> list[object]:
+    constants = [_words(part) if isinstance(part, CodeType) else part for part in code.co_consts]
+    return [code.co_names, code.co_freevars, [part for part in constants if part is not None]]

@@ -1,0 +1,105 @@
+"""Runs that are replayed side by side return in the order in which they first finished.
+
+A program may act on that order, as with `asyncio.as_completed`. Every wait here has a limit, because a retry need not
+start the same runs.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from .._records.state import RunState
+
+_START_SECONDS = 2
+_REPLAY_SECONDS = 60
+_POLL_SECONDS = 0.005
+_REMEMBERED_RUNS = 4096
+
+
+@dataclass(eq=False)
+class Place:
+    """One call's place among those that run beside it.
+
+    Attributes:
+        run_id: Empty until the run's log has been read.
+        finished_at: When the run first finished, if it had before this call.
+        after: The run that had finished just before it.
+        ahead: The call that must return before this one, if this is the run's first finish.
+    """
+
+    order: "FinishOrder"
+    taken: bool = False
+    run_id: str = ""
+    finished_at: float | None = None
+    after: str | None = None
+    ahead: "Place | None" = None
+    beside: "Place | None" = None
+    returned: Future[None] = field(default_factory=Future)
+
+    def opened(self, state: RunState) -> None:
+        self.run_id = state.id
+        if state.finished:
+            self.finished_at, self.after = state.finished_at, state.finished_after
+
+    async def finish(self) -> str | None:
+        """Join the end of the line. Return the id of the run in front, if that finished while this one was running."""
+        if not self.run_id or self.finished_at is not None:
+            return None
+        await _returned(other for other in self.order.places() if other.finished_at is not None)
+        last, self.order.last = self.order.last, self
+        self.ahead = None if last is self.beside else last
+        return self.ahead.run_id if self.ahead else None
+
+    async def wait_for_turn(self) -> None:
+        if self.ahead:
+            await _returned([self.ahead])
+        elif (finished_at := self.finished_at) is not None:
+            await self._wait_for_start(self.after)
+            replays = [other for other in self.order.places() if other.finished_at is not None and other is not self]
+            earlier = (other for other in replays if (other.finished_at or 0) < finished_at)
+            await _returned({*earlier, *(other for other in replays if other.run_id == self.after)})
+            self.order.last = self
+
+    async def _wait_for_start(self, run_id: str | None) -> None:
+        began, opening = time.monotonic(), [other for other in self.order.places() if not other.run_id]
+        while run_id and all(other.run_id != run_id for other in self.order.places()):
+            opening = [other for other in opening if not (other.run_id or other.returned.done())]
+            limit = _REPLAY_SECONDS if opening else 0 if run_id in self.order.gone else _START_SECONDS
+            if time.monotonic() - began >= limit:
+                return
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+class FinishOrder:
+    """The calls that are open in one task, tool call or event loop. They may be on several threads."""
+
+    def __init__(self) -> None:
+        self.last: Place | None = None
+        self.gone: OrderedDict[str, None] = OrderedDict()
+        self._open: set[Place] = set()
+
+    def places(self) -> list[Place]:
+        return list(self._open)
+
+    @contextlib.contextmanager
+    def place(self) -> Iterator[Place]:
+        place = Place(self, beside=self.last if self.last and self.last.returned.done() else None)
+        self._open.add(place)
+        try:
+            yield place
+        finally:
+            self.gone[place.run_id] = None
+            if len(self.gone) > _REMEMBERED_RUNS:
+                self.gone.popitem(last=False)
+            self._open.remove(place)
+            place.ahead = place.beside = None
+            place.returned.set_result(None)
+
+
+async def _returned(places: Iterable[Place]) -> None:
+    if waiting := [asyncio.wrap_future(place.returned) for place in places if not place.returned.done()]:
+        await asyncio.wait(waiting, timeout=_REPLAY_SECONDS)
