@@ -4,13 +4,14 @@ import argparse
 import contextlib
 import functools
 import os
+import shutil
 import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,24 +20,12 @@ from cluster.s3 import BUCKET, serving
 from flyteplugins.agents.core.testing import Call, Conversation, Reply, ScriptedProvider, clean_environment
 
 from .contender import Contender, Sample, started
+from .tables import row, spread, table
 from .workloads import DONE
 
-SECTIONS = ("engines", "adapters", "long", "store", "memory", "imports")
+SECTIONS = ("engines", "adapters", "long", "store", "memory", "imports", "scale")
+ROOT = Path(__file__).parents[2]
 SDKS = ("pydanticai", "openai", "adk", "claude", "core")
-
-
-def spread(values: Iterable[float], digits: int = 1) -> str:
-    found = sorted(values)
-    middle, low, high = (f"{value:,.{digits}f}" for value in (statistics.median(found), found[0], found[-1]))
-    return middle if len(found) == 1 else f"{middle} ({low} to {high})"
-
-
-def table(*headings: str) -> None:
-    print(f"\n| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
-
-
-def row(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 def interleaved(
@@ -55,9 +44,11 @@ class Bench:
         self._folder = folder
         self._environment = clean_environment(folder, provider_url)
 
-    def _start(self, stack: contextlib.ExitStack, workload: str, durable: bool = True, **more: str) -> Contender:
+    def _start(
+        self, stack: contextlib.ExitStack, workload: str, durable: bool = True, root: Path = ROOT, **more: str
+    ) -> Contender:
         folder = Path(tempfile.mkdtemp(dir=self._folder))
-        return stack.enter_context(started(workload, durable, folder, self._environment | more))
+        return stack.enter_context(started(workload, durable, folder, self._environment | more, root))
 
     def _added(self, contenders: Mapping[str, Contender], turns: int, rounds: int, label: str = "") -> None:
         samples = interleaved(contenders, rounds, turns)
@@ -127,7 +118,7 @@ class Bench:
             print("\nNo S3 server, so the object store is not measured.")
             return
         variables = stack.enter_context(serving(self._arguments.weed, Path(tempfile.mkdtemp(dir=self._folder))))
-        ours = self._start(stack, "pydanticai", True, FLYTE_AGENTS_STORE=f"s3://{BUCKET}/bench", **variables)
+        ours = self._start(stack, "pydanticai", True, ROOT, FLYTE_AGENTS_STORE=f"s3://{BUCKET}/bench", **variables)
         pair = {"bare": self._start(stack, "pydanticai", False), "S3 on loopback": ours}
         self._added_table("Store")
         for turns in (20, 200):
@@ -146,6 +137,26 @@ class Bench:
                 code = f"{before}; import time; t = time.perf_counter(); {ours}; print(time.perf_counter() - t)"
                 runs = (subprocess.check_output([sys.executable, "-c", code], env=self._environment) for _ in range(7))
                 row(f"`{before}`", f"`{ours}`", spread((1000 * float(printed) for printed in runs), 0))
+
+    def scale(self, _: contextlib.ExitStack) -> None:
+        command = [sys.executable, "-W", "ignore", "-m", "bench.scale", tempfile.mkdtemp(dir=self._folder)]
+        subprocess.run(command, env=self._environment | {"PYTHONPATH": str(ROOT / "tools")}, check=True)
+
+    def against(self, _: contextlib.ExitStack) -> None:
+        """The working tree beside a git reference's packages. Both have today's dependencies and workloads."""
+        reference, earlier = self._arguments.against, self._folder / "earlier"
+        subprocess.run(["git", "archive", f"--output={earlier}.tar", reference, "packages"], cwd=ROOT, check=True)
+        shutil.unpack_archive(f"{earlier}.tar", earlier)
+        table("SDK", "Turns", f"CPU at {reference}, ms a turn", "CPU now", "Change in CPU", "Change in wall time")
+        for sdk in self._arguments.sdks:
+            with contextlib.ExitStack() as stack:
+                pair = {"then": self._start(stack, sdk, root=earlier), "now": self._start(stack, sdk)}
+                for turns, rounds in ((20, 3 * self._arguments.rounds), (200, self._arguments.rounds)):
+                    then, now = interleaved(pair, rounds, turns).values()
+                    cpu = [[sample.cpu for sample in then], [sample.cpu for sample in now]]
+                    cpu.append([b.cpu - a.cpu for a, b in zip(then, now, strict=True)])
+                    wall = [b.wall - a.wall for a, b in zip(then, now, strict=True)]
+                    row(sdk, turns, *(spread((1000 * s / turns for s in seconds), 2) for seconds in (*cpu, wall)))
 
     @contextlib.contextmanager
     def _temporal(self, program: str) -> Iterator[str]:
@@ -170,21 +181,25 @@ def script(conversation: Conversation) -> Reply:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="bench", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
-    parser.add_argument("--sdks", nargs="+", choices=SDKS, default=SDKS, help="for the sections adapters and long")
+    parser.add_argument("--only", nargs="+", choices=SECTIONS)
+    parser.add_argument("--against", metavar="REF", help="compare a turn's cost with a git reference, and do no more")
+    parser.add_argument(
+        "--sdks", nargs="+", choices=SDKS, default=SDKS, help="for the sections adapters and long, and --against"
+    )
     parser.add_argument("--rounds", type=int, default=7, help="three times as many at 20 turns")
     parser.add_argument("--temporal", help="Temporal's command line program")
     parser.add_argument("--weed", help="SeaweedFS's program")
     arguments = parser.parse_args()
+    (ROOT / ".nox").mkdir(exist_ok=True)
     print(f"{os.cpu_count()} cores, Python {sys.version.split()[0]}")
     # Beside the project, since a temporary folder may be in memory, where a sync costs nothing.
     with (
-        tempfile.TemporaryDirectory(dir=Path(__file__).parents[2] / ".nox") as folder,
+        tempfile.TemporaryDirectory(dir=ROOT / ".nox") as folder,
         ScriptedProvider(script) as provider,
     ):
         provider.exchanges = Forgetful()
         bench = Bench(arguments, Path(folder), provider.url)
-        for section in arguments.only:
+        for section in ["against"] if arguments.against else arguments.only or SECTIONS:
             with contextlib.ExitStack() as stack:
                 getattr(bench, section)(stack)
 

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import json
 import logging
+import os
 import resource
 import sqlite3
 import subprocess
@@ -54,14 +55,17 @@ class Contender:
 
 
 @contextlib.contextmanager
-def started(workload: str, durable: bool, folder: Path, environment: Mapping[str, str]) -> Iterator[Contender]:
+def started(
+    workload: str, durable: bool, folder: Path, environment: Mapping[str, str], root: Path
+) -> Iterator[Contender]:
+    """`root` is the checkout whose packages are measured."""
     (folder / "data").mkdir(parents=True)
     environment = {
         **environment,
-        "PYTHONPATH": str(Path(__file__).parents[1]),
+        "PYTHONPATH": os.pathsep.join(map(str, [Path(__file__).parents[1], *sorted(root.glob("packages/*/src"))])),
         "FLYTE_AGENTS_HOME": str(folder / "data"),
     }
-    command = [sys.executable, "-W", "ignore", "-m", __name__, workload, str(int(durable))]
+    command = [sys.executable, "-W", "ignore", "-m", __name__, workload, str(int(durable)), str(root)]
     with subprocess.Popen(
         command, cwd=folder, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as process:
@@ -104,10 +108,12 @@ async def _sample(job: workloads.Job, turns: int, runs: int, replay: bool, heap:
     return Sample(wall, cpu, _stored() - stored, peak)
 
 
-async def _serve(workload: str, durable: bool) -> None:
+async def _serve(workload: str, durable: bool, root: str) -> None:
     replies, sys.stdout = sys.stdout, sys.stderr
     logging.getLogger("flyteplugins.agents").setLevel(logging.ERROR)
     job = await getattr(workloads, workload)(durable)
+    if (core := sys.modules.get("flyteplugins.agents.core")) and not str(core.__file__).startswith(f"{root}/packages"):
+        raise RuntimeError(f"This would measure {core.__file__}, and not the packages in {root}.")
 
     def wait() -> None:
         print(time.process_time(), file=replies, flush=True)
@@ -120,4 +126,4 @@ async def _serve(workload: str, durable: bool) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(_serve(sys.argv[1], sys.argv[2] == "1"))
+    asyncio.run(_serve(sys.argv[1], sys.argv[2] == "1", sys.argv[3]))
