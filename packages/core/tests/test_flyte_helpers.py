@@ -2,11 +2,15 @@
 
 import asyncio
 import inspect
+import sys
+import threading
+import time
+from pathlib import Path
 
 import flyte
 import pytest
 
-from flyteplugins.agents.core import resolve_memory, run_coro_sync, sync_variant
+from flyteplugins.agents.core import Runs, resolve_memory, run_coro_sync, sync_variant
 
 TENANT = {"org": "acme", "project": "support", "domain": "development"}
 
@@ -34,6 +38,56 @@ def test_sync_call_raises_the_exception_itself():
     with pytest.raises(KeyError) as caught:
         run_coro_sync(fail())
     assert caught.value is error
+
+
+def test_threads_that_come_and_go_leak_no_threads_or_descriptors():
+    def serve(count, at_once):
+        together, loops = threading.Barrier(at_once), set()
+
+        def request():
+            loops.add(run_coro_sync(running_loop()))
+            together.wait()
+
+        for _ in range(count):
+            threads = [threading.Thread(target=request) for _ in range(at_once)]
+            for step in (threading.Thread.start, threading.Thread.join):
+                list(map(step, threads))
+        return loops
+
+    assert len(serve(50, 1)) == 1
+    descriptors, loops = len(list(Path("/dev/fd").iterdir())), serve(2, 30)
+    deadline = time.monotonic() + 60
+    while sum(not loop.is_closed() for loop in loops) > 8 and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert sum(not loop.is_closed() for loop in loops) <= 8
+    assert len(list(Path("/dev/fd").iterdir())) <= descriptors + 3 * 8
+
+
+def exits(text: str) -> str:
+    sys.exit(2)
+
+
+async def exits_on_the_loop(text: str) -> str:
+    sys.exit(2)
+
+
+async def exits_in_a_task(text: str) -> str:
+    return await asyncio.create_task(exits_on_the_loop(text))
+
+
+@pytest.mark.parametrize("tool", [exits, exits_on_the_loop, exits_in_a_task])
+def test_tool_that_exits_gives_its_caller_one_exception_and_later_runs_work(desk, caplog, tool):
+    def repaired(text: str) -> str:
+        return "repaired"
+
+    with pytest.raises(SystemExit) as caught:
+        desk(tool).run("Go.", run_id="r")
+    assert caught.value.code == 2
+    assert run_coro_sync(Runs().get("r")).status in ("failed", "unfinished")
+    repaired.__name__ = tool.__name__
+    assert desk(repaired).run("Go.", run_id="r").summary.endswith("repaired")
+    assert desk.asked == 2
+    assert [record for record in caplog.records if record.name == "asyncio"] == []
 
 
 async def test_sync_call_stays_in_its_flyte_task(in_task):

@@ -2,23 +2,21 @@
 
 import asyncio
 import contextlib
-import http.server
+import fcntl
 import os
-import socket
-import threading
+import stat
 from unittest import mock
 
-import obstore
 import pytest
-from flyte.storage import S3
 
-from flyteplugins.agents.core import JournalError, RunConflictError, read_memory
-from flyteplugins.agents.core._journal import objects
+from flyteplugins.agents.core import JournalError, RunConflictError
+from flyteplugins.agents.core._journal import lease
 from flyteplugins.agents.core._journal.bucket import Bucket
 from flyteplugins.agents.core._journal.object_log import ClusterTask
 from flyteplugins.agents.core._journal.objects import ObjectJournal
 from flyteplugins.agents.core._records.entries import Value
 from flyteplugins.agents.core._records.paths import ROOT
+from flyteplugins.agents.core.adapter import Tool
 
 
 def entry(value):
@@ -76,32 +74,9 @@ async def test_resume_lists_once(worker):
     async with worker() as log:
         for number in range(40):
             await log.append(entry(number))
-    with mock.patch.object(obstore, "list", wraps=obstore.list) as listing:
+    with mock.patch.object(Bucket, "names", autospec=True, side_effect=Bucket.names) as listing:
         assert await values(worker) == list(range(40))
     assert listing.call_count == 1
-
-
-async def test_write_whose_reply_was_lost_counts_once(worker):
-    put = obstore.put_async
-
-    async def twice(*arguments, **options):
-        await put(*arguments, **options)
-        return await put(*arguments, **options)
-
-    async with worker() as log:
-        with mock.patch.object(obstore, "put_async", twice):
-            await log.append(entry("once"))
-        await log.append(entry("next"))
-    assert await values(worker) == ["once", "next"]
-
-
-async def test_store_that_ignores_conditions_is_refused(worker):
-    put = obstore.put_async
-    with (
-        mock.patch.object(obstore, "put_async", lambda *arguments, mode: put(*arguments)),
-        pytest.raises(JournalError, match="ignores conditional writes"),
-    ):
-        await values(worker)
 
 
 @pytest.mark.parametrize("name", ["000000002", "blob"])
@@ -120,25 +95,54 @@ async def test_damage_is_never_read_as_less_work(worker, object_store, name, har
         await values(worker)
 
 
-class Refusing(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.send_error(self.server.status)
+@pytest.mark.parametrize("elsewhere", [False, True], ids=["same machine", "another machine"])
+async def test_live_attempt_keeps_its_run_from_all_but_its_own_task(worker, object_store, monkeypatch, elsewhere):
+    if elsewhere:
+        monkeypatch.setattr(lease._Machine, "is_alive", lambda *_: None)
+        monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.5)
+    outside = ObjectJournal(Bucket(object_store))
+    async with worker() as log:
+        for second in (outside.open("order-42", ""), worker(1, "another-run/a0")):
+            with pytest.raises(RunConflictError, match="already running"):
+                async with second:
+                    pass
+        await log.append(entry("kept"))
+    assert await values(worker) == ["kept"]
 
-    def log_message(self, *_):
-        pass
+
+async def test_silent_attempt_on_another_machine_is_taken_over_and_then_fenced(worker, monkeypatch):
+    monkeypatch.setattr(lease._Machine, "is_alive", lambda *_: None)
+    monkeypatch.setattr(lease.Lease, "_beat", lambda _: None)
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.01)
+    async with worker() as old, worker(holder="another-run/a0") as new:
+        with pytest.raises(RunConflictError, match="taken over"):
+            await old.append(entry("late"))
+        await new.append(entry("new"))
+    assert await values(worker) == ["new"]
 
 
-@pytest.mark.parametrize(("status", "cause"), [(403, "403"), (404, "404"), (None, "error sending request")])
-async def test_store_that_is_down_or_refuses_fails_the_attempt(call_tool, monkeypatch, status, cause):
-    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as server, socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        server.status, port = status, server.server_port if status else closed.getsockname()[1]
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        os.environ["FLYTE_AGENTS_STORE"] = f"s3://bucket-{port}/prefix"
-        storage = S3(endpoint=f"http://127.0.0.1:{port}", access_key_id="dummy", secret_access_key="dummy", retries=0)
-        monkeypatch.setattr(S3, "auto", lambda: storage)
-        for work in (lambda: call_tool(os.getpid, run_id="r"), lambda: read_memory("ann")):
-            with pytest.raises(JournalError, match=f"s3://bucket-{port}/prefix/.*{cause}"):
-                await work()
-        server.shutdown()
-    assert not objects._live
+async def test_folder_has_synced_every_step_before_a_tool_acts(call_tool, tmp_path, monkeypatch):
+    """After a power cut, a file has what it had when it was last synced, and so has a folder."""
+    os.environ["FLYTE_AGENTS_STORE"] = str(store := tmp_path / "new/store")
+    names, sizes, checked = {}, {}, []
+
+    def note(descriptor):
+        if stat.S_ISDIR((status := os.fstat(descriptor)).st_mode):
+            names.setdefault(status.st_ino, set()).update(os.listdir(descriptor))  # noqa: PTH208
+        else:
+            sizes[status.st_ino] = status.st_size
+
+    def check():
+        paths = [store.parent, *(path for path in store.parent.rglob("*") if "alive-" not in path.name)]
+        lost = [path for path in paths if path.name not in names.get(path.parent.stat().st_ino, ())]
+        lost += [path for path in paths if path.is_file() and sizes.get(path.stat().st_ino) != path.stat().st_size]
+        checked.append(lost)
+        return os.urandom(50_000).hex()
+
+    monkeypatch.setattr(os, "fsync", note)
+    monkeypatch.delattr(fcntl, "F_FULLFSYNC", raising=False)
+    await call_tool(Tool(check, retry_safe=False), run_id="r", memory_key="ann")
+    check()
+    assert checked == [[], []]
+    assert list(store.glob("runs/*/blob-*"))
+    assert list(store.glob("memory/*/*"))

@@ -16,7 +16,6 @@ from pathlib import Path
 from unittest import mock
 
 import flyte.report
-import obstore
 import pytest
 from flyte.ai.agents import LLMMessage
 
@@ -248,7 +247,8 @@ async def test_killed_process_leaves_its_run_unfinished_at_once(runs):
 
 @on_objects
 async def test_another_machine_goes_by_the_heartbeat(runs, desk, monkeypatch):
-    monkeypatch.setattr(lease, "_this_machine", lambda _: ("", None))
+    monkeypatch.setattr(lease._Machine, "is_alive", lambda *_: None)
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.5)
     running = await started(runs, desk(hang), "r", "running")
     later = lease.time.time() + 13
     with mock.patch.object(lease, "time", mock.Mock(time=lambda: later)):
@@ -333,12 +333,16 @@ async def test_events_read_from_the_log_equal_the_live_ones(desk):
 def counting_requests():
     counts = collections.Counter()
 
-    def counted(name, function):
-        return lambda *arguments, **options: counts.update([name]) or function(*arguments, **options)
+    def counted(name):
+        async def request(bucket, *arguments):
+            found = await real(bucket, *arguments)
+            counts[name] += len(found) if name == "read" else 1
+            return found
 
-    with mock.patch.multiple(
-        obstore, **{name: counted(name, getattr(obstore, name)) for name in ("get_async", "list")}
-    ):
+        real = getattr(Bucket, name)
+        return request
+
+    with mock.patch.multiple(Bucket, **{name: counted(name) for name in ("get", "read", "stream", "names")}):
         yield counts
 
 
@@ -350,6 +354,7 @@ async def test_requests_grow_with_neither_the_store_nor_the_conversation(runs, d
                 await desk().run.aio("Go.", run_id=f"r{number}", memory_key="ann", memory_window=2)
         with counting_requests() as looks:
             await runs.get("r1"), await runs.list(limit=3), await runs.waits()
+        assert min(chat["read"], looks["read"]) > 0
         return chat, looks
 
     assert await requests_after(range(4)) == await requests_after(range(4, 12))

@@ -1,5 +1,6 @@
 """The commands that add runs to a store, and delete them."""
 
+import dataclasses
 import re
 from datetime import timedelta
 from pathlib import Path
@@ -84,13 +85,23 @@ async def prune(
     if memory and run_ids:
         raise core.ConfigError("--memory deletes all conversations. For one of them: flyte agents memory delete KEY")
     runs = core.Runs(store)
+    # An empty prune finishes one that was killed, whose runs can no longer be found.
+    finished = (await runs.prune([])).runs if run_ids and not dry_run else []
+    named = []
+    for prefix in (prefix for prefix in run_ids if prefix not in finished):
+        try:
+            named.append(await runs.find(prefix))
+        except core.NotFoundError:
+            if not any(run_id.startswith(prefix) for run_id in finished):
+                raise
     pruned = await runs.prune(
-        [await runs.find(prefix) for prefix in run_ids] if run_ids else None,
+        named if run_ids else None,
         older_than=timedelta(seconds=float(age[1]) * _UNITS[age[2]]),
         unfinished=unfinished,
         memory=memory,
         dry_run=dry_run,
     )
+    pruned = dataclasses.replace(pruned, runs=finished + pruned.runs)
     if as_json:
         print_json(vars(pruned) | {"dry_run": dry_run})
         return

@@ -7,6 +7,8 @@ from typing import Any
 import flyte
 import flyte.models
 
+from .private import restart_background_loop
+
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
@@ -31,6 +33,7 @@ def current_task() -> TaskAttempt | None:
     ctx = flyte.ctx()
     if not ctx:
         return None
+    restart_background_loop()  # The task may have forked this process.
     action = ctx.task_action or ctx.action  # Inside a trace, `ctx.action` is the trace and not the task.
     return TaskAttempt(
         run_name=action.run_name or action.name,

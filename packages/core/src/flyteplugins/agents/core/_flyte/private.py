@@ -1,16 +1,21 @@
 """The pieces of Flyte that we need and that it does not export. Those that are slow to import wait for their use."""
 
-from collections.abc import Callable, Coroutine
+import threading
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 # `flyte.extend` has these two, and imports the image builder with them.
 from flyte._task import AsyncFunctionTaskTemplate, TaskTemplate
 
+from .._process import PerProcess
 from .._text import logger
 
 __all__ = ["AsyncFunctionTaskTemplate", "TaskTemplate"]
 
 T = TypeVar("T")
+
+_restarting = PerProcess(threading.Lock)
+_inherited_loops: list[object] = []  # Closing one would unregister the parent's sockets.
 
 
 def default_resolver() -> Any:
@@ -19,10 +24,23 @@ def default_resolver() -> Any:
     return DefaultTaskResolver()
 
 
-def run_on_background_loop(main: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    from flyte._utils.asyn import loop_manager
+def restart_background_loop() -> None:
+    """Give a forked child a thread for Flyte's own event loop. Without one, every call of Flyte's would hang."""
+    from flyte.syncify import syncify
 
-    return loop_manager.run_sync(main)
+    background = syncify._bg_loop
+    with _restarting():
+        # The thread that forks is the child's main thread, and all others are gone.
+        lost = background.thread is threading.main_thread() or not background.thread.is_alive()
+        if lost and background.loop.is_running():  # At exit, Flyte stops the loop itself.
+            _inherited_loops.append(background.loop)
+            type(background).__init__(background, background.thread.name)
+
+
+def is_forked() -> bool:
+    """Whether this process was forked from the one that imported Flyte."""
+    restart_background_loop()
+    return bool(_inherited_loops)
 
 
 async def run_in_thread(call: Callable[[], T]) -> T:

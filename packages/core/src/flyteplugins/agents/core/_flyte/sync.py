@@ -1,33 +1,23 @@
 """The one bridge from sync code to async code, and the one back."""
 
-import asyncio
 import functools
 import inspect
 from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
 
-from .private import run_in_thread, run_on_background_loop
+from .background import loop_of_this_thread
+from .private import run_in_thread
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
 def run_coro_sync(coro: Coroutine[Any, Any, R]) -> R:
-    """Run a coroutine on the calling thread's persistent background loop, and return or raise what it does."""
-    tasks: list[asyncio.Task[Any]] = []
+    """Run a coroutine on the calling thread's persistent background loop, and return or raise what it does.
 
-    async def main() -> R:
-        if task := asyncio.current_task():
-            tasks.append(task)
-        return await coro
-
-    try:
-        return run_on_background_loop(main)
-    except KeyboardInterrupt:
-        # Otherwise the agent would go on spending in the background of a notebook.
-        for task in tasks:
-            task.get_loop().call_soon_threadsafe(task.cancel)
-        raise
+    Ctrl-C cancels the coroutine, and is raised once that has ended, or after ten seconds or a second Ctrl-C.
+    """
+    return loop_of_this_thread().run(coro)
 
 
 def sync_variant(afunc: Callable[P, Coroutine[Any, Any, R]]) -> Callable[P, R]:

@@ -1,6 +1,10 @@
-"""Deletes runs and conversations, with everything that the store keeps for them."""
+"""Deletes runs and conversations, with everything that the store keeps for them.
+
+That takes several writes. So what has to be cleaned up is stored first, and the next deletion finishes a killed one.
+"""
 
 import time
+import uuid
 from collections.abc import Sequence
 
 from .._codec import Json
@@ -8,62 +12,104 @@ from .._errors import UnreadableRunError
 from .._journal import conversations, questions
 from .._journal.choice import store_or
 from .._journal.protocol import Index, Store
+from .._records.encoding import NewerFormatError
 from .._records.entries import ApprovalRequested, MemoryRead, UnsafeStarted
 from . import listing
 from .info import Pruned
 from .tree import RunTree, get_if_readable, load_tree, warn_unreadable
 
+_CLEAN_UPS = "clean-ups"
+
 
 async def delete_runs(store: Store, run_ids: Sequence[str]) -> None:
     """Delete these runs and their descendants. If one is live, raise `RunConflictError` and delete nothing."""
-    members = [member for run_id in run_ids for member in await listing.family_ids(store, run_id)]
-    asked: list[ApprovalRequested | UnsafeStarted] = []
-    reads: list[tuple[str, MemoryRead]] = []
-    damaged: set[str] = set()
-    for member in (members := list(dict.fromkeys(members))):
-        try:
-            entries = (await store.read(member)).entries
-        except UnreadableRunError:
-            damaged.add(member)
-            continue
-        asked += [entry for entry in entries if isinstance(entry, ApprovalRequested | UnsafeStarted)]
-        reads += [(member, entry) for entry in entries if isinstance(entry, MemoryRead) and entry.through]
-    await store.remove(members)
-
-    if damaged:  # Their logs cannot tell us what they asked, so search the posted questions.
-        posted = await questions.unanswered(store.records)
-        await questions.withdraw(store.records, [one["id"] for one in posted if one["run"] in damaged])
-    for url in {question.store for question in asked}:
-        ids = {question.id for question in asked if question.store == url}
-        await questions.withdraw(store_or(url, store).records, ids)
-    for member, read in reads:
-        await conversations.remove_reader(store_or(read.store, store), read.conversation, read.through, member)
-    for url, folder in {(read.store, read.conversation) for _, read in reads}:
-        await _remove_unused_exchanges(store_or(url, store), folder)
+    finished = await finish_killed_deletions(store)
+    if not (run_ids := [run_id for run_id in run_ids if run_id not in finished]):
+        return
+    members = dict.fromkeys([member for run_id in run_ids for member in await listing.family_ids(store, run_id)])
+    belongings = {member: found for member in members if (found := await _belongings(store, member))}
+    name, clean_up = uuid.uuid4().hex, {"runs": run_ids, "belongings": belongings, "conversations": []}
+    await store.records.create(_CLEAN_UPS, name, clean_up)
+    await store.remove(list(members))
+    await _clean_up(store, name, clean_up)
 
 
 async def delete_conversation(store: Store, key: str) -> int:
+    name, clean_up = uuid.uuid4().hex, {"runs": [], "belongings": {}, "conversations": [conversations.folder_of(key)]}
+    if not await store.records.names(conversations.folder_of(key)):
+        return 0
+    await store.records.create(_CLEAN_UPS, name, clean_up)
     count = await conversations.delete(store, key)
-    await _remove_unused_exchanges(store, conversations.folder_of(key))
+    await _clean_up(store, name, clean_up)
     return count
+
+
+async def finish_killed_deletions(store: Store) -> list[str]:
+    """Return the ids that those deletions were given, as far as their runs are now gone."""
+    await store.finish_removals()
+    run_ids: list[str] = []
+    for name, clean_up in (await store.records.read(_CLEAN_UPS, await store.records.names(_CLEAN_UPS))).items():
+        run_ids += [run_id for run_id in clean_up["runs"] if not await _is_stored(store, run_id)]
+        await _clean_up(store, name, clean_up)
+    return list(dict.fromkeys(run_ids))
+
+
+async def _belongings(store: Store, run_id: str) -> Json:
+    """The questions that a run posted and the conversations that it read, or `None` if there are neither."""
+    try:
+        entries = (await store.read(run_id)).entries
+    except UnreadableRunError as error:
+        if _is_newer(error):
+            raise
+        # Its log cannot tell us what it asked, so search the posted questions.
+        posted = await questions.unanswered(store.records)
+        return {"asked": [[None, one["id"]] for one in posted if one["run"] == run_id], "read": []}
+    asked = [[one.store, one.id] for one in entries if isinstance(one, ApprovalRequested | UnsafeStarted)]
+    read = [
+        [one.store, one.conversation, one.through] for one in entries if isinstance(one, MemoryRead) and one.through
+    ]
+    return {"asked": asked, "read": read} if asked or read else None
+
+
+def _is_newer(error: BaseException | None) -> bool:
+    return error is not None and (isinstance(error, NewerFormatError) or _is_newer(error.__cause__))
+
+
+async def _clean_up(store: Store, name: str, clean_up: Json) -> None:
+    folders: set[tuple[str | None, str]] = {(None, folder) for folder in clean_up["conversations"]}
+    asked: dict[str | None, set[str]] = {}
+    for run_id, belongings in clean_up["belongings"].items():
+        if await _is_stored(store, run_id):
+            continue  # It was live, or has been started again.
+        for url, id in belongings["asked"]:
+            asked.setdefault(url, set()).add(id)
+        for url, folder, through in belongings["read"]:
+            await conversations.remove_reader(store_or(url, store), folder, through, run_id)
+            folders.add((url, folder))
+    for url, ids in asked.items():
+        await questions.withdraw(store_or(url, store).records, ids)
+    for url, folder in folders:
+        await _remove_unused_exchanges(store_or(url, store), folder)
+    await store.records.delete(_CLEAN_UPS, [name])
+
+
+async def _is_stored(store: Store, run_id: str) -> bool:
+    try:
+        return bool(await store.get(run_id, summary=True))
+    except UnreadableRunError:
+        return True
 
 
 async def _remove_unused_exchanges(store: Store, folder: str) -> None:
     """Remove the exchanges of a deleted conversation that no stored run needs for its replay."""
-
-    async def is_stored(reader: Json) -> bool:
-        try:
-            return bool(await store_or(reader["store"], store).get(reader["run"], summary=True))
-        except UnreadableRunError:
-            return True
-
-    await conversations.collect(store, folder, is_stored)
+    await conversations.collect(store, folder, lambda one: _is_stored(store_or(one["store"], store), one["run"]))
 
 
 async def prune(
     store: Store, run_ids: Sequence[str] | None, *, seconds: float, unfinished: bool, memory: bool, dry_run: bool
 ) -> Pruned:
     before = time.time() + 0.001 - seconds  # Entries' times are rounded to a millisecond.
+    finished = [] if dry_run else await finish_killed_deletions(store)
     unfinished_groups = set() if unfinished else await _unfinished_groups(store)
 
     async def can_delete(tree: RunTree) -> bool:
@@ -86,14 +132,16 @@ async def prune(
     if run_ids is None:
         verdicts = [(tree.state.id, await can_delete(tree)) async for tree in listing.trees(store)][::-1]
     else:
-        verdicts = [(run_id, await can_delete_named(run_id)) for run_id in dict.fromkeys(run_ids)]
+        verdicts = [
+            (run_id, await can_delete_named(run_id)) for run_id in dict.fromkeys(run_ids) if run_id not in finished
+        ]
     deleted = [run_id for run_id, deletable in verdicts if deletable]
     keys = await conversations.keys_before(store, before) if memory else []
     if not dry_run:
         await delete_runs(store, deleted)
         for key in keys:
             await delete_conversation(store, key)
-    return Pruned(runs=deleted, memory=keys, spared=len(verdicts) - len(deleted))
+    return Pruned(runs=finished + deleted, memory=keys, spared=len(verdicts) - len(deleted))
 
 
 def _retry_group(tree: RunTree) -> tuple[str, str]:

@@ -279,6 +279,8 @@ class Runs:
     ) -> Pruned:
         """Delete the finished runs that no retry still needs. A live run is always spared.
 
+        It first finishes any deletion that was killed half way, and counts those runs as deleted too.
+
         Args:
             run_ids: Consider only these runs, so an empty list deletes none. By default, all runs.
             older_than: Spare what has changed within this time.

@@ -6,6 +6,7 @@ conversation adds a record that hides all before it; those are removed as soon a
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from .._codec import Json, digest, dumps
 from .._errors import ConfigError, JournalError
@@ -18,6 +19,12 @@ _ROOT, _READERS = "memory", "memory-readers"
 _NAME_ENDING = "-v2-0"
 # The whole state is stored again once it costs no more than this many bytes for each record since the last time.
 _STATE_BYTES_PER_RECORD = 2048
+
+T = TypeVar("T")
+
+
+class _RecordGoneError(JournalError):
+    pass
 
 
 @dataclass
@@ -41,21 +48,57 @@ def folder_of(key: str) -> str:
     return f"{_ROOT}/{digest(key, 40)}"
 
 
-async def last_name(store: Store, folder: str) -> str:
-    return max(await store.records.names(folder), default="")
-
-
 async def read(store: Store, folder: str, *, window: int | None = None, through: str | None = None) -> Conversation:
     """The conversation as it is now, or as it was when `through` was its last record."""
     if through == "":
         return Conversation()
-    names = [name for name in await store.records.names(folder) if through is None or name <= through]
-    if through and through not in names:
-        raise JournalError(
-            f"The conversation that this run read is gone from {store.location}/{folder}. Restore it, or use another "
-            "run_id=."
-        )
-    return await _read(store, folder, names, window)
+    if through is None:
+        return await _with_names(store, folder, lambda names: _read(store, folder, names, window))
+
+    async def read_through(names: Sequence[str]) -> Conversation:
+        if through not in names:
+            raise JournalError(
+                f"The conversation that this run read is gone from {store.location}/{folder}. Restore it, or use "
+                "another run_id=."
+            )
+        return await _read(store, folder, [name for name in names if name <= through], window)
+
+    return await _with_names(store, folder, read_through)
+
+
+async def read_and_keep(
+    store: Store, folder: str, *, window: int | None, run_id: str | None, run_store: str | None = None
+) -> tuple[str, Conversation]:
+    """Return a conversation's last record and its content, which are kept for as long as the run is stored.
+
+    `run_id` is `None` for a run that is not stored, and `run_store` is the run's store if that is another.
+    """
+
+    async def read_last(names: Sequence[str]) -> tuple[str, Conversation]:
+        through = max(names, default="")
+        if through and run_id is not None:
+            reader = {"run": run_id, "store": run_store}
+            await store.records.create(_readers_folder(folder), _reader_name(through, run_id), reader)
+            # A deletion adds its record and then looks for readers. So either it finds us, or we find it.
+            later = [name for name in await store.records.names(folder) if name > through]
+            found = await store.records.read(folder, later) if later else {}
+            if len(found) < len(later) or any("deleted" in record for record in found.values()):
+                await remove_reader(store, folder, through, run_id)
+                return await read_and_keep(store, folder, window=window, run_id=run_id, run_store=run_store)
+        return through, await _read(store, folder, names, window)
+
+    return await _with_names(store, folder, read_last)
+
+
+async def _with_names(store: Store, folder: str, work: Callable[[Sequence[str]], Awaitable[T]]) -> T:
+    """Call `work` with the names of the records, and again if a deletion removes some before it has read them."""
+    names = await store.records.names(folder)
+    while True:
+        try:
+            return await work(names)
+        except _RecordGoneError:
+            if names == (names := await store.records.names(folder)):
+                raise
 
 
 async def _read(store: Store, folder: str, names: Sequence[str], window: int | None) -> Conversation:
@@ -94,7 +137,7 @@ def _suffice(records: Sequence[Json], window: int | None) -> bool:
 async def _fetch(store: Store, folder: str, names: Sequence[str]) -> list[Json]:
     found = await store.records.read(folder, names)
     if len(found) < len(names):
-        raise JournalError(f"The memory at {store.location}/{folder} changed while it was read. Try again.")
+        raise _RecordGoneError(f"The memory at {store.location}/{folder} lists a record that cannot be read.")
     for name, record in found.items():
         if record["format"] > FORMAT:
             raise JournalError(f"The memory at {store.location}/{folder} {NewerFormatError(record['format'])}")
@@ -107,25 +150,28 @@ async def _fetch(store: Store, folder: str, names: Sequence[str]) -> list[Json]:
 async def add(store: Store, key: str, exchange: dict[str, Json], *, after: str = "") -> None:
     """Put an exchange at the end, unless it is there already. `after` is a record that is known to be older."""
     folder = folder_of(key)
-    while True:
-        names = await store.records.names(folder)
+
+    async def try_to_add(names: Sequence[str]) -> bool:
+        nonlocal after
         later = await _fetch(store, folder, [name for name in names if name > after])
         revisions = [record["revision"] for record in later if record.get("id") == exchange["id"]]
-        if exchange["revision"] in revisions:
-            return
+        if any(revision >= exchange["revision"] for revision in revisions):
+            return True
         record = {"format": FORMAT, "key": key, **exchange}
         if revisions:
             earlier = (await _read(store, folder, names, None)).exchanges
             parts = ({one["id"]: one for one in earlier} | {exchange["id"]: exchange}).values()
             record |= {"replaces": True, "all_state": {k: v for part in parts for k, v in part["state"].items()}}
         else:
+            after = max(names, default=after)
             before = await _read(store, folder, names, 0)
             if len(dumps(state := before.state | exchange["state"])) <= (before.unsummed + 1) * _STATE_BYTES_PER_RECORD:
                 record["all_state"] = state
         stored = await store.records.create(folder, _next_name(names), record)
-        if (stored.get("id"), stored.get("revision")) == (exchange["id"], exchange["revision"]):
-            return
-        after = after if revisions else max(names, default=after)
+        return (stored.get("id"), stored.get("revision")) == (exchange["id"], exchange["revision"])
+
+    while not await _with_names(store, folder, try_to_add):
+        pass  # Another writer took that position.
 
 
 def _next_name(names: Sequence[str]) -> str:
@@ -135,17 +181,14 @@ def _next_name(names: Sequence[str]) -> str:
 async def delete(store: Store, key: str) -> int:
     """Hide a conversation from all later runs, and return how many exchanges it had."""
     folder, marker = folder_of(key), {"format": FORMAT, "deleted": True}
-    while True:
-        names = await store.records.names(folder)
+
+    async def try_to_delete(names: Sequence[str]) -> int | None:
         count = len((await _read(store, folder, names, None)).exchanges)
-        if not count or await store.records.create(folder, _next_name(names), marker) == marker:
-            return count
+        return count if not count or await store.records.create(folder, _next_name(names), marker) == marker else None
 
-
-async def add_reader(store: Store, folder: str, through: str, run_id: str, run_store: str | None) -> None:
-    """Keep the records up to `through` for as long as this run is stored. `run_store` is its store, if another."""
-    reader = {"run": run_id, "store": run_store}
-    await store.records.create(_readers_folder(folder), _reader_name(through, run_id), reader)
+    while (count := await _with_names(store, folder, try_to_delete)) is None:
+        pass  # A writer took that position.
+    return count
 
 
 async def remove_reader(store: Store, folder: str, through: str, run_id: str) -> None:
@@ -155,9 +198,9 @@ async def remove_reader(store: Store, folder: str, through: str, run_id: str) ->
 async def collect(store: Store, folder: str, is_stored: Callable[[Json], Awaitable[bool]]) -> None:
     """Remove the deleted exchanges that no stored run has read. `is_stored` tells whether a reader's run still is."""
     names = await store.records.names(folder)
-    deletions = [
-        name for name, record in zip(names, await _fetch(store, folder, names), strict=True) if "deleted" in record
-    ]
+    deletions = sorted(
+        name for name, record in (await store.records.read(folder, names)).items() if "deleted" in record
+    )
     if not deletions:
         return
     readers_folder, start = _readers_folder(folder), ""

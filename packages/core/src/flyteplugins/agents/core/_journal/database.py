@@ -2,27 +2,24 @@
 
 import asyncio
 import contextlib
-import errno
 import itertools
 import os
 import sqlite3
 import threading
-import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from .._errors import JournalError, UnreadableRunError
-from . import schema
+from .._errors import JournalError
+from .._process import PerProcess
+from . import schema, sqlite_file
 from .claims import Claims
 
 T = TypeVar("T")
 Query: TypeAlias = Callable[[sqlite3.Connection], T]
 
 FILE_NAME = "journal.db"
-DAMAGED = "is damaged ({}). Restore it from a backup, or move it away to start with an empty journal."
-_BUSY_SECONDS = 60
 _IDLE_SECONDS = 5
 
 
@@ -37,20 +34,27 @@ class _Job(Generic[T]):
 
 
 class Database:
-    """Runs jobs in the order given, off the event loop. It is connected only while somebody is `using` it."""
+    """Runs jobs in the order given, off the event loop. It is connected only while somebody is `using` it.
+
+    Get one from `database`, and do not keep it: a forked child cannot use its parent's.
+    """
 
     def __init__(self, home: Path) -> None:
         self.path = home / FILE_NAME
+        self._pid = os.getpid()
         self._jobs: SimpleQueue[_Job[Any]] = SimpleQueue()
         self._users = 0
-        self._open: tuple[sqlite3.Connection, Claims] | None = None
+        self._connection: sqlite3.Connection | None = None
+        self._claims: Claims | None = None
         self._syncs = True
         self._serving = threading.Lock()
+        self._working = threading.Lock()
 
     @property
     def claims(self) -> Claims:
-        """Use this only from within a query."""
-        return self._connect()[1]
+        """Use this only from within a job."""
+        self._claims = self._claims or Claims(self.path.with_name("claims.lock"))
+        return self._claims
 
     @contextlib.asynccontextmanager
     async def using(self) -> AsyncIterator[None]:
@@ -60,16 +64,20 @@ class Database:
         finally:
             await self._submit(_Job(lambda: self._count_user(-1)))
 
+    async def call(self, work: Callable[[], T]) -> T:
+        """Do work that needs no connection, in its turn among the queries."""
+        return await self._submit(_Job(work))
+
     async def run(self, query: Query[T]) -> T:
         """Run a query outside any transaction."""
-        return await self._submit(_Job(lambda: query(self._connect()[0])))
+        return await self._submit(_Job(lambda: query(self._connect())))
 
     async def peek(self, query: Query[T], otherwise: T) -> T:
         """Run a query that only reads, or return `otherwise` if there is no file yet. This never creates the file."""
         return await self._submit(_Job(lambda: self._run_as_user(query))) if self.exists() else otherwise
 
     def exists(self) -> bool:
-        with self._explaining(), contextlib.suppress(FileNotFoundError):
+        with sqlite_file.explaining(self.path), contextlib.suppress(FileNotFoundError):
             return bool(self.path.stat())
         return False
 
@@ -81,6 +89,8 @@ class Database:
         return self._submit(_Job(query, writes=True, synced=synced))
 
     def _submit(self, job: _Job[T]) -> asyncio.Future[T]:
+        if os.getpid() != self._pid:
+            raise JournalError(f"A forked process cannot go on with its parent's work on the journal {self.path}.")
         self._jobs.put(job)
         if self._serving.acquire(blocking=False):
             threading.Thread(target=self._serve, name="flyte-agents-journal", daemon=True).start()
@@ -99,14 +109,15 @@ class Database:
             for writes, group in itertools.groupby(jobs, lambda job: job.writes):
                 batch = list(group)
                 for together in [batch] if writes else ([job] for job in batch):
-                    self._run_batch(together)
+                    with self._working:
+                        self._run_batch(together)
             for loop in {job.done.get_loop() for job in jobs}:
                 with contextlib.suppress(RuntimeError):  # The loop has closed.
                     loop.call_soon_threadsafe(_deliver, [job for job in jobs if job.done.get_loop() is loop])
 
     def _run_batch(self, batch: list[_Job[Any]]) -> None:
         try:
-            with self._explaining():
+            with sqlite_file.explaining(self.path):
                 if batch[0].writes:
                     self._commit(batch)
                 else:
@@ -119,7 +130,7 @@ class Database:
                     self._run_batch([job])
 
     def _commit(self, batch: list[_Job[Any]]) -> None:
-        db, synced = self._connect()[0], any(job.synced for job in batch)
+        db, synced = self._connect(), any(job.synced for job in batch)
         if synced != self._syncs:
             db.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
             self._syncs = synced
@@ -130,90 +141,40 @@ class Database:
     def _run_as_user(self, query: Query[T]) -> T:
         self._count_user(1)
         try:
-            return query(self._connect()[0])
+            return query(self._connect())
         finally:
             self._count_user(-1)
 
     def _count_user(self, change: int) -> None:
         self._users += change
-        if not self._users and self._open:
-            (db, claims), self._open = self._open, None
-            claims.close()
-            db.close()
+        if not self._users:
+            if self._claims:
+                self._claims.close()
+                self._claims = None
+            self._disconnect()
 
-    def _connect(self) -> tuple[sqlite3.Connection, Claims]:
-        if self._open is None:
-            self._create_file()
-            db = sqlite3.connect(self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
-            try:
-                _prepare(db, self.path)
-                self._open = db, Claims(self.path.with_name("claims.lock"))
-                self._syncs = True
-            except BaseException:
-                db.close()
-                raise
-        return self._open
+    def _connect(self) -> sqlite3.Connection:
+        if self._connection is None:
+            if any(other.path == self.path and other._connection for other in _inherited_databases()):
+                raise JournalError(
+                    f"The journal {self.path} cannot be used safely here, because this process was forked during a "
+                    "run, and without Python's fork hooks. Turn off your server's preloading (lazy-apps in uWSGI), or "
+                    "spawn its workers."
+                )
+            self._connection, self._syncs = sqlite_file.connect(self.path), True
+        return self._connection
 
-    def _create_file(self) -> None:
-        # SQLite gives its side files the mode of this one.
-        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with contextlib.suppress(FileExistsError):
-            self.path.touch(mode=0o600, exist_ok=False)
+    def _disconnect(self) -> None:
+        if connection := self._connection:
+            connection.close()
+            self._connection = None
 
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
+    def disconnected(self) -> Iterator[None]:
+        """Hold back all jobs, with SQLite's file closed. The claims are kept, and the next job connects again."""
+        with self._working:
+            self._disconnect()
             yield
-        except (sqlite3.Error, OSError, schema.UnusableError) as error:
-            kind = UnreadableRunError if isinstance(error, schema.UnusableRunError) else JournalError
-            raise kind(f"The journal {self.path} {_cause(error)}") from error
-
-
-def _prepare(db: sqlite3.Connection, path: Path) -> None:
-    current = schema.version(db) == len(schema.MIGRATIONS)
-    _check_length(db, path)
-    deadline = time.monotonic() + _BUSY_SECONDS
-    while True:
-        try:
-            db.execute("PRAGMA journal_mode = WAL")
-            break
-        except sqlite3.OperationalError as error:
-            # The switch to WAL ignores the busy timeout when two processes try it at once.
-            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                raise
-            time.sleep(0.01)
-    db.execute("PRAGMA synchronous = FULL")
-    db.execute("PRAGMA fullfsync = ON")  # On macOS, a plain fsync stops at the drive's cache.
-    db.execute("PRAGMA foreign_keys = ON")
-    if not current:
-        schema.migrate(db)
-
-
-def _check_length(db: sqlite3.Connection, path: Path) -> None:
-    """SQLite reads the lost end of a page as zeros, and takes a file of one byte for an empty one."""
-    wal = path.with_name(f"{path.name}-wal")
-    if wal.exists() and wal.stat().st_size:
-        return  # A checkpoint may have stopped mid-page, and the next one completes it.
-    if path.stat().st_size % db.execute("PRAGMA page_size").fetchone()[0]:
-        raise schema.UnusableError(DAMAGED.format("it ends in the middle of a page"))
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, schema.UnusableError):
-        return str(error)
-    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-    number = getattr(error, "errno", None)
-    if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-        return DAMAGED.format(error)
-    if code == sqlite3.SQLITE_FULL or number in (errno.ENOSPC, errno.EDQUOT):
-        return f"is on a full disk ({error}). Free some space and run again: what was recorded is kept."
-    if code == sqlite3.SQLITE_READONLY or number in (errno.EACCES, errno.EPERM, errno.EROFS):
-        return f"is read-only ({error}). Make it and its folder writable, or set FLYTE_AGENTS_HOME to one that is."
-    if code == sqlite3.SQLITE_IOERR:  # SQLite reports a quota and a file size limit as it does a failing disk.
-        return f"cannot be read or written ({error}). Check its disk, your quota and the file size limit (ulimit -f)."
-    if code == sqlite3.SQLITE_BUSY:
-        return f"stayed locked for {_BUSY_SECONDS} s. Close the program that holds it, and run again."
-    return f"cannot be used ({error}). Check its disk and permissions, or set FLYTE_AGENTS_HOME to another folder."
 
 
 def _deliver(jobs: list[_Job[Any]]) -> None:
@@ -222,14 +183,42 @@ def _deliver(jobs: list[_Job[Any]]) -> None:
             job.done.set_exception(job.error) if job.error else job.done.set_result(job.result)
 
 
-_databases: dict[tuple[int, Path], Database] = {}
-_lock = threading.Lock()
+class _Databases:
+    """One process's databases, by folder."""
+
+    def __init__(self) -> None:
+        self.by_home: dict[Path, Database] = {}
+        self._lock = threading.RLock()  # A signal handler may fork while this thread holds it.
+        self._forking = contextlib.ExitStack()
+
+    def get(self, home: Path) -> Database:
+        with self._lock:
+            if home not in self.by_home:
+                self.by_home[home] = Database(home)
+            return self.by_home[home]
+
+    def before_fork(self) -> None:
+        """Close every connection, because SQLite keeps a table of the file locks that its process holds.
+
+        A child would inherit the table without the locks, and its parent would delete the WAL that it writes to.
+        """
+        self._lock.acquire()
+        self._forking.callback(self._lock.release)
+        for one in self.by_home.values():
+            self._forking.enter_context(one.disconnected())
+
+    def after_fork(self) -> None:
+        self._forking.pop_all().close()
+
+
+_databases = PerProcess(_Databases)
+os.register_at_fork(before=lambda: _databases().before_fork(), after_in_parent=lambda: _databases().after_fork())
 
 
 def database(home: Path) -> Database:
-    """This process's one `Database` for a folder. A forked child gets its own."""
-    key = os.getpid(), home.expanduser().resolve()
-    with _lock:
-        if key not in _databases:
-            _databases[key] = Database(key[1])
-        return _databases[key]
+    """This process's one `Database` for a folder, whose path must be resolved."""
+    return _databases().get(home)
+
+
+def _inherited_databases() -> list[Database]:
+    return [one for databases in _databases.of_ancestors() for one in databases.by_home.values()]

@@ -4,7 +4,7 @@ On the attempt's own machine, a file lock says so at once. Any other machine goe
 """
 
 import asyncio
-import functools
+import contextlib
 import os
 import socket
 import tempfile
@@ -15,16 +15,53 @@ from pathlib import Path
 
 from .._codec import Json, digest
 from .._errors import JournalError
+from .._process import PerProcess
 from .._text import logger
 from .bucket import Bucket
 from .claims import Claims
 
 HEARTBEAT_SECONDS = 3.0
 _MISSED_BEATS = 4
-# How far another machine's clock may be behind ours before we could take its live attempt for a dead one.
-_CLOCK_SKEW_SECONDS = 60
+# A heartbeat this old is dead whatever its machine's clock says: S3 and Azure refuse a clock that is so far off.
+_CLOCK_SKEW_SECONDS = 15 * 60
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
-_claims_lock = threading.Lock()
+
+class _Machine:
+    """The lock file that this user's processes share, and a `name` for it that no other machine's has."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._claims: Claims | None = None
+        self.name = ""
+        try:
+            self._claims = Claims(Path(tempfile.gettempdir(), f"flyte-agents-{os.getuid()}.lock"))
+        except OSError:
+            logger.debug("There is no lock file, so only heartbeats show which attempts are alive.", exc_info=True)
+            return
+        # Copies of one container image or virtual machine can share a host name, and even the file's inode.
+        file, boot = self._claims.stat(), _BOOT_ID.read_text() if _BOOT_ID.exists() else ""
+        self.name = digest([socket.gethostname(), boot, file.st_dev, file.st_ino, file.st_ctime_ns], 20)
+
+    def hold(self, writer: str) -> None:
+        if self._claims:
+            with self._lock:
+                self._claims.acquire(writer)
+
+    def release(self, writer: str) -> None:
+        if self._claims:
+            with self._lock:
+                self._claims.release(writer)
+
+    def is_alive(self, claim: Json) -> bool | None:
+        """Whether the attempt that made `claim` is alive, or `None` if it is not this machine's."""
+        if not self._claims or claim["machine"] != self.name:
+            return None
+        with self._lock:
+            return not self._claims.is_free(claim["writer"])
+
+
+_this_machine = PerProcess(_Machine)
 
 
 class Lease:
@@ -36,22 +73,18 @@ class Lease:
         self._path = _heartbeat_path(folder, self.writer)
         self._released = threading.Event()
         self._has_beaten = False
-        with _claims_lock:
-            self._machine, self._claims = _this_machine(os.getpid())
-            if self._claims:
-                self._claims.acquire(self.writer)
+        self._machine = _this_machine()
+        self._machine.hold(self.writer)
         # A thread, because a tool that blocks the event loop must not make its attempt look dead.
         threading.Thread(target=self._beat, name="flyte-agents-heartbeat", daemon=True).start()
 
     def claim(self) -> dict[str, Json]:
         """What `is_alive` needs to know of this attempt."""
-        return {"writer": self.writer, "machine": self._machine, "time": time.time()}
+        return {"writer": self.writer, "machine": self._machine.name, "time": time.time()}
 
     async def release(self) -> None:
         self._released.set()
-        if self._claims:
-            with _claims_lock:
-                self._claims.release(self.writer)
+        self._machine.release(self.writer)
         if self._has_beaten:
             await self._bucket.delete("", [self._path])
 
@@ -71,35 +104,24 @@ async def is_alive(bucket: Bucket, folder: str, claim: Json, *, make_sure: bool 
     """
     if "time" not in claim:  # Format 1 had no leases.
         return False
-    with _claims_lock:
-        machine, claims = _this_machine(os.getpid())
-        if claims and claim["machine"] == machine:
-            return not claims.is_free(claim["writer"])
+    if (alive := _this_machine().is_alive(claim)) is not None:
+        return alive
 
     async def last_beat() -> float:
-        return float(await bucket.get(_heartbeat_path(folder, claim["writer"])) or claim["time"])
+        with contextlib.suppress(ValueError):  # Heartbeats are not synced, so a power cut can garble one.
+            return float(await bucket.get(_heartbeat_path(folder, claim["writer"])) or b"")
+        return float(claim["time"])
 
     first, patience = await last_beat(), _MISSED_BEATS * HEARTBEAT_SECONDS
-    if not make_sure or time.time() - first > patience + _CLOCK_SKEW_SECONDS:
+    if not make_sure or time.time() - first > _CLOCK_SKEW_SECONDS:
         return time.time() - first < patience
-    for _ in range(_MISSED_BEATS * 4):
+    deadline = time.monotonic() + patience
+    while time.monotonic() < deadline:
         await asyncio.sleep(HEARTBEAT_SECONDS / 4)
-        if await last_beat() > first:
-            return True
+        if (latest := await last_beat()) != first:
+            return latest != float(claim["time"])  # An attempt deletes its heartbeat as it ends.
     return False
 
 
 def _heartbeat_path(folder: str, writer: str) -> str:
     return f"{folder}/alive-{writer}"
-
-
-@functools.cache
-def _this_machine(pid: int) -> tuple[str, Claims | None]:
-    """The lock file that this user's processes share, and a name for it that no other machine's has."""
-    try:
-        claims = Claims(Path(tempfile.gettempdir(), f"flyte-agents-{os.getuid()}.lock"))
-    except OSError:
-        logger.debug("There is no lock file, so only heartbeats show which attempts are alive.", exc_info=True)
-        return "", None
-    file = claims.stat()
-    return digest([socket.gethostname(), file.st_ino, file.st_mtime_ns], 20), claims

@@ -1,5 +1,6 @@
 """A run's log, as its one writer holds it."""
 
+import os
 import threading
 from collections.abc import Awaitable
 from dataclasses import dataclass
@@ -8,9 +9,9 @@ from typing import TypeVar
 from .._codec import Json
 from .._errors import JournalError
 from .._records.encoding import Encoded, encode
-from .._records.entries import AttemptStarted, CallStarted, Entry
+from .._records.entries import FORMAT, AttemptStarted, CallStarted, Entry
 from .._records.state import RunState
-from .._records.summary import summarise
+from .._records.summary import restore, summarise
 
 E = TypeVar("E", bound=Entry)
 
@@ -34,8 +35,19 @@ class Listing:
             finished=state.finished,
             asking=bool(state.questions),
             ended=state.ending is not None,
-            summary=summarise(state),
+            summary=summary_of(state),
         )
+
+
+def summary_of(state: RunState) -> Json:
+    """A run's summary, if it can have one, with the format that its latest attempt wrote."""
+    summary, last = summarise(state), state.last_attempt
+    return summary and summary | {"format": last.format if last else FORMAT}
+
+
+def state_from(summary: Json) -> RunState | None:
+    """The inverse of `summary_of`. A newer release's summary gives `None`, so that the log is read and refused."""
+    return restore(summary) if summary and summary.get("format", FORMAT) <= FORMAT else None
 
 
 @dataclass(frozen=True)
@@ -60,8 +72,14 @@ class Log:
     def __init__(self, state: RunState) -> None:
         self.state = state
         self.closed = False
+        self._pid = os.getpid()
         self._listed: tuple[bool, bool] | None = None
         self._lock = threading.Lock()  # A tool may write from an event loop of its own.
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process was forked from the run's writer."""
+        return os.getpid() != self._pid
 
     async def append(self, entry: E) -> E:
         """Make an entry durable, and return it as a later attempt will read it.
@@ -70,6 +88,8 @@ class Log:
         """
         if self.closed:
             raise JournalError(f"This attempt of run {self.state.id!r} has ended, so it can record nothing more.")
+        if self.is_inherited:
+            raise JournalError(f"Run {self.state.id!r} belongs to this forked process's parent. Start a new run here.")
         encoded, entry = encode(entry)
         # If a power cut loses a call's start, the call runs again, as it would with the start recorded.
         urgent = not isinstance(entry, CallStarted)

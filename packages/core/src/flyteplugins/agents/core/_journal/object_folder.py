@@ -14,7 +14,7 @@ from .._codec import Json, digest, dumps
 from .._errors import UnreadableRunError
 from .._records import encoding
 from .._records.blobs import Blob, BlobReader
-from .._records.entries import Entry
+from .._records.entries import FORMAT, Entry
 from .bucket import Bucket
 
 RUNS = "runs"
@@ -89,6 +89,9 @@ class RunFolder:
             except (KeyError, ValueError) as error:
                 position = sum(len(batch.bodies) for batch in batches) + 1
                 raise self.damaged(position, f"object {name} is missing or altered") from error
+            if batches[-1].head.get("format", FORMAT) > FORMAT:
+                newer = encoding.NewerFormatError(batches[-1].head["format"])
+                raise self._too_new(newer) from newer
         return batches
 
     async def entries(self, batches: Sequence[Batch], *, after: int = 0, results: bool = True) -> list[Entry]:
@@ -109,7 +112,7 @@ class RunFolder:
             for record, _ in parsed:
                 entries.append(encoding.from_record(record))
         except encoding.NewerFormatError as error:
-            raise UnreadableRunError(f"Run {self.run_id!r} at {self.bucket.url} {error}") from error
+            raise self._too_new(error) from error
         except ValueError as error:
             raise self.damaged(after + len(entries) + 1, str(error)) from error
         return entries
@@ -125,7 +128,8 @@ class RunFolder:
         """Delete everything, and last of all the object that says so. Until then, anybody can finish the job."""
         last = f"{self.length:09}"
         await self.bucket.delete("", markers)
-        await self.bucket.delete(self.path, [*(name for name in self.names if name != last), last])
+        await self.bucket.delete(self.path, [name for name in self.names if name != last])
+        await self.bucket.delete(self.path, [last])
         self.names = []
 
     def damaged(self, position: int, how: str) -> UnreadableRunError:
@@ -133,6 +137,9 @@ class RunFolder:
             f"Run {self.run_id!r} at {self.bucket.url}/{self.path} is damaged (entry {position}: {how}). "
             "Restore it, or use another run_id=."
         )
+
+    def _too_new(self, error: encoding.NewerFormatError) -> UnreadableRunError:
+        return UnreadableRunError(f"Run {self.run_id!r} at {self.bucket.url} {error}")
 
     def _numbered(self, number: int) -> str:
         return f"{self.path}/{number:09}"
@@ -143,3 +150,7 @@ def holding_claim(batches: Sequence[Batch]) -> Json:
     if not batches or "ended" in batches[-1].head:
         return None
     return next((batch.head for batch in reversed(batches) if "run" in batch.head), None)
+
+
+def origin_of(batches: Sequence[Batch]) -> str:
+    return str(batches[0].head.get("origin", "")) if batches else ""

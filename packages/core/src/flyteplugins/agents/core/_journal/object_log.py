@@ -13,11 +13,11 @@ from dataclasses import dataclass
 
 from .._codec import Json
 from .._errors import JournalError, RunConflictError
+from .._records.entries import FORMAT
 from .._records.state import RunState
-from .._records.summary import summarise
 from .._text import logger
 from .lease import Lease, is_alive
-from .log import Append, Listing, Log
+from .log import Append, Listing, Log, summary_of
 from .object_folder import Batch, RunFolder, holding_claim, seal
 from .object_index import Markers
 
@@ -49,28 +49,32 @@ class ObjectLog(Log):
         """Read the run and claim it. Nothing is written to a run that cannot be read."""
         folder, state = self._folder, self.state
         own = {"holder": task.name, "attempt": task.attempt} if task else {}
+        taken_for_dead = None
         while not self._holds_run:
             await folder.refresh()
             batches = await folder.batches()
             if batches and "deleted" in batches[-1].head:
                 await folder.finish_deletion(batches.pop().head["deleted"])
             entries = await folder.entries(batches)
-            await self._check_free(batches, task)
+            await self._check_free(batches, task, taken_for_dead)
+            taken_for_dead = holding_claim(batches)
             self._number = folder.length + 1
-            claim = seal({**self._lease.claim(), "run": state.id, "origin": state.origin, **own})
+            claim = seal({**self._lease.claim(), "run": state.id, "origin": state.origin, "format": FORMAT, **own})
             self._holds_run = await folder.create(self._number, claim)
         for entry in entries:
             state.add(entry)
         self._is_listed = bool(state.last_attempt and state.last_attempt.format > 1)
         self._marked = self._markers.changing(Listing.of(state)) if self._is_listed else set()
 
-    async def _check_free(self, batches: Sequence[Batch], task: ClusterTask | None) -> None:
+    async def _check_free(self, batches: Sequence[Batch], task: ClusterTask | None, taken_for_dead: Json) -> None:
+        """`taken_for_dead` is the claim that held the run in our last try, which lost the race for the next object."""
         if task and any(b.head.get("holder") == task.name and b.head["attempt"] > task.attempt for b in batches):
             raise self._taken_over()
         claim = holding_claim(batches)
         if claim is None or (task and claim.get("holder") == task.name):
             return
-        if await is_alive(self._folder.bucket, self._folder.path, claim, make_sure=True):
+        # If that attempt has won the race, it is alive, although its heartbeats do not arrive.
+        if claim == taken_for_dead or await is_alive(self._folder.bucket, self._folder.path, claim, make_sure=True):
             raise RunConflictError(
                 f"Run {self.state.id!r} is already running, here or in another live process (store "
                 f"{self._folder.bucket.url}). Wait for it or stop it; for a separate run, use another run_id=."
@@ -78,15 +82,16 @@ class ObjectLog(Log):
 
     async def close(self) -> None:
         self.closed = True
-        await asyncio.shield(self._loop.create_task(self._let_go()))
+        if not self.is_inherited:
+            await asyncio.shield(self._loop.create_task(self._let_go()))
 
     async def _let_go(self) -> None:
-        await self._start_flushing()
         try:
             async with contextlib.AsyncExitStack() as stack:
                 stack.push_async_callback(self._lease.release)
+                await asyncio.wait([self._start_flushing()])
                 if self._holds_run and not self._broken:  # The attempt has no entry that says that it has ended.
-                    await self._folder.create(self._number + 1, seal(self._head(True, summarise(self.state))))
+                    await self._folder.create(self._number + 1, seal(self._head(True, summary_of(self.state))))
         except JournalError:
             logger.debug("Could not let go of run %r. Its lease will run out.", self.state.id, exc_info=True)
 
@@ -110,6 +115,8 @@ class ObjectLog(Log):
                     await self._store(appends)
             except Exception as error:  # noqa: BLE001 - raised again in each `append`
                 self._broken = error  # The object may exist all the same, so the next number is unknown.
+            except asyncio.CancelledError:  # `asyncio.run` cancels every task as it ends.
+                self._broken = JournalError(f"The event loop ended while run {self.state.id!r} was being recorded.")
             for waiter in waiters:
                 waiter.set_exception(self._broken) if self._broken else waiter.set_result(None)
 

@@ -1,33 +1,27 @@
 """The journal on an object store."""
 
-import asyncio
 import contextlib
-import json
-import os
-import threading
 import uuid
 import weakref
 from collections.abc import AsyncIterator, Iterable, Sequence
 
-from .._codec import Json, dumps
-from .._errors import JournalError, RunConflictError, UnreadableRunError
+from .._codec import Json
+from .._errors import JournalError, RunConflictError
+from .._process import PerProcess
 from .._records import encoding
-from .._records import summary as summaries
+from .._records.entries import FORMAT
 from .._records.state import RunState
-from . import object_index
+from . import object_index, object_removal
 from .bucket import Bucket
 from .lease import is_alive
-from .log import Listing, Log
-from .object_folder import Batch, RunFolder, holding_claim, seal, unseal
+from .log import Listing, Log, state_from
+from .object_folder import Batch, RunFolder, holding_claim, origin_of, seal, unseal
 from .object_index import Markers
 from .object_log import ClusterTask, ObjectLog
 from .protocol import FoundRun, Index, StoredRun
 
-_DELETIONS = "deletions"
-
 # The runs that this process is writing. Attempts of one task take over from each other, but not within a process.
-_live: set[tuple[int, str, str]] = set()
-_live_lock = threading.Lock()
+_live = PerProcess(dict[tuple[str, str], object])
 _format_checked = weakref.WeakSet[Bucket]()
 
 
@@ -43,13 +37,11 @@ class ObjectJournal:
 
     @contextlib.asynccontextmanager
     async def open(self, run_id: str, origin: str) -> AsyncIterator[Log]:
-        key = os.getpid(), self.location, run_id
-        with _live_lock:
-            if key in _live:
-                raise RunConflictError(f"Run {run_id!r} is already running here. Wait for it, or use another run_id=.")
-            _live.add(key)
+        live, key, attempt = _live(), (self.location, run_id), object()
+        if live.setdefault(key, attempt) is not attempt:
+            raise RunConflictError(f"Run {run_id!r} is already running here. Wait for it, or use another run_id=.")
         async with contextlib.AsyncExitStack() as stack:
-            stack.callback(_live.remove, key)
+            stack.callback(live.pop, key)
             await self._check_format()
             log = ObjectLog(RunFolder(self._bucket, run_id), origin)
             stack.push_async_callback(log.close)
@@ -65,7 +57,7 @@ class ObjectJournal:
     async def unfinished(self, origin: str) -> Sequence[str]:
         folder = object_index.origin_folder(origin)
         found = (await self._bucket.read(folder, await self._bucket.names(folder))).values()
-        return [run_id for run_id in map(bytes.decode, found) if (os.getpid(), self.location, run_id) not in _live]
+        return [run_id for run_id in map(bytes.decode, found) if (self.location, run_id) not in _live()]
 
     @contextlib.asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
@@ -75,10 +67,10 @@ class ObjectJournal:
 
     async def get(self, run_id: str, *, summary: bool = False) -> FoundRun | None:
         folder = await self._folder(run_id)
-        if summary and (stored := (await folder.last_head()).get("summary")):
-            return FoundRun(summaries.restore(stored), False, await object_index.children(folder))
+        if summary and (state := state_from((await folder.last_head()).get("summary"))):
+            return FoundRun(state, False, await object_index.children(folder))
         batches = await folder.batches()
-        state = RunState.of(run_id, _origin(batches), await folder.entries(batches, results=False))
+        state = RunState.of(run_id, origin_of(batches), await folder.entries(batches, results=False))
         if not state.length:
             return None
         live = await self._is_live(folder, batches)
@@ -98,7 +90,7 @@ class ObjectJournal:
     async def read(self, run_id: str, *, after: int = 0) -> StoredRun:
         folder = await self._folder(run_id)
         batches = await folder.batches()
-        return StoredRun(run_id, _origin(batches), await folder.entries(batches, after=after))
+        return StoredRun(run_id, origin_of(batches), await folder.entries(batches, after=after))
 
     async def add(self, runs: Sequence[StoredRun]) -> None:
         await self._check_format()
@@ -113,54 +105,16 @@ class ObjectJournal:
             await markers.create(markers.permanent(listing, outermost=outermost) | markers.changing(listing))
             encoded = [encoding.encode(entry)[0] for entry in run.entries]
             await folder.store_blobs(entry.blob for entry in encoded)
-            head = {"writer": uuid.uuid4().hex, "run": run.id, "origin": run.origin, "ended": True}
+            head = {"writer": uuid.uuid4().hex, "run": run.id, "origin": run.origin, "format": FORMAT, "ended": True}
             batch = seal(head | {"summary": listing.summary}, (entry.body for entry in encoded))
             if not await folder.create(folder.length + 1, batch):
                 raise RunConflictError(f"Run {run.id!r} is being written by somebody else.")
 
     async def remove(self, run_ids: Sequence[str]) -> None:
-        """The ids are stored first, so that the next call can finish a deletion that was killed."""
-        for name, content in (await self._bucket.read(_DELETIONS, await self._bucket.names(_DELETIONS))).items():
-            await self._delete(name, json.loads(content))
-        if not run_ids:
-            return
-        updated: dict[str, float | None] = dict.fromkeys(run_ids)
-        for run_id in run_ids:
-            with contextlib.suppress(UnreadableRunError):
-                if found := await self.get(run_id, summary=True):
-                    if found.live:
-                        raise RunConflictError(f"Run {run_id!r} is running, so nothing was deleted.")
-                    updated[run_id] = found.state.updated
-        await self._bucket.create(f"{_DELETIONS}/{(name := uuid.uuid4().hex)}", dumps(updated).encode())
-        await self._delete(name, updated)
+        await object_removal.remove(self._bucket, run_ids)
 
-    async def _delete(self, name: str, updated: dict[str, float | None]) -> None:
-        """Delete each run, unless it has changed since the time that was noted for it."""
-        pending = iter(updated.items())
-
-        async def delete_runs() -> None:
-            for run_id, moment in pending:
-                await self._delete_run(await self._folder(run_id), moment)
-
-        await asyncio.gather(*(delete_runs() for _ in range(8)))
-        await self._bucket.delete(_DELETIONS, [name])
-
-    async def _delete_run(self, folder: RunFolder, updated: float | None) -> None:
-        if "deleted" in (head := await folder.last_head()):
-            await folder.finish_deletion(head["deleted"])
-            return
-        try:
-            found = await self.get(folder.run_id, summary=True)
-        except UnreadableRunError:
-            markers = await object_index.markers_of(folder)
-        else:
-            if found is None or found.live or found.state.updated != updated:
-                return
-            markers = Markers(self._bucket, folder.run_id, found.state.origin).every(Listing.of(found.state))
-        # From this object on the run counts as gone, and no attempt can add to it.
-        if await folder.create(folder.length + 1, seal({"deleted": markers})):
-            await folder.refresh()
-            await folder.finish_deletion(markers)
+    async def finish_removals(self) -> None:
+        await object_removal.finish_removals(self._bucket)
 
     async def _folder(self, run_id: str) -> RunFolder:
         folder = RunFolder(self._bucket, run_id)
@@ -170,10 +124,6 @@ class ObjectJournal:
     async def _is_live(self, folder: RunFolder, batches: Sequence[Batch]) -> bool:
         claim = holding_claim(batches)
         return claim is not None and await is_alive(self._bucket, folder.path, claim)
-
-
-def _origin(batches: Sequence[Batch]) -> str:
-    return str(batches[0].head.get("origin", "")) if batches else ""
 
 
 class _ObjectRecords:

@@ -106,4 +106,7 @@ class Store(Protocol):
         """Store new runs. The first appears only once all the others have."""
 
     async def remove(self, run_ids: Sequence[str]) -> None:
-        """Delete runs, unless one is live. Also finish any deletion that was killed half way."""
+        """Delete runs, unless one is live or in a newer format. A run goes only after those that it started."""
+
+    async def finish_removals(self) -> None:
+        """Finish the calls of `remove` that were killed half way."""

@@ -9,13 +9,14 @@ import sqlite3
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from pathlib import Path
 
-from .._errors import JournalError, RunConflictError
+from .._errors import RunConflictError
 from .._records import encoding
 from .._records.state import RunState
 from . import sqlite_index
 from .database import Database, database
 from .log import Append, Listing, Log
 from .protocol import FoundRun, Index, StoredRun
+from .schema import UnusableRunError
 from .sqlite_entries import insert_entry, read_entries, run_key
 from .sqlite_records import SqliteRecords
 
@@ -30,18 +31,23 @@ class SqliteJournal:
     url: str | None = None
 
     def __init__(self, home: Path | None = None) -> None:
-        self._db = database(home or default_home())
+        self._home = (home or default_home()).expanduser().resolve()
         self.location = str(self._db.path)
-        self.records = SqliteRecords(self._db)
+        self.records = SqliteRecords(self._home)
+
+    @property
+    def _db(self) -> Database:
+        return database(self._home)
 
     @contextlib.asynccontextmanager
     async def open(self, run_id: str, origin: str) -> AsyncIterator[Log]:
-        log = _SqliteLog(self._db, RunState(id=run_id, origin=origin))
-        async with self._db.using():
+        db = self._db
+        log = _SqliteLog(db, RunState(id=run_id, origin=origin))
+        async with db.using():
             try:
-                if not await self._db.run(log.claim_and_read):
+                if not await db.run(log.claim_and_read):
                     await asyncio.sleep(0.05)  # A reader in another process holds a claim for an instant, to test it.
-                    if not await self._db.run(log.claim_and_read):
+                    if not await db.run(log.claim_and_read):
                         raise RunConflictError(
                             f"Run {run_id!r} is already running, here or in another live process "
                             f"(journal {self._db.path}). Wait for it or stop it; for a separate run, use another "
@@ -50,8 +56,7 @@ class SqliteJournal:
                 yield log
             finally:
                 log.closed = True
-                with contextlib.suppress(JournalError):  # Without a connection there is no claim either.
-                    await self._db.run(log.release)
+                await db.call(log.release)
 
     async def unfinished(self, origin: str) -> Sequence[str]:
         def find(db: sqlite3.Connection) -> list[str]:
@@ -112,6 +117,8 @@ class SqliteJournal:
         def delete(db: sqlite3.Connection) -> None:
             if live := next((run_id for run_id in run_ids if not self._db.claims.is_free(run_id)), None):
                 raise RunConflictError(f"Run {live!r} is running, so nothing was deleted.")
+            for run_id in run_ids:
+                _refuse_newer(db, run_id)
             for key in map(run_key, run_ids):
                 blobs = db.execute("DELETE FROM entries WHERE run = ? RETURNING blob", (key,)).fetchall()
                 db.execute("DELETE FROM runs WHERE key = ?", (key,))
@@ -123,6 +130,9 @@ class SqliteJournal:
         if run_ids:
             async with self._db.using():
                 await self._db.write(delete)
+
+    async def finish_removals(self) -> None:
+        """A removal is one transaction, so none is ever left half done."""
 
 
 class _SqliteLog(Log):
@@ -139,7 +149,7 @@ class _SqliteLog(Log):
                 self.state.add(entry)
         return self._claimed
 
-    def release(self, _: sqlite3.Connection) -> None:
+    def release(self) -> None:
         if self._claimed:
             self._db.claims.release(self.state.id)
 
@@ -153,6 +163,15 @@ class _SqliteLog(Log):
                     db.execute("UPDATE runs SET finished = 1 WHERE key = ?", (self._key,))
 
         return self._db.write(insert, synced=append.urgent)
+
+
+def _refuse_newer(db: sqlite3.Connection, run_id: str) -> None:
+    """A damaged run can be deleted. One in a newer format may have more to it than this release knows."""
+    try:
+        read_entries(db, run_id, results=False)
+    except UnusableRunError as error:
+        if isinstance(error.__cause__, encoding.NewerFormatError):
+            raise
 
 
 def _read(db: sqlite3.Connection, run_id: str, *, after: int = 0, results: bool = True) -> StoredRun:

@@ -8,8 +8,8 @@ from .._codec import Json
 from .._records import encoding
 from .._records.blobs import CHUNK_SIZE, BlobReader
 from .._records.entries import Entry
-from .database import DAMAGED
 from .schema import UnusableRunError
+from .sqlite_file import DAMAGED
 
 
 def run_key(run_id: str) -> int:

@@ -4,9 +4,8 @@ import json
 import sqlite3
 
 from .._codec import dumps
-from .._records import summary
 from .._records.state import RunState
-from .log import Listing
+from .log import Listing, state_from
 from .protocol import Index
 from .schema import UnusableRunError
 from .sqlite_entries import checksum, read_entries, run_key
@@ -48,7 +47,7 @@ def summarised_state(db: sqlite3.Connection, run_id: str) -> RunState | None:
     query = "SELECT CAST(summary AS BLOB), checksum, length FROM listings JOIN runs ON key = run WHERE run = ?"
     for text, stored_checksum, length in db.execute(query, (key,)).fetchall():
         if text and checksum(key, length, text) == stored_checksum:
-            return summary.restore(json.loads(text))
+            return state_from(json.loads(text))
     return None
 
 

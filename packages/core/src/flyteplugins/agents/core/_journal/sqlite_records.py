@@ -4,15 +4,21 @@ import json
 import sqlite3
 import zlib
 from collections.abc import Iterable
+from pathlib import Path
 
 from .._codec import Json, dumps
-from .database import DAMAGED, Database
+from .database import Database, database
 from .schema import UnusableError
+from .sqlite_file import DAMAGED
 
 
 class SqliteRecords:
-    def __init__(self, db: Database) -> None:
-        self._db = db
+    def __init__(self, home: Path) -> None:
+        self._home = home
+
+    @property
+    def _db(self) -> Database:
+        return database(self._home)
 
     async def create(self, folder: str, name: str, value: Json) -> Json:
         body = dumps(value)

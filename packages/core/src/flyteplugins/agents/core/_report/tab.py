@@ -10,6 +10,7 @@ import flyte
 import flyte.report
 
 from .._events import AgentEvent, Listener
+from .._flyte.private import is_forked
 from .._text import logger
 from .timeline import Timeline
 
@@ -19,7 +20,7 @@ _REFRESH_SECONDS = 2
 
 async def flush_report() -> None:
     """Publish the task's report, if there is one. A failure is logged, never raised."""
-    if not flyte.ctx():
+    if not flyte.ctx() or is_forked():  # A forked worker has a stale copy of the report, and its upload would hang.
         return
     try:
         await flyte.report.flush.aio()

@@ -45,11 +45,12 @@ async def recall(attempt: Attempt, name: str, sdk: str, key: str, window: int | 
     store, folder, live = attempt.stores.shared, conversations.folder_of(key), list[Conversation]()
 
     async def read(generation: int) -> MemoryRead | Value:
-        through = await conversations.last_name(store, folder)
-        if through and attempt.journal:
-            elsewhere = None if attempt.journal is store else attempt.journal.url
-            await conversations.add_reader(store, folder, through, attempt.run_id, elsewhere)
-        live.append(await conversations.read(store, folder, window=window, through=through))
+        reader = attempt.run_id if attempt.journal else None
+        elsewhere = attempt.journal.url if attempt.journal and attempt.journal is not store else None
+        through, found = await conversations.read_and_keep(
+            store, folder, window=window, run_id=reader, run_store=elsewhere
+        )
+        live.append(found)
         _check_sdk(live[0], sdk, key)
         entry = MemoryRead(
             path=ROOT.note(name),

@@ -1,0 +1,143 @@
+"""Objects as files in a folder. obstore's own folder store never syncs, and hangs in a forked process."""
+
+import contextlib
+import functools
+import os
+import re
+import uuid
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from pathlib import Path
+
+from .._flyte.private import run_in_thread
+from .._records.blobs import CHUNK_SIZE
+from . import disk
+
+# A file has this ending while it is being written. obstore, which earlier releases used, hides the same ones.
+_UNFINISHED = re.compile(r"#\d+$")
+_REMEMBERED_FOLDERS = 4096
+_TRIES = 20
+
+
+class FolderObjects:
+    """Each call gets a thread of its own, because slow tools may have filled the event loop's pool."""
+
+    errors: tuple[type[Exception], ...] = (OSError, ValueError)
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._durable_folders: set[Path] = set()
+
+    async def put(self, path: str, content: bytes) -> bool:
+        return await run_in_thread(lambda: self._create(self._root / path, content))
+
+    async def get(self, paths: Sequence[str]) -> list[bytes | None]:
+        return await run_in_thread(lambda: [_read(self._root / path) for path in paths])
+
+    async def stream(self, path: str, feed: Callable[[bytes], None]) -> None:
+        def read() -> None:
+            with contextlib.suppress(FileNotFoundError), (self._root / path).open("rb") as file:
+                for chunk in iter(functools.partial(file.read, CHUNK_SIZE), b""):
+                    feed(chunk)
+
+        await run_in_thread(read)
+
+    async def names(self, folder: str) -> list[str]:
+        return await run_in_thread(lambda: sorted(_walk(self._root / folder)))
+
+    async def pages(self, folder: str, after: str) -> AsyncIterator[list[str]]:
+        yield [name for name in await self.names(folder) if name > after]
+
+    async def delete(self, paths: Sequence[str]) -> None:
+        await run_in_thread(lambda: self._delete([self._root / path for path in paths]))
+
+    def overwrite(self, path: str, content: bytes) -> None:
+        with _written_beside(file := self._root / path, content, synced=False) as unfinished:
+            unfinished.replace(file)
+
+    def _create(self, file: Path, content: bytes) -> bool:
+        """A file gets its name only once its content is durable, so a power cut never leaves half an object."""
+        for _ in range(_TRIES):
+            try:
+                return self._try_create(file, content)
+            except FileNotFoundError:  # The folder was removed when its last object was.
+                self._durable_folders.discard(file.parent)
+        return self._try_create(file, content)
+
+    def _try_create(self, file: Path, content: bytes) -> bool:
+        self._make_folder(file.parent)
+        created = _link_new(file, content)
+        disk.sync_folder(file.parent)  # Also if the file is another writer's, who may not have got this far.
+        return created
+
+    def _make_folder(self, folder: Path) -> None:
+        if folder in self._durable_folders:
+            return
+        if folder == self._root:
+            disk.make_folder(folder)
+        else:
+            self._make_folder(folder.parent)
+            folder.mkdir(parents=True, exist_ok=True)
+            disk.sync_folder(folder.parent)
+        if len(self._durable_folders) >= _REMEMBERED_FOLDERS:
+            self._durable_folders.clear()
+        self._durable_folders.add(folder)
+
+    def _delete(self, files: Sequence[Path]) -> None:
+        for file in files:
+            file.unlink(missing_ok=True)
+        for folder in {file.parent for file in files}:
+            with contextlib.suppress(FileNotFoundError):
+                disk.sync_folder(folder)
+            if self._root not in (folder, folder.parent):  # Each run has a folder, and empty ones would pile up.
+                self._remove_if_empty(folder)
+
+    def _remove_if_empty(self, folder: Path) -> None:
+        """Files that killed writers left unfinished go too. A live writer whose file goes starts again."""
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:
+            leftovers = []
+            for entry in entries:
+                if not _UNFINISHED.search(entry.name):
+                    return
+                leftovers.append(Path(entry.path))
+            for leftover in leftovers:
+                leftover.unlink()
+            folder.rmdir()
+            self._durable_folders.discard(folder)
+
+
+def _link_new(file: Path, content: bytes) -> bool:
+    with _written_beside(file, content, synced=True) as unfinished:
+        try:
+            os.link(unfinished, file)
+        except FileExistsError:
+            return False
+    return True
+
+
+@contextlib.contextmanager
+def _written_beside(file: Path, content: bytes, *, synced: bool) -> Iterator[Path]:
+    unfinished = file.with_name(f"{file.name}#{uuid.uuid4().int % 10**18}")
+    try:
+        with unfinished.open("xb") as opened:
+            opened.write(content)
+            opened.flush()
+            if synced:
+                disk.sync(opened.fileno())
+        yield unfinished
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def _read(file: Path) -> bytes | None:
+    with contextlib.suppress(FileNotFoundError):
+        return file.read_bytes()
+    return None
+
+
+def _walk(folder: Path, prefix: str = "") -> Iterator[str]:
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir():
+                yield from _walk(Path(entry.path), f"{prefix}{entry.name}/")
+            elif not _UNFINISHED.search(entry.name):
+                yield prefix + entry.name

@@ -1,0 +1,84 @@
+"""Opening the local journal's SQLite file, and saying why when it cannot be used."""
+
+import contextlib
+import errno
+import sqlite3
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from .._errors import JournalError, UnreadableRunError
+from . import disk, schema
+
+DAMAGED = "is damaged ({}). Restore it from a backup, or move it away to start with an empty journal."
+_BUSY_SECONDS = 60
+
+
+def connect(path: Path) -> sqlite3.Connection:
+    """Create or migrate the file as needed. The connection syncs each commit."""
+    disk.make_folder(path.parent, 0o700)
+    with contextlib.suppress(FileExistsError):
+        path.touch(mode=0o600, exist_ok=False)  # SQLite gives its side files the mode of this one.
+    db = sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+    try:
+        _prepare(db, path)
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+@contextlib.contextmanager
+def explaining(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.Error, OSError, schema.UnusableError) as error:
+        kind = UnreadableRunError if isinstance(error, schema.UnusableRunError) else JournalError
+        raise kind(f"The journal {path} {_cause(error)}") from error
+
+
+def _prepare(db: sqlite3.Connection, path: Path) -> None:
+    current = schema.version(db) == len(schema.MIGRATIONS)
+    _check_length(db, path)
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            db.execute("PRAGMA journal_mode = WAL")
+            break
+        except sqlite3.OperationalError as error:
+            # The switch to WAL ignores the busy timeout when two processes try it at once.
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+    db.execute("PRAGMA synchronous = FULL")
+    db.execute("PRAGMA fullfsync = ON")  # On macOS, a plain fsync stops at the drive's cache.
+    db.execute("PRAGMA foreign_keys = ON")
+    if not current:
+        schema.migrate(db)
+
+
+def _check_length(db: sqlite3.Connection, path: Path) -> None:
+    """SQLite reads the lost end of a page as zeros, and takes a file of one byte for an empty one."""
+    wal = path.with_name(f"{path.name}-wal")
+    if wal.exists() and wal.stat().st_size:
+        return  # A checkpoint may have stopped mid-page, and the next one completes it.
+    if path.stat().st_size % db.execute("PRAGMA page_size").fetchone()[0]:
+        raise schema.UnusableError(DAMAGED.format("it ends in the middle of a page"))
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, schema.UnusableError):
+        return str(error)
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    number = getattr(error, "errno", None)
+    if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+        return DAMAGED.format(error)
+    if code == sqlite3.SQLITE_FULL or number in (errno.ENOSPC, errno.EDQUOT):
+        return f"is on a full disk ({error}). Free some space and run again: what was recorded is kept."
+    if code == sqlite3.SQLITE_READONLY or number in (errno.EACCES, errno.EPERM, errno.EROFS):
+        return f"is read-only ({error}). Make it and its folder writable, or set FLYTE_AGENTS_HOME to one that is."
+    if code == sqlite3.SQLITE_IOERR:  # SQLite reports a quota and a file size limit as it does a failing disk.
+        return f"cannot be read or written ({error}). Check its disk, your quota and the file size limit (ulimit -f)."
+    if code == sqlite3.SQLITE_BUSY:
+        return f"stayed locked for {_BUSY_SECONDS} s. Close the program that holds it, and run again."
+    return f"cannot be used ({error}). Check its disk and permissions, or set FLYTE_AGENTS_HOME to another folder."
