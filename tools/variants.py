@@ -20,7 +20,7 @@ DEFAULT_FOR = {
 }
 
 # Each Claude run starts the CLI, which is slow. These modules of the suite mostly test rules that live in core.
-NOT_FOR_CLAUDE = {"binding", "drift", "identity", "memory"}
+NOT_FOR_CLAUDE = {"binding", "deploys", "drift", "identity", "memory", "timeouts"}
 
 # Tests outside the suite.
 OTHER_TESTS = {"test_every_format_replays[claude]", "test_twenty_processes_leave_twenty_whole_exchanges"}

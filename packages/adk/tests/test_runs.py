@@ -4,6 +4,7 @@ import base64
 
 import pytest
 from google.adk.agents import SequentialAgent
+from google.adk.agents.run_config import RunConfig, ToolThreadPoolConfig
 from google.adk.models import BaseLlm, LlmResponse
 from google.adk.runners import InMemoryRunner
 from google.adk.tools import FunctionTool
@@ -13,6 +14,7 @@ from google.genai import types
 from flyteplugins.agents.adk import tool
 from flyteplugins.agents.core import AgentError, ConfigError
 from flyteplugins.agents.core.testing import Call, Reply, _ledger
+from flyteplugins.agents.core.testing._suite.timeouts import cancel_and_retry
 from flyteplugins.agents.core.testing._world import calling
 
 
@@ -106,3 +108,8 @@ async def test_bad_arguments_say_what_to_do(world):
         await world.run_with({"agent": SequentialAgent(name="line"), "tools": [_ledger.lookup]})
     with pytest.raises(ConfigError, match="not a str"):
         await world.run_with({"agent": "support"})
+
+
+async def test_sync_tool_on_adks_thread_pool_outlasts_a_cancelled_run(world, caplog):
+    config = RunConfig(tool_thread_pool_config=ToolThreadPoolConfig())
+    assert await cancel_and_retry(world, caplog, world.driver.native_tool, run_config=config) == [False]

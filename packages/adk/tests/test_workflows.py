@@ -2,6 +2,7 @@
 
 import asyncio
 
+import pydantic
 import pytest
 from google.adk.agents import LoopAgent, ParallelAgent, SequentialAgent
 from google.adk.tools import ToolContext, exit_loop
@@ -126,3 +127,32 @@ async def test_branch_that_escalates_leaves_the_same_history_on_replay(world):
     interrupted, resumed = world.provider.exchanges[-2:]
     assert "left is done" in str(resumed.body)
     assert (resumed.body, world.steps) == (interrupted.body, 5)
+
+
+async def test_retry_asks_again_only_the_parallel_agent_whose_answer_was_invalid(world):
+    class Plan(pydantic.BaseModel):
+        steps: int
+
+    plans, sibling_answered = iter(["Sure, two steps.", '{"steps": 2}']), asyncio.Event()
+
+    async def after_planner(callback_context, llm_response):
+        await sibling_answered.wait()
+
+    async def before_sibling(callback_context, llm_request):
+        await asyncio.to_thread(world.wait_until, lambda: world.recorded("turn"))
+
+    def keywords():
+        planner = agent(world, "planner", output_schema=Plan, output_key="plan", after_model_callback=after_planner)
+        sibling = agent(
+            world,
+            "sibling",
+            before_model_callback=before_sibling,
+            after_model_callback=lambda **_: sibling_answered.set(),
+        )
+        return {"agent": ParallelAgent(name="both", sub_agents=[planner, sibling]), "run_id": "r"}
+
+    world.script = lambda conversation: Reply(text=next(plans) if role(conversation) == "planner" else "Sunny.")
+    with pytest.raises(Exception, match=r"Plan|TaskGroup"):
+        await world.run_with(keywords())
+    assert (await world.run_with(keywords())).native.state["plan"] == {"steps": 2}
+    assert [role(exchange.conversation) for exchange in world.provider.answered] == ["planner", "sibling", "planner"]

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import pty
+import select
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -122,10 +123,15 @@ def keyboard():
 
 @pytest.mark.parametrize(("typed", "ran"), [("y", ["7"]), ("Yes ", ["7"]), ("NO", []), ("\nmaybe\nyess\nn", [])])
 async def test_answer_at_the_terminal(call_tool, refund, keyboard, capsys, typed, ran):
-    keyboard.write(f"{typed}\n".encode())
-    await call_tool(refund, run_id="r")
-    assert refund.ran == ran
-    assert capsys.readouterr().err.count('Approve refund({"order":"7"})? [y/n]') == len(typed.split("\n"))
+    keyboard.write(b"y\n")  # Typed before the question, so it must not answer it.
+    await asyncio.to_thread(select.select, [sys.stdin], [], [])
+    running = asyncio.ensure_future(call_tool(refund, run_id="r"))
+    for line in typed.split("\n"):
+        while 'Approve refund({"order":"7"})? [y/n]' not in capsys.readouterr().err:
+            assert not (await asyncio.wait([running], timeout=0.01))[0]
+        keyboard.write(f"{line}\n".encode())
+    await running
+    assert (refund.ran, "Approve" in capsys.readouterr().err) == (ran, False)
 
 
 async def test_command_answers_while_the_terminal_is_asking(call_tool, refund, keyboard):

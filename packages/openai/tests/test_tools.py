@@ -6,7 +6,8 @@ import pydantic
 import pytest
 
 from flyteplugins.agents.core import ConfigError
-from flyteplugins.agents.core.testing import Call, Reply, _ledger
+from flyteplugins.agents.core.testing import Call, Failure, Reply, _ledger
+from flyteplugins.agents.core.testing._suite.timeouts import cancel_and_retry
 from flyteplugins.agents.openai import tool
 
 
@@ -128,3 +129,21 @@ async def test_tool_with_a_guardrail_stays_outside_snippets(world):
         tools=[_ledger.lookup, tool(_ledger.refund, tool_input_guardrails=[guard])], code_mode=True, run_id="r"
     )
     assert (world.ran, sorted(world.last.tools)) == ([], ["refund", "run_code"])
+
+
+async def test_sdks_sync_tool_outlasts_a_cancelled_run(world, caplog):
+    assert await cancel_and_retry(world, caplog, agents.function_tool) == [False]
+
+
+async def test_retry_gets_past_cut_off_arguments_that_the_provider_refuses(world):
+    arguments = iter(['{"order": "7', {"order": "7"}])
+
+    def script(conversation):
+        if not conversation.results:
+            return Reply(calls=[Call("lookup", next(arguments))])
+        return Reply(text="Done.") if world.ran else Failure(400)
+
+    world.script = script
+    with pytest.raises(Exception, match="scripted failure"):
+        await world.run(run_id="r")
+    assert ((await world.run(run_id="r")).output, world.ran) == ("Done.", ["lookup"])

@@ -27,6 +27,7 @@ from pydantic_ai.toolsets import ExternalToolset
 from flyteplugins.agents.core import ConfigError, step
 from flyteplugins.agents.core.testing import Call, Reply, _ledger
 from flyteplugins.agents.core.testing._suite.media import png
+from flyteplugins.agents.core.testing._suite.timeouts import cancel_and_retry
 from flyteplugins.agents.pydanticai import run_agent, tool
 
 MODEL = "openai:gpt-5"
@@ -264,3 +265,7 @@ async def test_flagged_call_that_was_approved_in_time_runs_after_the_deadline(wo
     with mock.patch("time.time", return_value=time.time() + 601):
         await attempt()
     assert ran == [1]
+
+
+async def test_sdks_sync_tool_outlasts_a_cancelled_run(world, caplog):
+    assert await cancel_and_retry(world, caplog, Tool) == [False]

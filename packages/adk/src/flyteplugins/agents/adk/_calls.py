@@ -17,7 +17,7 @@ from google.adk.tools.tool_confirmation import ToolConfirmation
 from google.adk.tools.tool_context import ToolContext
 
 from flyteplugins.agents.core import Tokens, fingerprint, jsonable
-from flyteplugins.agents.core.adapter import Answer, Branch, Call, Outcome, Prompt, approve
+from flyteplugins.agents.core.adapter import Answer, Branch, Call, Outcome, Prompt, approve, in_thread
 
 from . import _codec, _refusals, _sdk
 from ._effects import Effects
@@ -63,6 +63,11 @@ def with_run_async(tool: BaseTool, run_async: Callable[..., Awaitable[object]]) 
 def _defaults(tool: BaseTool) -> dict[str, object]:
     parameters = inspect.signature(tool.func).parameters.values() if isinstance(tool, FunctionTool) else ()
     return {p.name: p.default for p in parameters if p.default is not p.empty and p.name != "tool_context"}
+
+
+def _runs_in_thread(tool: BaseTool, context: ToolContext) -> bool:
+    has_pool = context.run_config and context.run_config.tool_thread_pool_config
+    return bool(has_pool and isinstance(tool, FunctionTool) and not inspect.iscoroutinefunction(tool.func))
 
 
 class ToolCall:
@@ -155,7 +160,8 @@ class ToolCall:
             return await self._tool.outcome(self._args, self._context)
         if isinstance(self._tool, AgentTool) and not _refusals.is_delegate(self._tool):
             return await self._run_sub_agent(self._tool)
-        return await self._tool.run_async(args=self._args, tool_context=self._context)
+        with in_thread() if _runs_in_thread(self._tool, self._context) else contextlib.nullcontext():
+            return await self._tool.run_async(args=self._args, tool_context=self._context)
 
     async def _run_sub_agent(self, tool: AgentTool) -> object:
         name = tool.agent.name

@@ -9,6 +9,7 @@ from ._pipeline.transform import apply_transform
 from ._relay import Relay
 from ._run.approval import approve
 from ._run.branch import Branch
+from ._run.lingering import in_thread
 from ._run.memory import Memory
 from ._run.options import RunOptions
 from ._run.outcome import Outcome
@@ -48,6 +49,7 @@ __all__ = [
     "approve",
     "check_names",
     "code_tool",
+    "in_thread",
     "mcp_functions",
     "open_run",
     "pack",

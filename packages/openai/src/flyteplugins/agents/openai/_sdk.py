@@ -1,6 +1,7 @@
 """Every use of the SDK's private API. Check this file first when the SDK is upgraded."""
 
 import asyncio
+import contextlib
 import copy
 import inspect
 import types
@@ -10,10 +11,12 @@ from typing import Any, TypeAlias
 import httpx2
 from agents import Agent, FunctionTool, Handoff, Model, OpenAIResponsesWSModel, RunConfig, RunResult
 from agents.models import openai_provider
-from agents.tool import _DEFAULT_FAILURE_HANDLED_ATTR, _invoke_function_tool_with_metadata
+from agents.tool import _DEFAULT_FAILURE_HANDLED_ATTR, _SYNC_FUNCTION_TOOL_MARKER, _invoke_function_tool_with_metadata
 from agents.tool_context import ToolContext
 from agents.util._approvals import evaluate_function_tool_approval
 from openai import AsyncOpenAI, DefaultAsyncHttpx2Client
+
+from flyteplugins.agents.core.adapter import in_thread
 
 Invoke: TypeAlias = Callable[[ToolContext[Any], str], Awaitable[Any]]
 
@@ -42,7 +45,9 @@ def with_pool_for_this_loop(model: Model) -> Model:
 
 async def invoke(tool: FunctionTool, context: ToolContext[Any], arguments: str) -> tuple[Any, bool]:
     """Run a tool as the SDK does, timeout included. Returns its output, and whether that is the SDK's error text."""
-    result = await _invoke_function_tool_with_metadata(function_tool=tool, context=context, arguments=arguments)
+    is_sync = getattr(tool.on_invoke_tool, _SYNC_FUNCTION_TOOL_MARKER, False)
+    with in_thread() if is_sync else contextlib.nullcontext():
+        result = await _invoke_function_tool_with_metadata(function_tool=tool, context=context, arguments=arguments)
     return result.output, result.is_sdk_generated_error
 
 

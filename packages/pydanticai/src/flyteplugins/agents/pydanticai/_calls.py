@@ -1,5 +1,6 @@
 """Record tool calls as steps, however the tool was given to the agent."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -13,7 +14,7 @@ from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, 
 from pydantic_ai.toolsets import FunctionToolset, ToolsetTool, WrapperToolset
 
 from flyteplugins.agents.core import jsonable
-from flyteplugins.agents.core.adapter import Call, Json, Outcome, RunOptions, Tool, approve, pack, unpack
+from flyteplugins.agents.core.adapter import Call, Json, Outcome, RunOptions, Tool, approve, in_thread, pack, unpack
 
 from . import _approval, _code, _refusals, _sdk
 from ._steps import Steps, snapshot
@@ -56,7 +57,8 @@ class RecordedToolset(WrapperToolset[Any]):
             if core_tool and (denial := await core_tool.admit(args)):
                 raise ToolFailed(denial.text)
             source = tool.toolset if name == "run_code" and self.options().code_mode else self.wrapped
-            return await source.call_tool(name, args, ctx, tool)
+            with in_thread() if _sdk.is_sync(tool) else contextlib.nullcontext():
+                return await source.call_tool(name, args, ctx, tool)
 
         async def body(ctx: RunContext[Any]) -> object:
             try:

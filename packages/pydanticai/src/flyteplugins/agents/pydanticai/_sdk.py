@@ -34,6 +34,13 @@ class InProcessDurability(BaseDurabilityCapability[Any]):
         return await super()._resolve_model_for_request(model_id, run_context)
 
 
+def is_sync(tool: ToolsetTool[Any]) -> bool:
+    """Whether the SDK runs this tool's function in a thread."""
+    while source := getattr(tool, "source_tool", None):
+        tool = source
+    return not getattr(tool, "is_async", True)
+
+
 def function_of(tool: ToolsetTool[Any]) -> object:
     """Return a function tool's function, looking through any toolsets that wrap the tool."""
     while source := getattr(tool, "source_tool", None):

@@ -1,10 +1,12 @@
 """A new run that has another's steps up to some point."""
 
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from .._codec import Json
 from .._errors import ConfigError
+from .._journal import questions
 from .._journal.protocol import StoredRun
 from .._records.entries import (
     ApprovalDecided,
@@ -22,6 +24,7 @@ from .._records.entries import (
     Value,
 )
 from .._records.paths import ROOT, StepPath
+from .._records.state import PIPELINE
 from .._run.identity import RunNamespace, derived_ids
 from .bundle import Bundle
 
@@ -34,6 +37,7 @@ def fork(bundle: Bundle, at: str | int) -> tuple[list[StoredRun], list[CallFinis
     path = ROOT.turn(int(at)) if str(at).isdecimal() else StepPath(at)
     cut = _position(source, path)
     kept = _settled(source.entries[:cut])
+    kept += _standing_requests(source, kept, bundle.answers)
     if any(entry.path == path for entry in kept):  # An earlier generation of a turn that was redone.
         kept.append(Redo(path=path, generation=max(entry.generation for entry in source.entries) + 1))
     kept.append(Forked(path=path, source=source.id))
@@ -71,6 +75,28 @@ def _settled(entries: Sequence[Entry]) -> list[Entry]:
         return not isinstance(entry, AttemptEnded)
 
     return list(filter(stays, entries))
+
+
+def _standing_requests(source: StoredRun, kept: Sequence[Entry], answers: Mapping[str, Json]) -> Iterator[Entry]:
+    """The denials and open requests of the calls that the fork will come to again, whatever gates its code has."""
+    turns = [entry.path.in_generation(entry.generation) for entry in kept if isinstance(entry, Turn)]
+    finished = [entry.path for entry in kept if isinstance(entry, CallFinished)]
+    decisions = {entry.id: entry for entry in source.entries if isinstance(entry, ApprovalDecided)}
+    requests = {entry.path: entry for entry in source.entries if isinstance(entry, ApprovalRequested)}
+    state = source.state()
+    if state.last_attempt and state.last_attempt.sdk == PIPELINE:  # No model chooses its calls.
+        turns = [ROOT]
+    for path, request in requests.items():
+        if any(call.contains(path) for call in finished) or not any(turn.contains(path) for turn in turns):
+            continue
+        decision = decisions.get(request.id)
+        if decision is None and request.id in answers:
+            decision = ApprovalDecided(path=path, id=request.id, tool=request.tool, **answers[request.id])
+        own = replace(request, id=questions.new_id(), replaces=None)  # An answer to the fork is not one to its source.
+        if decision and not decision.approved:
+            yield from (own, replace(decision, id=own.id))
+        elif decision is None and request.id in state.questions:
+            yield own
 
 
 def _first_attempt(run: StoredRun) -> tuple[AttemptStarted, str, str]:

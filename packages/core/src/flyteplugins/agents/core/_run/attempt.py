@@ -16,6 +16,7 @@ from .._text import printable
 from .._usage import NO_TOKENS, Tokens, Usage, counts
 from .failure import Failure, classify
 from .identity import Identity
+from .lingering import RunningCalls
 from .options import RunOptions
 from .results import event_from
 from .totals import CallTotals
@@ -56,6 +57,7 @@ class Attempt:
     returned: References = field(default_factory=dict)
     paid: Tokens = NO_TOKENS
     between_steps: CallTotals = field(default_factory=CallTotals)
+    running: RunningCalls = field(default_factory=RunningCalls)
     fault: BaseException | None = None
     posted: set[str] = field(default_factory=set)
     previous_error: str | None = None

@@ -38,7 +38,9 @@ async def run_call(
         await attempt.write(
             CallStarted(path=path, generation=generation, tool=call.name, unsafe_tools=unsafe, args=args)
         )
-        return await _execute(attempt, CallScope.of(attempt, path, generation, key_path), call.name, execute_and_keep)
+        work = _execute(attempt, CallScope.of(attempt, path, generation, key_path), call.name, execute_and_keep)
+        # A hook stays in the SDK's task, since it may set context variables there.
+        return await (attempt.running.run(work) if attempt.journal and not path.is_sdk_step else work)
 
     recorded = attempt.state.step(path).result
     redo = isinstance(recorded, CallFinished) and recorded.unstorable and attempt.options.on_drift == "rerun"

@@ -1,4 +1,4 @@
-"""Telling how a retry's request differs from the recorded one."""
+"""Find how a retry's request differs from the recorded one."""
 
 from collections.abc import Iterable
 
@@ -7,6 +7,7 @@ from .steps import Call, Prompt
 
 
 def configuration(prompt: Prompt) -> dict[str, Json]:
+    """Return the model's name, and a digest of each part of a request that is not a message."""
     return {
         "model": prompt.model,
         "instructions": digest(prompt.instructions),

@@ -17,6 +17,7 @@ from . import asking
 from .attempt import Attempt
 from .failure import Kind, classify
 from .identity import Caller, Identity, another_callers
+from .lingering import wait_for_earlier_attempt
 from .options import RunOptions
 from .scope import current_call
 from .step import Drift
@@ -30,6 +31,7 @@ async def opening(identity: Identity, name: str, options: RunOptions, stores: St
         log = Log(RunState(id=identity.run_id))
         if identity.stored:
             journal = stores.shared if identity.pinned else stores.of_flyte_run
+            await wait_for_earlier_attempt(journal.location, identity.run_id)
             log = await stack.enter_async_context(journal.open(identity.run_id, identity.origin))
         attempt = Attempt(
             name=name,
@@ -46,7 +48,13 @@ async def opening(identity: Identity, name: str, options: RunOptions, stores: St
             given=references.collect(options.tool_context) | (parent.known_references() if parent else {}),
         )
         stack.push_async_callback(_tidy_up, attempt)
-        yield attempt
+        try:
+            yield attempt
+        finally:
+            if journal and not attempt.state.finished:
+                attempt.running.close_later(journal.location, identity.run_id, stack)
+            else:
+                attempt.running.abandon()
 
 
 async def _tidy_up(attempt: Attempt) -> None:

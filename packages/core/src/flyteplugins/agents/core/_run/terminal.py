@@ -1,4 +1,4 @@
-"""A yes-or-no question at the terminal, which never blocks the event loop and can be withdrawn."""
+"""Ask a yes-or-no question at the terminal, without blocking the event loop."""
 
 import asyncio
 import contextlib
@@ -14,13 +14,17 @@ _asking = threading.Lock()
 
 
 async def confirm(question: str) -> bool | None:
-    """The answer, or `None` if there is no terminal or its input ends. Questions are put one at a time."""
+    """Return the answer, or `None` if there is no terminal or its input ends.
+
+    Questions are asked one at a time, and only what is typed after a prompt answers it.
+    """
     if (keyboard := _keyboard()) is None:
         return None
     while not _asking.acquire(blocking=False):  # noqa: ASYNC110 - the holder may be on another event loop
         await asyncio.sleep(_POLL_SECONDS)
     try:
         while True:
+            await _discard_typeahead(keyboard)
             print(f"{question} [y/n] ", end="", file=sys.stderr, flush=True)
             if not (line := await _line(keyboard)):
                 print(file=sys.stderr)
@@ -29,9 +33,7 @@ async def confirm(question: str) -> bool | None:
                 return answer
             print("Answer y or n.", file=sys.stderr)
     except asyncio.CancelledError:
-        # What was typed for this question must not answer the next.
-        with contextlib.suppress(termios.error):
-            termios.tcflush(keyboard, termios.TCIFLUSH)
+        _discard_input(keyboard)  # A half-typed answer must not reach the shell.
         print("(withdrawn)", file=sys.stderr)
         raise
     finally:
@@ -46,6 +48,18 @@ def _keyboard() -> int | None:
     return keyboard if os.isatty(keyboard) else None
 
 
+async def _discard_typeahead(keyboard: int) -> None:
+    while not _in_foreground(keyboard):  # noqa: ASYNC110 - there is no event for this
+        await asyncio.sleep(_POLL_SECONDS)
+    _discard_input(keyboard)
+
+
+def _discard_input(keyboard: int) -> None:
+    if _in_foreground(keyboard):
+        with contextlib.suppress(termios.error):  # The terminal has gone.
+            termios.tcflush(keyboard, termios.TCIFLUSH)
+
+
 async def _line(keyboard: int) -> str:
     while not (_in_foreground(keyboard) and select.select([keyboard], [], [], 0)[0]):  # noqa: ASYNC110
         await asyncio.sleep(_POLL_SECONDS)
@@ -56,7 +70,7 @@ async def _line(keyboard: int) -> str:
 
 
 def _in_foreground(keyboard: int) -> bool:
-    """A background job that reads its terminal is stopped."""
+    """Whether this process may use the terminal. The system stops a background job that reads or flushes it."""
     try:
         return os.tcgetpgrp(keyboard) == os.getpgrp()
     except OSError:

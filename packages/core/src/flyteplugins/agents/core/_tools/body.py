@@ -9,6 +9,7 @@ from .._errors import AgentError, ToolError, ToolOutputError
 from .._flyte import references
 from .._flyte.sync import call_any, is_async
 from .._run.failure import classify
+from .._run.lingering import watched
 from .._run.outcome import Outcome
 from .._run.scope import current_call
 from .._values.plain import is_plain
@@ -74,11 +75,12 @@ class Body:
         return outcome_of(self.name, result, for_python=self.for_python)
 
     async def _call(self, kwargs: Mapping[str, Any], task: Task) -> object:
+        func = self._func if is_async(self._func) else watched(self._func)
         if ExecutionContext not in self._runtime.values():
-            return await call_any(self._func, **kwargs, **dict.fromkeys(self._runtime, task))
+            return await call_any(func, **kwargs, **dict.fromkeys(self._runtime, task))
         context = ExecutionContext(task.id)
         runtime = {name: task if kind is Task else context for name, kind in self._runtime.items()}
-        return await _await_with_cancel(self.name, context, call_any(self._func, **kwargs, **runtime))
+        return await _await_with_cancel(self.name, context, call_any(func, **kwargs, **runtime))
 
     def _check(self, result: object) -> None:
         if self._required is None:

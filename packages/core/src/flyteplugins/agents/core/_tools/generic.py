@@ -13,6 +13,7 @@ import pydantic
 from .._errors import ConfigError, ToolError
 from .._flyte.private import AsyncFunctionTaskTemplate
 from .._flyte.sync import call_any, is_async
+from .._run.lingering import as_part_of_call
 from .foreign import Foreign
 from .hints import runtime_parameters, type_hints, unmarked
 from .markers import INPUT
@@ -105,7 +106,10 @@ def _guarded(target: Callable[..., Any], options: dict[str, Any]) -> Callable[..
 
     async def run(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
-        outcome = await made.invoke({key: list(it) if isinstance(it, Iterator) else it for key, it in given.items()})
+        with as_part_of_call():
+            outcome = await made.invoke(
+                {key: list(it) if isinstance(it, Iterator) else it for key, it in given.items()}
+            )
         if outcome.failed:
             raise ToolError(outcome.text)
         return outcome._as_python(made.returns)

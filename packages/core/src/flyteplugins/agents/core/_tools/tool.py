@@ -1,5 +1,6 @@
 """A tool, as an adapter sees it."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -17,6 +18,7 @@ from .._flyte.context import current_task
 from .._flyte.private import AsyncFunctionTaskTemplate
 from .._run import unsafe
 from .._run.approvers import Subject
+from .._run.lingering import in_thread
 from .._run.options import RunOptions
 from .._run.outcome import Outcome
 from .._run.scope import CallScope, current_call
@@ -199,9 +201,10 @@ class Tool:
                 return settled
         if self._foreign:
             return await self._foreign.run(self.name, kwargs)
-        if self._child and flyte.ctx():
-            return await run_task(self._body, self._child, kwargs, whole)
-        return await self._body.run(kwargs, whole)
+        with contextlib.nullcontext() if can_be_stopped(self) else in_thread():
+            if self._child and flyte.ctx():
+                return await run_task(self._body, self._child, kwargs, whole)
+            return await self._body.run(kwargs, whole)
 
     @functools.cached_property
     def _child(self) -> FunctionTask | None:

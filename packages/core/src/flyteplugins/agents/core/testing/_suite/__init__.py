@@ -5,6 +5,7 @@ from .binding import Binding
 from .code import Code
 from .crashes import Crashes
 from .delegation import Delegation
+from .deploys import Deploys
 from .drift import Drift
 from .errors import Errors
 from .forking import Forking
@@ -14,6 +15,7 @@ from .media import Media
 from .memory import Memories
 from .running import Running
 from .streaming import Streaming
+from .timeouts import Timeouts
 from .tools import Tools
 
 
@@ -22,8 +24,10 @@ class ConformanceSuite(
     Crashes,
     Identity,
     Drift,
+    Deploys,
     Tools,
     Errors,
+    Timeouts,
     Streaming,
     Delegation,
     Mcp,

@@ -1,0 +1,171 @@
+"""A caller never gets another caller's records, and never loses its own."""
+
+import asyncio
+import datetime
+import itertools
+import uuid
+from dataclasses import dataclass, field
+
+import numpy
+import pytest
+from pydantic import SecretStr
+
+from flyteplugins.agents.core import Context, DriftError, S, durable_step, fan_out, step
+from flyteplugins.agents.core.adapter import Answer, Prompt, RunOptions, open_run
+
+
+@dataclass
+class Customer:
+    name: str
+    api_key: str = field(default_factory=lambda: uuid.uuid4().hex)
+    pin: SecretStr = field(default_factory=lambda: SecretStr(uuid.uuid4().hex))
+    seen: datetime.datetime = field(default_factory=datetime.datetime.now)
+    client: object = field(default_factory=object)
+
+
+@pytest.fixture
+def balance():
+    """Asks one question with the given `deps=`. `balance.paid` lists for whom the model really answered."""
+
+    async def run(deps, **options):
+        async def ask():
+            run.paid.append(deps.name)
+            return Answer(payload=deps.name)
+
+        keywords = {"input": "Balance?", "options": RunOptions(**options), "context": {"deps": deps}}
+        async with open_run(sdk="bare", name="bank", **keywords) as opened:
+            return opened.finish((await opened.branch().turn(Prompt(model="m"), ask)).payload, None).output
+
+    run.paid = []
+    return run
+
+
+def each(balance, *names, **options):
+    async def body():
+        return [await balance(Customer(name), **options) for name in names]
+
+    return body
+
+
+async def test_each_caller_gets_the_run_with_its_own_deps(balance, in_task):
+    await in_task(each(balance, "a", "b"))
+    assert await in_task(each(balance, "b", "a", "c")) == ["b", "a", "c"]
+    assert balance.paid == ["a", "b", "c"]
+
+
+async def test_caller_without_a_match_stops(balance, in_task):
+    await in_task(each(balance, "a"))
+    with pytest.raises(Exception, match=r"another deps\.name\..*run_id="):
+        await in_task(each(balance, "b"))
+    assert await in_task(each(balance, "b", on_drift="continue")) == ["a"]
+    assert await in_task(each(balance, "b", on_drift="rerun")) == ["b"]
+    assert (await in_task(each(balance, "a")), balance.paid) == (["a"], ["a", "b"])
+
+
+async def test_other_deps_under_a_run_id_are_drift(balance, caplog):
+    await balance(Customer("a"), run_id="r")
+    with pytest.raises(DriftError, match=r"deps\.name"):
+        await balance(Customer("b"), run_id="r", on_drift="raise")
+    assert await balance(Customer("b"), run_id="r") == "a"
+    assert "deps.name" in caplog.text
+
+
+async def test_value_without_json_form_does_not_hide_its_neighbours(in_task):
+    def price(row: dict) -> int:
+        return row["id"]
+
+    async def prices(*ids):
+        return [
+            (await step(price, writes="price").run(state={"row": {"id": id, "db": object()}}))["price"] for id in ids
+        ]
+
+    assert await in_task(lambda: prices(1, 2)) == [1, 2]
+    assert await in_task(lambda: prices(2)) == [2]
+
+
+async def test_numpy_scalars_count_by_value():
+    def price(row: dict) -> int:
+        return int(row["id"])
+
+    await fan_out(price, [{"element_id": "first", "row": {"id": numpy.int64(1)}}], run_id="r")
+    with pytest.raises(DriftError, match="other values"):
+        await fan_out(price, [{"element_id": "first", "row": {"id": numpy.int64(2)}}], run_id="r")
+
+
+async def test_inserted_guard_runs_and_takes_no_record():
+    checked = []
+
+    def is_paid(state):
+        checked.append("paid")
+        return True
+
+    def is_allowed(state):
+        checked.append("allowed")
+        return False
+
+    await S.guard(is_paid, "Not paid.").run(run_id="r")
+    with pytest.raises(Exception, match="Not allowed"):
+        await (S.guard(is_allowed, "Not allowed.") >> S.guard(is_paid, "Not paid.")).run(run_id="r")
+    assert checked == ["paid", "allowed"]
+
+
+async def test_inserted_step_leaves_its_namesake_its_record():
+    told = []
+
+    def notify(who: str) -> None:
+        told.append(who)
+
+    await step(notify, who="customer").run(run_id="r")
+    await (step(notify, who="manager") >> step(notify, who="customer")).run(run_id="r")
+    assert told == ["customer", "manager"]
+
+
+async def test_fan_out_with_another_target_of_the_same_name_stops():
+    def double(n: int) -> int:
+        return 2 * n
+
+    def square(n: int) -> int:
+        return n * n
+
+    await fan_out(double, [{"element_id": "a", "n": 3}], name="sums", run_id="r")
+    with pytest.raises(DriftError, match="another function"):
+        await fan_out(square, [{"element_id": "a", "n": 3}], name="sums", run_id="r")
+
+
+@pytest.mark.parametrize("order", ["cab", "bca"])
+async def test_replays_finish_in_their_first_order(in_task, order):
+    turns = {name: asyncio.Event() for name in order}
+
+    async def search(name):
+        async def work():
+            await turns[name].wait()
+            return name
+
+        return await durable_step(name, work)
+
+    async def research():
+        found, following = "", itertools.chain(order, order)
+        turns[next(following)].set()
+        for done in asyncio.as_completed([search(name) for name in "abc"]):
+            found += await done
+            turns[next(following)].set()
+        return found
+
+    assert [await in_task(research) for _ in range(2)] == [order, order]
+
+
+async def test_secret_in_tool_context_can_be_rotated(call_tool):
+    def whoami(token: Context[SecretStr]) -> int:
+        return len(token.get_secret_value())
+
+    assert (await call_tool(whoami, run_id="r", tool_context={"token": SecretStr("old")})).value == 3
+    assert (await call_tool(whoami, run_id="r", tool_context={"token": SecretStr("newer")})).replayed
+
+
+async def test_other_change_in_tool_context_names_its_key(call_tool):
+    def whoami(token: Context[str]) -> int:
+        return len(token)
+
+    await call_tool(whoami, run_id="r", tool_context={"token": "old", "tenant": "a"})
+    with pytest.raises(DriftError, match=r"another 'token' in tool_context=.*SecretStr"):
+        await call_tool(whoami, run_id="r", tool_context={"token": "newer", "tenant": "a"})
