@@ -6,6 +6,7 @@ from datetime import date
 from unittest import mock
 
 import flyte
+import pydantic
 import pytest
 
 from flyteplugins.agents.core import UnstorableResultError, durable_step
@@ -118,6 +119,30 @@ async def test_result_has_the_same_json_shape_live_and_replayed(in_task, result,
     for _ in range(2):
         assert await in_task(lambda: durable_step("key", work)) == expected
     assert work.runs == 1
+
+
+class Order(pydantic.BaseModel):
+    amount: int = pydantic.Field(0, serialization_alias="totalAmount")
+    dry_run: bool = pydantic.Field(False, exclude=True)
+
+
+class RushOrder(Order):
+    token: pydantic.SecretStr
+
+
+async def test_model_comes_back_whole_through_its_model_validate(in_task):
+    work = Work(order := RushOrder(amount=250, dry_run=True, token="s3cret"))
+    live, replayed = [await in_task(lambda: durable_step("key", work, loads=Order.model_validate)) for _ in range(2)]
+    assert (live, type(replayed), replayed.amount, replayed.dry_run, work.runs) == (order, RushOrder, 250, True, 1)
+    with pytest.raises(UnstorableResultError, match="`token` in the result of the step"):
+        replayed.token.get_secret_value()
+
+
+async def test_json_result_names_the_fields_that_it_lacks_and_keeps_every_key(in_task, caplog):
+    work = Work({1: Order(amount=250), "1": 10**5000})
+    for _ in range(2):
+        assert await in_task(lambda: durable_step("key", work)) == {1: {"totalAmount": 250}, "1": 10**5000}
+    assert ("lacks `Order.dry_run`" in caplog.text, work.runs) == (True, 1)
 
 
 async def test_exception_reaches_the_caller_and_is_not_recorded(in_task):

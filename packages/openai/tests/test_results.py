@@ -8,7 +8,7 @@ import flyte
 import pytest
 from pydantic import BaseModel, Field, SecretStr
 
-from flyteplugins.agents.core import UnstorableResultError
+from flyteplugins.agents.core import UnstorableResultError, step
 from flyteplugins.agents.core.testing import Call, Reply
 from flyteplugins.agents.openai import run_agent, tool
 
@@ -101,3 +101,10 @@ async def test_live_object_is_shown_as_it_first_was_and_an_iterator_is_not_consu
     assert (world.last.results[0].text, "_thread.lock" in shown, list(rows), len(ran)) == (shown, True, [1, 2], 1)
     with pytest.raises(UnstorableResultError, match="`lock` in the result of `quote`"):
         output_of(result)["lock"]
+
+
+async def test_typed_output_of_an_agent_step_keeps_its_aliased_and_excluded_fields(world):
+    world.script = lambda _: Reply(text='{"price": 5, "cost": 3}')
+    pipeline = step(run_agent, "Quote.", model="gpt-4.1", output_type=Quote)
+    assert [await pipeline.run(run_id="r") for _ in range(2)] == [{"output": Quote(price=5, cost=3)}] * 2
+    assert len(world.provider.answered) == 1

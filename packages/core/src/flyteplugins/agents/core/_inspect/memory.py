@@ -4,6 +4,7 @@ from typing import Any
 
 from .._journal import conversations
 from .._journal.choice import Stores, store_at
+from .._values.packed import without_types
 from .deletion import delete_conversation
 
 
@@ -19,7 +20,10 @@ async def read_memory(memory_key: str, *, store: str | None = None) -> list[dict
         JournalError: The store cannot be used.
     """
     found = await conversations.read(store_at(store) if store else Stores().shared, conversations.folder_of(memory_key))
-    return [{name: one[name] for name in ("run", "time", "sdk", "messages", "state")} for one in found.exchanges]
+    return [
+        {name: one[name] for name in ("run", "time", "sdk", "messages")} | {"state": without_types(one["state"])}
+        for one in found.exchanges
+    ]
 
 
 async def delete_memory(memory_key: str, *, store: str | None = None) -> int:

@@ -23,9 +23,10 @@ from .nodes import Node
 from .paths import nodes
 from .record import Note, recorded
 from .runner import SDK, entrypoints
-from .step import Step, inherited_options
+from .step import Step, StepDeniedError, inherited_options
 from .target import Target
 from .transform import STransform, make_step
+from .values import as_declared, from_outcome, to_outcome
 
 ElementId: TypeAlias = str | int
 _ID = "element_id"
@@ -140,10 +141,21 @@ async def _one(run: Run, work: Node, target: Target, element: dict[str, Any], st
         call = current_call.get()
         assert call is not None
         with holding(current_call, dataclasses.replace(call, options=_options(run, element))):
-            if isinstance(work, Step):
-                return await work.execute(work.inputs(state), None)
-            final = await entrypoints.run_agent(state, agent=work, **inherited_options(run.options)._as_keywords())
-        return Outcome.of(work.__name__, lasting(final))
+            result: object
+            if not isinstance(work, Step):
+                options = inherited_options(run.options)._as_keywords()
+                result = lasting(await entrypoints.run_agent(state, agent=work, **options))
+            else:
+                try:
+                    result = as_declared(await work.execute(work.inputs(state), None), work.returns)
+                except StepDeniedError as denial:
+                    return Outcome(value=str(denial), failed=True)
+        # Bytes have a form of their own, which stores them only once.
+        return (
+            Outcome.of(work.__name__, result)
+            if type(result) is bytes
+            else to_outcome(run._attempt, work.__name__, result)
+        )
 
     path = StepPath(f"element-{segment(str(element[_ID]))}")
     call = Call(path, work.__name__, {_ID: element[_ID]})
@@ -152,5 +164,7 @@ async def _one(run: Run, work: Node, target: Target, element: dict[str, Any], st
         asked = digest(work.configuration(digest_of) if isinstance(work, Step) else work.__name__)
         return Note(asked=asked, subject=digest_of(lasting(element)), target=target)
 
-    outcome = await recorded(run._attempt, path, call, describe, execute)
-    return outcome._as_python(work.returns if isinstance(work, Step) else Any)
+    outcome = await recorded(
+        run._attempt, path, call, describe, execute, repeatable=not isinstance(work, Step) or work.is_repeatable
+    )
+    return from_outcome(outcome, work.returns if isinstance(work, Step) else Any)

@@ -52,7 +52,13 @@ class Note:
 
 
 async def recorded(
-    attempt: Attempt, path: StepPath, call: Call, describe: Callable[[Digest], Note], execute: Execute
+    attempt: Attempt,
+    path: StepPath,
+    call: Call,
+    describe: Callable[[Digest], Note],
+    execute: Execute,
+    *,
+    repeatable: bool,
 ) -> Outcome:
     """Return the recorded outcome of the step at `path`, or else that of `execute`.
 
@@ -62,6 +68,7 @@ async def recorded(
         call: What events and reports show of the step.
         describe: Makes the step's note, given the function that takes digests of values.
         execute: Does the work.
+        repeatable: `on_drift="rerun"` may run it again for a secret or an iterator that its record lacks.
     """
     describe = functools.cache(describe)
     note_path, value = path.note("asked"), dataclasses.asdict(describe(values_digest))
@@ -88,7 +95,9 @@ async def recorded(
     entry, _ = await run_step(attempt, step)
     if entry.value != value and not is_finished(entry):  # It is about to run with what it has now.
         await write_note(entry.generation)
-    outcome = await run_call(attempt, path.in_generation(entry.generation), call, execute)
+    outcome = await run_call(
+        attempt, path.in_generation(entry.generation), call, execute, redo_if_incomplete=repeatable
+    )
     if outcome.failed:  # A denial.
         raise ToolError(outcome.text)
     return outcome

@@ -5,12 +5,13 @@ import functools
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
+from types import GenericAlias
 from typing import Any, TypeVar
 
-from .._codec import digest, jsonable
+from .._codec import digest, is_type
 from .._digests import Digest, values_digest
 from .._entrypoints import Entrypoints, Request
-from .._errors import ConfigError, ToolError, UnstorableResultError
+from .._errors import ConfigError
 from .._flyte import references
 from .._flyte.sync import call_any
 from .._records.paths import StepPath
@@ -23,12 +24,14 @@ from .._run.scope import CallScope, current_call, current_namespace, holding
 from .._run.step import check_may_act
 from .._run.steps import Call
 from .._usage import RunResult
+from .._values.shape import shown
 from . import contract, paths, ui
-from .change import APP, TEMP, USER, Change, CheckError, State, differs, lasting
+from .change import APP, TEMP, USER, Change, CheckError, State, copied, lasting
 from .nodes import Both, Capture, Chain, Leaf, Node, Switch
 from .paths import Position
 from .record import Note, recorded
 from .step import Step
+from .values import SharedObjects, as_changes, as_declared, from_outcome, has_changed, packed, to_outcome, unpacked
 
 SDK = PIPELINE
 T = TypeVar("T")
@@ -43,13 +46,17 @@ async def _run(request: Request[Any, Node]) -> RunResult[Any]:
         options = replace(options, memory_window=0)
     async with open_run(sdk=SDK, name=name, input=_identity(message, given), options=options) as run:
         shared = await recall(run._attempt, "app", SDK, APP + name, 0)
-        stored = _scope(APP, shared.memory.state) | _scope(USER, run.memory.state if run.memory else {})
-        contract.check(pipeline, start := stored | given)
-        state = await _Walk(run, pipeline, message).apply(start)
-        new = {key: value for key, value in state.items() if key not in stored or differs(stored[key], value)}
-        if app := Outcome.of(name, _scope(APP, new)).value:
+        in_memory = _scope(APP, shared.memory.state) | _scope(USER, run.memory.state if run.memory else {})
+        contract.check(pipeline, start := (stored := unpacked(in_memory)) | given)
+        walk = _Walk(run, pipeline, message)
+        walk.objects.add(stored)
+        before = walk.objects.digests(stored)
+        state = await walk.apply(start)
+        edited = {key for key, now in walk.objects.digests(stored).items() if now != before[key]}
+        new = {k: v for k, v in state.items() if k not in stored or k in edited or has_changed(stored[k], v)}
+        if app := packed(_scope(APP, new)):
             await remember(run._attempt, shared, Memory(state=app))
-        result = run.finish(state, state, run.memory and Memory(state=Outcome.of(name, _scope(USER, new)).value))
+        result = run.finish(state, state, run.memory and Memory(state=packed(_scope(USER, new))))
         run._stored_output = lasting(state)
         return result
 
@@ -94,6 +101,7 @@ class _Walk:
         self._run = run
         self._root = root
         self._message = message
+        self.objects = SharedObjects()
         nodes = dict(paths.nodes(root))
         namesakes = Counter(node.__name__ for node in nodes.values())
         notes = {
@@ -170,19 +178,14 @@ class _Walk:
         inputs = node.inputs(state)
 
         async def change() -> Change:
-            outcome = await node.execute(inputs, self._message)
-            if outcome.failed:
-                raise ToolError(outcome.text)
+            result = await node.execute(inputs, self._message)
             if node.key is None:
-                return Change.of(outcome.value, state, node.__name__)
-            if outcome.media_type:
-                raise UnstorableResultError(f"`{node.__name__}` returned bytes, and state is JSON. Return a File.")
-            return Change({node.key: outcome.value})
+                with Outcome.reading(node.__name__, result):
+                    result = as_changes(result)
+                return Change.of(result, state, node.__name__)
+            return Change({node.key: as_declared(result, node.returns)})
 
-        made = await self._changing(node, path, state, change)
-        if node.key is None:
-            return made
-        return Change({node.key: Outcome(value=made.updates[node.key]).as_type(node.returns)})
+        return await self._changing(node, path, state, change)
 
     async def _changing(
         self, node: Node, path: StepPath, state: State, work: Callable[[], Awaitable[Change]]
@@ -191,13 +194,21 @@ class _Walk:
         live: list[Change] = []
 
         async def execute() -> Outcome:
-            live.append(change := await work())
+            before = self.objects.digests(read := _read_by(node, state))
+            change = await work()
+            # An object that was edited in place counts as written, or a replay would lose the edit.
+            edited = [key for key, now in self.objects.digests(read).items() if now != before.get(key, now)]
+            in_place = {key: state[key] for key in edited if change.keeps(key)}
+            live.append(change := replace(change, updates=in_place | change.updates))
             kept = None if change.kept is None else sorted(change.kept)
             more = {"kept": kept, "removed": sorted(change.removed), "temp": bool(_scope(TEMP, change.updates))}
-            return Outcome.of(node.__name__, lasting(change.updates), extra=more)
+            with Outcome.reading(node.__name__, change.updates):
+                updates = copied(lasting(change.updates))
+            return to_outcome(self._run._attempt, node.__name__, updates, more)
 
         outcome = await self._record(node, path, state, execute)
-        more, updates = outcome.extra, outcome.value
+        more, updates = outcome.extra, from_outcome(outcome, _declared_updates(node))
+        self.objects.add(updates)
         if more["temp"] and not live:
             if isinstance(node, Step):
                 node.check_repeatable()
@@ -210,8 +221,8 @@ class _Walk:
     async def _record(
         self, node: Node, path: StepPath, state: State, execute: Callable[[], Awaitable[Outcome]]
     ) -> Outcome:
-        read = {key: value for key, value in lasting(state).items() if node.reads is None or key in node.reads}
-        call = Call(path, node.__name__, {} if node.reads is None else jsonable(read))
+        read = _read_by(node, state)
+        call = Call(path, node.__name__, {} if node.reads is None else {key: shown(it) for key, it in read.items()})
 
         def describe(digest_of: Digest) -> Note:
             settings = ""
@@ -219,7 +230,18 @@ class _Walk:
                 settings = digest([node.configuration(digest_of), self._message if node.tool is None else None])
             return replace(self._notes[path], asked=digest([settings, digest_of(read)]))
 
-        return await recorded(self._run._attempt, path, call, describe, execute)
+        repeatable = not isinstance(node, Step) or node.is_repeatable
+        return await recorded(self._run._attempt, path, call, describe, execute, repeatable=repeatable)
+
+
+def _read_by(node: Node, state: State) -> dict[str, Any]:
+    return {key: value for key, value in lasting(state).items() if node.reads is None or key in node.reads}
+
+
+def _declared_updates(node: Node) -> Any:
+    if isinstance(node, Step) and node.key is not None and is_type(node.returns):
+        return GenericAlias(dict, (str, node.returns))
+    return Any
 
 
 entrypoints = Entrypoints(_run)

@@ -1,23 +1,33 @@
 """An agent, a task or a function as a step of a pipeline."""
 
+import contextlib
 import re
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
-from .._codec import Json, dumps, jsonable
+from .._codec import Json, NotJsonError
 from .._digests import Digest
-from .._errors import ConfigError
+from .._errors import ConfigError, ToolError
 from .._run.context import CONTEXT_KEYWORDS
 from .._run.options import RunOptions, split_options
 from .._run.outcome import Outcome
 from .._run.scope import current_call
+from .._tools.generic import for_python
+from .._tools.signature import ArgumentError
 from .._tools.tool import Tool, can_be_repeated, function_of
+from .._values.plain import is_plain
+from .._values.shape import holds_iterator, whole_shape
 from .change import TEMP, State, copied, lasting
 from .nodes import Node
 from .target import Target
+from .values import as_text
 
 _FIELD = re.compile(r"\{\{|\}\}|\{([^\W\d][\w:.-]*)(\??)\}")
 _WHOLE_STATE = "state"
+
+
+class StepDeniedError(ToolError):
+    """A step needed approval, and did not get it."""
 
 
 def inherited_options(options: RunOptions) -> RunOptions:
@@ -43,8 +53,7 @@ class Step(Node):
         def filled(found: re.Match[str]) -> str:
             if not found[1]:
                 return found[0][0]
-            value = state.get(found[1], "")
-            return value if isinstance(value, str) else dumps(jsonable(value))
+            return as_text(state.get(found[1], ""))
 
         return _FIELD.sub(filled, self._prompt or "")
 
@@ -53,14 +62,19 @@ class Step(Node):
             raise ConfigError(f"The step `{self.__name__}` reads {missing[0]!r}, which is not in the state.")
         return {key: value for key, value in state.items() if self.reads is None or key in self.reads}
 
+    @property
+    def is_repeatable(self) -> bool:
+        return self.tool is None or can_be_repeated(self.tool)
+
     def check_repeatable(self) -> None:
-        if self.tool and not can_be_repeated(self.tool):
+        if not self.is_repeatable:
             raise ConfigError(
                 f"The step `{self.__name__}` writes a temp: key, so each retry would run it again, but it needs "
                 "approval or is not retry-safe. Have it write a key that is stored."
             )
 
-    async def execute(self, state: State, message: str | None) -> Outcome:
+    async def execute(self, state: State, message: str | None) -> object:
+        """Do the step's work, and return its result. Raises `StepDeniedError` if the step was not approved."""
         raise NotImplementedError
 
 
@@ -84,13 +98,13 @@ class AgentStep(Step):
         texts = [text for text in told if isinstance(text, str)]
         return digest_of({**self._keywords, "agent": texts, "prompt": self._prompt})
 
-    async def execute(self, state: State, message: str | None) -> Outcome:
+    async def execute(self, state: State, message: str | None) -> object:
         if (prompt := message if self._prompt is None else self._rendered(state)) is None:
             raise ConfigError(f"The step `{self.__name__}` has no prompt, and the pipeline was given no message.")
         options, keywords = split_options(self._keywords)
         if call := current_call.get():
             options = options.with_defaults(inherited_options(call.options))
-        return Outcome.of(self.__name__, await self._run_agent(prompt, **keywords, **options._as_keywords()))
+        return await self._run_agent(prompt, **keywords, **options._as_keywords())
 
 
 class FunctionStep(Step):
@@ -109,7 +123,7 @@ class FunctionStep(Step):
         super().__init__(
             tool.name, prompt, key, needs, None if self._is_open or _WHOLE_STATE in self._named else self._named
         )
-        self.tool, self.returns, self._keywords = tool, tool.returns, keywords
+        self.tool, self.returns, self._keywords = for_python(tool), tool.returns, keywords
         if key and key.startswith(TEMP):
             self.check_repeatable()
 
@@ -119,13 +133,28 @@ class FunctionStep(Step):
     def configuration(self, digest_of: Digest) -> str:
         return digest_of({**self._keywords, "$prompt": self._prompt})
 
-    async def execute(self, state: State, message: str | None) -> Outcome:
+    async def execute(self, state: State, message: str | None) -> object:
         args = {key: value for key, value in state.items() if self._is_open or key in self._named}
         if _WHOLE_STATE in self._named:  # A task's inputs are stored.
             args[_WHOLE_STATE] = lasting(state) if self.tool.task else dict(state)
         if self._prompted:
             args[self._prompted] = self._rendered(state)
-        return await invoke(self.tool, copied(args) | self._keywords)
+        outcome = await invoke(self.tool, _fitted(self.tool, copied(args) | self._keywords))
+        if outcome.failed:
+            raise StepDeniedError(outcome.text)
+        return outcome._as_python(Any)
+
+
+def _fitted(tool: Tool, args: dict[str, Any]) -> dict[str, Any]:
+    """A parameter that refuses an object gets its JSON, as when it asks for a dict and the state has a model."""
+    if is_plain(args) or holds_iterator(args):  # Validating an iterator may consume it.
+        return args
+    try:
+        tool._signature.bind(args)
+    except ArgumentError as error:
+        with contextlib.suppress(NotJsonError):
+            return args | {name: whole_shape(args[name]) for name in error.parameters & args.keys()}
+    return args
 
 
 async def invoke(tool: Tool, args: Json) -> Outcome:

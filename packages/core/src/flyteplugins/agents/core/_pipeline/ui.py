@@ -5,6 +5,7 @@ from typing import Any
 
 from .._codec import Json, jsonable
 from .._errors import ConfigError
+from .._values.shape import shown
 from .change import Change, State
 from .nodes import Leaf
 
@@ -23,8 +24,8 @@ def surface_data(state: State, surface: str) -> dict[str, Any]:
 class ToUi(Leaf):
     def __init__(self, keys: Sequence[str], surface: str) -> None:
         def change(state: State) -> Change:
-            shown = {key: state[key] for key in keys if key in state}
-            return Change({data_key(surface): surface_data(state, surface) | shown})
+            values = {key: state[key] for key in keys if key in state}
+            return Change({data_key(surface): surface_data(state, surface) | values})
 
         super().__init__(["to_ui", *keys], change, reads=keys, writes=[data_key(surface)])
         self._keys = keys
@@ -35,7 +36,7 @@ class ToUi(Leaf):
         for key in self._keys:
             if key in state:
                 path = "/" + key.replace("~", "~0").replace("/", "~1")
-                update = {"surfaceId": self._surface, "path": path, "value": jsonable(state[key])}
+                update = {"surfaceId": self._surface, "path": path, "value": shown(state[key])}
                 yield {"version": _VERSION, "updateDataModel": update}
 
 

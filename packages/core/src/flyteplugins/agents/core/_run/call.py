@@ -20,11 +20,19 @@ Execute: TypeAlias = Callable[[], Awaitable[Outcome]]
 
 
 async def run_call(
-    attempt: Attempt, path: StepPath, call: Call, execute: Execute, *, in_turn: bool = False, key_path: str = ""
+    attempt: Attempt,
+    path: StepPath,
+    call: Call,
+    execute: Execute,
+    *,
+    in_turn: bool = False,
+    key_path: str = "",
+    redo_if_incomplete: bool = False,
 ) -> Outcome:
     """Return the outcome recorded at `path`, or else that of `execute`, once it is durable.
 
     `in_turn` says that a turn's record has the arguments already. For `key_path`, see `CallAddress`.
+    With `redo_if_incomplete`, `on_drift="rerun"` repeats a call whose record lacks a part of its result.
     """
     live: Outcome | None = None
 
@@ -43,7 +51,9 @@ async def run_call(
         return await (attempt.running.run(work) if attempt.journal and not path.is_sdk_step else work)
 
     recorded = attempt.state.step(path).result
-    redo = isinstance(recorded, CallFinished) and recorded.unstorable and attempt.options.on_drift == "rerun"
+    redo = False
+    if isinstance(recorded, CallFinished) and attempt.options.on_drift == "rerun":
+        redo = recorded.unstorable or (redo_if_incomplete and "lacks" in (recorded.exact or {}))
     step = Step(
         path=path,
         generation=recorded.generation + 1 if recorded and redo else 0,

@@ -3,6 +3,8 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+import pydantic
+
 from .._codec import NotJsonError, digest
 from .._codec import dumps as json_text
 from .._errors import UnstorableResultError
@@ -11,8 +13,9 @@ from .._journal.choice import Stores
 from .._records.entries import Value
 from .._records.paths import StepPath
 from .._records.state import DURABLE_STEP
-from .._values.packed import is_packed, pack, unpack
-from .._values.shape import whole_shape
+from .._text import logger, printable
+from .._values.packed import is_packed, pack, unpack, without_types
+from .._values.shape import excluded_fields, whole_shape
 from . import lifecycle
 from .identity import Caller, identify
 from .options import RunOptions
@@ -43,7 +46,8 @@ async def durable_step(
         name: What the Flyte UI and `flyte agents show` call the step.
         dumps: Turns the result into what is stored. By default, its JSON form is stored, so a model or a dataclass
             comes back as a dict. A secret in it is not stored, and only the first attempt can read it.
-        loads: Turns that back into a result. It is called the first time too.
+        loads: Turns that back into a result. It is called the first time too. With
+            `loads=Order.model_validate`, an `Order` comes back equal: of the same subclass, and with every field.
 
     Raises:
         UnstorableResultError: The result has no JSON form.
@@ -60,14 +64,13 @@ async def durable_step(
     async def record() -> Value:
         result = dumps(await run())
         try:
-            shape = whole_shape(result)
+            shape = result if _is_own_model(result, loads) else _json_of(name, result)
+            packed = pack(shape, f"the result of the step `{name}`")
         except NotJsonError as error:
             raise UnstorableResultError(
                 f"The step `{name}` returned a `{error}`, which cannot be stored. Pass dumps= and loads=."
             ) from error
-        entry = await attempt.write(
-            Value(path=_PATH, after=await place.finish(), value=pack(shape, f"the result of the step `{name}`"))
-        )
+        entry = await attempt.write(Value(path=_PATH, after=await place.finish(), value=packed))
         if is_packed(entry.value):
             unrecorded.append(shape)
         return entry
@@ -88,9 +91,26 @@ async def durable_step(
             if identity.stored:
                 place.opened(attempt.state)
             entry, _ = await run_step(attempt, Step(path=_PATH, action=f"the step `{name}`", execute=execute))
-        return loads(unrecorded[0] if unrecorded else unpack(entry.value))
+        result = unrecorded[0] if unrecorded else unpack(entry.value)
+        return result if _is_own_model(result, loads) else loads(result)
+
+
+def _is_own_model(result: object, loads: Callable[[str], Any]) -> bool:
+    """Whether `loads` is the `model_validate` of the result's class, which asks for the model and not its JSON."""
+    cls = getattr(loads, "__self__", None)
+    is_model = isinstance(cls, type) and issubclass(cls, pydantic.BaseModel) and isinstance(result, cls)
+    return is_model and loads.__name__ == "model_validate"
+
+
+def _json_of(name: str, result: object) -> object:
+    if excluded := excluded_fields(result):
+        logger.warning(
+            "%s To get a model back whole, pass its model_validate as loads=.",
+            printable(f"The step `{name}` gives its result as JSON, which lacks `{'`, `'.join(excluded)}`."),
+        )
+    return whole_shape(result)
 
 
 def _show(entry: Value) -> str:
-    value = entry.value["json"] if is_packed(entry.value) else entry.value
+    value = without_types(entry.value)
     return value if isinstance(value, str) else json_text(value)

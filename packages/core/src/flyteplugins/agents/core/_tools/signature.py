@@ -28,7 +28,9 @@ _STYLES: dict[bool | str, DocstringStyle] = {
 
 
 class ArgumentError(ToolError):
-    """The model's arguments do not fit the tool."""
+    """The model's arguments do not fit the tool. `parameters` names those at fault, where that is known."""
+
+    parameters: frozenset[str] = frozenset()
 
 
 class Signature:
@@ -103,7 +105,9 @@ class Signature:
             return self._validate(given)
         except pydantic.ValidationError as error:
             problems = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-            raise ArgumentError(f"Invalid arguments for `{self._name}`: {problems}.") from None
+            refusal = ArgumentError(f"Invalid arguments for `{self._name}`: {problems}.")
+            refusal.parameters = frozenset(str(e["loc"][0]) for e in error.errors() if e["loc"])
+            raise refusal from None
         except (AttributeError, LookupError, TypeError) as error:  # From a validator, such as that of Flyte's `File`.
             raise ArgumentError(f"Invalid arguments for `{self._name}`: follow the schema. ({error!r})") from None
 

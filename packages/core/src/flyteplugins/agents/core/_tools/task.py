@@ -26,6 +26,7 @@ from .._run.options import RunOptions
 from .._run.outcome import Outcome
 from .._run.scope import CallAddress, CallScope, current_call, holding
 from .._run.totals import CallTotals
+from .._text import logger, printable
 from .._usage import Tokens, Usage, counts
 from .._values.decode import decode
 from .._values.encode import encode
@@ -94,10 +95,13 @@ async def run_task(body: Body, task: FunctionTask, kwargs: Mapping[str, Any], wh
     outcome = Outcome(value=report["result"], media_type=report["media_type"])
     if "exact" not in report:
         return outcome
-    if body.for_python:
-        return dataclasses.replace(outcome, _exact={"value": report["exact"]})
-    # Only the JSON is recorded for a model, but an adapter may need the types to show it a file or an image.
     decoded = decode(report["exact"], body.returns)
+    if body.for_python:
+        if decoded.problems and not decoded.lacks:
+            logger.warning("%s The task's result is handed on as JSON.", printable(decoded.problems[0]))
+            return outcome
+        return dataclasses.replace(outcome, _original=(decoded.value,))
+    # Only the JSON is recorded for a model, but an adapter may need the types to show it a file or an image.
     return outcome if decoded.problems else dataclasses.replace(outcome, _original=(decoded.value,))
 
 

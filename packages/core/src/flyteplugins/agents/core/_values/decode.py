@@ -98,6 +98,8 @@ class _Decoder:
             case "secret":
                 secret = object.__new__(self._class(written, classes.SECRETS))
                 secret._secret_value = self.read(content)
+                if isinstance(secret._secret_value, MissingSecret):
+                    secret.get_secret_value = secret._secret_value.get_secret_value
                 return secret
             case "reference":
                 return self._class(written, pydantic.BaseModel).model_validate(content)

@@ -99,7 +99,7 @@ class _Encoder:
             member = value.value if isinstance(value, enum.Flag) else value.name
             return {KIND: "enum", "class": self._name(cls), "value": member}
         if isinstance(value, classes.SECRETS):
-            content = value.get_secret_value()
+            content = value._secret_value  # In a replay, `get_secret_value` may raise.
             is_empty = isinstance(content, str | bytes) and not content
             written = self.write(content, path) if is_empty else self._missing("secret", path, "is a secret")
             return {KIND: "secret", "class": classes.name_of(cls), "value": written}

@@ -1,13 +1,17 @@
 """What a replay hands on in place of something that its record does not hold."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn, Self
+
+import pydantic
 
 from .._errors import UnstorableResultError
 
 _RUN_IT_AGAIN = (
-    'To run the step again, pass on_drift="rerun" to a pipeline or a fan-out, or fork an agent\'s run at that step '
-    "with `flyte agents fork`. A Flyte task cannot pass such a value on at all, so make that step a plain function."
+    'To run the step again, pass on_drift="rerun" to a pipeline or a fan-out. For an agent, or a step that needs '
+    "approval or is not retry-safe, fork the run at that step with `flyte agents fork`. A Flyte task cannot pass such "
+    "a value on at all, so make that step a plain function."
 )
 
 
@@ -52,6 +56,12 @@ class MissingSecret(Missing):
 
     def __bool__(self) -> bool:  # type: ignore[override]
         return True
+
+    def get_secret_value(self) -> Self:
+        """Takes the place of the secret's own method, so that the error comes where the user's code asks."""
+        if sys._getframe(1).f_globals.get("__name__") != pydantic.SecretStr.__module__:
+            self._refuse()
+        return self
 
 
 class MissingIterator(Missing, Iterator[Any]):

@@ -57,3 +57,12 @@ def unpack(stored: Json, *, keep_order: bool = False) -> Any:
 
 def is_packed(stored: object) -> bool:
     return type(stored) is dict and stored.keys() == {_EXACT, "json"}
+
+
+def without_types(stored: Json) -> Json:
+    """Replace whatever `pack` made, at any depth, with its plain JSON."""
+    if is_packed(stored):
+        return stored["json"]
+    if type(stored) is dict:
+        return {key: without_types(item) for key, item in stored.items()}
+    return [without_types(item) for item in stored] if type(stored) is list else stored

@@ -40,7 +40,7 @@ def read_shape(value: object) -> tuple[Json, object]:
 
     def showable(part: object) -> object:
         # A field that is declared as an iterable expects an iterator again.
-        return iter(replaced(items_of(part), _fit_for_json)) if isinstance(part, Iterator) else _fit_for_json(part)
+        return iter(replaced(items_of(part), fit_for_json)) if isinstance(part, Iterator) else fit_for_json(part)
 
     shape = to_json(replaced(value, showable))
     return shape, replaced(value, items_of) if read else value
@@ -56,6 +56,20 @@ def whole_shape(value: object) -> Any:
     if not _holds(value, _is_lost_in_json):
         return to_json(value)
     return _json_around_losses(pydantic.TypeAdapter[Any](Any).dump_python(value, by_alias=True))
+
+
+def excluded_fields(value: object) -> list[str]:
+    """The fields that the models in a value keep out of their JSON, each as `Class.field`."""
+    found: list[str] = []
+
+    def note(part: object) -> object:
+        if isinstance(part, pydantic.BaseModel):
+            fields = type(part).model_fields.items()
+            found.extend(f"{type(part).__name__}.{name}" for name, field in fields if field.exclude)
+        return part
+
+    replaced(value, note)
+    return list(dict.fromkeys(found))
 
 
 def _is_lost_in_json(part: object) -> bool:
@@ -74,7 +88,7 @@ def _json_around_losses(part: Any) -> Any:
 def unread_shape(value: object) -> Json:
     """The JSON of a value, in which a part that holds an iterator shows as its type. Raises `NotJsonError`."""
     if not holds_iterator(value):
-        return to_json(replaced(value, _fit_for_json))
+        return to_json(replaced(value, fit_for_json))
     if type(value) is dict and all(type(key) is str for key in value):
         return {key: _type_of(item) if holds_iterator(item) else unread_shape(item) for key, item in value.items()}
     return _type_of(value)
@@ -111,7 +125,7 @@ def _holds(value: object, is_wanted: Callable[[object], bool]) -> bool:
     return bool(found)
 
 
-def _fit_for_json(part: Any) -> object:
+def fit_for_json(part: Any) -> object:
     """Change what JSON would refuse or lose: a huge integer, and keys that are written alike, such as 1 and "1"."""
     if type(part) is int and abs(part) >= HUGE_INTEGER:
         return digits(part)
