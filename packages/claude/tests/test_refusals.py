@@ -3,9 +3,10 @@ import re
 import claude_agent_sdk as sdk
 import pytest
 
+from flyteplugins.agents.claude import _refusals
 from flyteplugins.agents.core import ConfigError
 from flyteplugins.agents.core.testing import _ledger
-from flyteplugins.agents.core.testing._suite.base import echo
+from flyteplugins.agents.core.testing._suite.base import echo, once
 
 REFUSED = {
     "Amazon Bedrock": {"env": {"CLAUDE_CODE_USE_BEDROCK": "1"}},
@@ -15,6 +16,9 @@ REFUSED = {
     "--continue": {"extra_args": {"continue": None}},
     "background agent 'scout'": {"agents": {"scout": sdk.AgentDefinition("Scouts.", "Scout.", background=True)}},
     "`Monitor`": {"allowed_tools": ["Monitor"]},
+    "Work in the background": {"env": {"CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "0"}},
+    "--bare": {"allowed_tools": ["Bash"], "extra_args": {"bare": None}},
+    "CLAUDE_CODE_SIMPLE": {"allowed_tools": ["Bash"], "env": {"CLAUDE_CODE_SIMPLE": "1"}},
 }
 
 
@@ -40,3 +44,30 @@ async def test_snippets_get_only_what_the_cli_would_allow(world):
     assert re.findall(r"async def (\w+)", str(world.provider.exchanges[0].body["tools"])) == ["lookup"]
     with pytest.raises(ConfigError, match="code_mode= cannot be combined with can_use_tool"):
         await world.run(code_mode=True, can_use_tool=print, run_id="r")
+
+
+@pytest.mark.exhaustive
+async def test_default_tools_that_are_left_out_are_named(world, caplog):
+    world.script = echo
+    _refusals._warn_once.cache_clear()
+    await world.run_with({"options": world.driver.options(tools=None), "run_id": "defaults"})
+    assert ("Bash" in world.last.tools, "Workflow" in world.last.tools) == (True, False)
+    assert re.search("cannot be recorded.*Workflow", caplog.text)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("size", [40_000, 120_000])
+async def test_users_server_has_the_same_limits_as_under_the_bare_sdk(world, size):
+    @sdk.tool("dump", "Dump. " * 1000, {})
+    async def dump(_):
+        return {"content": [{"type": "text", "text": "x" * size}]}
+
+    def seen():
+        return world.provider.answered[-1].body["tools"], world.last.results[0].text.count("xxxx")
+
+    world.script = once("dump")
+    async for _ in sdk.query(prompt="Go.", options=world.driver.options([dump])):
+        pass
+    expected = seen()
+    await world.run_with({"options": world.driver.options([dump]), "run_id": "limits"}, "Go.")
+    assert seen() == expected

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TypeAlias
 
 from flyteplugins.agents.core.adapter import Branch, Call, Json, Outcome
@@ -62,6 +63,11 @@ class Step:
     Attributes:
         key: Names the call within its conversation, in the same way in every attempt.
         skipped: The call finished in an earlier attempt, and the CLI does not run it again.
+        was_finished: The call had an outcome before this attempt came to it.
+        stand_in: The CLI was given another command in place of this one, which changes only the shell's folder.
+        start_folder: Where a replay must have put the shell before this call runs.
+        grants: The permission updates that came of the call, or of the calls of its sub-agent.
+        move: What the call did to the shell's folder, in the form that is recorded.
     """
 
     def __init__(self, branch: Branch, call: Call, key: str) -> None:
@@ -69,6 +75,12 @@ class Step:
         self.call = call
         self.key = key
         self.skipped = False
+        self.was_finished = call in branch.finished_calls()
+        self.stand_in = False
+        self.start_folder: Path | None = None
+        self.move: Json = None
+        self.grants: list[Json] = []
+        self._denied = False
         self.after_hooks = AfterHooks()
         self.task: asyncio.Task[Outcome] | None = None
         self.result: asyncio.Future[Json] = loop.create_future()
@@ -84,7 +96,7 @@ class Step:
 
         It has the extra key `refused` if the call never reached its tool.
         """
-        if self._runs_in_process or not self._finished or not (outcome := self._finished).replayed:
+        if self._runs_in_process or not (outcome := self._finished) or not (outcome.replayed or self._denied):
             return None
         block = {"type": "tool_result", "tool_use_id": self.call.id}
         if isinstance(outcome.extra, dict):
@@ -105,6 +117,15 @@ class Step:
         self._runs_in_process = True
         return await self._start(execute)
 
+    async def replay(self) -> Outcome:
+        """Return the outcome of a call that `was_finished`."""
+        return await (self.task or self._start(self.outcome))
+
+    async def deny(self, outcome: Outcome) -> None:
+        """Record `outcome` as the result of a call that may not run."""
+        self._denied = True
+        await self._start(lambda: asyncio.sleep(0, outcome))
+
     async def open(self, execute: Execute) -> bool:
         """Start the step, and return whether the CLI may run the tool. If it may, `execute` waits for `result`."""
         live = asyncio.get_running_loop().create_future()
@@ -113,7 +134,7 @@ class Step:
             live.set_result(None)
             return await execute()
 
-        task = self._start(started)
+        task = self.task if self.task and self.was_finished else self._start(started)
         await asyncio.wait([task, live], return_when=asyncio.FIRST_COMPLETED)
         if live.done():
             return True
@@ -123,6 +144,7 @@ class Step:
             return True
         extra = outcome.extra if isinstance(outcome.extra, dict) else {}
         self.skipped, self.after_hooks = True, AfterHooks(**extra.get("hooks", {}))
+        self.grants = extra.get("grants", [])
         return False
 
     def end(self) -> None:
@@ -164,6 +186,10 @@ class Step:
         extra = _error_flag(block)
         if not self._ended:
             extra["refused"] = True
+        if self.move is not None:
+            extra["move"] = self.move
+        if self.grants:
+            extra["grants"] = self.grants
         if hooks := self.after_hooks.to_json():
             extra["hooks"] = hooks
         return Outcome(value=block.get("content") or "", failed=bool(block.get("is_error")), extra=extra)

@@ -15,11 +15,20 @@ COMPACTION = "compaction"
 CALL_ID = "claudecode/toolUseId"
 RESULT_LIMIT = "anthropic/maxResultSizeChars"
 OUTPUT_TOOL = "StructuredOutput"
+SHELL_TOOL = "Bash"
+AGENT_TOOL = "Agent"
+EXIT_PLAN_TOOL = "ExitPlanMode"
+
+RESET_FOLDER = "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR"
+NO_BACKGROUND = "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS"
+DESCRIPTION_LIMIT = "CLAUDE_CODE_MAX_MCP_DESCRIPTION_LENGTH"
 
 # These tools call a model themselves, and turn a provider's error into a tool error.
 MODEL_CALLING_TOOLS = ("WebFetch", "WebSearch")
 # These tools change only the CLI's own state, which later calls need: it edits no file that it has not read.
 CLI_STATE_TOOLS = ("Read", "Skill", "TaskCreate", "TaskUpdate", "TodoWrite", "ToolSearch")
+# Where the CLI makes a new Git worktree each time that it starts an isolated sub-agent.
+AGENT_WORKTREES = "/.claude/worktrees/agent-"
 # These tools keep working after their call ends, or put the session in a state that a new CLI would not have.
 UNRECORDABLE_TOOLS = (
     "CronCreate",

@@ -12,7 +12,7 @@ from flyte.ai.agents import MCPServerSpec
 from flyteplugins.agents.core import ConfigError
 from flyteplugins.agents.core.adapter import Function, Json, RunOptions, check_names, code_tool, mcp_functions
 
-from . import _codec, _tools
+from . import _cli, _codec, _tools
 
 
 async def apply_code_mode(
@@ -31,7 +31,9 @@ async def apply_code_mode(
         functions += [function for function in listed if _permitted(options, name, function.name)]
     check_names(function.name for function in functions)
     run_code = code_tool(functions, run)
-    return dataclasses.replace(options, mcp_servers={}), [_tools.tool(run_code, description=run_code.__doc__)]
+    # By default the CLI cuts a tool's description at 2,048 characters, and that of `run_code` has every stub.
+    env = {**options.env, _cli.DESCRIPTION_LIMIT: "1000000"}
+    return dataclasses.replace(options, mcp_servers={}, env=env), [_tools.tool(run_code, description=run_code.__doc__)]
 
 
 def _check(options: ClaudeAgentOptions) -> None:

@@ -60,10 +60,15 @@ def latest_results(messages: list[Json]) -> dict[str, Json]:
     return results
 
 
+def is_call(block: Json) -> bool:
+    """Whether a block is a call that is recorded as a step. Handing over the structured output is not."""
+    return bool(block["type"] == "tool_use" and block["name"] != _cli.OUTPUT_TOOL)
+
+
 def to_answer(message: Json, sent: Json = None) -> Answer:
     """Convert a response message. `sent` is what its request added to the history."""
     content = message["content"]
-    calls = [block for block in content if block["type"] == "tool_use" and block["name"] != _cli.OUTPUT_TOOL]
+    calls = filter(is_call, content)
     return Answer(
         payload={"message": message, "sent": sent},
         text="".join(block["text"] for block in content if block["type"] == "text"),

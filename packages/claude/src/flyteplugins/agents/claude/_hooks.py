@@ -76,11 +76,34 @@ class Hooks:
         kind, (conversation, step) = event["hook_event_name"], await self._session.locate(event)
         if conversation is None:
             return await hook.callback(event, call_id, context)
+        if not (step and step.stand_in):
+            return await self._answer(hook, conversation, step, event, call_id, context)
+        if kind != "PreToolUse":
+            return {}
+        event = event | {"tool_input": step.call.args}
+        output = await self._answer(hook, conversation, step, event, call_id, context)
+        # The hook's other decisions, such as a changed input, were about the command that has already run.
+        conversation.stopping |= _hook_output.stops(output)
+        text = _hook_output.specific(output).get("additionalContext")
+        return _hook_output.before_call(additionalContext=text) if text else {}
+
+    async def _answer(
+        self,
+        hook: _Hook,
+        conversation: Conversation,
+        step: Step | None,
+        event: Json,
+        call_id: str | None,
+        context: sdk.HookContext,
+    ) -> Json:
+        """Return the hook's recorded decision, or else call it and record what it says."""
+        kind = event["hook_event_name"]
         async with self._session.ending_on_error():
             await self._tell_observers(conversation, step)
             answers = await _answers(conversation, step, kind)
             # A hook that has no answer here, where one that is gone has, was probably renamed.
-            settled = hook.key in answers or bool(answers.keys() - self._hooks[kind].keys() or await conversation.end())
+            settled = hook.key in answers or bool(answers.keys() - self._hooks[kind].keys())
+            settled = settled or conversation.went_on() or bool(await conversation.end())
         answer = answers.get(hook.key, {})
         if "error" in answer:
             raise RuntimeError(answer["error"])
@@ -92,7 +115,7 @@ class Hooks:
                 await conversation.notes.add(_note_name(conversation, step, kind), {"hook": hook.key, **answer})
 
         # Nothing has come of a call that is yet to run, so a hook may still prevent it.
-        may_prevent = kind == "PreToolUse" and step is not None and not await conversation.end()
+        may_prevent = kind == "PreToolUse" and step is not None and not step.was_finished
         try:
             output = json.loads(json.dumps(dict(await hook.callback(event, call_id, context))))
         except Exception as error:
@@ -114,14 +137,16 @@ class Hooks:
         kind, (conversation, step) = event["hook_event_name"], await self._session.locate(event)
         async with self._session.ending_on_error():
             if kind in _AFTER_CALL and step and not event.get("is_interrupt"):
-                step.end()
+                self._session.after_call(step, event)
             if conversation is None:
                 return await self._session.before_call(event) if kind == "PreToolUse" else {}
             await self._tell_observers(conversation, step)
             answers = await _answers(conversation, step, kind)
             outputs = [answer.get("output", {}) for key, answer in answers.items() if key not in self._hooks[kind]]
             if kind == "PreToolUse":
-                outputs.append(await self._session.before_call(event))
+                decided = _hook_output.specific(_hook_output.merge(one.get("output", {}) for one in answers.values()))
+                args = decided.get("updatedInput", event["tool_input"])
+                outputs.append(await self._session.before_call(event | {"tool_input": args}))
                 if step and step.skipped:
                     outputs.append(await self._after_skipped_call(conversation, step, event))
             elif kind in _STOPS and not any("output" in answer for answer in answers.values()):

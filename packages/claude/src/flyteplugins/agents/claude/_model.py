@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import functools
 import itertools
 import secrets
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from ._calls import Step
 from ._gateway import Exchange, ProviderError
 from ._history import History, digest
 from ._notes import Notes
+from ._shell import Shell
 
 
 class Conversation:
@@ -20,11 +22,15 @@ class Conversation:
 
     `failure` is the error of its latest turn, if that got no answer. `side_failures` are those of its other requests.
     `position` names the latest turn, in the same way in every attempt. `stopping` says that a hook stopped the
-    conversation after a call of that turn, and that the CLI does not know because it skipped the call.
+    conversation after a call of that turn, and that the CLI does not know because it skipped the call. Only the
+    main agent has a `shell`, because each command of a sub-agent starts in the main agent's folder.
     """
 
-    def __init__(self, run: Run, instructions: object, settings: object, on_step: Callable[[Step], None]) -> None:
+    def __init__(
+        self, run: Run, instructions: object, settings: object, on_step: Callable[[Step], None], shell: Shell | None
+    ) -> None:
         self.run = run
+        self.shell = shell
         self.failure: ProviderError | None = None
         self.side_failures: dict[str, ProviderError] = {}
         self.steps: list[Step] = []
@@ -32,6 +38,7 @@ class Conversation:
         self.position = "0"
         self.stopping = False
         self._placeholders: dict[str, list[str]] = {}
+        self._replaced_inputs: dict[str, Json] = {}
         self._instructions = instructions
         self._settings = settings
         self._on_step = on_step
@@ -40,6 +47,7 @@ class Conversation:
         self._restored: dict[str, Json] = {}
         self._turns = 0
         self._latest: Json = None
+        self._latest_for_cli: Json = None
         self._delivered = True
         self._locks = collections.defaultdict[str, asyncio.Lock](asyncio.Lock)
 
@@ -58,9 +66,19 @@ class Conversation:
         """Whether a replay must stop the CLI at this hook event, because an earlier attempt went no further."""
         if self.stopping:
             return True
-        if not (end := await self.end()) or end["position"] != self.position:
+        if not (end := await self.end()):
+            return event == "PostToolBatch" and bool(self.steps) and self._finished_here()
+        if end["position"] != self.position:
             return False
         return event != "PostToolBatch" or end["result"]["terminal_reason"] != "completed"
+
+    def went_on(self) -> bool:
+        """Whether an earlier attempt took another turn after the latest one."""
+        return self.run.branch()._has_later_turn()
+
+    def _finished_here(self) -> bool:
+        """Whether the run finished after the latest turn. A sub-agent, or a run of version 0.1.0, has no `end`."""
+        return self.run._attempt.state.finished and not self.went_on() and self.run.options.on_drift != "rerun"
 
     async def stop_feedback(self) -> list[str]:
         """Return what the hooks said that kept the agent from stopping after the latest turn, if any did."""
@@ -80,7 +98,33 @@ class Conversation:
                     text = _cli.replace_hook_context(text, placeholder, notices)
             return text
 
-        return {**body, "messages": _codec.map_text(body["messages"], fill)} if self._placeholders else body
+        def original(block: Json) -> Json:
+            command = str(block["input"].get("command")) if block.get("name") == _cli.SHELL_TOOL else ""
+            given = self._replaced_inputs.get(command.rpartition(" ")[2])
+            return {**block, "input": given} if given else block
+
+        messages = _codec.map_text(body["messages"], fill) if self._placeholders else body["messages"]
+        if self._replaced_inputs:
+            messages = [
+                m if isinstance(m["content"], str) else m | {"content": list(map(original, m["content"]))}
+                for m in messages
+            ]
+        return {**body, "messages": messages}
+
+    async def _with_stand_ins(self, message: Json) -> Json:
+        """Return the latest answer with a plain `cd` in place of each finished command that changed the folder."""
+        if not self.shell:
+            return message
+        content = list(message["content"])
+        places = [place for place, block in enumerate(content) if _codec.is_call(block)]
+        for place, step in zip(places, self.steps, strict=True):
+            block, step.start_folder = content[place], self.shell.unconfirmed
+            is_finished_command = step.was_finished and block["name"] == _cli.SHELL_TOOL
+            if is_finished_command and (command := self.shell.replay(step.call, await step.replay())):
+                step.stand_in, self._replaced_inputs[mark := secrets.token_hex(16)] = True, block["input"]
+                # The CLI runs commands that it knows to be harmless side by side, and the next one must wait for this.
+                content[place] = {**block, "input": {"command": f"{command} && wait && : {mark}"}}
+        return {**message, "content": content}
 
     async def _record_stop_feedback(self, messages: list[Json]) -> None:
         """Note that a hook kept the agent going. One from a settings file may decide otherwise in a replay."""
@@ -118,7 +162,8 @@ class Conversation:
         # A CLI that gave up waiting asks again, for an answer that has been recorded in the meantime.
         if self._delivered:
             self._latest = await self._next_message(exchange)
-        await exchange.finish(self._latest)
+            self._latest_for_cli = await self._with_stand_ins(self._latest)
+        await exchange.finish(self._latest_for_cli)
         self._delivered = not exchange.abandoned
 
     async def _next_message(self, exchange: Exchange) -> Json:
@@ -173,11 +218,19 @@ class Conversation:
             message = await exchange.forward(body, lambda _: None)
             return Answer(payload=message, tokens=_codec.to_answer(message).tokens)
 
+        take_turn = functools.partial(self.run.branch(name).turn, Prompt(model=body["model"]), ask)
         async with self._locks[name]:
             try:
-                answer = await self.run.branch(name).turn(Prompt(model=body["model"]), ask)
+                answer = await take_turn()
+                while purpose == _cli.COMPACTION and self._is_dead_end(answer):
+                    answer = await take_turn()
             except ProviderError as error:
                 self.side_failures[name] = error
                 raise
             self.side_failures.pop(name, None)
         await exchange.finish(answer.payload)
+
+    def _is_dead_end(self, summary: Answer) -> bool:
+        """Whether an earlier attempt got no further than this summary, which the CLI rejects for being empty."""
+        empty = not _codec.to_answer(summary.payload).text.strip()
+        return summary.replayed and empty and not (self.went_on() or self.run._attempt.state.finished)

@@ -22,14 +22,7 @@ _KEYWORDS = {"options", *(field.name for field in dataclasses.fields(ClaudeAgent
 _SETTINGS = ("betas", "effort", "max_thinking_tokens", "output_format", "task_budget", "thinking")
 # The SDK fails on a longer message from the CLI, and by default that is 1 MiB: less than one image.
 _BUFFER = 256 * 2**20
-_RECORDING = {
-    **_cli.HINTS,
-    "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",
-    # By default the CLI cuts a tool's description at 2,048 characters, and that of `run_code` has every stub.
-    "CLAUDE_CODE_MAX_MCP_DESCRIPTION_LENGTH": "1000000",
-    # A retry does not repeat a finished `cd`, so the commands after it would run in another folder.
-    "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR": "1",
-}
+_RECORDING = {**_cli.HINTS, _cli.NO_BACKGROUND: "1"}
 
 
 def from_request(request: Request[Any, ClaudeAgentOptions]) -> ClaudeAgentOptions:
@@ -98,7 +91,7 @@ def with_tools(
         servers[_codec.SERVER] = create_sdk_mcp_server(_codec.SERVER, tools=list(tools.values()))
     for name, server in servers.items():
         if server.get("type") == "sdk":
-            known = tools if name == _codec.SERVER else {}
+            known = tools if tools and name == _codec.SERVER else None
             servers[name] = {**server, "instance": _tools.recorded(server["instance"], run_in_process, known)}
     return replace(
         options,

@@ -1,27 +1,89 @@
-"""Use the user's `can_use_tool` as the approver for core's gate, so that it decides once on each call."""
+"""Send each call through core's approval gate, with the user's `can_use_tool` as the approver."""
 
-from collections.abc import Awaitable, Callable
+import dataclasses
+import functools
 
 import claude_agent_sdk as sdk
 
-from flyteplugins.agents.core.adapter import Json, Verdict
+from flyteplugins.agents.core.adapter import Json, Outcome, Verdict, approve
+
+from ._calls import Step
+from ._errors import NoAnswerError
+from ._model import Conversation
 
 _BY = "can_use_tool"
 
 
-async def ask(decide: Callable[[], Awaitable[sdk.PermissionResult]]) -> Verdict:
-    result = await decide()
+async def decide(
+    can_use_tool: sdk.CanUseTool,
+    conversation: Conversation,
+    step: Step,
+    name: str,
+    args: Json,
+    context: sdk.ToolPermissionContext,
+) -> sdk.PermissionResult:
+    """Answer the CLI's question about a call, from the record or else from `can_use_tool`."""
+    if not (step.was_finished or await conversation.notes.read(_note_name(step))):
+        suggestions = [suggestion.to_dict() for suggestion in context.suggestions]
+        asked = {"args": args, "context": vars(context) | {"suggestions": suggestions}}
+        await conversation.notes.add(_note_name(step), asked)
+    ask = functools.partial(_ask, can_use_tool, name, args, context)
+    call, branch = dataclasses.replace(step.call, args=args), conversation.run.branch()
+    verdict = await approve(call, ask=ask, branch=branch, flagged=not step.was_finished)
+    extra: Json = verdict.extra or {}
+    if not verdict.approved:
+        return sdk.PermissionResultDeny(message=verdict.reason or "", interrupt=extra.get("interrupt", False))
+    updates = list(map(sdk.PermissionUpdate.from_dict, extra.get("permissions", ())))
+    return sdk.PermissionResultAllow(updated_input=extra.get("input"), updated_permissions=updates or None)
+
+
+async def earlier_verdict(
+    can_use_tool: sdk.CanUseTool | None, conversation: Conversation, step: Step, event: Json, *, gates_itself: bool
+) -> Verdict | None:
+    """Return the decision on a call that an earlier attempt asked about, even if nothing would ask about it today.
+
+    A request that is still open is answered first. `gates_itself` says that the tool looks at the record when it runs.
+
+    Raises:
+        NoAnswerError: `can_use_tool` denied the call and interrupted the run.
+    """
+    asked = next(iter(await conversation.notes.read(_note_name(step))), None)
+    if not asked and (gates_itself or step.was_finished):
+        return None
+    args, fields = (asked["args"], asked["context"]) if asked else (event["tool_input"], {})
+    fields |= {"suggestions": list(map(sdk.PermissionUpdate.from_dict, fields.get("suggestions", ())))}
+    context = sdk.ToolPermissionContext(**fields | {"tool_use_id": step.call.id, "agent_id": event.get("agent_id")})
+    ask = can_use_tool and functools.partial(_ask, can_use_tool, event["tool_name"], args, context)
+    gate = functools.partial(approve, branch=conversation.run.branch())
+    call = dataclasses.replace(step.call, args=args)
+    verdict = await gate(call, ask=ask, flagged=bool(asked) and not step.was_finished)
+    if verdict.approved and not step.was_finished and call.name.startswith("mcp__"):
+        # `requires_approval` knows a tool by its name without the server's.
+        own = await gate(dataclasses.replace(call, name=call.name.split("__", 2)[-1]), flagged=False)
+        verdict = verdict if own.approved else own
+    if not verdict.approved and (verdict.extra or {}).get("interrupt"):
+        raise NoAnswerError(f"can_use_tool denied `{call.name}` and interrupted the run: {verdict.reason}")
+    return verdict if verdict.by == _BY or asked or not verdict.approved else None
+
+
+def denial(verdict: Verdict, tool: str) -> Outcome:
+    """Return the outcome of a denied call, in the words that the model would have got at the time."""
+    refusal = verdict.refusal(tool)
+    assert refusal is not None
+    text = verdict.reason if verdict.by == _BY and (verdict.reason or "").strip() else refusal.value
+    return Outcome(value=text, failed=True, extra={"is_error": True, "refused": True})
+
+
+def _note_name(step: Step) -> str:
+    """The name of the note that says that `can_use_tool` was asked about a call, and with which arguments."""
+    return f"asked-{step.key}"
+
+
+async def _ask(can_use_tool: sdk.CanUseTool, name: str, args: Json, context: sdk.ToolPermissionContext) -> Verdict:
+    result = await can_use_tool(name, args, context)
     if isinstance(result, sdk.PermissionResultAllow):
         updates = [update.to_dict() for update in result.updated_permissions or ()]
         return Verdict(approved=True, by=_BY, extra={"input": result.updated_input, "permissions": updates})
     if isinstance(result, sdk.PermissionResultDeny):
         return Verdict(approved=False, by=_BY, reason=result.message, extra={"interrupt": result.interrupt})
     return Verdict(approved=False, by=_BY, reason="The approver gave no clear answer.")
-
-
-def to_result(verdict: Verdict) -> sdk.PermissionResult:
-    extra: Json = verdict.extra or {}
-    if not verdict.approved:
-        return sdk.PermissionResultDeny(message=verdict.reason or "", interrupt=extra.get("interrupt", False))
-    updates = [sdk.PermissionUpdate.from_dict(update) for update in extra["permissions"]]
-    return sdk.PermissionResultAllow(updated_input=extra["input"], updated_permissions=updates or None)

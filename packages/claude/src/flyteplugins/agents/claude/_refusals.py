@@ -1,10 +1,14 @@
 """Refuse the SDK features that cannot be recorded."""
 
+import functools
+import logging
 from collections.abc import Iterator
 
 from claude_agent_sdk import ClaudeAgentOptions
 
 from . import _cli, _settings
+
+logger = logging.getLogger("flyteplugins.agents")
 
 _PROVIDERS = {
     "CLAUDE_CODE_USE_BEDROCK": "Amazon Bedrock",
@@ -16,6 +20,7 @@ _PROVIDERS = {
 }
 _SESSION_OPTIONS = ("resume", "continue_conversation", "session_id", "session_store")
 _SESSION_FLAGS = ("resume", "continue", "session-id")
+_BARE = "CLAUDE_CODE_SIMPLE"
 _DIRECT = "Use the Anthropic API, directly or through ANTHROPIC_BASE_URL."
 
 
@@ -24,13 +29,29 @@ def find(input: object, options: ClaudeAgentOptions) -> tuple[str, str] | None:
     return next(_unrecordable(input, options), None)
 
 
+def warn_of_missing_tools(options: ClaudeAgentOptions) -> None:
+    """Say once which of the SDK's default tools a run goes without. One that is asked for by name is refused."""
+    if not isinstance(options.tools, list):
+        _warn_once(tuple(name for name in _cli.UNRECORDABLE_TOOLS if name not in options.disallowed_tools))
+
+
+@functools.cache
+def _warn_once(tools: tuple[str, ...]) -> None:
+    if tools:
+        logger.warning(
+            "These default tools of the Claude Agent SDK cannot be recorded, so the model is not offered them: %s. "
+            "To silence this warning, list the tools that you want in the options' tools=.",
+            ", ".join(tools),
+        )
+
+
 def _unrecordable(input: object, options: ClaudeAgentOptions) -> Iterator[tuple[str, str]]:
     if not isinstance(input, str | list):
         yield "A stream of prompts", "Pass text, or a list of content blocks."
 
     environment = _settings.environment(options)
     for variable, provider in _PROVIDERS.items():
-        if environment.get(variable, "").strip().lower() in ("1", "true", "yes", "on"):
+        if _settings.is_on(environment, variable):
             yield f"Claude on {provider} ({variable})", _DIRECT
     if environment.get("ANTHROPIC_UNIX_SOCKET"):
         yield "A provider behind ANTHROPIC_UNIX_SOCKET", _DIRECT
@@ -48,6 +69,28 @@ def _unrecordable(input: object, options: ClaudeAgentOptions) -> Iterator[tuple[
     for name, agent in (options.agents or {}).items():
         if agent.background:
             yield f"The background agent {name!r}", "Remove background=True."
-    for name in options.tools if isinstance(options.tools, list) else ():
-        if name in _cli.UNRECORDABLE_TOOLS:
+    if _cli.NO_BACKGROUND in environment and not _settings.is_on(environment, _cli.NO_BACKGROUND):
+        yield f"Work in the background ({_cli.NO_BACKGROUND} is off)", "Unset the variable."
+    for name in _named_tools(options):
+        if name in _cli.UNRECORDABLE_TOOLS and name not in options.disallowed_tools:
             yield f"The built-in tool `{name}`", "Its effects continue after the call ends. Leave it out."
+
+    if _has_tools_in_cli(options) and ("bare" in options.extra_args or _settings.is_on(environment, _BARE)):
+        yield (
+            f"A built-in or external MCP tool under --bare or {_BARE}",
+            "That mode turns off the hooks that keep a finished call from running again. Leave it out.",
+        )
+
+
+def _named_tools(options: ClaudeAgentOptions) -> list[str]:
+    """Return the built-in tools that the options both have and ask for by name."""
+    if isinstance(options.tools, list):
+        return options.tools
+    of_agents = [name for agent in (options.agents or {}).values() for name in agent.tools or ()]
+    return [rule.partition("(")[0] for rule in (*options.allowed_tools, *of_agents)]
+
+
+def _has_tools_in_cli(options: ClaudeAgentOptions) -> bool:
+    servers = options.mcp_servers
+    external = any(server.get("type") != "sdk" for server in servers.values()) if isinstance(servers, dict) else servers
+    return options.tools != [] or bool(external) or "mcp-config" in options.extra_args

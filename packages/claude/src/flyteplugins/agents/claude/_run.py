@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import uuid
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from dataclasses import replace
@@ -41,7 +42,7 @@ async def run_request(request: Request[Input, sdk.ClaudeAgentOptions]) -> RunRes
             core_tool.check(run.options)
         if run.options.code_mode:
             options, tools = await _code.apply_code_mode(stack, options, tools, run.options)
-        session = Session(run, options)
+        session = Session(run, options, [tool.name for tool in tools if core_tool_of(tool)])
         options = _options.with_tools(options, {tool.name: tool for tool in tools}, session.run_in_process)
         if refusal:
             result = await _unrecorded(run, session, request.input, options)
@@ -53,6 +54,7 @@ async def run_request(request: Request[Input, sdk.ClaudeAgentOptions]) -> RunRes
 
 
 async def _recorded(session: Session, input: Input, options: sdk.ClaudeAgentOptions) -> sdk.ResultMessage:
+    _refusals.warn_of_missing_tools(options)
     session_id = str(uuid.uuid4())
     async with (
         _provider.client(_settings.environment(options)) as provider,
@@ -95,7 +97,8 @@ async def _query(
 ) -> sdk.ResultMessage:
     async def read() -> sdk.ResultMessage:
         result, prompt = None, _one_message(input) if isinstance(input, list) else input
-        async for message in SDK.wrap_call(_sdk.query)(prompt=prompt, options=options):
+        query = SDK.wrap_call(functools.partial(_sdk.query, session.control))
+        async for message in query(prompt=prompt, options=options):
             on_message(message)
             result = message if isinstance(message, sdk.ResultMessage) else result
         if result is None:
@@ -118,7 +121,7 @@ async def _query(
         raise session.stopped.result()
     error = reading.exception()
     if isinstance(error, sdk.ProcessError):
-        raise classify_error(error, answered=session.answered)
+        raise classify_error(error, answered=session.answered) from session.failure
     return reading.result()
 
 

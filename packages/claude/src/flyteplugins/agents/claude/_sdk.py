@@ -1,7 +1,10 @@
 """Every use of the SDK's private API. We need its transport, which alone has access to the CLI's process."""
 
+import asyncio
 import contextlib
+import json
 import subprocess
+import uuid
 from collections.abc import AsyncIterable, AsyncIterator
 
 import claude_agent_sdk
@@ -21,21 +24,55 @@ kill -KILL "$1"
 """
 
 
-async def query(*, prompt: str | AsyncIterable[Json], options: ClaudeAgentOptions) -> AsyncIterator[Message]:
+class Control:
+    """Sends control requests to the CLI of a `query`. The SDK has that only for its interactive client."""
+
+    def __init__(self) -> None:
+        self.transport: SubprocessCLITransport | None = None
+        self._replies: dict[str, asyncio.Future[Json]] = {}
+
+    async def send(self, request: Json) -> str | None:
+        """Return the CLI's error, if it refuses the request."""
+        assert self.transport is not None
+        reply = self._replies[name := uuid.uuid4().hex] = asyncio.get_running_loop().create_future()
+        await self.transport.write(
+            json.dumps({"type": "control_request", "request_id": name, "request": request}) + "\n"
+        )
+        error: str | None = (await reply).get("error")
+        return error
+
+    def take(self, message: Json) -> bool:
+        """Take a message from the CLI, if it is the reply to one of these requests."""
+        response = message["response"] if message.get("type") == "control_response" else {}
+        if (reply := self._replies.pop(response.get("request_id", ""), None)) and not reply.done():
+            reply.set_result(response)
+        return reply is not None
+
+
+async def query(
+    control: Control, *, prompt: str | AsyncIterable[Json], options: ClaudeAgentOptions
+) -> AsyncIterator[Message]:
     """The SDK's `query`, with a CLI that ends as soon as the query is cancelled or this process dies."""
     async with contextlib.AsyncExitStack() as stack:
         # The SDK takes these two steps only for a transport of its own.
         if session := await materialize_resume_session(options):
             stack.push_async_callback(session.cleanup)
             options = apply_materialized_options(options, session)
-        transport = _WatchedTransport(prompt, configure_can_use_tool(options))
+        transport = control.transport = _WatchedTransport(prompt, configure_can_use_tool(options))
+        transport.control = control
         stack.push_async_callback(transport.close)
         async for message in claude_agent_sdk.query(prompt=prompt, options=options, transport=transport):
             yield message
 
 
 class _WatchedTransport(SubprocessCLITransport):
+    control: Control
     _watchdog: subprocess.Popen[bytes] | None = None
+
+    async def read_messages(self) -> AsyncIterator[dict[str, Json]]:
+        async for message in super().read_messages():
+            if not self.control.take(message):
+                yield message
 
     async def connect(self) -> None:
         await super().connect()

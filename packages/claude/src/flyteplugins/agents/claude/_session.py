@@ -4,19 +4,21 @@ import asyncio
 import collections
 import contextlib
 import dataclasses
-import functools
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 
 import claude_agent_sdk as sdk
 
 from flyteplugins.agents.core import AgentError
-from flyteplugins.agents.core.adapter import Call, Json, Memory, Outcome, Run, Sdk, approve, unrecordable
+from flyteplugins.agents.core.adapter import Call, Json, Memory, Outcome, Run, Sdk, unrecordable
 
 from . import _cli, _hook_output, _options, _permissions
 from ._calls import Execute, Step
 from ._errors import BadAnswerError, NoAnswerError
-from ._gateway import Exchange
+from ._gateway import Exchange, ProviderError
+from ._grants import Grants
 from ._model import Conversation
+from ._sdk import Control
+from ._shell import Shell, check_worktree
 
 SDK = Sdk(name="claude", bad_answer=(BadAnswerError,), no_answer=(NoAnswerError, sdk.CLIConnectionError))
 # The CLI announces a sub-agent on its output while that agent's first request comes in over HTTP.
@@ -32,15 +34,20 @@ class Session:
     """The state of one CLI process.
 
     `stopped` gets the first exception that must end the attempt. If the CLI saw that exception, it would show it to
-    the model, or retry.
+    the model, or retry. `core_tools` names the tools that core made and that we serve.
     """
 
-    def __init__(self, run: Run, options: sdk.ClaudeAgentOptions) -> None:
+    def __init__(self, run: Run, options: sdk.ClaudeAgentOptions, core_tools: Collection[str]) -> None:
         loop = asyncio.get_running_loop()
         self.stopped: asyncio.Future[Exception] = loop.create_future()
+        self.control = Control()
+        self._grants = Grants(options, self.control)
+        self._callers: dict[Conversation, Step] = {}
         self._durable = run.options.durable
         self._options = options
-        self._main = self._conversation(run, _options.instructions(options), _options.settings(options))
+        self._core_tools = core_tools
+        self._shell = Shell(options)
+        self._main = self._conversation(run, _options.instructions(options), _options.settings(options), self._shell)
         self._agents = collections.defaultdict[str, asyncio.Future[Conversation]](loop.create_future)
         self._steps: dict[str, tuple[Conversation, Step]] = {}
         self._got_request = False
@@ -51,6 +58,11 @@ class Session:
     def answered(self) -> bool:
         """Whether the main agent's last request got an answer."""
         return self._got_request and not self._main.failure and not self._main.side_failures
+
+    @property
+    def failure(self) -> ProviderError | None:
+        """The error of the main agent's last turn, if that got no answer."""
+        return self._main.failure
 
     async def answer(self, exchange: Exchange) -> None:
         """Handle a model request from the CLI."""
@@ -80,9 +92,55 @@ class Session:
         """Start the step of a call that the CLI is about to run, and return our `PreToolUse` hook's output."""
         if self.stopped.done():
             return _hook_output.deny("The run has stopped.")
-        if event["tool_name"] == _cli.OUTPUT_TOOL or await self._should_cli_run(event):
+        if event["tool_name"] == _cli.OUTPUT_TOOL or not (step := self._step(event["tool_use_id"])):
             return {}
-        return _hook_output.deny(_FINISHED)
+        conversation = self._steps[step.call.id][0]
+        for earlier in conversation.steps:
+            await earlier.wait_until_recorded()
+        if conversation.shell and not step.was_finished and not event["tool_name"].startswith("mcp__"):
+            conversation.shell.before_call(event, step.start_folder)
+        if conversation in self._callers and not event["tool_name"].startswith("mcp__"):
+            await check_worktree(conversation.notes, event["cwd"], self._shell.root)
+        verdict = await _permissions.earlier_verdict(
+            self._options.can_use_tool, conversation, step, event, gates_itself=step.call.name in self._core_tools
+        )
+        if verdict and not verdict.approved and not step.was_finished:
+            await step.deny(_permissions.denial(verdict, step.call.name))
+            return _hook_output.deny("This call was denied.")
+        in_process = event.get("mcp_server", {}).get("source") == "sdk"
+        if not (in_process or await step.open(lambda: self._await_cli_call(conversation, step))):
+            await self._restore_effects(conversation, step)
+            return (
+                _hook_output.before_call(permissionDecision="allow") if step.stand_in else _hook_output.deny(_FINISHED)
+            )
+        if not (verdict and verdict.approved):
+            return {}
+        if self._options.can_use_tool:  # Only its reply can give the CLI the permissions that came with the approval.
+            return _hook_output.before_call(permissionDecision="ask")
+        changed = (verdict.extra or {}).get("input")
+        return _hook_output.before_call(
+            permissionDecision="allow", **{} if changed is None else {"updatedInput": changed}
+        )
+
+    async def _restore_effects(self, conversation: Conversation, step: Step) -> None:
+        """Change the CLI's state as a call did that it now skips."""
+        await self._grants.restore(step.grants)
+        self._note_grants(self._callers.get(conversation), step.grants)
+
+    def after_call(self, step: Step, event: Json) -> None:
+        """Note what a call changed in the CLI, given the hook event that follows it."""
+        shell = self._steps[step.call.id][0].shell
+        if shell and event["tool_name"] == _cli.SHELL_TOOL and not step.stand_in:
+            step.move = shell.to_record(event)
+        elif event["tool_name"] == _cli.EXIT_PLAN_TOOL:
+            self._note_grants(step, [{"type": "setMode", "mode": event["permission_mode"]}])
+        step.end()
+
+    def _note_grants(self, step: Step | None, updates: list[Json]) -> None:
+        """Keep permission updates with a call, and with each call that delegated to it, since a replay may skip any."""
+        while step:
+            step.grants += updates
+            step = self._callers.get(self._steps[step.call.id][0])
 
     @contextlib.asynccontextmanager
     async def ending_on_error(self) -> AsyncIterator[None]:
@@ -96,11 +154,15 @@ class Session:
         """Call the user's `can_use_tool` through core's approval gate."""
         with self._stop_on_error():
             assert self._options.can_use_tool is not None
-            decide = functools.partial(self._options.can_use_tool, name, args, context)
             if not (step := self._step(context.tool_use_id or "")):
-                return await decide()
-            call, branch = dataclasses.replace(step.call, args=args), self._steps[step.call.id][0].run.branch()
-            return _permissions.to_result(await approve(call, ask=lambda: _permissions.ask(decide), branch=branch))
+                return await self._options.can_use_tool(name, args, context)
+            if step.stand_in:
+                return sdk.PermissionResultAllow()
+            conversation = self._steps[step.call.id][0]
+            result = await _permissions.decide(self._options.can_use_tool, conversation, step, name, args, context)
+            if isinstance(result, sdk.PermissionResultAllow):
+                self._note_grants(step, [update.to_dict() for update in result.updated_permissions or ()])
+            return result
         return await asyncio.Future[sdk.PermissionResult]()  # A denial would go to the model, so wait to be cancelled.
 
     async def run_in_process(self, call: Call, execute: Execute) -> Outcome:
@@ -116,7 +178,11 @@ class Session:
         if isinstance(message, sdk.UserMessage) and isinstance(message.content, list):
             for block in message.content:
                 if isinstance(block, sdk.ToolResultBlock) and block.tool_use_id in self._steps:
-                    self._steps[block.tool_use_id][1].report(vars(block))
+                    step = self._steps[block.tool_use_id][1]
+                    step.report(vars(block))
+                    if self._durable and not step.task and not block.is_error:
+                        what = f"`{step.call.name}`, which the CLI ran without calling our hooks,"
+                        self._stop(unrecordable(what, "Look for a setting that turns hooks off."))
         elif isinstance(message, sdk.HookEventMessage) and message.subtype == "hook_response":
             self._note_command_hook(message.data)
         elif isinstance(message, sdk.TaskStartedMessage) and message.tool_use_id in self._steps:
@@ -154,9 +220,11 @@ class Session:
                 task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _conversation(self, run: Run, instructions: object, settings: object = None) -> Conversation:
+    def _conversation(
+        self, run: Run, instructions: object, settings: object = None, shell: Shell | None = None
+    ) -> Conversation:
         made: Conversation = Conversation(
-            run, instructions, settings, lambda step: self._steps.update({step.call.id: (made, step)})
+            run, instructions, settings, lambda step: self._steps.update({step.call.id: (made, step)}), shell
         )
         return made
 
@@ -179,16 +247,6 @@ class Session:
                 else _gateway_bypassed_error()
             )
         return None
-
-    async def _should_cli_run(self, event: Json) -> bool:
-        if not (step := self._step(event["tool_use_id"])):
-            return True
-        conversation = self._steps[step.call.id][0]
-        for earlier in conversation.steps:
-            await earlier.wait_until_recorded()
-        if event.get("mcp_server", {}).get("source") == "sdk":
-            return True
-        return await step.open(lambda: self._await_cli_call(conversation, step))
 
     def _note_command_hook(self, response: Json) -> None:
         """Keep what a hook from a settings file decided after a call. The CLI names only the call's tool."""
@@ -213,13 +271,16 @@ class Session:
         async with SDK.open_sub_run(parent, name=name, input=step.call.args) as run:
             definition = (self._options.agents or {}).get(name)
             conversation = self._conversation(run, definition and definition.prompt)
+            self._callers[conversation] = step
             self._agents[agent_id].set_result(conversation)
             try:
                 outcome = await step.outcome()
             finally:
                 del self._agents[agent_id]
             if conversation.failure:
-                raise NoAnswerError(f"The sub-agent {name!r} got no answer. {conversation.failure}")
+                raise NoAnswerError(
+                    f"The sub-agent {name!r} got no answer. {conversation.failure}"
+                ) from conversation.failure
             for last in conversation.steps:
                 await last.ensure_recorded(None)
             run.finish(outcome.value, None)

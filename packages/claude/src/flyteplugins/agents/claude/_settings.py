@@ -15,10 +15,15 @@ def environment(options: ClaudeAgentOptions) -> dict[str, str]:
     return {**os.environ, **options.env, **variables(options)}
 
 
+def is_on(environment: Mapping[str, str], name: str) -> bool:
+    """Whether the CLI takes a variable as true."""
+    return environment.get(name, "").strip().lower() in ("1", "true", "yes", "on")
+
+
 def variables(options: ClaudeAgentOptions) -> dict[str, str]:
     """Return the environment variables that the CLI's settings define."""
     found: dict[str, str] = {}
-    for settings in (*map(_read, _files(options)), inline(options) or {}):
+    for settings in (*map(_read, _files(options)), of_option(options)):
         if isinstance(given := settings.get("env"), Mapping):
             found |= {name: str(value) for name, value in given.items()}
     return found
@@ -33,6 +38,12 @@ def inline(options: ClaudeAgentOptions) -> dict[str, Json] | None:
         return dict(json.loads(text))
     except ValueError as error:
         raise ConfigError(f"settings= is neither a path nor a JSON object: {error}.") from None
+
+
+def of_option(options: ClaudeAgentOptions) -> dict[str, Json]:
+    """Return what the `settings` option holds, whether it is JSON text or names a file."""
+    given = inline(options)
+    return _read(Path(options.cwd or "", _given(options))) if given is None else given
 
 
 def _given(options: ClaudeAgentOptions) -> str:
@@ -51,8 +62,6 @@ def _files(options: ClaudeAgentOptions) -> Iterator[Path]:
     if sources is None and options.skills is not None:
         sources = ["user", "project"]
     yield from (path for source, path in files.items() if sources is None or source in sources)
-    if inline(options) is None:
-        yield folder / _given(options)
 
 
 def _read(path: Path) -> dict[str, Json]:

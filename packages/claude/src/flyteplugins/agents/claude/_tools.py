@@ -86,12 +86,17 @@ class _Handler:
         return {"content": _to_result(outcome)["content"], "is_error": outcome.failed}
 
 
-def recorded(server: Server[Any], run_in_process: RunInProcess, tools: Mapping[str, SdkMcpTool[Any]]) -> Server[Any]:
-    """Copy `server`, so that its calls go through `run_in_process`. `tools` are those that we gave it."""
+def recorded(
+    server: Server[Any], run_in_process: RunInProcess, tools: Mapping[str, SdkMcpTool[Any]] | None
+) -> Server[Any]:
+    """Copy `server`, so that its calls go through `run_in_process`.
+
+    `tools` are those of our own server, whose results have core's limit. A user's server keeps the CLI's.
+    """
 
     async def execute(context: ServerRequestContext[Any, Any], call_next: CallNext) -> Outcome:
         params = context.params or {}
-        if (known := tools.get(params["name"])) and (core_tool := core_tool_of(known)):
+        if tools and (known := tools.get(params["name"])) and (core_tool := core_tool_of(known)):
             # Core checks the arguments, as it does under every SDK.
             return await core_tool.invoke(params.get("arguments") or {})
         _faults.set(faults := list[Exception]())
@@ -107,9 +112,9 @@ def recorded(server: Server[Any], run_in_process: RunInProcess, tools: Mapping[s
         if ctx.method == "tools/call":
             params = ctx.params or {}
             call = Call(params.get("_meta", {}).get(_cli.CALL_ID, ""), params["name"], params.get("arguments") or {})
-            return _to_result(await run_in_process(call, lambda: execute(ctx, call_next)))
+            return _to_result(await run_in_process(call, lambda: execute(ctx, call_next)), cut=bool(tools))
         result = await call_next(ctx)
-        return _with_result_limit(_as_json(result)) if ctx.method == "tools/list" else result
+        return _with_result_limit(_as_json(result)) if tools and ctx.method == "tools/list" else result
 
     copied = copy.copy(server)
     copied.middleware = [middleware, *server.middleware]
@@ -135,12 +140,19 @@ def _from_result(handled: HandlerResult) -> Outcome:
     return Outcome(value=result, failed=failed, extra=_WHOLE_RESULT)
 
 
-def _to_result(outcome: Outcome) -> dict[str, Json]:
+def _to_result(outcome: Outcome, *, cut: bool = True) -> dict[str, Json]:
     if outcome.extra == _WHOLE_RESULT:
-        return {**outcome.value, "content": list(map(_truncated, outcome.value.get("content", [])))}
+        content = outcome.value.get("content", [])
+        return {**outcome.value, "content": list(map(_truncated, content)) if cut else content}
+    if not cut and isinstance(outcome.value, str) and not outcome.media_type:
+        return {"content": [{"type": "text", "text": _valid_utf8(outcome.value)}], "isError": outcome.failed}
     image = {"type": "image", "data": outcome.value, "mimeType": outcome.media_type}
     part = image if outcome.is_image else {"type": "text", "text": outcome.text}
     return {"content": [part], "isError": outcome.failed}
+
+
+def _valid_utf8(text: str) -> str:
+    return text.encode("utf-8", "backslashreplace").decode()
 
 
 def _truncated(part: Json) -> Json:
