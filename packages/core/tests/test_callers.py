@@ -3,6 +3,7 @@
 import asyncio
 import datetime
 import itertools
+import re
 import uuid
 from dataclasses import dataclass, field
 
@@ -169,3 +170,13 @@ async def test_other_change_in_tool_context_names_its_key(call_tool):
     await call_tool(whoami, run_id="r", tool_context={"token": "old", "tenant": "a"})
     with pytest.raises(DriftError, match=r"another 'token' in tool_context=.*SecretStr"):
         await call_tool(whoami, run_id="r", tool_context={"token": "newer", "tenant": "a"})
+
+
+async def test_starting_afresh_beside_a_finished_run_warns_and_names_the_key(call_tool, in_task, caplog):
+    def whoami(token: Context[str]) -> int:
+        return len(token)
+
+    await in_task(lambda: call_tool(whoami, tool_context={"token": "old"}))
+    assert "afresh" not in caplog.text
+    await in_task(lambda: call_tool(whoami, tool_context={"token": "newer"}))
+    assert re.search("afresh.*another 'token' in tool_context=.*SecretStr", caplog.text)

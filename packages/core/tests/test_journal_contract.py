@@ -6,6 +6,7 @@ import pytest
 
 from flyteplugins.agents.core import JournalError, RunConflictError
 from flyteplugins.agents.core._journal.choice import store_at
+from flyteplugins.agents.core._journal.protocol import Index
 from flyteplugins.agents.core._journal.sqlite import SqliteJournal
 from flyteplugins.agents.core._records.entries import AttemptEnded, Turn, Value
 from flyteplugins.agents.core._records.paths import ROOT
@@ -113,20 +114,21 @@ class TestJournalContract:
                 await stale.append(entry("later"))
         assert await values(journal, "run") == ["kept"]
 
-    async def test_unfinished_lists_only_the_abandoned_runs_of_one_origin(self, journal):
+    async def test_lists_the_runs_of_one_origin_that_nobody_is_writing(self, journal):
         await write(journal, "abandoned", entry())
         await write(journal, "finished", entry(), finished=True)
         await write(journal, "elsewhere", entry(), origin="other")
         await write(journal, "empty")
         async with journal.open("live", "origin") as log:
             await log.append(entry())
-            assert list(await journal.unfinished("origin")) == ["abandoned"]
-        assert sorted(await journal.unfinished("origin")) == ["abandoned", "live"]
+            assert sorted(await journal.with_origin("origin")) == ["abandoned", "finished"]
+        assert sorted(await journal.with_origin("origin")) == ["abandoned", "finished", "live"]
 
     async def test_replaying_a_finished_run_leaves_it_finished(self, journal):
         await write(journal, "run", entry(), finished=True)
         await write(journal, "run", entry())
-        assert list(await journal.unfinished("origin")) == []
+        async with journal.connected():
+            assert [ids async for ids in journal.query(Index.UNFINISHED) if ids] == []
 
     async def test_concurrent_appends_are_all_kept_once_in_each_senders_order(self, journal):
         async def send(log, sender):

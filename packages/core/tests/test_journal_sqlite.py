@@ -130,7 +130,7 @@ async def test_live_process_keeps_its_run_and_a_killed_one_never_delays_a_resume
         assert await holder.stdout.readline() == b"holding\n"
         with pytest.raises(RunConflictError, match="another live process"):
             await append(home, "intruder")
-        assert await journal.unfinished("origin") == []
+        assert await journal.with_origin("origin") == []
         assert await append(home, "free", run_id="other") == ["free"]
 
         holder.kill()

@@ -34,6 +34,7 @@ def marker_name(run_id: str, started: float) -> str:
 
 
 def origin_folder(origin: str) -> str:
+    """The name is from format 1, which listed a run here only until it finished."""
     return f"unfinished/{digest(origin, 32)}"
 
 
@@ -48,6 +49,7 @@ class Markers:
     def permanent(self, listing: Listing, *, outermost: bool) -> set[str]:
         name = marker_name(self._run_id, listing.started)
         paths = {f"index/{index}/{name}" for index in ([Index.ALL, Index.OUTERMOST] if outermost else [Index.ALL])}
+        paths |= {f"{origin_folder(self._origin)}/{folder_name(self._run_id)}"} if self._origin else set()
         return paths | ({f"{RUNS}/{folder_name(listing.parent)}/{_CHILD}{name}"} if listing.parent else set())
 
     def changing(self, listing: Listing) -> set[str]:
@@ -55,7 +57,6 @@ class Markers:
         paths = {f"index/{Index.ASKING}/{name}"} if listing.asking else set()
         if not listing.finished:
             paths.add(f"index/{Index.UNFINISHED}/{name}")
-            paths |= {f"{origin_folder(self._origin)}/{folder_name(self._run_id)}"} if self._origin else set()
         return paths
 
     def every(self, listing: Listing) -> list[str]:

@@ -54,7 +54,7 @@ class ObjectJournal:
                 await object_index.mark_if_empty(self._bucket)
             _format_checked.add(self._bucket)
 
-    async def unfinished(self, origin: str) -> Sequence[str]:
+    async def with_origin(self, origin: str) -> Sequence[str]:
         folder = object_index.origin_folder(origin)
         found = (await self._bucket.read(folder, await self._bucket.names(folder))).values()
         return [run_id for run_id in map(bytes.decode, found) if (self.location, run_id) not in _live()]

@@ -79,8 +79,8 @@ class Store(Protocol):
     def open(self, run_id: str, origin: str) -> AbstractAsyncContextManager[Log]:
         """Become the run's one writer, or raise `RunConflictError`."""
 
-    async def unfinished(self, origin: str) -> Sequence[str]:
-        """The ids of the runs with this origin that never finished and that nobody is writing."""
+    async def with_origin(self, origin: str) -> Sequence[str]:
+        """The ids of the runs with this origin that nobody is writing."""
 
     # For everybody else
 

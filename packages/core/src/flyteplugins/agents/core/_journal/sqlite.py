@@ -58,9 +58,9 @@ class SqliteJournal:
                 log.closed = True
                 await db.call(log.release)
 
-    async def unfinished(self, origin: str) -> Sequence[str]:
+    async def with_origin(self, origin: str) -> Sequence[str]:
         def find(db: sqlite3.Connection) -> list[str]:
-            rows = db.execute("SELECT id FROM runs WHERE origin = ? AND NOT finished", (origin,)).fetchall()
+            rows = db.execute("SELECT id FROM runs WHERE origin = ?", (origin,)).fetchall()
             return [run_id for (run_id,) in rows if self._db.claims.is_free(run_id)]
 
         return await self._db.peek(find, [])

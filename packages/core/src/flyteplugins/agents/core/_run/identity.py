@@ -19,6 +19,8 @@ from .context import Fields, differences
 from .options import RunOptions
 from .order import FinishOrder
 
+USE_A_SECRET = "A value that may change between attempts, such as a token, must be a pydantic.SecretStr from the start."
+
 
 @dataclass(frozen=True, kw_only=True)
 class Caller:
@@ -42,6 +44,14 @@ class Caller:
     def differences(self, recorded: AttemptStarted) -> list[str]:
         """The fields of the context that differ. Format 1 recorded none, so there any context fits."""
         return differences(recorded.context or {}, self.context) if recorded.format > 1 else []
+
+    def tool_context_change(self, recorded: AttemptStarted) -> str | None:
+        """Name the keys of `tool_context` whose values differ, if any do."""
+        before, now = recorded.tool_context or {}, self.tool_context
+        keys = sorted(key for key in before.keys() | now if before.get(key) != now.get(key))
+        if not keys or recorded.format == 1:
+            return None
+        return printable(f"another {', '.join(map(repr, keys))} in tool_context=")
 
 
 @dataclass(eq=False)
@@ -80,14 +90,14 @@ class RunNamespace:
         key: Names the task or the call.
         pinned: It lies under a run with a `run_id`, which another Flyte run may come back to.
         opened: The ids of the runs that this attempt has started here.
-        warned: The agents for which a warning about starting afresh has been logged.
+        started_afresh: The agents that this attempt has started a new run of.
     """
 
     key: tuple[str, ...]
     pinned: bool = False
     occurrences: dict[str, _Occurrences] = field(default_factory=dict)
     opened: set[str] = field(default_factory=set)
-    warned: set[str] = field(default_factory=set)
+    started_afresh: set[str] = field(default_factory=set)
     order: FinishOrder = field(default_factory=FinishOrder)
     lock: threading.Lock = field(default_factory=threading.Lock)
 

@@ -12,11 +12,11 @@ from .._journal.log import Log
 from .._records.entries import FORMAT, AttemptEnded, AttemptStarted
 from .._records.paths import ROOT
 from .._records.state import RunState
-from .._text import logger, printable
+from .._text import logger
 from . import asking
 from .attempt import Attempt
 from .failure import Kind, classify
-from .identity import Caller, Identity, another_callers
+from .identity import USE_A_SECRET, Caller, Identity, another_callers
 from .lingering import wait_for_earlier_attempt
 from .options import RunOptions
 from .scope import current_call
@@ -110,15 +110,11 @@ def _context_drift(attempt: Attempt, caller: Caller, changed: list[str]) -> Drif
 
 
 def _check_may_redo(attempt: Attempt, sdk: str, caller: Caller, last: AttemptStarted) -> None:
-    before, hint = last.tool_context or {}, ""
-    keys = sorted(key for key in before.keys() | caller.tool_context if before.get(key) != caller.tool_context.get(key))
+    hint = ""
     if last.sdk != sdk:
         changed = f"the {last.sdk} adapter"
-    elif keys and last.format > 1:
-        changed = printable(f"another {', '.join(map(repr, keys))} in tool_context=")
-        hint = (
-            "A value that may change between attempts, such as a token, must be a pydantic.SecretStr from the start. "
-        )
+    elif keys := caller.tool_context_change(last):
+        changed, hint = keys, f"{USE_A_SECRET} "
     else:
         changed = "another input, tool_context= or memory_key="
     if attempt.options.on_drift != "rerun":

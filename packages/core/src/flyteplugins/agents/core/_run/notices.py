@@ -1,15 +1,19 @@
 """Warnings that tell users what a run's identity means for them, where it could surprise them."""
 
+import contextlib
 import functools
 import shlex
 
+from .._errors import JournalError
 from .._flyte.context import current_task
+from .._journal.protocol import Store
 from .._text import logger, printable
 from .attempt import Attempt
+from .identity import USE_A_SECRET, Caller
 from .scope import current_call
 
 
-async def explain_start(attempt: Attempt) -> None:
+async def explain_start(attempt: Attempt, caller: Caller) -> None:
     name, namespace, task = attempt.name, attempt.identity.namespace, current_task()
     if attempt.journal is None:
         if attempt.options.durable:
@@ -21,17 +25,30 @@ async def explain_start(attempt: Attempt) -> None:
         return
     if task and task.unnamed and not current_call.get():
         _explain_resume(task.run_name)
-    if attempt.state.attempts or name in namespace.warned:
-        return
-    unfinished = await attempt.journal.unfinished(attempt.identity.origin)
-    if left := [other for other in unfinished if other not in namespace.opened]:
-        namespace.warned.add(name)
-        logger.warning(
-            "Starting %r afresh, although an earlier attempt left its run %s unfinished. The input must differ "
-            "between attempts (a timestamp in it?). Keep the input the same, or pin the run with run_id=.",
-            name,
-            left[0],
-        )
+    # Once is enough, since the earlier runs that this attempt has not come to only get fewer.
+    if not attempt.state.attempts and name not in namespace.started_afresh:
+        namespace.started_afresh.add(name)
+        earlier = await attempt.journal.with_origin(attempt.identity.origin)
+        if left := [other for other in earlier if other not in namespace.opened]:
+            await _warn_afresh(attempt.journal, caller, left[0])
+
+
+async def _warn_afresh(journal: Store, caller: Caller, left: str) -> None:
+    start = None
+    with contextlib.suppress(JournalError):  # A damaged run must not stop another.
+        async with journal.connected():
+            start = found.state.first_attempt if (found := await journal.get(left, summary=True)) else None
+    if start and (change := caller.tool_context_change(start)):
+        cause = f"That run has {change}. {USE_A_SECRET}"
+    else:
+        cause = "If this is the same work, its input differs between attempts (a timestamp in it?)."
+    logger.warning(
+        "Starting %r afresh, although an earlier attempt left its run %s, which this one has not replayed. %s "
+        "Keep the input the same, or pin the run with run_id=.",
+        caller.name,
+        left,
+        cause,
+    )
 
 
 @functools.cache

@@ -177,7 +177,7 @@ async def open_run(
             own = (stream, replay.events.append if replay and not parent else None)
             attempt.listeners = (*listeners, *filter(None, own))
             attempt.streaming = bool(stream or (parent and parent.streaming))
-            await explain_start(attempt)
+            await explain_start(attempt, caller)
             drift = await lifecycle.record_start(attempt, sdk, caller, shown := jsonable(given.spell(values_digest)))
             if identity.stored:
                 place.opened(attempt.state)
