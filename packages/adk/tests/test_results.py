@@ -84,3 +84,11 @@ async def test_result_that_the_bare_sdk_cannot_send_reaches_the_model_as_json(wo
     await world.run_with({"agent": agent, "run_id": "r", "on_drift": "raise"})
     assert json.loads(world.last.results[0].text) == {"due": "2030-01-02", "offer": {"unitPrice": 5, "days": 7}}
     assert (seen, len(ran)) == ([(value, value)] * 2, 1)
+
+
+async def test_keys_that_adk_refuses_reach_the_model_as_text(world, caplog):
+    agent, ran, _ = agent_with(world, {1: "a", "1": "b"})
+    for _ in range(2):
+        await world.run_with({"agent": agent, "run_id": "r", "on_drift": "raise"})
+    assert (json.loads(world.last.results[0].text), len(ran)) == ({"1 (int)": "a", "1": "b"}, 1)
+    assert "only text for the keys of the result of 'quote'" in caplog.text

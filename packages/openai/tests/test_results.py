@@ -108,3 +108,9 @@ async def test_typed_output_of_an_agent_step_keeps_its_aliased_and_excluded_fiel
     pipeline = step(run_agent, "Quote.", model="gpt-4.1", output_type=Quote)
     assert [await pipeline.run(run_id="r") for _ in range(2)] == [{"output": Quote(price=5, cost=3)}] * 2
     assert len(world.provider.answered) == 1
+
+
+async def test_result_that_python_cannot_print_reaches_the_model_as_json(world):
+    agent, ran = agent_with(world, agents.function_tool, {"n": 10**5000})
+    assert [await run_agent("Quote.", agent=agent, run_id="r") for _ in range(2)] == ["Done."] * 2
+    assert ("1" + "0" * 5000 in world.last.results[0].text, len(ran)) == (True, 1)

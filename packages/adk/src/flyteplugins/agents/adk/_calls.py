@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -23,6 +24,8 @@ from . import _codec, _refusals, _sdk
 from ._effects import Effects
 from ._scope import SDK, AgentTurns, Scope
 from ._tools import FlyteTool, for_sdk
+
+logger = logging.getLogger("flyteplugins.agents")
 
 _ORIGINAL = "_flyte_original"
 
@@ -189,5 +192,10 @@ class ToolCall:
         with Outcome.reading(name, result):
             if _codec.has_media(result):  # This form stores the media only once.
                 return Outcome(value=_codec.tagged(result, f"the result of `{name}`"))
-        outcome = Outcome.of_sdk_tool(name, result)
+        if isinstance(result, dict) and not all(isinstance(key, str) for key in result):
+            # ADK would refuse this record in every retry.
+            logger.warning("ADK takes only text for the keys of the result of %r, so its JSON takes its place.", name)
+            outcome = Outcome.of(name, result)
+        else:
+            outcome = Outcome.of_sdk_tool(name, result)
         return dataclasses.replace(outcome, value=_codec.tagged(outcome.value))

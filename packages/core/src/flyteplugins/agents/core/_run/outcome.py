@@ -111,14 +111,20 @@ class Outcome:
         if is_plain(result):
             outcome = cls(value=result)
             return outcome if declared in (Any, str, None) and outcome.is_plain else replace(outcome, _exact={})
+        try:
+            text = str(result)
+        except Exception as error:  # noqa: BLE001 - the SDK would fail on this record in every retry
+            logger.warning(
+                "The result of `%s` has no text (%s), so its JSON takes its place.",
+                printable(tool),
+                type(error).__name__,
+            )
+            return cls(value=shown(result))
         encoded = encode(result, _result_of(tool))
         encoded.warn()
         exact = {"value": encoded.json}
         if encoded.losses or encoded.classes - classes_in(declared):  # A replay may be unable to rebuild it.
-            try:
-                exact["text"] = str(result)
-            except Exception:  # noqa: BLE001 - the SDK meets the same error, if it needs the text at all
-                logger.debug("The result of `%s` has no text.", printable(tool), exc_info=True)
+            exact["text"] = text
         return cls(value=shown(result), _exact=exact, _original=(result,))
 
     @classmethod
