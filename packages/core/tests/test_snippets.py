@@ -166,3 +166,11 @@ async def test_sandbox_that_is_killed_from_outside_fails_the_attempt(run):
         with pytest.raises(AgentError, match="killed from outside"):
             await run(code, pay, run_id="r")
         assert ((await run(code, pay, run_id="r")).value, ran) == ("paid", [1, 2])
+
+
+async def test_keys_that_json_writes_alike_are_both_kept(run):
+    def counts() -> dict:
+        return {1: "a", "1": "b"}
+
+    outcome = await run("[len(await counts()), {2: 'c', '2': 'd'}]", counts)
+    assert '[2,{"2 (int)":"c","2":"d"}]' in outcome.text

@@ -12,7 +12,7 @@ from typing import Any
 
 import pydantic_monty as monty
 
-from .._codec import Json, NotJsonError, digest, dumps, to_json
+from .._codec import Json, NotJsonError, digest, dumps
 from .._errors import AgentError, ToolError, drift_error
 from .._records.entries import CallFinished
 from .._records.paths import StepPath
@@ -25,6 +25,7 @@ from .._run.step import record_once
 from .._run.steps import Call
 from .._text import shorten
 from .._tools.function import Function
+from .._values.shape import unread_shape
 from . import stubs, worker
 
 _MAX_DEPTH = 100
@@ -215,7 +216,7 @@ class Snippet:
                 raise _SnippetStoppedError(f"The {what} has more than {limits}. Make it smaller.")
             pending += [(item, depth + 1) for item in parts]
         try:
-            return to_json(_sort_sets(value))
+            return unread_shape(_sort_sets(value))
         except NotJsonError as error:
             raise _SnippetStoppedError(f"The {what} holds a `{error}`. Use lists, dicts, text and numbers.") from error
 
