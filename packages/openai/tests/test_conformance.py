@@ -71,7 +71,7 @@ class Responses(Driver):
             connection = agents.mcp.MCPServerStreamableHttp({"url": server.url, "headers": dict(server.headers)})
         else:
             params = {"command": server.command, "args": server.args}
-            connection = agents.mcp.MCPServerStdio(params, client_session_timeout_seconds=60)
+            connection = agents.mcp.MCPServerStdio(params, cache_tools_list=True, client_session_timeout_seconds=60)
         async with connection:
             yield {"agent": self.agent("support", mcp_servers=[connection])}
 

@@ -15,6 +15,7 @@ from flyteplugins.agents.core.adapter import Call, Function, Outcome, code_tool,
 from . import _sdk
 from ._calls import ToolCall, original, record_tools, with_run_async
 from ._effects import Effects
+from ._hooks import in_snippet
 from ._scope import AgentTurns
 from ._tools import FlyteTool, tool
 
@@ -53,7 +54,8 @@ def _function(
             return {"error" if outcomes[0].failed else "result": outcomes[0].value}
 
         asked = types.FunctionCall(id=call.id, name=call.name, args=call.args)
-        event = await _sdk.dispatch(_sdk.invocation(outer), [asked], {call.name: with_run_async(made, run_async)})
+        tools = {call.name: in_snippet(with_run_async(made, run_async))}
+        event = await _sdk.dispatch(_sdk.invocation(outer), [asked], tools)
         response = jsonable(event.get_function_responses()[0].response) if event else {}
         key = next(iter(response)) if response.keys() in ({"result"}, {"error"}) else None
         outcome = outcomes[0] if outcomes else Outcome(value=None)

@@ -20,11 +20,13 @@ class RecordedModel(BaseLlm):
     """Wraps a model only at the moment of a call, so that ADK's checks of the model's class still see the user's.
 
     `before` sees each request, after the user's callbacks. `may_stream` allows a stream that ADK did not ask for.
+    `stand_in` gives a replayed request the named tools, which are gone, so that their finished calls replay.
     """
 
     inner: BaseLlm
     agent_turns: InstanceOf[AgentTurns]
     before: Callable[[LlmRequest], None]
+    stand_in: Callable[[LlmRequest, list[str]], None]
     may_stream: bool
     stale: InstanceOf[StaleThinking]
 
@@ -64,6 +66,12 @@ class RecordedModel(BaseLlm):
         finally:
             agent_turns.in_model_call = False
         agent_turns.count += 1
+        # ADK looks a turn's calls up in its request, which must have the tools that it had when it was recorded.
+        gone, unknown = agent_turns.branch.tool_changes(request.tools_dict)
+        for name in unknown:
+            if name in prompt.tools:
+                del request.tools_dict[name]
+        self.stand_in(request, gone)
         return _codec.from_answer(answer)
 
     async def _ask(self, request: LlmRequest, on_partial: Callable[[LlmResponse], None] | None) -> list[LlmResponse]:

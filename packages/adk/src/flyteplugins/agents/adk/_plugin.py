@@ -3,15 +3,16 @@
 from typing import Any
 
 from flyte.extend import TaskTemplate
-from google.adk.agents import BaseAgent, Context, LlmAgent, ParallelAgent
+from google.adk.agents import BaseAgent, Context, InvocationContext, LlmAgent, ParallelAgent
 from google.adk.agents.readonly_context import ReadonlyContext
 from google.adk.models import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 from google.adk.plugins import BasePlugin
 from google.adk.tools.base_tool import BaseTool
+from google.genai import types
 
-from . import _code, _parallel, _refusals, _sdk
+from . import _code, _hooks, _parallel, _refusals, _sdk
 from ._calls import record_tools
 from ._model import RecordedModel, record_fallback
 from ._scope import current_scope
@@ -25,6 +26,12 @@ class Recording(BasePlugin):
     def __init__(self) -> None:
         super().__init__("flyteplugins_agents")
 
+    async def on_user_message_callback(
+        self, *, invocation_context: InvocationContext, user_message: types.Content
+    ) -> None:
+        if current_scope().run.options.durable:
+            invocation_context.plugin_manager = _hooks.Callbacks(invocation_context.plugin_manager, self)
+
     async def before_agent_callback(self, *, agent: BaseAgent, callback_context: Context) -> None:
         _refusals.check_one_agent(agent, current_scope().run.options)
         if isinstance(agent, LlmAgent):
@@ -37,6 +44,8 @@ class Recording(BasePlugin):
     def _recording_copy(self, agent: LlmAgent, context: Context) -> LlmAgent:
         copied, agent_turns = agent.model_copy(), current_scope().agent_turns(context)
         config, stale = _sdk.invocation(context).run_config, StaleThinking()
+        if isinstance(_sdk.invocation(context).plugin_manager, _hooks.Callbacks):
+            _hooks.move_callbacks(copied)
         if any(isinstance(item, TaskTemplate) for item in agent.tools):
             copied.tools = [tool(item) if isinstance(item, TaskTemplate) else item for item in agent.tools]
 
@@ -45,6 +54,10 @@ class Recording(BasePlugin):
             if agent_turns.scope.run.options.code_mode:
                 _code.apply_code_mode(request, agent_turns, self)
 
+        def stand_in(request: LlmRequest, names: list[str]) -> None:
+            request.tools_dict.update({name: BaseTool(name=name, description="") for name in names})
+            record_tools(request, agent_turns, self)
+
         async def canonical_model_async(ctx: ReadonlyContext) -> BaseLlm:
             model = await type(agent).canonical_model_async(copied, ctx)
             return RecordedModel(
@@ -52,6 +65,7 @@ class Recording(BasePlugin):
                 inner=model,
                 agent_turns=agent_turns,
                 before=before,
+                stand_in=stand_in,
                 stale=stale,
                 may_stream=not (config and config.service_tier == "deferred"),
             )

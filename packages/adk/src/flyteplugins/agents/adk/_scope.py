@@ -32,6 +32,7 @@ class AgentTurns:
 
     scope: "Scope"
     names: tuple[str, ...]
+    agent: str
     count: int = 0
     model: str = ""
     in_model_call: bool = False
@@ -72,8 +73,14 @@ class Scope:
         else:
             own = () if agent == self.root else (agent,)
         if own not in self._turns_by_agent:
-            self._turns_by_agent[own] = AgentTurns(self, (*self.prefix, *own))
+            self._turns_by_agent[own] = AgentTurns(self, (*self.prefix, *own), agent)
         return self._turns_by_agent[own]
+
+    def positions(self, agents: set[str]) -> list[str]:
+        """Identify the latest turn of each of these agents."""
+        return sorted(
+            turns.branch.position for turns in self._turns_by_agent.values() if turns.agent in agents and turns.count
+        )
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from google.adk import runners
 from google.adk.agents import Context, InvocationContext
+from google.adk.agents._callback_metadata import CallbackType
 from google.adk.flows.llm_flows.functions import generate_client_function_call_id as new_call_id
 from google.adk.flows.llm_flows.functions import handle_function_call_list_async as dispatch
 from google.adk.plugins import BasePlugin, PluginManager
@@ -15,6 +16,7 @@ from google.adk.tools._forwarding_artifact_service import ForwardingArtifactServ
 from google.adk.tools._node_tool import NodeTool
 from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.function_tool import FunctionTool
+from google.adk.utils._callback_pipeline import _run_callbacks, _stop_on_non_none, _stop_on_truthy
 from google.adk.utils._schema_utils import _strip_json_code_fence as without_code_fence
 from google.genai import types
 from google.genai._common import encode_unserializable_types
@@ -41,6 +43,25 @@ class DeclaredTool(FunctionTool):
         # A copy, since some models rewrite the schemas of a request in place.
         schema = copy.deepcopy(self.parameters)
         return types.FunctionDeclaration(name=self.name, description=self.description, parameters_json_schema=schema)
+
+
+class SkipAgentCallbacks:
+    """A plug-in manager's answer that lets the agent go on, but keeps ADK from running the agent's callbacks again.
+
+    ADK tests the answer twice: to skip the callbacks if it is true, and then to use it as content if it is true.
+    """
+
+    _tested = False
+
+    def __bool__(self) -> bool:
+        first, self._tested = not self._tested, True
+        return first
+
+
+async def run_callbacks(hook: str, callbacks: list[Any], keywords: dict[str, Any]) -> Any:
+    """Run an agent's callbacks for a hook, such as "before_tool", until one of them answers."""
+    stop = _stop_on_non_none if hook.endswith("_tool") else _stop_on_truthy
+    return await _run_callbacks(callbacks, stop, callback_type=CallbackType[hook.upper()], **keywords)
 
 
 def invocation(context: Context) -> InvocationContext:

@@ -9,6 +9,7 @@ from ._pipeline.transform import apply_transform
 from ._relay import Relay
 from ._run.approval import approve
 from ._run.branch import Branch
+from ._run.decision import Decision, DecisionPoint
 from ._run.lingering import in_thread
 from ._run.memory import Memory
 from ._run.options import RunOptions
@@ -29,6 +30,8 @@ __all__ = [
     "Answer",
     "Branch",
     "Call",
+    "Decision",
+    "DecisionPoint",
     "Entrypoints",
     "Function",
     "Json",

@@ -2,19 +2,21 @@
 
 import copy
 import functools
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import agents
-from agents import Agent, FunctionTool, Handoff, Model, RunConfig, RunContextWrapper
+from agents import Agent, FunctionTool, Handoff, Model, RunConfig, RunContextWrapper, RunResult
 from agents.exceptions import ModelRefusalError, ModelTimeoutError
+from agents.lifecycle import AgentHooksBase, RunHooksBase
 from agents.tool_context import ToolContext
 
 from flyteplugins.agents.core.adapter import Run, Sdk
 
-from . import _code, _refusals, _sdk
+from . import _code, _hooks, _refusals, _sdk
 from ._calls import ToolRunner, recording_copy, runner_of
 from ._model import RecordedModel, RecordedProvider
-from ._stale import StaleItems
+from ._turns import Turns
 
 T = TypeVar("T")
 
@@ -30,7 +32,10 @@ class AgentCopies:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._stale = StaleItems()
+        self._turns = Turns(run, self._tool)
+        self._agents: list[Agent[Any]] = []
+        # The fields of each of the user's agents, as they were when its copy was last updated.
+        self._fields: dict[int, dict[str, tuple[object, ...]]] = {}
         # Each original is kept alive with its copy, so that Python cannot reuse its `id` for another object.
         self._copies: dict[int, tuple[object, Any]] = {}
         self._originals: dict[int, Any] = {}
@@ -42,7 +47,9 @@ class AgentCopies:
     def config(self, config: RunConfig) -> RunConfig:
         copied = self._remember(config, copy.copy(config))
         copied.model = self._model(config.model)
-        copied.model_provider = RecordedProvider(config.model_provider, self._run, self._stale)
+        copied.model_provider = RecordedProvider(config.model_provider, self._turns)
+        copied.input_guardrails = config.input_guardrails and list(map(self._guardrail, config.input_guardrails))
+        copied.output_guardrails = config.output_guardrails and list(map(self._guardrail, config.output_guardrails))
         return copied
 
     def agent(self, agent: Agent[Any]) -> Agent[Any]:
@@ -50,14 +57,67 @@ class AgentCopies:
             return known
         _refusals.check_agent(agent, self._run.options, set())
         copied = self._remember(agent, copy.copy(agent))
-        copied.tools = list(agent.tools)
+        self._agents.append(agent)
+        self._fields[id(agent)] = {}
+        self._update(copied)
         vars(copied)["get_all_tools"] = functools.partial(self._all_tools, copied)
-        if not any(callable(getattr(server, "tool_filter", None)) for server in agent.mcp_servers):
-            vars(copied)["get_mcp_tools"] = _cached_mcp_tools(copied)
         return copied
+
+    def hooks(self, hooks: T) -> T:
+        """Return run hooks or agent hooks that call these with the user's own agents and tools."""
+        kind = next((kind for kind in (RunHooksBase, AgentHooksBase) if isinstance(hooks, kind)), None)
+        if known := self._existing_copy(hooks):
+            return known
+        if kind is None:
+            return hooks
+        made: Any = kind()
+        vars(made).update(
+            {name: self._with_originals(getattr(hooks, name)) for name in vars(kind) if name[:3] == "on_"}
+        )
+        return self._remember(hooks, made)
+
+    def restore_originals(self, result: RunResult) -> None:
+        """Put the user's own agents and guardrails in the result, in place of the copies."""
+        _sdk.set_last_agent(result, self.original(result.last_agent))
+        checks = (*result.tool_input_guardrail_results, *result.tool_output_guardrail_results)
+        for item in (*result.new_items, *checks):
+            for name in ("agent", "source_agent", "target_agent", "guardrail"):
+                if hasattr(item, name):
+                    setattr(item, name, self.original(getattr(item, name)))
+
+    def _update(self, copied: Agent[Any]) -> None:
+        """Give a copy the fields that hooks or tools have changed on the user's agent since the last turn."""
+        agent = self.original(copied)
+        seen = self._fields[id(agent)]
+        for name, value in list(vars(agent).items()):
+            parts = tuple(value) if isinstance(value, list) else (value,)
+            if name not in seen or list(map(id, parts)) != list(map(id, seen[name])):
+                seen[name], vars(copied)[name] = parts, list(value) if isinstance(value, list) else value
+        copied.hooks = self.hooks(copied.hooks)
+        copied.input_guardrails = list(map(self._guardrail, copied.input_guardrails))
+        copied.output_guardrails = list(map(self._guardrail, copied.output_guardrails))
+        if callable(given := copied.tool_use_behavior) and id(given) not in self._originals:
+            copied.tool_use_behavior = decide = _hooks.tool_use_behavior(given, self._turns)
+            self._remember(decide, decide)
+
+    def _guardrail(self, guardrail: T) -> T:
+        if known := self._existing_copy(guardrail):
+            return known
+        # With our copy of the agent, a guardrail that ran an agent on its model would add turns to this run.
+        copied: Any = copy.copy(guardrail)
+        vars(copied)["run"] = self._with_originals(cast(Any, guardrail).run)
+        return self._remember(guardrail, copied)
+
+    def _with_originals(self, func: Callable[..., T]) -> Callable[..., T]:
+        def call(*args: object, **kwargs: object) -> T:
+            return func(*map(self.original, args), **{name: self.original(value) for name, value in kwargs.items()})
+
+        return call
 
     async def _all_tools(self, agent: Agent[Any], context: RunContextWrapper[Any]) -> list[agents.Tool]:
         # The SDK asks for tools as each turn starts, after the hooks that may have changed the agent.
+        self._update(agent)
+        self._turns.agent = agent
         agent.model = self._model(agent.model)
         agent.handoffs = [self._handoff(item) for item in agent.handoffs]
         agent.tools[:] = map(self._tool, agent.tools)
@@ -69,7 +129,7 @@ class AgentCopies:
     def _model(self, model: str | Model | None) -> str | Model | None:
         # A model name is not wrapped, because the SDK picks default settings by it. `RecordedProvider` records it.
         if isinstance(model, Model) and not (isinstance(model, RecordedModel) and model.run is self._run):
-            return RecordedModel(model, self._run, self._stale)
+            return RecordedModel(model, self._turns)
         return model
 
     def _handoff(self, item: Agent[Any] | Handoff[Any, Any]) -> Agent[Any] | Handoff[Any, Any]:
@@ -77,13 +137,7 @@ class AgentCopies:
             return self.agent(item)
         if known := self._existing_copy(item):
             return known
-
-        async def hand_off(context: RunContextWrapper[Any], arguments: str) -> Agent[Any]:
-            return self.agent(await item.on_invoke_handoff(context, arguments))
-
-        copied = self._remember(item, copy.copy(item))
-        copied.on_invoke_handoff = hand_off
-        return copied
+        return self._remember(item, _hooks.recording_handoff(item, self._turns, self.agent, self._agents))
 
     def _tool(self, tool: agents.Tool) -> agents.Tool:
         if (runner := runner_of(tool)) and runner.run is self._run:
@@ -96,14 +150,22 @@ class AgentCopies:
         inner = tool
         if sub_agent := _sdk.sub_agent_of(tool):
             inner = _sdk.with_implementation(tool, functools.partial(self._run_sub_agent, tool, sub_agent))
-        return self._remember(tool, recording_copy(ToolRunner(inner, self._run, self.original)))
+        copied = _hooks.guard_tool(
+            recording_copy(ToolRunner(inner, self._run, self.original)), self._turns, self.original
+        )
+        for name in ("tool_input_guardrails", "tool_output_guardrails"):
+            for given, made in zip(getattr(tool, name) or (), getattr(copied, name) or (), strict=True):
+                self._originals[id(made)] = given
+        return self._remember(tool, copied)
 
     async def _run_sub_agent(
         self, tool: FunctionTool, agent: Agent[Any], context: ToolContext[Any], arguments: str
     ) -> object:
         async with SDK.open_sub_run(self._run, name=agent.name, input=arguments) as run:
             copies = AgentCopies(run)
-            output = await _sdk.agent_tool_runner(tool, copies.agent(agent), copies.config)(context, arguments)
+            output = await _sdk.agent_tool_runner(tool, copies.agent(agent), copies.config, copies.hooks)(
+                context, arguments
+            )
             return run.finish(output, None).output
 
     def _existing_copy(self, item: T) -> T | None:
@@ -116,15 +178,3 @@ class AgentCopies:
         self._copies[id(original)] = original, copied
         self._originals[id(copied)] = original
         return copied
-
-
-def _cached_mcp_tools(agent: Agent[Any]) -> object:
-    """Return a `get_mcp_tools` that caches its result. By default the SDK asks every server before each turn."""
-    listings: list[list[agents.Tool]] = []
-
-    async def get_mcp_tools(context: RunContextWrapper[Any]) -> list[agents.Tool]:
-        if not listings:
-            listings.append(await type(agent).get_mcp_tools(agent, context))
-        return listings[0]
-
-    return get_mcp_tools

@@ -8,30 +8,29 @@ from agents import Model, ModelBehaviorError, ModelProvider, ModelResponse, Mode
 from agents.items import TResponseStreamEvent
 from agents.retry import ModelRetryAdvice, ModelRetryAdviceRequest
 
-from flyteplugins.agents.core.adapter import Answer, Relay, Run
+from flyteplugins.agents.core.adapter import Answer, Relay
 
 from . import _codec, _sdk
-from ._stale import StaleItems
+from ._turns import Turns
 
 _POSITIONAL = ("system_instructions", "input", "model_settings", "tools", "output_schema", "handoffs", "tracing")
 _GENERATED_CACHE_KEY = "agents-sdk:run:"
 
 
 class RecordedProvider(ModelProvider):
-    def __init__(self, provider: ModelProvider, run: Run, stale: StaleItems) -> None:
+    def __init__(self, provider: ModelProvider, turns: Turns) -> None:
         self._provider = provider
-        self._run = run
-        self._stale = stale
+        self._turns = turns
 
     def get_model(self, model_name: str | None) -> Model:
-        return RecordedModel(_sdk.with_pool_for_this_loop(self._provider.get_model(model_name)), self._run, self._stale)
+        return RecordedModel(_sdk.with_pool_for_this_loop(self._provider.get_model(model_name)), self._turns)
 
 
 class RecordedModel(Model):
-    def __init__(self, model: Model, run: Run, stale: StaleItems) -> None:
+    def __init__(self, model: Model, turns: Turns) -> None:
         self._inner: Model = model._inner if isinstance(model, RecordedModel) else model
-        self.run = run
-        self._stale = stale
+        self.run = turns.run
+        self._turns = turns
 
     async def get_response(self, *args: Any, **kwargs: Any) -> ModelResponse:
         request = dict(zip(_POSITIONAL, args, strict=False), **kwargs)
@@ -56,11 +55,11 @@ class RecordedModel(Model):
             return await (self._stream(sent, on_event) if on_event else self._inner.get_response(**sent))
 
         async def ask() -> Answer:
-            return _codec.to_answer(await self._stale.send(request["input"], send))
+            return _codec.to_answer(await self._turns.stale.send(request["input"], send))
 
         name = getattr(self._inner, "model", None)
-        prompt = _codec.to_prompt(name if isinstance(name, str) else type(self._inner).__name__, request)
-        return _codec.from_answer(await self.run.branch().turn(prompt, ask))
+        name = name if isinstance(name, str) else type(self._inner).__name__
+        return _codec.from_answer(await self._turns.take(name, request, ask))
 
     async def _stream(self, request: dict[str, Any], on_event: Callable[[TResponseStreamEvent], None]) -> ModelResponse:
         finished, response = [], None

@@ -9,7 +9,7 @@ from agents import Agent, ItemHelpers, RunConfig, Runner, TResponseInputItem
 from flyteplugins.agents.core import ConfigError, RunResult
 from flyteplugins.agents.core.adapter import Memory, Request, to_json
 
-from . import _graph, _refusals, _sdk
+from . import _graph, _refusals
 from ._tools import tool_factory
 
 Input: TypeAlias = str | list[TResponseInputItem]
@@ -36,8 +36,10 @@ async def run_request(request: Request[Input, Agent[Any]]) -> RunResult[Any]:
             start = _graph.SDK.wrap_call(Runner.run)
             asked = ItemHelpers.input_to_new_input_list(request.input)
             input = [*run.memory.messages, *asked] if run.memory else request.input
+            if "hooks" in keywords:
+                keywords["hooks"] = copies.hooks(keywords["hooks"])
             result = await start(copies.agent(agent), input, run_config=copies.config(config), **keywords)
-            _sdk.set_last_agent(result, copies.original(result.last_agent))
+            copies.restore_originals(result)
             added = run.memory and Memory(to_json([*asked, *(item.to_input_item() for item in result.new_items)]))
             return run.finish(result.final_output, result, added)
     finally:

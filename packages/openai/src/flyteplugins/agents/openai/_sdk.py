@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import httpx2
 from agents import Agent, FunctionTool, Handoff, Model, OpenAIResponsesWSModel, RunConfig, RunResult
 from agents.models import openai_provider
+from agents.run_internal import guardrails
 from agents.tool import _DEFAULT_FAILURE_HANDLED_ATTR, _SYNC_FUNCTION_TOOL_MARKER, _invoke_function_tool_with_metadata
 from agents.tool_context import ToolContext
 from agents.util._approvals import evaluate_function_tool_approval
@@ -55,6 +56,14 @@ async def needs_approval(tool: FunctionTool, context: ToolContext[Any], argument
     return (await evaluate_function_tool_approval(tool, context, arguments, context.tool_call_id)).outcome != "invoke"
 
 
+async def wait_for_input_guardrails() -> None:
+    """Wait for the input guardrails that run beside the current run's first turn, and raise if one has tripped."""
+    gate = guardrails._input_guardrail_tool_gate.get()
+    if gate and gate.task:
+        await asyncio.shield(gate.task)
+    guardrails.raise_if_input_guardrail_rejected()
+
+
 def mark_failed(context: ToolContext[Any]) -> None:
     """Mark the call's output as error text, so that the SDK does not validate it against the output schema."""
     setattr(context, _DEFAULT_FAILURE_HANDLED_ATTR, True)
@@ -88,16 +97,21 @@ def agent_tool_keywords(tool: FunctionTool) -> dict[str, Any]:
     return {**found, "run_config": found["resolve_run_config"](None)}
 
 
-def agent_tool_runner(tool: FunctionTool, agent: Agent[Any], configure: Callable[[RunConfig], RunConfig]) -> Invoke:
+def agent_tool_runner(
+    tool: FunctionTool, agent: Agent[Any], configure: Callable[[RunConfig], RunConfig], wrap_hooks: Callable[[Any], Any]
+) -> Invoke:
     """Return a copy of an `as_tool` tool's function that runs `agent` instead, and has no error handler.
 
-    The SDK keeps the agent and every option in that function's closure. Swapping two cells of a copy keeps all the
+    The SDK keeps the agent and every option in that function's closure. Swapping three cells of a copy keeps all the
     others, which calling `as_tool` anew would lose.
     """
     outer = _implementation(tool)
-    resolve = inspect.getclosurevars(outer.__wrapped__).nonlocals["resolve_run_config"]
+    found = inspect.getclosurevars(outer.__wrapped__).nonlocals
     inner = _with_cells(
-        outer.__wrapped__, self=agent, resolve_run_config=lambda parent: configure(resolve(parent) or RunConfig())
+        outer.__wrapped__,
+        self=agent,
+        hooks=wrap_hooks(found["hooks"]),
+        resolve_run_config=lambda parent: configure(found["resolve_run_config"](parent) or RunConfig()),
     )
     return _with_cells(outer, func=inner)
 

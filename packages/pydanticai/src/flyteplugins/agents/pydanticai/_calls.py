@@ -75,10 +75,12 @@ class RecordedToolset(WrapperToolset[Any]):
             args = tool_args if given is None else tool.args_validator.validate_python(given)
             return await run(_approval.approved(ctx, verdict), args)
 
-        # Loading a capability changes the run itself, so every attempt has to do it.
-        if tool.tool_def.tool_kind == "capability-load" or tool.tool_def.durable is False:
-            return await body(ctx)
-        return await self.record(ctx, call, body)
+        return await (body(ctx) if runs_in_each_attempt(tool.tool_def) else self.record(ctx, call, body))
+
+
+def runs_in_each_attempt(tool: pydantic_ai.ToolDefinition) -> bool:
+    """Loading a capability changes the run itself, so every attempt has to do it."""
+    return tool.tool_kind == "capability-load" or tool.durable is False
 
 
 def _core_tool_of(tool: ToolsetTool[Any]) -> Tool | None:

@@ -7,7 +7,7 @@ from pydantic_ai import AgentStreamEvent, RunContext
 from pydantic_ai.agent import AbstractAgent, EventStreamHandler, WrapperAgent
 from pydantic_ai.capabilities import AbstractCapability, CombinedCapability
 from pydantic_ai.durable_exec import JSON_CODEC, DurabilityEngineSpec
-from pydantic_ai.models import Model
+from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
 from flyteplugins.agents.core import ConfigError
@@ -15,7 +15,7 @@ from flyteplugins.agents.core.adapter import RecordingKeywords, RunOptions
 
 from ._calls import ToolCall, dispatch_toolset
 from ._model import Backend
-from ._recording import Engine, Recording, emit_text_deltas, find, steps_of
+from ._recording import Engine, Recording, emit_text_deltas, find, recording_of, steps_of
 from ._sdk import InProcessDurability
 
 
@@ -101,6 +101,20 @@ class FlyteDurability(InProcessDurability, Engine):
             self._dispatch_target = durable, tool
         durable, tool = self._dispatch_target
         return await durable.call_tool(tool.tool_def.name, {"call": call}, ctx, tool)
+
+    async def before_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        """This capability is the innermost, so a request gets here only if none of the user's hooks has skipped it."""
+        if self._durable:
+            await recording_of(ctx).decisions.reach_model()
+        return await super().before_model_request(ctx, request_context)
+
+    async def after_node_run(self, ctx: RunContext[Any], *, node: Any, result: Any) -> Any:
+        """For the same reason, this sees a node's result before any of the user's hooks does."""
+        if self._durable:
+            recording_of(ctx).decisions.node_result = result
+        return await super().after_node_run(ctx, node=node, result=result)
 
     @property
     def has_wrap_run_event_stream(self) -> bool:

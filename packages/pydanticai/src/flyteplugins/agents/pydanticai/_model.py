@@ -26,7 +26,7 @@ from flyteplugins.agents.core import fingerprint
 from flyteplugins.agents.core.adapter import Answer, Call, Json, Outcome, Prompt
 
 from . import _codec, _refusals
-from ._recording import steps_of
+from ._recording import recording_of, steps_of
 from ._stale import StaleMessages
 from ._steps import Steps
 
@@ -80,7 +80,8 @@ class Backend(JournalCallableOperationBackend[dict[str, object]]):
             self._pending_prompt = _codec.to_prompt(
                 model, params.messages, params.model_settings, params.model_request_parameters
             )
-        answer = await steps_of(params.run_context).turn(self._pending_prompt, ask)
+        recording, prompt = recording_of(params.run_context), self._pending_prompt
+        answer = await recording.decisions.turn(lambda: recording.steps.turn(prompt, ask))
         self._pending_prompt = None
         return _codec.from_answer(answer, streamed=streamed)
 

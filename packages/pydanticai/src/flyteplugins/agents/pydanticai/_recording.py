@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import AsyncIterable
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
@@ -19,6 +20,7 @@ from pydantic_ai import (
     RunContext,
     TextPart,
     TextPartDelta,
+    ToolCallPart,
     ToolDefinition,
     UserPromptNode,
 )
@@ -33,12 +35,13 @@ from pydantic_ai.capabilities import (
 from pydantic_ai.exceptions import FallbackExceptionGroup, ModelAPIError, UnexpectedModelBehavior
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.output import OutputContext
-from pydantic_ai.toolsets import AbstractToolset
+from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
 from flyteplugins.agents.core import jsonable
 from flyteplugins.agents.core.adapter import Answer, Call, Run, RunOptions, Sdk, open_run
 
 from . import _approval, _calls, _codec, _refusals, _sdk
+from ._hooks import HookDecisions
 from ._output import record_output
 from ._steps import Steps, current_step
 
@@ -59,10 +62,14 @@ def find(root: AbstractCapability[Any] | None, kind: type[C]) -> C | None:
     return None
 
 
-def steps_of(ctx: RunContext[Any]) -> Steps:
+def recording_of(ctx: RunContext[Any]) -> "Recording":
     recording = find(ctx.root_capability, Recording)
     assert recording is not None
-    return recording.steps
+    return recording
+
+
+def steps_of(ctx: RunContext[Any]) -> Steps:
+    return recording_of(ctx).steps
 
 
 # `run_agent` puts the run that it has opened here, so that the capability does not open a second one.
@@ -79,12 +86,13 @@ class Engine:
 
 
 @dataclass
-class Recording(AbstractCapability[Any]):
+class Recording(_sdk.NodeWrapper):
     """Records a run. With `durable=False` it only reports events and usage, and the SDK behaves as usual."""
 
     options: RunOptions
     name: str | None = None
     steps: Steps = field(init=False, repr=False, compare=False)
+    decisions: HookDecisions = field(init=False, repr=False, compare=False)
     _engine: Engine | None = field(init=False, default=None)
 
     def get_ordering(self) -> CapabilityOrdering:
@@ -101,6 +109,8 @@ class Recording(AbstractCapability[Any]):
             if engine := find(ctx.root_capability, Engine):
                 engine._durable = run.options.durable
             self._engine = engine if run.options.durable else None
+            self.decisions = HookDecisions(self.steps, ctx.root_capability)
+            self.wraps_nodes = bool(self._engine) and self.decisions.has("after_node_run", "wrap_node_run")
             with _sdk.outside_any_step() if self._engine else contextlib.nullcontext():
                 result = await handler()
             if not given:
@@ -127,6 +137,9 @@ class Recording(AbstractCapability[Any]):
             raise _refusals.deferred_results()
         return node
 
+    async def wrap_node_run(self, ctx: RunContext[Any], *, node: Any, handler: Any) -> Any:
+        return await self.decisions.node(lambda: handler(node))
+
     # Tools
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
@@ -137,22 +150,65 @@ class Recording(AbstractCapability[Any]):
     ) -> DeferredToolResults | None:
         return await _approval.answer(ctx, requests, self.steps.run.branch())
 
+    async def wrap_tool_validate(
+        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: Any, handler: Any
+    ) -> Any:
+        if not self._records_decisions:
+            return await handler(args)
+        return await self.decisions.tool_validation(_to_call(call), handler(args))
+
+    async def wrap_tool_execute(
+        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: Any, handler: Any
+    ) -> Any:
+        if not (self._engine and self._records_decisions) or _calls.runs_in_each_attempt(tool_def):
+            return await handler(args)
+
+        async def finished(_: RunContext[Any]) -> object:
+            raise AssertionError("Only a call that has finished is replayed without its hooks.")
+
+        replay = functools.partial(_calls.through_engine, self._engine._dispatch, ctx, _to_call(call), finished)
+        return await self.decisions.tool_execution(_to_call(call), handler(args), replay)
+
+    @property
+    def _records_decisions(self) -> bool:
+        """A decision within a step is part of that step's record."""
+        return self._engine is not None and not self.steps.in_step
+
+    def _restore_tools(self, ctx: RunContext[Any]) -> None:
+        """Give the SDK the tools that the latest turn had when it was recorded, to look its calls up in."""
+        gone, unknown = self.steps.run.branch().tool_changes(self.steps.offered)
+        if (gone or unknown) and ctx.tool_manager and (tools := ctx.tool_manager.tools) is not None:
+            source = self.get_wrapper_toolset(FunctionToolset())
+            tools.update({name: _sdk.stand_in_tool(name, source) for name in gone})
+            for name in unknown:
+                tools.pop(name, None)
+
     async def _call(self, ctx: RunContext[Any], call: Call, body: _calls.Body) -> object:
         if self.steps.in_step:  # One tool calls another.
             return await body(ctx)
         if self._engine:
-            return await _calls.through_engine(self._engine._dispatch, ctx, call, body)
+            run = functools.partial(_calls.through_engine, self._engine._dispatch, ctx, call, body)
+            return await self.decisions.reach_tool(call.id, run)
         return await _calls.run_unrecorded(self.steps, ctx, call, lambda: body(ctx))
 
     async def prepare_output_tools(self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]) -> list[ToolDefinition]:
         # An output function adds to the run's own usage counter, so nothing else may run at the same time.
         return [dataclasses.replace(tool, sequential=True) for tool in tool_defs] if self._engine else tool_defs
 
+    async def wrap_output_validate(
+        self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any, handler: Any
+    ) -> Any:
+        if ctx.partial_output or not self._records_decisions:
+            return await handler(output)
+        return await self.decisions.output_validation(ctx, handler(output))
+
     async def wrap_output_process(
         self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any, handler: WrapOutputProcessHandler
     ) -> Any:
-        if not output_context.has_function or ctx.partial_output or self.steps.in_step:
+        if ctx.partial_output or self.steps.in_step:
             return await handler(output)
+        if not output_context.has_function:
+            return await (self.decisions.output_processing(ctx, handler(output)) if self._engine else handler(output))
         name = output_context.function_name or ctx.tool_name or "output"
         call = Call(f"output:{ctx.tool_call_id}", name, jsonable(output))
         if self._engine:
@@ -167,7 +223,11 @@ class Recording(AbstractCapability[Any]):
         request, responses = request_context, []
         if self._engine:
             _refusals.check_tools(request.model_request_parameters.function_tools)
-            return await handler(request)
+            if self.steps.in_step:
+                return await handler(request)
+            response = await self.decisions.model_request(request, handler)
+            self._restore_tools(ctx)
+            return response
 
         async def ask() -> Answer:
             responses.append(await handler(request))
@@ -186,6 +246,10 @@ class Recording(AbstractCapability[Any]):
     ) -> AsyncIterable[AgentStreamEvent]:
         # An engine sees the live stream, and passes on the text itself.
         return stream if self._engine else emit_text_deltas(self.steps.run, stream)
+
+
+def _to_call(part: ToolCallPart) -> Call:
+    return Call(part.tool_call_id, part.tool_name, part.args or {})
 
 
 async def emit_text_deltas(run: Run, events: AsyncIterable[AgentStreamEvent]) -> AsyncIterable[AgentStreamEvent]:

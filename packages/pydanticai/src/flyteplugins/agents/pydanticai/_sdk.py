@@ -1,14 +1,18 @@
 """Every use of the SDK's private API. Check this file first when the SDK is upgraded."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic_ai import RunContext
+import pydantic
+from pydantic_ai import RunContext, ToolDefinition
 from pydantic_ai._run_context import _IN_DURABLE_UNIT
+from pydantic_ai.capabilities import AbstractCapability, Hooks
 from pydantic_ai.durable_exec import BaseDurabilityCapability
 from pydantic_ai.models import Model, ModelRequestContext
-from pydantic_ai.toolsets import ToolsetTool
+from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
+from pydantic_ai.toolsets.combined import _CombinedToolsetTool
 
 _REQUESTED = "flyte:requested"
 
@@ -57,3 +61,36 @@ def outside_any_step() -> Iterator[None]:
         yield
     finally:
         _IN_DURABLE_UNIT.reset(token)
+
+
+class NodeWrapper(AbstractCapability[Any]):
+    """A capability whose `wrap_node_run` is used only while `wraps_nodes` is set."""
+
+    wraps_nodes = False
+
+    @property
+    def _has_wrap_node_run(self) -> bool:
+        return self.wraps_nodes
+
+
+def has_hook(capability: AbstractCapability[Any], hook: str) -> bool:
+    if isinstance(capability, Hooks):
+        return bool(capability._get(hook)) or getattr(type(capability), hook) is not getattr(Hooks, hook)
+    return getattr(type(capability), hook) is not getattr(AbstractCapability, hook)
+
+
+def has_output_validators(agent: object) -> bool:
+    while wrapped := getattr(agent, "wrapped", None):
+        agent = wrapped
+    return bool(getattr(agent, "_output_validators", True))
+
+
+def stand_in_tool(name: str, source: AbstractToolset[Any]) -> ToolsetTool[Any]:
+    """Return a tool that takes any arguments and calls `source`, even when the run has combined that with others."""
+    fields: dict[str, Any] = {
+        "toolset": source,
+        "tool_def": ToolDefinition(name=name),
+        "max_retries": sys.maxsize,  # Its recorded errors did not end the run, so they must not end the replay.
+        "args_validator": pydantic.TypeAdapter(dict[str, Any]).validator,
+    }
+    return _CombinedToolsetTool(**fields, source_toolset=source, source_tool=ToolsetTool(**fields))

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -39,10 +39,17 @@ def snapshot(usage: RunUsage) -> RunUsage:
 
 
 class Steps:
-    """The steps of one run. `usage` is the SDK's own counter, against which it checks the run's limits."""
+    """The steps of one run. `usage` is the SDK's own counter, against which it checks the run's limits.
+
+    Attributes:
+        latest: The answer of the latest turn.
+        offered: The names of the tools in its request.
+    """
 
     def __init__(self, run: Run, usage: RunUsage) -> None:
         self.run = run
+        self.latest: Answer | None = None
+        self.offered: Collection[str] = ()
         self._usage = usage
         self._enclosing = current_step.get()
         self._warned: set[str] = set()
@@ -55,6 +62,7 @@ class Steps:
 
     async def turn(self, prompt: Prompt, ask: Callable[[], Awaitable[Answer]]) -> Answer:
         answer = await self.run.branch().turn(prompt, ask)
+        self.latest, self.offered = answer, prompt.tools
         self._report_to_enclosing_step(answer.tokens)
         return answer
 

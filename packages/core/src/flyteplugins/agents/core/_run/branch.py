@@ -1,18 +1,20 @@
 """A sequence of model turns."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection
 
-from .._codec import Json, dumps
+from .._codec import Json, digest, dumps
 from .._errors import AgentError
 from .._flyte.trace import traced
 from .._records import encoding
-from .._records.entries import CallFinished, Turn
+from .._records.entries import Turn
 from .._records.paths import StepPath
 from . import drift
 from .attempt import Attempt
 from .call import Execute
-from .calls import TurnCalls
+from .calls import TurnCalls, is_settled
+from .decision import DecisionPoint
 from .failure import blame_provider
 from .outcome import Outcome
 from .results import answer_from
@@ -34,6 +36,7 @@ class Branch:
         self._recorded_configuration: dict[str, Json] = {}
         self._spare_keys: list[list[str]] = []
         self._calls = TurnCalls(attempt, path.turn(0), self._generation, Answer(payload=None), (), [])
+        self._decisions: Counter[str] = Counter()
         self._answered_at = 0.0
         self._blamed_for: BaseException | None = None
 
@@ -70,6 +73,7 @@ class Branch:
         self._spare_keys += attempt.state.kept_keys.get(path, ())
         offered = self._recorded_configuration["tools"]
         self._calls = TurnCalls(attempt, path, entry.generation, answer, offered, self._spare_keys)
+        self._decisions.clear()
         self._answered_at = time.monotonic()
         attempt.report(entry, replayed=replayed, model=self._recorded_configuration["model"])
         return answer
@@ -85,6 +89,37 @@ class Branch:
     def finished_calls(self) -> list[Call]:
         """The calls of the latest turn that have an outcome. They replay even if their tool is no longer offered."""
         return self._calls.finished()
+
+    def tool_changes(self, offered: Collection[str]) -> tuple[list[str], list[str]]:
+        """Given the names of today's tools, return those to add and those to hide while the latest turn is replayed.
+
+        A tool to add is gone, but its calls have finished or were answered by a hook, so any stand-in will do. A tool
+        to hide is one that the model called although it was not offered then.
+        """
+        return self._calls.tool_changes(offered)
+
+    @property
+    def position(self) -> str:
+        """Identifies the latest turn. It changes if that turn is redone."""
+        return self._calls.prefix
+
+    def decision(self, hook: str, *about: object, before_turn: bool = False) -> DecisionPoint:
+        """The next occasion, since the latest turn, on which `hook` decides `about` something.
+
+        With `before_turn`, the hook can skip the next turn, and may do so until that turn has been answered.
+        """
+        key = digest([hook, *about], 8)
+        self._decisions[key] += 1
+        path = self._calls.prefix.note(f"hook-{key}-{self._decisions[key]}")
+        return DecisionPoint(self._attempt, path, hook, may_prevent=before_turn and not self.has_later_turn)
+
+    def before_call(self, call: Call, hook: str) -> DecisionPoint:
+        """Where hooks decide whether a call of the latest turn runs. They may prevent it until it has finished."""
+        return self._calls.decision(call, hook, before=True)
+
+    def after_call(self, call: Call, hook: str) -> DecisionPoint:
+        """Where hooks decide what the model is shown as the result of a call of the latest turn."""
+        return self._calls.decision(call, hook, before=False)
 
     def blame(self, error: BaseException) -> None:
         """Say that an exception arose in this conversation. If it is due to an answer, it is this branch's latest."""
@@ -141,7 +176,9 @@ class Branch:
             return await record()
         return await traced("model_turn", f"{attempt.run_id}/{path}.{generation}", record, _show)
 
-    def _has_later_turn(self) -> bool:
+    @property
+    def has_later_turn(self) -> bool:
+        """Whether an earlier attempt recorded the next turn."""
         following = self._attempt.state.step(self._path.turn(self._turns + 1))
         return following.result is not None and following.generation >= self._generation
 
@@ -154,8 +191,7 @@ class Branch:
             return None
         obstacle = None
         prefix, calls = recorded.path.in_generation(recorded.generation), enumerate(answer_from(recorded).calls, 1)
-        step = self._attempt.state.step
-        unfinished = [call for number, call in calls if not isinstance(step(prefix.call(number)).result, CallFinished)]
+        unfinished = [call for number, call in calls if not is_settled(self._attempt, prefix, number)]
         if lost := drift.lost_tools(unfinished, before, configuration):
             obstacle = (
                 f"That turn called `{'`, `'.join(lost)}`, which the agent no longer has.",

@@ -11,6 +11,7 @@ from .._records.entries import CallFinished
 from .._records.paths import StepPath
 from .attempt import Attempt
 from .call import Execute, run_call
+from .decision import DecisionPoint
 from .outcome import Outcome
 from .scope import CallScope
 from .steps import Answer, Call
@@ -60,6 +61,28 @@ class TurnCalls:
 
     def finished(self) -> list[Call]:
         return [call for path, call in self._in_turn() if path in self._ended]
+
+    def decision(self, call: Call, hook: str, *, before: bool) -> DecisionPoint:
+        """Where hooks decide about a call, `before` it or after. Calls that cannot be told apart have no record."""
+        found = [i for i, asked in enumerate(self._calls[: self._asked]) if asked.id == call.id]
+        if len(found) > 1:
+            found = [i for i in found if self._calls[i] == call]
+        if len(found) != 1:
+            return DecisionPoint(self._attempt, None, hook)
+        if not before:
+            return DecisionPoint(self._attempt, self.prefix.note(f"after-call-{found[0] + 1}"), hook)
+        path, note = self._paths[found[0]], _before_call(self.prefix, found[0] + 1)
+        return DecisionPoint(
+            self._attempt, note, hook, may_prevent=path not in self._ended, has_happened=lambda: path in self._ended
+        )
+
+    def tool_changes(self, offered: Collection[str]) -> tuple[list[str], list[str]]:
+        if not self.replayed:
+            return [], []
+        asked = enumerate(self._calls[: self._asked], 1)
+        settled = {call.name for number, call in asked if is_settled(self._attempt, self.prefix, number)}
+        unknown = {call.name for _, call in self._in_turn() if call.name not in self._offered} - settled
+        return sorted(settled.difference(offered)), sorted(unknown.intersection(offered))
 
     def failed(self) -> list[StepPath]:
         return [path for path, failed in self._ended.items() if failed]
@@ -133,6 +156,18 @@ class TurnCalls:
         index = max(free, key=lambda i: (self._calls[i].name == call.name, self._calls[i].args == call.args))
         self._taken.add(index)
         return index
+
+
+def is_settled(attempt: Attempt, turn: StepPath, number: int) -> bool:
+    """Whether a replay can do without the tool of a turn's call: the call has finished, or a hook answered it."""
+    if isinstance(attempt.state.step(turn.call(number)).result, CallFinished):
+        return True
+    decision = DecisionPoint(attempt, _before_call(turn, number), "").recorded
+    return decision is not None and not decision.goes_on
+
+
+def _before_call(turn: StepPath, number: int) -> StepPath:
+    return turn.note(f"before-call-{number}")
 
 
 def _key(call: Call) -> str:

@@ -61,7 +61,7 @@ async def _take_back(attempt: Attempt, branch: Branch, error: Exception) -> None
     generation, failed = state.newest_generation + 1, [path for path in calls.failed() if path not in state.binding]
     if state.times_taken_back[calls.turn] >= _MOST_TIMES:
         reason = f"it has been asked for again {_MOST_TIMES} times"
-    elif branch._has_later_turn():
+    elif branch.has_later_turn:
         reason = "later turns build on it"
     elif not any(map(calls.prefix.contains, state.binding)):
         await attempt.write(Redo(path=calls.turn, generation=generation, turn=calls.turn, keys=calls.keys() or None))

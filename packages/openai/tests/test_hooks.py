@@ -1,0 +1,126 @@
+"""What guardrails and callbacks decide, and tools that come and go."""
+
+import asyncio
+
+import agents
+import pytest
+from agents import ToolGuardrailFunctionOutput as Verdict
+
+from flyteplugins.agents.core import DriftError
+from flyteplugins.agents.core.testing import Call, Reply, _ledger
+from flyteplugins.agents.core.testing._suite import decisions
+from flyteplugins.agents.core.testing._suite.decisions import DECIDED
+from flyteplugins.agents.core.testing._world import calling
+
+
+def support(world, lookup=None, **options):
+    tools = [agents.function_tool(_ledger.lookup, **(lookup or {})), agents.function_tool(_ledger.reserve)]
+    return {"agent": world.driver.agent("support", tools=tools, **options)}
+
+
+def verdict(rejects):
+    return lambda _: Verdict.reject_content(DECIDED) if rejects else Verdict.allow()
+
+
+def blocking(rejects):
+    return {"tool_input_guardrails": [agents.ToolInputGuardrail(verdict(one)) for one in (rejects, False)]}
+
+
+HOOKS = {
+    "tool input guardrail": (lambda on: {"lookup": blocking(on)}, ["reserve"]),
+    "removed guardrail": (lambda on: {"lookup": blocking(True) if on else None}, ["reserve"]),
+    "tool output guardrail": (
+        lambda on: {"lookup": {"tool_output_guardrails": [agents.ToolOutputGuardrail(verdict(on))]}},
+        ["lookup", "reserve"],
+    ),
+    "tool_use_behavior": (
+        lambda on: {"tool_use_behavior": lambda *_: agents.ToolsToFinalOutputResult(on, DECIDED)},
+        ["lookup"],
+    ),
+}
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+async def test_decision_stands_in_a_replay(world, hook):
+    options, ran = HOOKS[hook]
+    await decisions.check_decision_stands(world, lambda on: support(world, **options(on)), ran)
+
+
+async def test_guardrail_may_still_block_an_unfinished_call(world):
+    await decisions.check_unfinished_call_can_be_blocked(world, lambda on: support(world, blocking(on)))
+
+
+async def test_rerun_takes_the_new_decision(world):
+    world.script = calling("lookup")
+    await world.run_with({**support(world, blocking(True)), "run_id": "r"})
+    for on_drift in ("rerun", "raise"):
+        await world.run_with({**support(world, blocking(False)), "run_id": "r", "on_drift": on_drift})
+        assert (world.ran, len(world.provider.answered)) == (["lookup"], 3)
+
+
+@pytest.mark.parametrize("how", ["switched off", "removed", "blocked"])
+async def test_finished_call_replays_without_its_tool(world, how):
+    def build(offered):
+        keywords = support(world, {"is_enabled": lambda *_: offered, **blocking(how == "blocked")})
+        if how != "switched off" and not offered:
+            del keywords["agent"].tools[0]
+        return keywords
+
+    await decisions.check_tool_that_is_gone(world, build, ran=how != "blocked")
+
+
+async def test_call_to_a_tool_that_was_not_offered_yet_never_runs(world):
+    config = {"run_config": agents.RunConfig(tool_not_found_behavior="return_error_to_model")}
+    await decisions.check_unknown_tool_stays_unknown(world, lambda on: support(world, {"is_enabled": on}) | config)
+
+
+async def test_handoff_that_is_switched_off_replays(world):
+    def keywords(enabled):
+        handoff = agents.handoff(specialist, is_enabled=lambda *_: enabled)
+        return {"agent": world.driver.agent("triage", handoffs=[handoff]), "run_id": "r"}
+
+    specialist = support(world)["agent"]
+    turns = [[Call("transfer_to_support")], [Call("lookup", {"order": "7"})]]
+    world.script = lambda c: Reply(calls=turns[c.turn - 1]) if c.turn <= 2 else Reply(text="Done.")
+    await world.crash(3, world.run_with(keywords(True)))
+    with pytest.raises(DriftError, match="transfer_to_support"):
+        await world.run_with({"agent": world.driver.agent("triage"), "run_id": "r"})
+    result = await world.run_with(keywords(False))
+    assert (world.ran, len(world.provider.answered)) == (["lookup"], 3)
+    assert result.native.last_agent is specialist
+
+
+async def test_parallel_guardrail_passes_before_a_replayed_turns_tool_starts(world):
+    frozen, starting = False, asyncio.Event()
+
+    class Watch(agents.RunHooks):
+        async def on_tool_start(self, *_):
+            starting.set()
+
+    @agents.input_guardrail
+    async def not_frozen(*_):
+        if frozen:
+            await starting.wait()
+            await asyncio.to_thread(lambda: None)
+            await asyncio.sleep(0.2)  # Long enough for a tool that did not wait to act. It cannot fail the test.
+        return agents.GuardrailFunctionOutput(None, tripwire_triggered=frozen)
+
+    keywords = {**support(world, input_guardrails=[not_frozen]), "run_id": "r"}
+    await world.crash(1, world.run_with(keywords))
+    frozen = True
+    with pytest.raises(agents.InputGuardrailTripwireTriggered):
+        await world.run_with({**keywords, "hooks": Watch()})
+    assert (world.ran, world.recorded("start")) == ([], 1)
+
+
+async def test_hooks_get_the_users_own_agent_and_may_change_it(world):
+    class Hooks(agents.RunHooks):
+        async def on_tool_end(self, context, agent, tool, result):
+            seen.append((agent is mine, tool in mine.tools))
+            agent.instructions = "Be brief."
+
+    seen, mine = [], support(world)["agent"]
+    world.script = calling("lookup")
+    result = await world.run_with({"agent": mine, "hooks": Hooks(), "run_id": "r"})
+    assert (seen, world.last.instructions) == ([(True, True)], "Be brief.")
+    assert all(item.agent is mine for item in result.native.new_items)
