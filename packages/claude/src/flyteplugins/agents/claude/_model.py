@@ -74,7 +74,7 @@ class Conversation:
 
     def went_on(self) -> bool:
         """Whether an earlier attempt took another turn after the latest one."""
-        return self.run.branch()._has_later_turn()
+        return self.run.branch().has_later_turn
 
     def _finished_here(self) -> bool:
         """Whether the run finished after the latest turn. A sub-agent, or a run of version 0.1.0, has no `end`."""
