@@ -11,8 +11,8 @@ import numpy
 import pytest
 from pydantic import SecretStr
 
-from flyteplugins.agents.core import Context, DriftError, S, durable_step, fan_out, step
-from flyteplugins.agents.core.adapter import Answer, Prompt, RunOptions, open_run
+from flyteplugins.agents.core import Context, DriftError, Param, S, durable_step, fan_out, step
+from flyteplugins.agents.core.adapter import Answer, Prompt, RunOptions, Tool, open_run
 
 
 @dataclass
@@ -69,6 +69,30 @@ async def test_other_deps_under_a_run_id_are_drift(balance, caplog):
         await balance(Customer("b"), run_id="r", on_drift="raise")
     assert await balance(Customer("b"), run_id="r") == "a"
     assert "deps.name" in caplog.text
+
+
+async def test_callers_with_their_own_instructions_find_their_runs_in_any_order(desk, in_task):
+    async def answers(*names):
+        return [await desk(instructions=f"You serve {name}.").run.aio("Balance?") for name in names]
+
+    first = await in_task(lambda: answers("a", "b"))
+    second = await in_task(lambda: answers("b", "a"))
+    assert ([answer.summary for answer in second[::-1]], desk.asked) == ([answer.summary for answer in first], 2)
+    assert "You serve a." in first[0].summary
+
+
+async def test_caller_with_other_tool_params_stops(call_tool, in_task):
+    def balance(customer: Param[str], token: Param[str]) -> str:
+        return customer
+
+    def ask(customer, **options):
+        made = Tool(balance, params={"customer": customer, "token": uuid.uuid4().hex})
+        return in_task(lambda: call_tool(made, **options))
+
+    await ask("a")
+    with pytest.raises(Exception, match=r"the params of the tool `balance`.*another caller's.*run_id="):
+        await ask("b")
+    assert [(await ask("a")).replayed, (await ask("b", on_drift="continue")).replayed] == [True, True]
 
 
 async def test_value_without_json_form_does_not_hide_its_neighbours(in_task):

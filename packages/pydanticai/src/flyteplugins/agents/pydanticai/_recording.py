@@ -127,7 +127,7 @@ class Recording(_sdk.NodeWrapper):
             input=_codec.to_input(ctx.prompt, ctx.messages),
             options=options,
             arguments={"agent": ctx.agent, "deps": ctx.deps},
-            context={"deps": ctx.deps},
+            context={"deps": ctx.deps, "user_id": ctx.user_id},
             bad_answer=SDK.bad_answer,
             no_answer=SDK.no_answer,
         )

@@ -40,7 +40,7 @@ class AttemptStarted(_Entry):
         parent: The id of the run that started this one, and the path of its call.
         context: A digest of each field of the caller's `deps=` or `context=`.
         tool_context: A digest of each of its values, which are part of `input_digest` too.
-        hint: For a fan-out, a digest of its elements' ids.
+        hint: A digest of the agent's instructions, or of a fan-out's element ids.
     """
 
     kind = "attempt"

@@ -39,6 +39,7 @@ class Attempt:
         posted: The ids of the run's questions that may be posted in the shared store.
         previous_error: The type of the exception that ended the attempt before this one.
         unsafe_tools: The names of the tools on offer that are not retry-safe.
+        tool_params: Digests of the `params` of the tools on offer, by name. Two agents may have a tool of one name.
     """
 
     name: str
@@ -62,6 +63,7 @@ class Attempt:
     posted: set[str] = field(default_factory=set)
     previous_error: str | None = None
     unsafe_tools: set[str] = field(default_factory=set)
+    tool_params: dict[str, set[str]] = field(default_factory=dict)
     decisions_reported: set[str] = field(default_factory=set)
     drift_reported: set[tuple[str, str]] = field(default_factory=set)
 

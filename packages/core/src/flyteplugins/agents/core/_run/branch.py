@@ -16,6 +16,7 @@ from .call import Execute
 from .calls import TurnCalls, is_settled
 from .decision import DecisionPoint
 from .failure import blame_provider
+from .identity import FOR_ANOTHER_CALLER
 from .outcome import Outcome
 from .results import answer_from
 from .scope import CallScope
@@ -47,7 +48,8 @@ class Branch:
         """
         attempt, number = self._attempt, self._turns + 1
         path = self._path.turn(number)
-        configuration, messages = drift.configuration(prompt), drift.new_messages(prompt, self._messages_seen)
+        configuration = drift.configuration(prompt, attempt.tool_params)
+        messages = drift.new_messages(prompt, self._messages_seen)
         step = Step(
             path=path,
             generation=self._generation,
@@ -182,6 +184,11 @@ class Branch:
         following = self._attempt.state.step(self._path.turn(self._turns + 1))
         return following.result is not None and following.generation >= self._generation
 
+    def _may_be_another_callers(self) -> bool:
+        """Whether only its position in a task says that this run is the recorded one."""
+        attempt = self._attempt
+        return attempt.depth == 0 and attempt.options.run_id is None and not attempt.options._was_given("on_drift")
+
     def _compare(self, recorded: Turn, configuration: dict[str, Json], messages: str) -> Drift | None:
         before = recorded.configuration or self._recorded_configuration
         changes = drift.changes(before, configuration)
@@ -197,6 +204,8 @@ class Branch:
                 f"That turn called `{'`, `'.join(lost)}`, which the agent no longer has.",
                 'Put it back, or pass on_drift="rerun" to ask the model again.',
             )
+        elif drift.other_params(before, configuration) and self._may_be_another_callers():
+            obstacle = "The record may be another caller's.", FOR_ANOTHER_CALLER
         return Drift(path=recorded.path, changes=changes, affects=self._path, obstacle=obstacle)
 
 

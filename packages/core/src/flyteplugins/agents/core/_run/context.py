@@ -14,7 +14,7 @@ from .._digests import SECRETS, fields_of, steady
 
 Fields: TypeAlias = dict[str, str]
 
-CONTEXT_KEYWORDS = ("deps", "context")
+CONTEXT_KEYWORDS = ("deps", "context", "user_id")
 # A field never counts if its name is one of these or ends in one, as `access_token` and `X-Request-Id` do.
 IGNORED_NAMES = (
     *("token", "api_key", "apikey", "secret", "secret_key", "password", "authorization", "credentials"),
@@ -34,6 +34,12 @@ def field_digests(name: str, value: object) -> Fields:
         public = {key: part for key, part in vars(value).items() if not key.startswith("_")}
         return {name: "", **dict(_parts(name, public, 0))}
     return dict(_flatten(name, value, 0))
+
+
+def ids_digest(values: Mapping[str, object]) -> str | None:
+    """A digest of the text and whole numbers among some values, which usually say for whom work is done."""
+    ids = dict(_parts("", {name: value for name, value in values.items() if type(value) in (str, int)}, 0))
+    return digest(ids) if ids else None
 
 
 def _flatten(path: str, value: object, depth: int) -> Iterator[tuple[str, str]]:

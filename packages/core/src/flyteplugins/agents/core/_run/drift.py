@@ -1,14 +1,15 @@
 """Find how a retry's request differs from the recorded one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from .._codec import Json, digest
 from .steps import Call, Prompt
 
 
-def configuration(prompt: Prompt) -> dict[str, Json]:
+def configuration(prompt: Prompt, tool_params: Mapping[str, set[str]]) -> dict[str, Json]:
     """Return the model's name, and a digest of each part of a request that is not a message."""
-    return {
+    params = {"params": {name: sorted(digests) for name, digests in tool_params.items()}} if tool_params else {}
+    return params | {
         "model": prompt.model,
         "instructions": digest(prompt.instructions),
         "settings": digest(prompt.settings),
@@ -34,7 +35,13 @@ def changes(recorded: dict[str, Json], current: dict[str, Json]) -> list[str]:
             found.append(f"the tool `{name}` ({'added' if name in after else 'removed'})")
         elif before[name] != after[name]:
             found.append(f"the schema or description of the tool `{name}`")
-    return found
+    return found + [f"the params of the tool `{name}`" for name in other_params(recorded, current)]
+
+
+def other_params(recorded: dict[str, Json], current: dict[str, Json]) -> list[str]:
+    """The tools whose `params` have changed."""
+    before, after = recorded.get("params", {}), current.get("params", {})
+    return sorted(name for name in before.keys() & after.keys() if set(before[name]).isdisjoint(after[name]))
 
 
 def lost_tools(calls: Iterable[Call], recorded: dict[str, Json], current: dict[str, Json]) -> list[str]:

@@ -19,6 +19,7 @@ from .context import Fields, differences
 from .options import RunOptions
 from .order import FinishOrder
 
+FOR_ANOTHER_CALLER = 'Give each caller its own run_id= or name=. If this is the same work, pass on_drift="continue".'
 USE_A_SECRET = "A value that may change between attempts, such as a token, must be a pydantic.SecretStr from the start."
 
 
@@ -59,12 +60,11 @@ class RunClaim:
     """A run's claim on one occurrence of its name and input.
 
     Attributes:
-        caller: `None` once the run has finished.
         conflict: Set when another run overlapped with this one and a retry could not tell the two apart.
         recorded: Done once the run's start is in its log, or it has given up.
     """
 
-    caller: Caller | None
+    caller: Caller
     conflict: Exception | None = None
     recorded: Future[None] = field(default_factory=Future)
 
@@ -79,7 +79,8 @@ class _Occurrences:
 
     claims: dict[int, RunClaim] = field(default_factory=dict)
     starts: dict[int, AttemptStarted | None] = field(default_factory=dict)
-    last_in_line: RunClaim | None = None
+    live: list[RunClaim] = field(default_factory=list)
+    last_in_line: Future[None] | None = None
 
 
 @dataclass
@@ -136,6 +137,10 @@ async def identify(
         return
 
     search = _Search(namespace, caller, options, stores)
+    live = search.known.live
+    with namespace.lock:
+        _check_can_be_told_apart(caller, live)
+        live.append(search.claim)
     try:
         identity = await search.choose()
         try:
@@ -145,7 +150,8 @@ async def identify(
                 del search.known.claims[identity.occurrence]
             raise
     finally:
-        search.claim.caller = None
+        with namespace.lock:
+            live.remove(search.claim)
         search.claim.let_next_choose()
 
 
@@ -174,9 +180,9 @@ class _Search:
         if former := await self._in_format_1():
             return former
         others, fitting = await self._unclaimed()
-        if fitting is None and others and self.known.last_in_line is not self.claim:
+        if fitting is None and others and self.known.last_in_line is not self.claim.recorded:
             self.claim.let_next_choose()  # The calls behind this one may be those that the records belong to.
-            self.claim = RunClaim(caller)
+            self.claim.recorded = Future()
             await self._wait_in_line()
             others, fitting = await self._unclaimed()
         if fitting is None and others:
@@ -186,9 +192,9 @@ class _Search:
     async def _wait_in_line(self) -> None:
         """Calls choose one at a time, and each records its start first. So the recorded occurrences have no gaps."""
         with self._namespace.lock:
-            ahead, self.known.last_in_line = self.known.last_in_line, self.claim
-        if ahead and not ahead.recorded.done():
-            await asyncio.wait([asyncio.wrap_future(ahead.recorded)])
+            ahead, self.known.last_in_line = self.known.last_in_line, self.claim.recorded
+        if ahead and not ahead.done():
+            await asyncio.wait([asyncio.wrap_future(ahead)])
 
     async def _in_format_1(self) -> Identity | None:
         for input_digest in self._caller.input_digests[1:]:
@@ -236,11 +242,6 @@ class _Search:
     def _take(self, occurrence: int | None, input_digest: str) -> Identity:
         namespace, caller = self._namespace, self._caller
         with namespace.lock:
-            for other in self.known.claims.values():
-                if other.caller and (different := _only_by_arguments(other.caller, caller)):
-                    # Both fail: a retry may start them in the other order, and the first would get the wrong records.
-                    other.conflict = _conflict(caller.name, different)
-                    raise _conflict(caller.name, different)
             if occurrence is None or occurrence in self.known.claims:
                 occurrence = _first_free(self.known)
             self.known.claims[occurrence] = self.claim
@@ -268,8 +269,16 @@ def another_callers(name: str, fields: list[str]) -> Exception:
             f"The agent {name!r} has a recorded run with this input, but with another {', '.join(fields)}. "
             "It may be another caller's."
         ),
-        'Give each caller its own run_id= or name=. If this is the same work, pass on_drift="continue".',
+        FOR_ANOTHER_CALLER,
     )
+
+
+def _check_can_be_told_apart(caller: Caller, live: Sequence[RunClaim]) -> None:
+    for other in live:
+        if different := _only_by_arguments(other.caller, caller):
+            # Both fail: a retry may start them in the other order, and the first would get the wrong records.
+            other.conflict = _conflict(caller.name, different)
+            raise _conflict(caller.name, different)
 
 
 def _only_by_arguments(first: Caller, second: Caller) -> list[str]:

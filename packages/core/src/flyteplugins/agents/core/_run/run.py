@@ -168,7 +168,7 @@ async def open_run(
                 arguments={**(arguments or {}), "tool_context": options.tool_context},
                 context=_context_digests(stack, context or {}) if options.durable else {},
                 tool_context={key: digest(steady(value)) for key, value in (options.tool_context or {}).items()},
-                hint=given.hint,
+                hint=given.hint or _instructions_digest(arguments or {}),
             )
             identity = await stack.enter_async_context(identify(current_namespace(), caller, options, stores))
             listening = nullcontext(parent.listeners) if parent else watching(observability=options.observability)
@@ -197,6 +197,13 @@ async def open_run(
     else:
         if parent:
             parent.totals.faults.pop(key, None)
+
+
+def _instructions_digest(arguments: Mapping[str, object]) -> str | None:
+    """Lets calls that differ only in their instructions find their own records, in whatever order they come."""
+    agent = arguments.get("agent")
+    found = [arguments.get("instructions"), *(getattr(agent, name, None) for name in ("instructions", "instruction"))]
+    return next((digest(text) for text in found if isinstance(text, str) and text), None)
 
 
 def _context_digests(stack: contextlib.AsyncExitStack, context: Mapping[str, object]) -> Fields:

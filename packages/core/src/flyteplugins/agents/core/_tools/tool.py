@@ -18,6 +18,7 @@ from .._flyte.context import current_task
 from .._flyte.private import AsyncFunctionTaskTemplate
 from .._run import unsafe
 from .._run.approvers import Subject
+from .._run.context import ids_digest
 from .._run.lingering import in_thread
 from .._run.options import RunOptions
 from .._run.outcome import Outcome
@@ -121,8 +122,11 @@ class Tool:
     def check(self, options: RunOptions) -> None:
         """Refuse a run whose `tool_context` does not fit this tool. Call it before the tool is offered to a model."""
         self._from_context(options)
-        if not self._retry_safe and (call := current_call.get()) and call.attempt:
-            call.attempt.unsafe_tools.add(self.name)
+        if (call := current_call.get()) and call.attempt:
+            if not self._retry_safe:
+                call.attempt.unsafe_tools.add(self.name)
+            if self._params and (ids := ids_digest(self._params)):
+                call.attempt.tool_params.setdefault(self.name, set()).add(ids)
 
     def _from_context(self, options: RunOptions | None) -> dict[str, Any]:
         context = (options and options.tool_context) or {}
