@@ -14,7 +14,7 @@ from flyteplugins.agents.core import JournalError, RunConflictError
 from flyteplugins.agents.core._journal import schema
 from flyteplugins.agents.core._journal.database import database
 from flyteplugins.agents.core._journal.sqlite import SqliteJournal
-from flyteplugins.agents.core._records.entries import Value
+from flyteplugins.agents.core._records.entries import CallStarted, Value
 from flyteplugins.agents.core.testing import clean_environment
 
 HOLDER = """
@@ -69,6 +69,26 @@ async def test_every_connection_uses_wal_and_syncs_each_commit(home):
     for _ in ("new file", "existing file"):
         async with SqliteJournal(home).open("run", "origin"):
             assert await database(home).run(settings) == ["wal", 2, 1]  # 2 is FULL.
+
+
+async def test_start_of_a_call_keeps_its_place_and_never_blocks_the_event_loop(home):
+    async with SqliteJournal(home).open("run", "origin") as log:
+        await log.append(Value(value="first"))
+        await log.append(CallStarted(tool="idle"))
+        assert sql(home, "SELECT count(*) FROM entries") == [(2,)]
+        await asyncio.gather(log.append(Value(value="queued")), log.append(CallStarted(tool="behind")))
+        with contextlib.closing(sqlite3.connect(home / "journal.db", isolation_level=None)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            waiting = asyncio.ensure_future(log.append(CallStarted(tool="locked out")))
+            assert (await asyncio.wait([waiting], timeout=0.05))[1] == {waiting}
+        await waiting
+        await log.append(Value(value="last"))
+        query = "SELECT * FROM pragma_synchronous, pragma_busy_timeout"
+        assert await database(home).run(lambda db: db.execute(query).fetchone()) == (2, 60_000)
+        assert await database(home).run(lambda db: db.execute("PRAGMA wal_autocheckpoint").fetchone()) == (1000,)
+    entries = (await SqliteJournal(home).read("run")).entries
+    names = [entry.value if isinstance(entry, Value) else entry.tool for entry in entries]
+    assert names == ["first", "idle", "queued", "behind", "locked out", "last"]
 
 
 async def test_only_the_owner_can_read_the_journal_whatever_the_umask(home):

@@ -24,6 +24,8 @@ class Tokens:
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Tokens") -> "Tokens":
+        if other is NO_TOKENS and type(self) is Tokens:
+            return self
         return Tokens(
             requests=self.requests + other.requests,
             input_tokens=self.input_tokens + other.input_tokens,

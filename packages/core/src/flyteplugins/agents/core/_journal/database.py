@@ -43,6 +43,7 @@ class Database:
         self.path = home / FILE_NAME
         self._pid = os.getpid()
         self._jobs: SimpleQueue[_Job[Any]] = SimpleQueue()
+        self._undone: set[_Job[Any]] = set()
         self._users = 0
         self._connection: sqlite3.Connection | None = None
         self._claims: Claims | None = None
@@ -77,9 +78,12 @@ class Database:
         return await self._submit(_Job(lambda: self._run_as_user(query))) if self.exists() else otherwise
 
     def exists(self) -> bool:
-        with sqlite_file.explaining(self.path), contextlib.suppress(FileNotFoundError):
+        try:
             return bool(self.path.stat())
-        return False
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            raise sqlite_file.explained(self.path, error) from error
 
     def write(self, query: Query[T], *, synced: bool = True) -> asyncio.Future[T]:
         """Queue a query for a transaction. Its result comes once that is synced; queries that wait together share it.
@@ -88,9 +92,28 @@ class Database:
         """
         return self._submit(_Job(query, writes=True, synced=synced))
 
+    def write_at_once(self, query: Query[None]) -> bool:
+        """Do a small write, not synced, on the caller's thread. Return `False` if it would have to wait, or fails.
+
+        Handing such a write to the database's thread takes longer than the write itself.
+        """
+        if self._undone or os.getpid() != self._pid or not self._working.acquire(blocking=False):
+            return False
+        try:
+            if self._connection is None:
+                return False
+            with sqlite_file.without_waiting(self._connection), self._transaction(synced=False) as db:
+                query(db)
+        except sqlite3.Error:
+            return False
+        finally:
+            self._working.release()
+        return True
+
     def _submit(self, job: _Job[T]) -> asyncio.Future[T]:
         if os.getpid() != self._pid:
             raise JournalError(f"A forked process cannot go on with its parent's work on the journal {self.path}.")
+        self._undone.add(job)
         self._jobs.put(job)
         if self._serving.acquire(blocking=False):
             threading.Thread(target=self._serve, name="flyte-agents-journal", daemon=True).start()
@@ -111,32 +134,35 @@ class Database:
                 for together in [batch] if writes else ([job] for job in batch):
                     with self._working:
                         self._run_batch(together)
+            self._undone.difference_update(jobs)
             for loop in {job.done.get_loop() for job in jobs}:
                 with contextlib.suppress(RuntimeError):  # The loop has closed.
                     loop.call_soon_threadsafe(_deliver, [job for job in jobs if job.done.get_loop() is loop])
 
     def _run_batch(self, batch: list[_Job[Any]]) -> None:
         try:
-            with sqlite_file.explaining(self.path):
-                if batch[0].writes:
-                    self._commit(batch)
-                else:
-                    batch[0].result = batch[0].work()
+            if batch[0].writes:
+                self._commit(batch)
+            else:
+                batch[0].result = batch[0].work()
         except Exception as error:  # noqa: BLE001 - raised again where the job was given
             if len(batch) == 1:
-                batch[0].error = error
+                batch[0].error = sqlite_file.explained(self.path, error)
             else:
                 for job in batch:  # One run's bad write must not fail another's.
                     self._run_batch([job])
 
     def _commit(self, batch: list[_Job[Any]]) -> None:
-        db, synced = self._connect(), any(job.synced for job in batch)
+        with self._transaction(synced=any(job.synced for job in batch)) as db:
+            for job in batch:
+                job.result = job.work(db)
+
+    def _transaction(self, *, synced: bool) -> contextlib.AbstractContextManager[sqlite3.Connection]:
+        db = self._connect()
         if synced != self._syncs:
             db.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
             self._syncs = synced
-        with schema.transaction(db):
-            for job in batch:
-                job.result = job.work(db)
+        return schema.transaction(db)
 
     def _run_as_user(self, query: Query[T]) -> T:
         self._count_user(1)

@@ -2,7 +2,6 @@
 
 import contextlib
 import sqlite3
-from collections.abc import Iterator
 
 from .._records.encoding import NewerFormatError
 
@@ -68,16 +67,11 @@ class UnusableRunError(UnusableError):
     """As `UnusableError`, for the rows of one run."""
 
 
-@contextlib.contextmanager
-def transaction(db: sqlite3.Connection) -> Iterator[None]:
+def transaction(db: sqlite3.Connection) -> contextlib.AbstractContextManager[sqlite3.Connection]:
+    """Begin a transaction. Leaving the result commits it, or rolls it back if anything fails, the commit included."""
     # Immediate, because a deferred transaction that later needs the write lock fails without waiting for it.
     db.execute("BEGIN IMMEDIATE")
-    try:
-        yield
-        db.execute("COMMIT")
-    finally:
-        if db.in_transaction:
-            db.execute("ROLLBACK")
+    return db
 
 
 def version(db: sqlite3.Connection) -> int:

@@ -105,8 +105,8 @@ class SqliteJournal:
             for run in runs:
                 # Marked as finished, since it is no attempt of this machine's that left it behind.
                 db.execute("INSERT INTO runs VALUES (?, ?, ?, 0, 1)", (run_key(run.id), run.id, run.origin))
-                for entry in run.entries:
-                    insert_entry(db, run_key(run.id), run.id, run.origin, encoding.encode(entry)[0])
+                for position, entry in enumerate(run.entries, 1):
+                    insert_entry(db, run_key(run.id), run.id, run.origin, encoding.encode(entry)[0], position)
             for run in runs:
                 sqlite_index.update(db, run_key(run.id), len(run.entries), Listing.of(run.state()))
 
@@ -153,15 +153,17 @@ class _SqliteLog(Log):
         if self._claimed:
             self._db.claims.release(self.state.id)
 
-    def _write(self, append: Append) -> Awaitable[None]:
+    def _write(self, append: Append) -> Awaitable[None] | None:
         def insert(db: sqlite3.Connection) -> None:
-            position = insert_entry(db, self._key, self.state.id, self.state.origin, append.entry)
+            position = insert_entry(db, self._key, self.state.id, self.state.origin, append.entry, append.position)
             # After a write that failed, the state is ahead of the log, and its listing would be wrong.
             if append.listing and position == append.position:
                 sqlite_index.update(db, self._key, position, append.listing)
                 if append.listing.finished:
                     db.execute("UPDATE runs SET finished = 1 WHERE key = ?", (self._key,))
 
+        if not (append.urgent or append.entry.blob) and self._db.write_at_once(insert):
+            return None
         return self._db.write(insert, synced=append.urgent)
 
 

@@ -21,12 +21,15 @@ def checksum(key: int, position: int, body: bytes) -> int:
     return zlib.crc32(body, zlib.crc32(b"%d/%d" % (key, position)))
 
 
-def insert_entry(db: sqlite3.Connection, key: int, run_id: str, origin: str, entry: encoding.Encoded) -> int:
-    """Add an entry to the end of a run, and return its position."""
-    ((position,),) = db.execute(
-        "INSERT INTO runs VALUES (?, ?, ?, 1, 0) ON CONFLICT (key) DO UPDATE SET length = length + 1 RETURNING length",
-        (key, run_id, origin),
-    ).fetchall()
+def insert_entry(db: sqlite3.Connection, key: int, run_id: str, origin: str, entry: encoding.Encoded, at: int) -> int:
+    """Add an entry to the end of a run, and return its position. That is `at`, unless an earlier write has failed."""
+    position = at
+    if not db.execute("UPDATE runs SET length = ? WHERE key = ? AND length = ?", (at, key, at - 1)).rowcount:
+        ((position,),) = db.execute(
+            "INSERT INTO runs VALUES (?, ?, ?, 1, 0) ON CONFLICT (key) DO UPDATE SET length = length + 1 "
+            "RETURNING length",
+            (key, run_id, origin),
+        ).fetchall()
     if blob := entry.blob:
         db.execute("INSERT OR IGNORE INTO blobs VALUES (?, ?)", (blob.digest, blob.content))
     row = key, position, entry.body, checksum(key, position, entry.body.encode()), blob and blob.digest

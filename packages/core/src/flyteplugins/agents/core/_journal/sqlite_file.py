@@ -12,6 +12,7 @@ from . import disk, schema
 
 DAMAGED = "is damaged ({}). Restore it from a backup, or move it away to start with an empty journal."
 _BUSY_SECONDS = 60
+_CHECKPOINT_PAGES = 1000  # SQLite's default.
 
 
 def connect(path: Path) -> sqlite3.Connection:
@@ -28,13 +29,26 @@ def connect(path: Path) -> sqlite3.Connection:
     return db
 
 
+def explained(path: Path, error: Exception) -> Exception:
+    """A `JournalError` that says what to do, if the file is at fault. Otherwise, the error itself."""
+    if not isinstance(error, sqlite3.Error | OSError | schema.UnusableError):
+        return error
+    kind = UnreadableRunError if isinstance(error, schema.UnusableRunError) else JournalError
+    explanation = kind(f"The journal {path} {_cause(error)}")
+    explanation.__cause__ = error
+    return explanation
+
+
 @contextlib.contextmanager
-def explaining(path: Path) -> Iterator[None]:
+def without_waiting(db: sqlite3.Connection) -> Iterator[None]:
+    """Within this, a write fails if another process is writing, and leaves any checkpoint to a later write."""
     try:
+        db.execute("PRAGMA busy_timeout = 0")
+        db.execute("PRAGMA wal_autocheckpoint = 0")
         yield
-    except (sqlite3.Error, OSError, schema.UnusableError) as error:
-        kind = UnreadableRunError if isinstance(error, schema.UnusableRunError) else JournalError
-        raise kind(f"The journal {path} {_cause(error)}") from error
+    finally:
+        db.execute(f"PRAGMA busy_timeout = {round(_BUSY_SECONDS * 1000)}")
+        db.execute(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES}")
 
 
 def _prepare(db: sqlite3.Connection, path: Path) -> None:

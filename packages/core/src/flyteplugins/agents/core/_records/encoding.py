@@ -79,8 +79,9 @@ def encode(entry: E) -> tuple[Encoded, E]:
     text, value = serialise(record.pop("value"))
     blob = Blob.of(text.encode()) if len(text) > _INLINE_LIMIT else None
     rest = f'"blob":"{blob.digest}"' if blob else f'"value":{text}'
-    as_read = {entry.large: value} if isinstance(entry.large, str) else value
-    return Encoded(f"{dumps(record)[:-1]},{rest}}}", blob), dataclasses.replace(entry, **as_read)
+    as_read = object.__new__(type(entry))  # `dataclasses.replace` is several times slower.
+    vars(as_read).update(vars(entry), **({entry.large: value} if isinstance(entry.large, str) else value))
+    return Encoded(f"{dumps(record)[:-1]},{rest}}}", blob), as_read
 
 
 def parse(body: str | bytes, *, results: bool = True) -> tuple[Json, str | None]:

@@ -97,6 +97,8 @@ class Attempt:
             raise
 
     def emit(self, type: EventType, path: str = "", *, replayed: bool = False, **data: Any) -> None:
+        if not self.listeners:
+            return
         event = AgentEvent(
             type=type,
             data=data,
@@ -117,8 +119,9 @@ class Attempt:
         model: str = "",
     ) -> None:
         """Emit the event for an entry."""
-        type, path, data = event_from(entry, model)
-        self.emit(type, path, replayed=replayed, **data)
+        if self.listeners:
+            type, path, data = event_from(entry, model)
+            self.emit(type, path, replayed=replayed, **data)
 
     def notice(self, error: BaseException) -> Failure:
         """Classify an exception that is leaving a step, and stop the attempt if it must."""
