@@ -8,7 +8,7 @@ import pytest
 PRELUDE = """
 import asyncio, multiprocessing, os, signal, sys, warnings
 from flyte.ai.agents import LLMMessage
-from flyteplugins.agents.core import Agent, AgentError, Runs, read_memory, run_coro_sync, tool
+from flyteplugins.agents.core import Agent, AgentError, RunConflictError, Runs, read_memory, run_coro_sync, tool
 
 warnings.simplefilter("ignore")
 forking = multiprocessing.get_context("fork")
@@ -100,6 +100,31 @@ print(payments.value, {run.status.value for run in run_coro_sync(Runs().list(nes
 @stores
 def test_tool_can_run_agents_in_forked_workers(python, variables):
     assert python(PRELUDE + FORKED_IN_A_TOOL, **variables) == "[0, 0] 2 {'finished'}"
+
+
+SAME_INPUT_IN_TWO_WORKERS = """
+def job():
+    try:
+        print(agent(pay).run("Go.").summary, end=" ", flush=True)
+    except RunConflictError as error:
+        print("run_id=" in str(error), end=" ", flush=True)
+
+def delegate() -> str:
+    for _ in range(workers):
+        exit_code(fork(job))
+    raise AgentError("The node went away.")
+
+for workers in (2, 1):
+    try:
+        agent(delegate).run("Go.", run_id="outer")
+    except AgentError:
+        print(payments.value, end=" ", flush=True)
+"""
+
+
+@pytest.mark.exhaustive
+def test_forked_worker_replays_an_earlier_attempts_run_but_never_another_workers(python):
+    assert python(PRELUDE + SAME_INPUT_IN_TWO_WORKERS) == "Done. True 1 Done. 1"
 
 
 FORKED_IN_A_TASK = """

@@ -14,6 +14,7 @@ from .._errors import RunConflictError, drift_error
 from .._journal.choice import Stores
 from .._journal.protocol import Store
 from .._records.entries import AttemptStarted
+from .._records.state import RunState
 from .._text import printable
 from .context import Fields, differences
 from .options import RunOptions
@@ -92,6 +93,8 @@ class RunNamespace:
         pinned: It lies under a run with a `run_id`, which another Flyte run may come back to.
         opened: The ids of the runs that this attempt has started here.
         started_afresh: The agents that this attempt has started a new run of.
+        forked_at: When the task or call first forked a worker, which numbers its runs from a copy of this object.
+        read: The ids of the runs whose logs this process has read.
     """
 
     key: tuple[str, ...]
@@ -101,6 +104,17 @@ class RunNamespace:
     started_afresh: set[str] = field(default_factory=set)
     order: FinishOrder = field(default_factory=FinishOrder)
     lock: threading.Lock = field(default_factory=threading.Lock)
+    forked_at: float | None = None
+    read: set[str] = field(default_factory=set)
+
+    def check_not_a_workers(self, name: str, state: RunState) -> None:
+        """Refuse to replay a run that another process of this same attempt has finished. That was another call."""
+        if self.forked_at and state.finished and state.updated >= self.forked_at and state.id not in self.read:
+            raise RunConflictError(
+                f"Forked workers have started the agent {name!r} twice with the same input, and a retry could not tell "
+                "the two runs apart. Give each its own name= or run_id=."
+            )
+        self.read.add(state.id)
 
     @staticmethod
     def key_of_call(run_id: str, path: str) -> tuple[str, ...]:

@@ -33,6 +33,8 @@ async def opening(identity: Identity, name: str, options: RunOptions, stores: St
             journal = stores.shared if identity.pinned else stores.of_flyte_run
             await wait_for_earlier_attempt(journal.location, identity.run_id)
             log = await stack.enter_async_context(journal.open(identity.run_id, identity.origin))
+        if identity.namespace:
+            identity.namespace.check_not_a_workers(name, log.state)
         attempt = Attempt(
             name=name,
             options=options,

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import os
+import time
 import weakref
 from collections.abc import AsyncIterator, Iterator
 from contextvars import ContextVar
@@ -119,6 +121,14 @@ def current_namespace() -> RunNamespace | None:
         return None
     namespace: RunNamespace = task.data.setdefault(_TASK_KEY, RunNamespace(("task", task.run_name, task.action_name)))
     return namespace
+
+
+def _note_fork() -> None:
+    if namespace := current_namespace():
+        namespace.forked_at = namespace.forked_at or round(time.time(), 3)  # As an entry's time is rounded.
+
+
+os.register_at_fork(before=_note_fork)
 
 
 @contextlib.asynccontextmanager
