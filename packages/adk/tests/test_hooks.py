@@ -3,6 +3,7 @@
 import pytest
 from google.adk.models import LlmResponse
 from google.adk.plugins import BasePlugin
+from google.adk.tools.base_toolset import BaseToolset
 from google.genai import types
 
 from flyteplugins.agents.core.testing import _ledger
@@ -110,3 +111,21 @@ async def test_call_to_a_tool_that_was_not_offered_yet_never_runs(world):
         return support(world, offered=offered, on_tool_error_callback=lambda error, **_: {"error": "No such tool."})
 
     await decisions.check_unknown_tool_stays_unknown(world, build)
+
+
+async def test_failure_to_close_does_not_fail_a_run_that_has_answered(world, caplog):
+    class Tools(BaseToolset):
+        async def get_tools(self, readonly_context=None):
+            return []
+
+        async def close(self):
+            raise OSError("The toolset's server is gone.")
+
+    class Plugin(BasePlugin):
+        async def close(self):
+            raise OSError("The plug-in's server is gone.")
+
+    world.script = calling()
+    keywords = {"agent": world.driver.agent("a", tools=[Tools()]), "plugins": [Plugin("p")], "run_id": "r"}
+    assert (await world.run_with(keywords)).output.startswith("All done")
+    assert caplog.text.count("Could not close") == 2

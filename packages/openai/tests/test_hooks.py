@@ -3,6 +3,8 @@
 import asyncio
 
 import agents
+import agents.mcp
+import mcp
 import pytest
 from agents import ToolGuardrailFunctionOutput as Verdict
 
@@ -124,3 +126,28 @@ async def test_hooks_get_the_users_own_agent_and_may_change_it(world):
     result = await world.run_with({"agent": mine, "hooks": Hooks(), "run_id": "r"})
     assert (seen, world.last.instructions) == ([(True, True)], "Be brief.")
     assert all(item.agent is mine for item in result.native.new_items)
+
+
+async def test_error_handlers_answer_stands(world):
+    for answer in (DECIDED, "Something else.", None):
+        handlers = {"max_turns": lambda _, answer=answer: answer}
+        result = await world.run_with({**support(world), "max_turns": 1, "error_handlers": handlers, "run_id": "r"})
+        assert (result.output, world.ran) == (DECIDED, ["lookup"])
+
+
+async def test_mcp_tools_are_listed_before_each_turn(world):
+    class Warehouse(agents.mcp.MCPServer):
+        name = "warehouse"
+        connect = cleanup = list_prompts = get_prompt = None
+
+        async def list_tools(self, *_):
+            return [mcp.types.Tool(name="track" if world.ran else "ship", input_schema={"type": "object"})]
+
+        async def call_tool(self, tool_name, *_, **__):
+            return mcp.types.CallToolResult(content=[{"type": "text", "text": await _ledger.act_async(tool_name)}])
+
+    world.script = calling("ship", "track")
+    keywords = {"agent": world.driver.agent("a", mcp_servers=[Warehouse()]), "run_id": "r"}
+    await world.crash(3, world.run_with(keywords))
+    await world.run_with(keywords)
+    assert (world.ran, len(world.provider.answered)) == (["ship", "track"], 3)

@@ -1,5 +1,7 @@
 """What hooks and validators decide, and tools that come and go."""
 
+import dataclasses
+
 import pytest
 from pydantic_ai import ModelResponse, ModelRetry, SkipModelRequest, SkipToolExecution, TextPart, Tool
 from pydantic_ai.capabilities import Hooks
@@ -62,6 +64,13 @@ def after_node(on):
     return hook
 
 
+def after_run(on):
+    async def hook(ctx, *, result):
+        return dataclasses.replace(result, output=DECIDED) if on else result
+
+    return hook
+
+
 def args_validator(on):
     def validate(ctx, order):
         if on:
@@ -87,6 +96,7 @@ HOOKS = {
     "before_model_request": (lambda on: {"before_model_request": before_model(on)}, ["lookup"]),
     "after_model_request": (lambda on: {"after_model_request": after_model(on)}, []),
     "after_node_run": (lambda on: {"after_node_run": after_node(on)}, ["lookup"]),
+    "after_run": (lambda on: {"after_run": after_run(on)}, BOTH),
     "args_validator": (lambda on: {"lookup": {"args_validator": args_validator(on)}}, ["reserve"]),
     "output_validator": (lambda on: {"validator": output_validator(on)}, BOTH),
 }

@@ -1,6 +1,8 @@
 """Close toolsets and plug-ins as ADK's runner does, but only when no other run is still using them."""
 
+import asyncio
 import contextlib
+import logging
 import threading
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -11,6 +13,9 @@ from google.adk.tools.base_toolset import BaseToolset
 
 from ._refusals import reachable_agents
 
+_logger = logging.getLogger("flyteplugins.agents")
+# ADK allows a toolset this long.
+_CLOSE_SECONDS = 10
 _users: Counter[int] = Counter()
 _lock = threading.Lock()
 
@@ -33,4 +38,8 @@ async def _release(item: BasePlugin | BaseToolset) -> None:
         if _users[id(item)]:
             return
         del _users[id(item)]
-    await item.close()
+    try:
+        async with asyncio.timeout(_CLOSE_SECONDS):
+            await item.close()
+    except Exception:  # In ADK, a run's answer does not depend on what closes after it.
+        _logger.warning("Could not close the %s.", type(item).__name__, exc_info=True)

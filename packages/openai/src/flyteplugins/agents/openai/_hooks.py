@@ -1,4 +1,4 @@
-"""Make the decisions of tool guardrails, `tool_use_behavior` and handoff callbacks stand in a replay."""
+"""Make the decisions of tool guardrails, `tool_use_behavior`, error handlers and handoffs stand in a replay."""
 
 import copy
 import dataclasses
@@ -21,7 +21,7 @@ from agents import (
 from agents.tool_context import ToolContext
 
 from flyteplugins.agents.core import AgentError, DriftError
-from flyteplugins.agents.core.adapter import Call, Decision, DecisionPoint
+from flyteplugins.agents.core.adapter import Branch, Call, Decision, DecisionPoint
 
 from . import _sdk
 from ._turns import Turns
@@ -93,6 +93,16 @@ def tool_use_behavior(given: ToolsToFinalOutputFunction, turns: Turns) -> ToolsT
         return ToolsToFinalOutputResult(not decision.goes_on, decision.result())
 
     return decide
+
+
+def error_handler(kind: str, given: Callable[[Any], object], branch: Branch) -> Callable[[Any], Awaitable[object]]:
+    async def handle(data: object) -> object:
+        result = await _resolved(given(data))
+        now = Decision() if result is None else Decision.giving("answer", result)
+        decision = await branch.decision(f"the {kind} handler").settle(now, record=False)
+        return result if decision == now else decision.result()
+
+    return handle
 
 
 class _RefusedError(Exception):

@@ -9,7 +9,7 @@ from agents import Agent, ItemHelpers, RunConfig, Runner, TResponseInputItem
 from flyteplugins.agents.core import ConfigError, RunResult
 from flyteplugins.agents.core.adapter import Memory, Request, to_json
 
-from . import _graph, _refusals
+from . import _graph, _hooks, _refusals
 from ._tools import tool_factory
 
 Input: TypeAlias = str | list[TResponseInputItem]
@@ -38,6 +38,10 @@ async def run_request(request: Request[Input, Agent[Any]]) -> RunResult[Any]:
             input = [*run.memory.messages, *asked] if run.memory else request.input
             if "hooks" in keywords:
                 keywords["hooks"] = copies.hooks(keywords["hooks"])
+            if handlers := keywords.get("error_handlers"):
+                keywords["error_handlers"] = {
+                    kind: one and _hooks.error_handler(kind, one, run.branch()) for kind, one in handlers.items()
+                }
             result = await start(copies.agent(agent), input, run_config=copies.config(config), **keywords)
             copies.restore_originals(result)
             added = run.memory and Memory(to_json([*asked, *(item.to_input_item() for item in result.new_items)]))

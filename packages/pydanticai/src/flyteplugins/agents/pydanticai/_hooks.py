@@ -187,6 +187,13 @@ class HookDecisions:
         decision = await point.settle(now)
         return give(ending) if decision == now else _signals.to_result(decision)
 
+    async def run_output(self, output: object) -> object:
+        point = self._branch.decision("after_run")
+        if not (self.has("after_run", "wrap_run") or point.recorded):
+            return output
+        now = Decision.giving("give the output", output)
+        return output if (decision := await point.settle(now)) == now else decision.result()
+
     # Nodes
 
     async def node(self, run: Callable[[], Awaitable[Any]]) -> Any:

@@ -43,6 +43,7 @@ from flyteplugins.agents.core.adapter import Answer, Call, Run, RunOptions, Sdk,
 from . import _approval, _calls, _codec, _refusals, _sdk
 from ._hooks import HookDecisions
 from ._output import record_output
+from ._requests import with_requests
 from ._steps import Steps, current_step
 
 C = TypeVar("C")
@@ -104,7 +105,7 @@ class Recording(_sdk.NodeWrapper):
     async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
         given = opened_run.get()
         opened_run.set(None)  # An agent that a tool starts must open its own run.
-        async with contextlib.nullcontext(given) if given else self._open(ctx) as run:
+        async with _sdk.model_scope(ctx), contextlib.nullcontext(given) if given else self._open(ctx) as run:
             self.steps = Steps(run, ctx.usage)
             if engine := find(ctx.root_capability, Engine):
                 engine._durable = run.options.durable
@@ -113,6 +114,8 @@ class Recording(_sdk.NodeWrapper):
             self.wraps_nodes = bool(self._engine) and self.decisions.has("after_node_run", "wrap_node_run")
             with _sdk.outside_any_step() if self._engine else contextlib.nullcontext():
                 result = await handler()
+            if self._engine:
+                result.output = await self.decisions.run_output(result.output)
             if not given:
                 run.finish(result.output, result)
             return result
@@ -160,13 +163,13 @@ class Recording(_sdk.NodeWrapper):
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: Any, handler: Any
     ) -> Any:
-        if not (self._engine and self._records_decisions) or _calls.runs_in_each_attempt(tool_def):
+        if not self._records_decisions or _calls.runs_in_each_attempt(tool_def):
             return await handler(args)
 
         async def finished(_: RunContext[Any]) -> object:
             raise AssertionError("Only a call that has finished is replayed without its hooks.")
 
-        replay = functools.partial(_calls.through_engine, self._engine._dispatch, ctx, _to_call(call), finished)
+        replay = functools.partial(self._recorded_call, ctx, _to_call(call), finished)
         return await self.decisions.tool_execution(_to_call(call), handler(args), replay)
 
     @property
@@ -187,9 +190,15 @@ class Recording(_sdk.NodeWrapper):
         if self.steps.in_step:  # One tool calls another.
             return await body(ctx)
         if self._engine:
-            run = functools.partial(_calls.through_engine, self._engine._dispatch, ctx, call, body)
-            return await self.decisions.reach_tool(call.id, run)
+            return await self.decisions.reach_tool(call.id, lambda: self._recorded_call(ctx, call, body))
         return await _calls.run_unrecorded(self.steps, ctx, call, lambda: body(ctx))
+
+    async def _recorded_call(self, ctx: RunContext[Any], call: Call, body: _calls.Body) -> object:
+        assert self._engine is not None
+        record = functools.partial(_calls.through_engine, self._engine._dispatch, ctx, call)
+        if call.name == "run_code":  # A resumed snippet skips its finished calls, so their requests would be lost.
+            return await record(body)
+        return await with_requests(ctx, self.steps.run.branch().decision("a tool", call.id), body, record)
 
     async def prepare_output_tools(self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]) -> list[ToolDefinition]:
         # An output function adds to the run's own usage counter, so nothing else may run at the same time.

@@ -45,6 +45,17 @@ def is_sync(tool: ToolsetTool[Any]) -> bool:
     return not getattr(tool, "is_async", True)
 
 
+def model_scope(ctx: RunContext[Any]) -> contextlib.AbstractAsyncContextManager[None]:
+    """Give the model an HTTP client for this event loop, and keep its connections open for the run.
+
+    The SDK leaves this out of a durable run, since other engines send their requests from another process.
+    """
+    if not (ctx.in_durable_context and isinstance(ctx.model, Model)):
+        return contextlib.nullcontext()
+    ctx.model._refresh_http_client()
+    return ctx.model._run_scope()
+
+
 def function_of(tool: ToolsetTool[Any]) -> object:
     """Return a function tool's function, looking through any toolsets that wrap the tool."""
     while source := getattr(tool, "source_tool", None):

@@ -10,7 +10,7 @@ from typing import Any, Unpack, overload
 import pydantic
 import pydantic_ai
 from pydantic_ai import BinaryContent, BinaryImage, FileUrl, ModelRetry, RunContext, ToolFailed, ToolReturn
-from pydantic_ai.exceptions import AgentRunError, ApprovalRequired, CallDeferred, FallbackExceptionGroup
+from pydantic_ai.exceptions import AgentRunError, ApprovalRequired, CallDeferred, FallbackExceptionGroup, UserError
 from pydantic_ai.messages import UploadedFile
 
 from flyteplugins.agents.core import ConfigError, ToolError
@@ -21,8 +21,9 @@ from ._keywords import ToolKeywords
 # Results that the SDK does not send to the model as JSON.
 FILE_PARTS = (BinaryContent, FileUrl, UploadedFile)
 CONTENT_PARTS = (ToolReturn, *FILE_PARTS)
-# The run must handle these, not the model: a sub-agent's provider error or exceeded limit, and a request to pause.
-_NOT_FOR_THE_MODEL = (AgentRunError, FallbackExceptionGroup, ApprovalRequired, CallDeferred)
+# The run must handle these, not the model: a sub-agent's provider error or exceeded limit, a request to pause, and
+# the SDK's refusal of something that a step cannot do.
+_NOT_FOR_THE_MODEL = (AgentRunError, FallbackExceptionGroup, ApprovalRequired, CallDeferred, UserError)
 _ANY_OBJECT = pydantic.TypeAdapter(dict[str, Any])
 CORE_TOOL_ATTRIBUTE = "_flyte_tool"
 # The prefix of the id of a call that code makes in code mode.
