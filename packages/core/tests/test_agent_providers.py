@@ -9,7 +9,8 @@ from flyte.ai.agents import MCPServerSpec
 from mcp.server import Server
 
 from flyteplugins.agents.core.adapter import Call, mcp_functions
-from flyteplugins.agents.core.testing import World
+from flyteplugins.agents.core.testing import World, _ledger
+from flyteplugins.agents.core.testing._suite.decisions import check_tool_that_is_gone
 from flyteplugins.agents.core.testing._suite.stale import check_bound_thinking
 
 DRIVERS = runpy.run_path(str(Path(__file__).with_name("test_conformance.py")))
@@ -42,3 +43,8 @@ async def test_mcp_resources_reach_the_model(structured):
     expected = ["Refunds take 14 days.", "file:///terms.md", "The full terms.", "file:///logo.png"]
     assert [part for part in expected if part not in text] == []
     assert ("pages" in text, "AAAA" in text) == (bool(structured), False)
+
+
+async def test_finished_call_replays_without_its_tool(tmp_path):
+    with World(DRIVERS["LiteLlmAnthropic"](), tmp_path) as world:
+        await check_tool_that_is_gone(world, lambda on: world.built(tools=[_ledger.lookup] * on + [_ledger.reserve]))
