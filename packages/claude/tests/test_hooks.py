@@ -31,7 +31,8 @@ class Agent:
     def __init__(self, world, route, event, output, model=0):
         self.world, self.route, self.event, self.output, self.model = world, route, event, output, model
         self.log, self.events = world.folder / "ran", []
-        self.log.touch()
+        self.log.write_text("<0>" if route == "edit" else "")
+        self.log.with_name("next").write_text("<1>")
         world.script = self.script
 
     def script(self, conversation):
@@ -41,6 +42,9 @@ class Agent:
             )
         if (done := len(conversation.results)) == 2:
             return Reply(text=f"Answer {len(conversation.answers)}.")
+        if self.route == "edit":  # Once it is made, the CLI finds it invalid, and fires no hook for it.
+            path = ("../ran", "../next")[done]
+            return Reply(calls=[Call("Edit", {"file_path": path, "old_string": f"<{done}>", "new_string": "made"})])
         if self.route in ("in-process", "mcp"):
             return Reply(calls=[Call("lookup", {"order": str(done)})])
         return Reply(
@@ -56,15 +60,17 @@ class Agent:
         (folder := self.world.folder / "work").mkdir(exist_ok=True)
         options = self.world.driver.options(
             [self.world.driver.native_tool(_ledger.lookup)],
-            tools=["Bash", "Agent"],
-            allowed_tools=["Bash", "mcp__own"],
+            tools=["Bash", "Agent", "Edit", "Read"],
+            allowed_tools=["Bash", "Edit", "Read", "mcp__own"],
             cwd=folder,
             add_dirs=[self.world.folder],
             agents={"specialist": sdk.AgentDefinition("Helps.", "You specialise.", tools=["Bash"])},
             model=self.world.driver.model_names[self.model],
             **{
                 "hooks": {
-                    self.event: [sdk.HookMatcher("Bash|mcp__own__lookup" if "Use" in self.event else None, [self.hook])]
+                    self.event: [
+                        sdk.HookMatcher("Bash|Edit|mcp__own__lookup" if "Use" in self.event else None, [self.hook])
+                    ]
                 }
             }
             | more,
@@ -77,7 +83,9 @@ class Agent:
     def outcome(self, result):
         """The result, the real executions, and each request's last messages without ids and the names of hooks."""
         tails = [exchange.body["messages"][2:][-2:] for exchange in self.world.provider.answered]
-        tails = [VARYING.sub("", json.dumps(tail, sort_keys=True)) for tail in tails]
+        tails = [
+            VARYING.sub("", json.dumps(tail, sort_keys=True).replace(str(self.world.folder), "")) for tail in tails
+        ]
         ran = [execution.args for execution in self.world.executions]
         return result.result, result.terminal_reason, self.log.read_text(), ran, tails
 
@@ -113,6 +121,10 @@ def case(route, event, output, *, crash=1, model=0, marks=exhaustive):
         case("shell", "PostToolBatch", STOP, crash=None),
         case("shell", "UserPromptSubmit", BLOCK, crash=None),
         case("shell", "UserPromptSubmit", says("UserPromptSubmit", additionalContext="It is Friday.")),
+        case("edit", "PostToolUse", STOP, crash=None),
+        case("edit", "PostToolUse", FEEDBACK),
+        case("edit", "PostToolUse", FEEDBACK, model=1),
+        case("edit", "PreToolUse", says("PreToolUse", additionalContext="Careful.")),
         case("failing", "PostToolUseFailure", says("PostToolUseFailure", additionalContext="Try again.")),
         case("failing", "PostToolUseFailure", STOP, crash=None),
         case("failing", "PostToolUseFailure", BLOCK),
@@ -150,6 +162,16 @@ async def test_observer_runs_in_each_attempt_and_cannot_change_what_happened(wor
     assert (await world.run_with(keywords)).output == "Answer 0."
     assert [event["tool_response"]["stdout"] for event in agent.events] == ["0", "1", "0", "1"]
     assert agent.log.read_text() == "0\n1\n"
+
+
+@exhaustive
+@pytest.mark.parametrize("event", ["PreToolUse", "PostToolUse"])
+async def test_observer_hears_again_of_an_edit_that_has_been_made(world, event):
+    agent = Agent(world, "edit", event, {})
+    keywords = {"options": agent.options(), "run_id": "observed"}
+    await world.crash(1, world.run_with(keywords))
+    await world.run_with(keywords)
+    assert [event["tool_input"]["old_string"] for event in agent.events] == ["<0>", "<0>", "<1>"]
 
 
 @exhaustive

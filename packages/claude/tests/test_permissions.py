@@ -157,6 +157,7 @@ GRANTS = {
     "allow": [rule("allow", "touch 'b (2)'")],
     "deny": [rule("deny", "touch:*")],
     "mode": [sdk.PermissionUpdate(type="setMode", mode="acceptEdits")],
+    "edit": [sdk.PermissionUpdate(type="setMode", mode="acceptEdits")],
     "removed": [rule("allow", "touch:*"), replace(rule("allow", "touch:*"), type="removeRules")],
     "sub-agent": [rule("deny", "touch:*")],
     "plan": None,
@@ -171,12 +172,16 @@ async def test_permissions_that_a_finished_call_changed_hold_after_a_resume(worl
             return sdk.PermissionResultAllow(updated_permissions=GRANTS[grant] if len(asked) == 1 else None)
 
         first, asked = Call("Bash", {"command": "touch a"}), []
-        start = {"plan": Call("ExitPlanMode"), "sub-agent": world.driver.ask_specialist("Go.")}.get(grant, first)
-        main = in_turns([start], *([Call("Bash", {"command": command})] for command in ("touch 'b (2)'", "mkdir c")))
+        edit = Call("Edit", {"file_path": "note", "old_string": "", "new_string": "made"})
+        start = {"plan": Call("ExitPlanMode"), "sub-agent": world.driver.ask_specialist("Go."), "edit": edit}
+        main = in_turns(
+            [start.get(grant, first)],
+            *([Call("Bash", {"command": command})] for command in ("touch 'b (2)'", "mkdir c")),
+        )
         world.script = lambda seen: (in_turns([first]) if "You specialise." in seen.instructions else main)(seen)
         (folder := world.folder / "work").mkdir()
         return asked, world.driver.options(
-            tools=["Bash", "Agent", "ExitPlanMode"],
+            tools=["Bash", "Agent", "Edit", "ExitPlanMode"],
             allowed_tools=[],
             cwd=folder,
             env={_cli.NO_BACKGROUND: "1"},

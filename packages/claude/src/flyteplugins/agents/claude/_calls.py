@@ -62,6 +62,7 @@ class Step:
 
     Attributes:
         key: Names the call within its conversation, in the same way in every attempt.
+        announced: The CLI has called the `PreToolUse` hooks, which it does only for a call that it finds valid.
         skipped: The call finished in an earlier attempt, and the CLI does not run it again.
         was_finished: The call had an outcome before this attempt came to it.
         stand_in: The CLI was given another command in place of this one, which changes only the shell's folder.
@@ -74,6 +75,7 @@ class Step:
         loop = asyncio.get_running_loop()
         self.call = call
         self.key = key
+        self.announced = False
         self.skipped = False
         self.was_finished = call in branch.finished_calls()
         self.stand_in = False
@@ -142,10 +144,14 @@ class Step:
         # A skill that used tokens ran as a sub-agent.
         if self.call.name in _cli.CLI_STATE_TOOLS and not outcome.failed and not outcome.tokens.requests:
             return True
+        self.skip(outcome)
+        return False
+
+    def skip(self, outcome: Outcome) -> None:
+        """Note that the CLI does not run this finished call, and load what a replay must do in its place."""
         extra = outcome.extra if isinstance(outcome.extra, dict) else {}
         self.skipped, self.after_hooks = True, AfterHooks(**extra.get("hooks", {}))
         self.grants = extra.get("grants", [])
-        return False
 
     def end(self) -> None:
         """Note that the CLI's tool has returned."""

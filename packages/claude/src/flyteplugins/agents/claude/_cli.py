@@ -27,6 +27,8 @@ DESCRIPTION_LIMIT = "CLAUDE_CODE_MAX_MCP_DESCRIPTION_LENGTH"
 MODEL_CALLING_TOOLS = ("WebFetch", "WebSearch")
 # These tools change only the CLI's own state, which later calls need: it edits no file that it has not read.
 CLI_STATE_TOOLS = ("Read", "Skill", "TaskCreate", "TaskUpdate", "TodoWrite", "ToolSearch")
+# The CLI runs each of these alone, and finds it invalid once it has been made.
+WRITING_TOOLS = ("Edit", "NotebookEdit", "Write")
 # Where the CLI makes a new Git worktree each time that it starts an isolated sub-agent.
 AGENT_WORKTREES = "/.claude/worktrees/agent-"
 # These tools keep working after their call ends, or put the session in a state that a new CLI would not have.
@@ -52,8 +54,9 @@ def is_reminder(text: str) -> bool:
 
 
 def replace_hook_context(text: str, placeholder: str, replacements: list[str]) -> str:
-    """Replace the notice in which the CLI passes on `placeholder`, a `PreToolUse` hook's context, with others."""
-    pattern = rf"({_OPENING}\n)?PreToolUse:\S+ hook additional context: {placeholder}(\n</system-reminder>)?"
+    """Replace the notice in which the CLI passes on `placeholder`, the context that our hook gave, with others."""
+    notice = rf"(?:PreToolUse:\S+|PostToolBatch) hook additional context: {placeholder}"
+    pattern = rf"({_OPENING}\n)?{notice}(\n</system-reminder>)?"
     return re.sub(pattern, lambda at: "\n\n".join(f"{at[1] or ''}{one}{at[2] or ''}" for one in replacements), text)
 
 

@@ -21,6 +21,11 @@ def before_call(**fields: Json) -> Json:
     return {_SPECIFIC: {"hookEventName": "PreToolUse", **fields}}
 
 
+def context(event: str, text: str) -> Json:
+    """Build an output that gives the model more context."""
+    return {_SPECIFIC: {"hookEventName": event, "additionalContext": text}}
+
+
 def deny(reason: str) -> Json:
     return before_call(permissionDecision="deny", permissionDecisionReason=reason)
 
@@ -57,7 +62,7 @@ def _permission_rank(output: Json) -> int:
 
 
 def feedback(event: str, tool: str, output: Json) -> Iterator[str]:
-    """Yield what the CLI tells the model about the output of a hook that ran after a call."""
+    """Yield what the CLI tells the model about the output of a hook that ran around a call."""
     if output.get("decision") == "block":
         reason = output.get("reason") or "Blocked by hook"
         yield f'{event}:{tool} hook blocking error from command: "callback": {reason}'

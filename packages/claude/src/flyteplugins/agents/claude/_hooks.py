@@ -28,6 +28,7 @@ _AFTER_CALL = ("PostToolUse", "PostToolUseFailure")
 _STOPS = ("Stop", "SubagentStop")
 # We have a hook of our own for these events. It replays the decisions of hooks that are gone or that we cannot wrap.
 _OWN_EVENTS = ("UserPromptSubmit", "PreToolUse", *_AFTER_CALL, "PostToolBatch", *_STOPS)
+_CATCH_UP_EVENTS = ("PreToolUse", "PostToolBatch")
 _RECORDED_EVENTS = (*_OWN_EVENTS, "SubagentStart", "PreCompact")
 # Our hook waits for a person when a call has an open approval request. This is about the CLI's longest timer.
 _OWN_TIMEOUT = 2_000_000
@@ -140,6 +141,7 @@ class Hooks:
                 self._session.after_call(step, event)
             if conversation is None:
                 return await self._session.before_call(event) if kind == "PreToolUse" else {}
+            texts = await self._catch_up(conversation, step, event) if kind in _CATCH_UP_EVENTS else []
             await self._tell_observers(conversation, step)
             answers = await _answers(conversation, step, kind)
             outputs = [answer.get("output", {}) for key, answer in answers.items() if key not in self._hooks[kind]]
@@ -148,15 +150,33 @@ class Hooks:
                 args = decided.get("updatedInput", event["tool_input"])
                 outputs.append(await self._session.before_call(event | {"tool_input": args}))
                 if step and step.skipped:
-                    outputs.append(await self._after_skipped_call(conversation, step, event))
+                    texts += await self._after_skipped_call(conversation, step, event)
             elif kind in _STOPS and not any("output" in answer for answer in answers.values()):
                 outputs += [{"decision": "block", "reason": reason} for reason in await conversation.stop_feedback()]
+            if texts:
+                outputs.append(_hook_output.context(kind, conversation.placeholder_for(texts)))
             if step is None and await conversation.stops_at(kind):
                 outputs.append({"continue_": False})
         return _hook_output.merge(outputs)
 
-    async def _after_skipped_call(self, conversation: Conversation, step: Step, event: Json) -> Json:
-        """Repeat the effects of the hooks that ran after a finished call. Its result already has their changes."""
+    async def _catch_up(self, conversation: Conversation, current: Step | None, event: Json) -> list[str]:
+        """Act for the hooks of the finished calls for which the CLI fired none. Returns what they told the model."""
+        texts, common = list[str](), {name: value for name, value in event.items() if not name.startswith("tool_")}
+        for step in conversation.rejected_before(current):
+            step.skip(await step.replay())
+            await self._session.restore_grants(conversation, step)
+            call = {"tool_name": step.call.name, "tool_input": step.call.args, "tool_use_id": step.call.id}
+            self._unobserved.append((conversation, step, common | call | {"hook_event_name": "PreToolUse"}))
+            for answer in (await _answers(conversation, step, "PreToolUse")).values():
+                texts += _hook_output.feedback("PreToolUse", step.call.name, answer.get("output", {}))
+            texts += await self._after_skipped_call(conversation, step, common | call)
+        return texts
+
+    async def _after_skipped_call(self, conversation: Conversation, step: Step, event: Json) -> list[str]:
+        """Repeat the effects of the hooks that ran after a finished call, and return what they told the model.
+
+        The call's result already has their changes.
+        """
         recorded, texts = step.after_hooks, list[str]()
         for kind in _AFTER_CALL:
             answers = await _answers(conversation, step, kind)
@@ -166,7 +186,7 @@ class Hooks:
                 conversation.stopping |= _hook_output.stops(output)
         if recorded.event:
             self._unobserved.append((conversation, step, event | recorded.event))
-        return _hook_output.before_call(additionalContext=conversation.placeholder_for(texts)) if texts else {}
+        return texts
 
     async def _tell_observers(self, conversation: Conversation, current: Step | None) -> None:
         """Call the observing hooks of the calls that were skipped before `current`, as the CLI would have by now."""

@@ -27,7 +27,12 @@ class Conversation:
     """
 
     def __init__(
-        self, run: Run, instructions: object, settings: object, on_step: Callable[[Step], None], shell: Shell | None
+        self,
+        run: Run,
+        instructions: object,
+        settings: object,
+        on_step: Callable[[Step], None],
+        shell: Shell | None,
     ) -> None:
         self.run = run
         self.shell = shell
@@ -72,6 +77,15 @@ class Conversation:
             return False
         return event != "PostToolBatch" or end["result"]["terminal_reason"] != "completed"
 
+    def rejected_before(self, current: Step | None) -> list[Step]:
+        """Return the finished calls that the CLI now finds invalid, such as an edit that has already been made.
+
+        They are those before `current`, or else all those of the turn. A file is never written beside another call.
+        """
+        earlier = itertools.takewhile(lambda step: step is not current, self.steps)
+        missed = [step for step in earlier if step.was_finished and not (step.announced or step.skipped)]
+        return [step for step in missed if current is None or step.call.name in _cli.WRITING_TOOLS]
+
     def went_on(self) -> bool:
         """Whether an earlier attempt took another turn after the latest one."""
         return self.run.branch().has_later_turn
@@ -85,7 +99,7 @@ class Conversation:
         return await self.notes.read(f"stop-feedback-{self.position}")
 
     def placeholder_for(self, notices: list[str]) -> str:
-        """Return a context for a `PreToolUse` hook to give, in place of which the model will get `notices`."""
+        """Return a context for our hook to give, in place of which the model will get `notices`."""
         self._placeholders[placeholder := secrets.token_hex(16)] = notices
         return placeholder
 

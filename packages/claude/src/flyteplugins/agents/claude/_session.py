@@ -94,7 +94,7 @@ class Session:
             return _hook_output.deny("The run has stopped.")
         if event["tool_name"] == _cli.OUTPUT_TOOL or not (step := self._step(event["tool_use_id"])):
             return {}
-        conversation = self._steps[step.call.id][0]
+        conversation, step.announced = self._steps[step.call.id][0], True
         for earlier in conversation.steps:
             await earlier.wait_until_recorded()
         if conversation.shell and not step.was_finished and not event["tool_name"].startswith("mcp__"):
@@ -109,7 +109,7 @@ class Session:
             return _hook_output.deny("This call was denied.")
         in_process = event.get("mcp_server", {}).get("source") == "sdk"
         if not (in_process or await step.open(lambda: self._await_cli_call(conversation, step))):
-            await self._restore_effects(conversation, step)
+            await self.restore_grants(conversation, step)
             return (
                 _hook_output.before_call(permissionDecision="allow") if step.stand_in else _hook_output.deny(_FINISHED)
             )
@@ -122,8 +122,8 @@ class Session:
             permissionDecision="allow", **{} if changed is None else {"updatedInput": changed}
         )
 
-    async def _restore_effects(self, conversation: Conversation, step: Step) -> None:
-        """Change the CLI's state as a call did that it now skips."""
+    async def restore_grants(self, conversation: Conversation, step: Step) -> None:
+        """Change the CLI's permissions as a call did that it now skips."""
         await self._grants.restore(step.grants)
         self._note_grants(self._callers.get(conversation), step.grants)
 
