@@ -53,6 +53,13 @@ def is_reminder(text: str) -> bool:
     return text.startswith(_OPENING) and text.rstrip().endswith("</system-reminder>")
 
 
+def kept_apart(reminders: list[str]) -> list[str]:
+    """Return the reminders one by one if the CLI would not append them to a result, as after a `PreToolUse` context."""
+    if not (reminders and re.match(rf"{_OPENING}\nPreToolUse:\S+ hook additional context: ", reminders[0])):
+        return []
+    return [one for text in reminders for one in re.split(rf"(?<=</system-reminder>)\n\n(?={_OPENING})", text)]
+
+
 def replace_hook_context(text: str, placeholder: str, replacements: list[str]) -> str:
     """Replace the notice in which the CLI passes on `placeholder`, the context that our hook gave, with others."""
     notice = rf"(?:PreToolUse:\S+|PostToolBatch) hook additional context: {placeholder}"

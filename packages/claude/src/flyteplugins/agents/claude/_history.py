@@ -116,14 +116,21 @@ def _formatted_like(message: Json, like: Json) -> Json:
 
 def _with_results(message: Json, results: Mapping[str, Json]) -> Json:
     content, takes_reminders = list[Json](), False
-    for block in message["content"]:
+    for place, block in enumerate(message["content"]):
         if block["type"] == "tool_result" and (recorded := results.get(block["tool_use_id"])):
             result = dict(recorded)
             takes_reminders = not result.pop("refused", False)
-            content.append(_with_reminders(result, _cli.split_reminders(block.get("content", ""))[1]))
-        elif takes_reminders and block["type"] == "text" and _cli.is_reminder(block["text"]):
+            reminders = _cli.split_reminders(block.get("content", ""))[1]
+            # Every result of a message must come before its texts.
+            is_last = not any(later["type"] == "tool_result" for later in message["content"][place + 1 :])
+            if is_last and (apart := _cli.kept_apart(reminders)):
+                content += [result, *({"type": "text", "text": text} for text in apart)]
+                takes_reminders = False
+            else:
+                content.append(_with_reminders(result, reminders))
+        elif takes_reminders and _cli.is_reminder(text := block.get("text", "")) and not _cli.kept_apart([text]):
             # The CLI keeps its reminders apart from a denial, such as ours, and appends them to any other result.
-            content[-1] = _with_reminders(content[-1], [block["text"]])
+            content[-1] = _with_reminders(content[-1], [text])
         else:
             content.append(block)
             takes_reminders = False
