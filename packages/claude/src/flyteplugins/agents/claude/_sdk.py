@@ -3,9 +3,12 @@
 import asyncio
 import contextlib
 import json
+import os
 import subprocess
 import uuid
+import weakref
 from collections.abc import AsyncIterable, AsyncIterator
+from typing import IO, Any
 
 import claude_agent_sdk
 from claude_agent_sdk import ClaudeAgentOptions, Message
@@ -22,6 +25,17 @@ kill -TERM "$1" || exit
 for _ in 1 2 3 4 5; do sleep 1; kill -0 "$1" || exit; done
 kill -KILL "$1"
 """
+# The CLI and its watchdog end when these pipes close, so a forked worker must not hold them open.
+_pipes = weakref.WeakSet[IO[bytes]]()
+
+
+def _let_go_of_pipes() -> None:
+    for pipe in [pipe for pipe in _pipes if not pipe.closed]:
+        with open(os.devnull, "wb") as nothing:  # noqa: PTH123
+            os.dup2(nothing.fileno(), pipe.fileno(), inheritable=False)
+
+
+os.register_at_fork(after_in_child=_let_go_of_pipes)
 
 
 class Control:
@@ -78,6 +92,8 @@ class _WatchedTransport(SubprocessCLITransport):
         await super().connect()
         if self._process:
             self._watchdog = _watch(self._process.pid)
+            process: Any = self._process
+            _pipes.update(filter(None, [self._watchdog.stdin, process._process.stdin.get_extra_info("pipe")]))
 
     async def close(self) -> None:
         # The SDK would close the CLI's input and let it work on for five seconds.
