@@ -85,14 +85,15 @@ async def listing_on_sqlite(folder: Path) -> None:
     times: dict[int, list[float]] = {count: [] for count in stores}
     for _ in range(_ROUNDS):
         for count, runs in stores.items():
-            began = time.perf_counter()
+            began = time.process_time()
             assert len(await runs.list(limit=_PAGE)) == _PAGE
-            times[count].append(1000 * (time.perf_counter() - began))
-    table("Runs on SQLite", f"A page of {_PAGE}, ms", "Peak heap, KiB")
+            times[count].append(1000 * (time.process_time() - began))
+    table("Runs on SQLite", f"A page of {_PAGE}, ms of CPU", "Times that at 500", "Peak heap, KiB")
     for count, runs in stores.items():
         tracemalloc.start()
         await runs.list(limit=_PAGE)
-        row(f"{count:,}", spread(times[count]), f"{tracemalloc.get_traced_memory()[1] / 1024:,.0f}")
+        ratios = spread((these / few for these, few in zip(times[count], times[500], strict=True)), 2)
+        row(f"{count:,}", spread(times[count]), ratios, f"{tracemalloc.get_traced_memory()[1] / 1024:,.0f}")
         tracemalloc.stop()
 
 
