@@ -176,7 +176,7 @@ async def test_permissions_that_a_finished_call_changed_hold_after_a_resume(worl
         start = {"plan": Call("ExitPlanMode"), "sub-agent": world.driver.ask_specialist("Go."), "edit": edit}
         main = in_turns(
             [start.get(grant, first)],
-            *([Call("Bash", {"command": command})] for command in ("touch 'b (2)'", "mkdir c")),
+            *([Call("Bash", {"command": command})] for command in ("touch 'b (2)'", "mkdir c", "touch d")),
         )
         world.script = lambda seen: (in_turns([first]) if "You specialise." in seen.instructions else main)(seen)
         (folder := world.folder / "work").mkdir()
