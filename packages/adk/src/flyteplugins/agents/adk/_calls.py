@@ -36,7 +36,7 @@ def record_tools(request: LlmRequest, agent_turns: AgentTurns, plugin: BasePlugi
     ADK looks up every call here, however the tool was registered, and runs it only if the user's callbacks let it.
     """
     for name, tool in request.tools_dict.items():
-        if _ORIGINAL not in vars(tool):
+        if not is_recorded(tool):
             _refusals.check_tool(tool, agent_turns.scope.run.options)
             request.tools_dict[name] = _recording_copy(tool, name, agent_turns, plugin)
 
@@ -46,6 +46,10 @@ def _recording_copy(tool: BaseTool, name: str, agent_turns: AgentTurns, plugin: 
         return await ToolCall(tool, name, args, tool_context, agent_turns, plugin).run()
 
     return with_run_async(tool, run_async)
+
+
+def is_recorded(tool: BaseTool) -> bool:
+    return _ORIGINAL in vars(tool)
 
 
 def original(copied: BaseTool) -> BaseTool:

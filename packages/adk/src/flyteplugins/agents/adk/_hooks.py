@@ -17,6 +17,7 @@ from flyteplugins.agents.core import jsonable
 from flyteplugins.agents.core.adapter import Call, Decision, DecisionPoint, Json
 
 from . import _codec, _refusals, _sdk
+from ._calls import is_recorded
 from ._scope import current_scope
 
 _MOVED = "_flyte_callbacks"
@@ -91,12 +92,12 @@ class Callbacks(PluginManager):
         branch, asked = call.branch, Call(tool_context.function_call_id or "", tool.name, jsonable(tool_args))
         if _IN_SNIPPET in vars(tool):
             return await call.run({**shared, "tool_args": tool_args}, {**shared, "args": tool_args})
-        if is_models := bool(branch.asked_for(asked.id)):
+        if is_models := bool(branch.asked_for(asked.id)) and is_recorded(tool):
             before, after = (
                 branch.before_call(asked, "before_tool_callback"),
                 branch.after_call(asked, "after_tool_callback"),
             )
-        else:  # A call that a callback made up has a new id in each attempt.
+        else:  # A call that a callback made up has a new id in each attempt, and an unknown tool has no outcome.
             before, after = (
                 branch.decision(f"{when}_tool_callback", asked.name, asked.args) for when in ("before", "after")
             )

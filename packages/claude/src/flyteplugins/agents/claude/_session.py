@@ -203,7 +203,9 @@ class Session:
             raise unrecordable(f"The deferred call of `{result.deferred_tool_use.name}`", "Allow or deny it.")
         for step in self._main.steps:
             await step.ensure_recorded(None)
-        skipped = {call_id for call_id, (_, step) in self._steps.items() if step.skipped}
+        # We skip a finished call by denying it. That counts as a denial only if the call was refused the first time.
+        steps = [step for _, step in self._steps.values()]
+        skipped = {step.call.id for step in steps if step.skipped and not (step.restored or {}).get("refused")}
         denials = [denial for denial in result.permission_denials or () if denial["tool_use_id"] not in skipped]
         end = await self._main.end()
         return dataclasses.replace(result, permission_denials=denials, **end["result"] if end else {})

@@ -108,6 +108,9 @@ class FlyteDurability(InProcessDurability, Engine):
         """This capability is the innermost, so a request gets here only if none of the user's hooks has skipped it."""
         if self._durable:
             await recording_of(ctx).decisions.reach_model()
+            if not (steps := recording_of(ctx).steps).in_step:
+                today, recorded = request_context.model_request_parameters, steps.run.branch().next_tools
+                request_context.model_request_parameters = steps.tools.as_recorded(today, recorded)
         return await super().before_model_request(ctx, request_context)
 
     async def after_node_run(self, ctx: RunContext[Any], *, node: Any, result: Any) -> Any:

@@ -20,6 +20,7 @@ from ._signals import ending_of, give
 from ._steps import Steps
 
 _REJECTIONS = (ModelRetry, ToolRetryError, ToolFailed, pydantic.ValidationError)
+_CALL_SIGNALS = (SkipToolExecution, ModelRetry, ToolFailed, pydantic.ValidationError)
 _ASK_AGAIN = Decision("ask the model again")
 _SKIP_CALL, _STOP, _STOP_BEFORE = "skip the call", "stop the run", "stop the run before a node"
 
@@ -54,6 +55,7 @@ class HookDecisions:
             now = _signals.of_response(result, "skip the request")
             if not (decision := await before.settle(now)).goes_on:
                 return give(ending) if decision == now else _signals.to_response(decision)
+            self._steps.tools.announce(request, self._branch.next_tools)
             ending = result = await self._replay_turn(request)
         while self._after_request and self._after_request.recorded == _ASK_AGAIN and self._branch.has_later_turn:
             ending = result = await self._replay_turn(request)
@@ -123,17 +125,18 @@ class HookDecisions:
     async def tool_execution(
         self, call: Call, execution: Awaitable[Any], replay: Callable[[], Awaitable[object]]
     ) -> Any:
-        """`execution` runs the hooks and the tool. `replay` gets a finished call's result without any hook."""
+        """`execution` runs the hooks and the tool. `replay` does that without the hooks that come before the tool."""
         before = self._branch.before_call(call, "before_tool_execute")
         self._validated[call.id] = call
         try:
-            ending = await ending_of(execution, (SkipToolExecution, ModelRetry, ToolFailed, pydantic.ValidationError))
+            ending = await ending_of(execution, _CALL_SIGNALS)
             result = ending.result if isinstance(ending, SkipToolExecution) else ending
             if call.id not in self._returned:  # A hook skipped the tool, or gave a result in place of its exception.
                 now = _signals.of_result(result, _SKIP_CALL)
                 if not (decision := await before.settle(now)).goes_on:
                     return give(ending if decision == now else SkipToolExecution(_signals.to_result(decision)))
-                ending = SkipToolExecution(result := await self.reach_tool(call.id, replay))
+                ending = await ending_of(replay(), _CALL_SIGNALS)
+                result = ending.result if isinstance(ending, SkipToolExecution) else ending
             returned, original = self._returned[call.id]
         finally:
             self._returned.pop(call.id, None)

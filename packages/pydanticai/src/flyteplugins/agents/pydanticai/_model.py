@@ -49,8 +49,11 @@ class Backend(JournalCallableOperationBackend[dict[str, object]]):
 
     def bind(self, operation: DurableOperation[Any, Any, Any]) -> BoundDurableOperation[Any, Any, Any]:
         if isinstance(operation.operation_id, ModelRequestId):
-            operation = dataclasses.replace(operation, handler=functools.partial(self._stale.send, operation.handler))
+            operation = dataclasses.replace(operation, handler=functools.partial(self._send, operation.handler))
         return super().bind(dataclasses.replace(operation, cache_identity=_Parameters()))
+
+    async def _send(self, handler: Any, params: ModelRequestParams) -> object:
+        return await self._stale.send(handler, _with_todays_tools(params))
 
     async def execute(
         self, *, operation_id: DurableOperationId, name: str, body: Encoded, cache_key: tuple[Any, ...], config: object
@@ -58,7 +61,7 @@ class Backend(JournalCallableOperationBackend[dict[str, object]]):
         (params,) = cache_key
         match operation_id:
             case ModelRequestId():
-                return await self._turn(params, body, streamed=operation_id.streaming)
+                return await self._turn(_with_todays_tools(params), body, streamed=operation_id.streaming)
             case ToolsetCallToolId():
                 return await params.tool_args["call"].record(steps_of(params.ctx), params.ctx, body)
             case ModelCompactMessagesId():
@@ -84,6 +87,11 @@ class Backend(JournalCallableOperationBackend[dict[str, object]]):
         answer = await recording.decisions.turn(lambda: recording.steps.turn(prompt, ask))
         self._pending_prompt = None
         return _codec.from_answer(answer, streamed=streamed)
+
+
+def _with_todays_tools(params: ModelRequestParams) -> ModelRequestParams:
+    parameters = steps_of(params.run_context).tools.as_today(params.model_request_parameters)
+    return dataclasses.replace(params, model_request_parameters=parameters)
 
 
 async def _compact(steps: Steps, body: Encoded) -> Json:

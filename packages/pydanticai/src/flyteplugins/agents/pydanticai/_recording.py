@@ -169,7 +169,11 @@ class Recording(_sdk.NodeWrapper):
         async def finished(_: RunContext[Any]) -> object:
             raise AssertionError("Only a call that has finished is replayed without its hooks.")
 
-        replay = functools.partial(self._recorded_call, ctx, _to_call(call), finished)
+        async def replay() -> object:
+            result = await self._call(ctx, _to_call(call), finished)
+            hooks = ctx.root_capability or self
+            return await hooks.after_tool_execute(ctx, call=call, tool_def=tool_def, args=args, result=result)
+
         return await self.decisions.tool_execution(_to_call(call), handler(args), replay)
 
     @property

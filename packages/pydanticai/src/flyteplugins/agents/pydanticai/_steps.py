@@ -13,6 +13,7 @@ from flyteplugins.agents.core import Tokens
 from flyteplugins.agents.core.adapter import Answer, Call, Outcome, Prompt, Run
 
 from . import _codec
+from ._offered import OfferedTools
 
 _logger = logging.getLogger("flyteplugins.agents")
 
@@ -44,12 +45,14 @@ class Steps:
     Attributes:
         latest: The answer of the latest turn.
         offered: The names of the tools in its request.
+        tools: How the current request's tools differ from those that it was recorded with.
     """
 
     def __init__(self, run: Run, usage: RunUsage) -> None:
         self.run = run
         self.latest: Answer | None = None
         self.offered: Collection[str] = ()
+        self.tools = OfferedTools()
         self._usage = usage
         self._enclosing = current_step.get()
         self._warned: set[str] = set()

@@ -184,6 +184,14 @@ class Branch:
         following = self._attempt.state.step(self._path.turn(self._turns + 1))
         return following.result is not None and following.generation >= self._generation
 
+    @property
+    def next_tools(self) -> Collection[str] | None:
+        """The names of the tools that the next turn was offered, if that turn is sure to be replayed."""
+        turn = self._attempt.state.step(self._path.turn(self._turns + 1)).result
+        if not (isinstance(turn, Turn) and self.has_later_turn) or self._attempt.options.on_drift == "rerun":
+            return None
+        return list((turn.configuration or self._recorded_configuration)["tools"])
+
     def _may_be_another_callers(self) -> bool:
         """Whether only its position in a task says that this run is the recorded one."""
         attempt = self._attempt
