@@ -1,5 +1,6 @@
 """The project's checks. `tools/uv run nox` runs the default ones, and `tools/uv run nox --list` names them all."""
 
+import argparse
 import os
 import shutil
 import sys
@@ -138,8 +139,18 @@ def slow(session: nox.Session, package: str) -> None:
 
 @nox.session(venv_backend="none")
 def soak(session: nox.Session) -> None:
-    """A seeded storm of kills. Options follow `--`."""
+    """A seeded storm of kills, and more generated agents and deploys than `exhaustive` has. Options follow `--`."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--agents", type=int, default=24)
+    parser.add_argument("--deploys", type=int, default=4)
+    parser.add_argument("--first-seed", type=int, default=100)
+    options, session.posargs[:] = parser.parse_known_args(session.posargs)
     tool(session, "soak")
+    suites = [f"packages/{name}/tests/test_conformance.py" for name in NAMES]
+    for count, tests in ((options.agents, "generated_agent"), (options.deploys, "generated and not generated_agent")):
+        if count:
+            seeds = f"--seeds={options.first_seed}-{options.first_seed + count - 1}"
+            pytest(session, *suites, "-p", "variants", seeds, "-k", tests, *WITH_EXHAUSTIVE)
 
 
 @nox.session(venv_backend="none")

@@ -1,7 +1,10 @@
 """Decides which conformance scenarios are `exhaustive` for a package.
 
 The marker is applied from here and not in the suite, because other projects inherit the suite and do not have it.
+As a pytest plug-in (`-p variants`), this module also adds the option that picks the generated scenarios' seeds.
 """
+
+import pytest
 
 # The packages for which the default tests run a scenario, or one variant of it. This overrides the rules below.
 DEFAULT_FOR = {
@@ -22,6 +25,17 @@ DEFAULT_FOR = {
 # Each Claude run starts the CLI, which is slow. These modules of the suite mostly test rules that live in core.
 NOT_FOR_CLAUDE = {"binding", "deploys", "drift", "identity", "memory", "timeouts"}
 
+# The generated scenarios that run by default, with their seeds. The other seeds are exhaustive.
+QUICK_SEEDS = {
+    "test_generated_agent[1]": {"adk", "claude", "core", "openai", "pydanticai"},
+    "test_generated_agent[3]": {"adk", "core", "openai", "pydanticai"},
+    "test_generated_callers[2]": {"core", "openai", "pydanticai"},
+    "test_generated_gate_deploy[2]": {"core"},
+    "test_generated_pipeline_deploy[1]": {"core"},
+    "test_generated_secret_deploy[1]": {"core"},
+    "test_generated_tool_deploy[1]": {"core"},
+}
+
 # Tests outside the suite.
 OTHER_TESTS = {"test_every_format_replays[claude]", "test_twenty_processes_leave_twenty_whole_exchanges"}
 
@@ -31,8 +45,19 @@ def is_exhaustive(*, package: str, module: str, name: str, first_variant: bool) 
 
     Core's own agent runs every variant of a scenario, and an adapter runs the first.
     """
+    if module == "generated":
+        return package not in QUICK_SEEDS.get(name, ())
     if name in DEFAULT_FOR:
         return package not in DEFAULT_FOR[name]
     if package == "claude" and module in NOT_FOR_CLAUDE:
         return True
     return package != "core" and not first_variant
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--seeds", type=_seeds, help="The seeds of the generated scenarios: one, or a range such as 5-20.")
+
+
+def _seeds(text: str) -> range:
+    first, _, last = text.partition("-")
+    return range(int(first), int(last or first) + 1)

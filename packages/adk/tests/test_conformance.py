@@ -1,15 +1,17 @@
 import contextlib
+import json
 import os
 
 import pytest
 from google.adk.agents import BaseAgent, LlmAgent, SequentialAgent
 from google.adk.models import Gemini
+from google.adk.runners import InMemoryRunner
 from google.adk.tools import AgentTool, BaseTool, FunctionTool
 from google.adk.tools.base_toolset import BaseToolset
 from google.genai import types
 
 from flyteplugins.agents import adk as adapter
-from flyteplugins.agents.core import ToolError
+from flyteplugins.agents.core import ToolError, jsonable
 from flyteplugins.agents.core.testing import Call, ConformanceSuite, Driver
 
 
@@ -112,6 +114,79 @@ class GeminiApi(Driver):
     def media_input(self, text, *, png, pdf):
         image = types.Part.from_bytes(data=png, mime_type="image/png")
         return [text, image, types.Part.from_bytes(data=pdf, mime_type="application/pdf")]
+
+    features = (
+        "invalid arguments",
+        "block",
+        "rewrite",
+        "stop",
+        "changing hooks",
+        "guardrails",
+        "output type",
+        "sub-agent",
+        "changing tools",
+    )
+
+    def generated(self, agent):
+        class Offered(BaseToolset):
+            async def get_tools(self, readonly_context=None):
+                return [FunctionTool(func) for func in agent.tools if agent.offers(func.__name__)]
+
+        def before_tool(tool, args, tool_context):
+            return {"error": "Blocked."} if agent.blocks(args) else None
+
+        def after_tool(tool, args, tool_context, tool_response):
+            agent.observe(args, tool_response)
+            tool_context.state[tool.name] = "used"
+            if agent.stops(args):
+                tool_context.actions.skip_summarization = True
+            return {"checked": tool_response} if agent.rewrites(args) else None
+
+        def on_error(tool, args, tool_context, error):
+            return {"error": str(error)} if isinstance(error, ToolError) else None
+
+        def check_input(callback_context):
+            if agent.rejects("input", callback_context.user_content.parts[0].text):
+                return types.ModelContent("The input is rejected.")
+            return None
+
+        def check_output(callback_context, llm_response):
+            if (text := llm_response.content.parts[-1].text) and agent.rejects("output", text):
+                raise PermissionError("The output is rejected.")
+
+        options = {
+            "tools": [Offered(disable_invocation_cache=True)],
+            "output_schema": agent.output_type,
+            "on_tool_error_callback": on_error,
+        }
+        if agent.specialist:
+            options["tools"].append(AgentTool(self.generated(agent.specialist)["agent"]))
+        if agent.has_hooks:
+            options |= {"before_tool_callback": before_tool, "after_tool_callback": after_tool}
+        if agent.has_guardrails:
+            options |= {"before_agent_callback": check_input, "after_model_callback": check_output}
+        return {"agent": self.agent(agent.name, instruction=agent.instructions, **options)}
+
+    async def run_bare(self, prompt, keywords):
+        runner, schema = InMemoryRunner(keywords["agent"], app_name="support"), keywords["agent"].output_schema
+        last = (await runner.run_debug(prompt, user_id="user", session_id="one", quiet=True))[-1]
+        session = await runner.session_service.get_session(app_name="support", user_id="user", session_id="one")
+        # ADK has only events. The adapter's output is the last answer or, if a tool ended the run, its result.
+        if results := last.get_function_responses():
+            return json.dumps(jsonable(results[-1].response), ensure_ascii=False), session
+        text = last.content.parts[-1].text
+        return schema.model_validate_json(text) if schema else text, session
+
+    def final_state(self, native):
+        def shown(part):
+            call, result = part.function_call, part.function_response
+            return repr(part.text or (call and (call.name, call.args)) or (result and (result.name, result.response)))
+
+        events = [
+            [event.author, event.actions.state_delta, *map(shown, event.content.parts if event.content else ())]
+            for event in native.events
+        ]
+        return {"state": native.state, "events": events}
 
 
 class LiteLlmChat(GeminiApi):

@@ -109,6 +109,74 @@ class Claude(Driver):
         labels = "agentId|duration_ms|Image: source|Primary working directory|Is a git repository"
         return json.loads(re.sub(rf"({labels}): [\w/.-]+", r"\1", text))
 
+    features = (
+        "results beyond JSON",
+        "invalid arguments",
+        "block",
+        "rewrite",
+        "stop",
+        "changing hooks",
+        "guardrails",
+        "output type",
+        "sub-agent",
+        "shell",
+    )
+
+    def generated(self, agent):
+        def served(func):
+            async def handler(args):
+                value = await (func(**args) if inspect.iscoroutinefunction(func) else asyncio.to_thread(func, **args))
+                return {"content": [{"type": "text", "text": value if isinstance(value, str) else repr(value)}]}
+
+            return sdk.tool(func.__name__, func.__doc__, {"order": str})(handler)
+
+        async def before_tool(event, *_):
+            denial = {"hookEventName": "PreToolUse", "permissionDecision": "deny", "permissionDecisionReason": "No."}
+            return {"hookSpecificOutput": denial} if agent.blocks(event["tool_input"]) else {}
+
+        async def after_tool(event, *_):
+            agent.observe(event["tool_input"], event["tool_response"])
+            output = {"continue_": False, "stopReason": "Over budget."} if agent.stops(event["tool_input"]) else {}
+            if agent.rewrites(event["tool_input"]):
+                output["hookSpecificOutput"] = {"hookEventName": "PostToolUse", "additionalContext": "Checked."}
+            return output
+
+        async def check_input(event, *_):
+            return {"decision": "block", "reason": "No."} if agent.rejects("input", event["prompt"]) else {}
+
+        async def check_output(event, *_):
+            rejected = agent.rejects("output", event.get("last_assistant_message")) and not event["stop_hook_active"]
+            return {"decision": "block", "reason": "Say it again."} if rejected else {}
+
+        hooks = {"PreToolUse": before_tool, "PostToolUse": after_tool} if agent.has_hooks else {}
+        hooks |= {"UserPromptSubmit": check_input, "Stop": check_output} if agent.has_guardrails else {}
+        built_in, tools = ["Bash"] * agent.has_shell + ["Agent"] * bool(agent.specialist), agent.tools
+        options = {"hooks": {event: [sdk.HookMatcher(hooks=[hook])] for event, hook in hooks.items()}}
+        if helper := agent.specialist:
+            tools, names = tools + helper.tools, [f"mcp__own__{func.__name__}" for func in helper.tools]
+            options["agents"] = {"specialist": sdk.AgentDefinition("Helps.", helper.instructions, tools=names)}
+        if agent.output_type:
+            options["output_format"] = {"type": "json_schema", "schema": agent.output_type.model_json_schema()}
+        # The adapter runs nothing in the background, which changes the built-in tools. So the bare run must not either.
+        options["env"] = NO_RETRIES | {"CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1"}
+        options |= {"system_prompt": agent.instructions, "tools": built_in, "allowed_tools": ["mcp__own", *built_in]}
+        return {"options": self.options([*map(served, tools)], **options)}
+
+    async def run_bare(self, prompt, keywords):
+        async with sdk.ClaudeSDKClient(keywords["options"]) as client:
+            await client.query(prompt)
+            result = [message async for message in client.receive_response()][-1]
+        if result.is_error:
+            raise sdk.ResultError(str(result.errors or result.result), vars(result))
+        return result.structured_output or result.result or "", result
+
+    def final_state(self, native):
+        denied = [denial["tool_use_id"] for denial in native.permission_denials or ()]
+        return {"ending": [native.subtype, native.stop_reason], "turns": native.num_turns, "denied": denied}
+
+    def run_command(self, command):
+        return Call("Bash", {"command": command})
+
 
 class TestClaude(ConformanceSuite):
     driver = Claude()

@@ -1,8 +1,10 @@
 import base64
 import contextlib
+import json
 from typing import ClassVar
 
 import pytest
+from flyte.ai.agents import Agent as FlytesAgent
 from flyte.ai.agents import MCPServerSpec
 from flyte.ai.agents import tool as flytes_tool
 
@@ -81,11 +83,60 @@ class LiteLlmChat(Driver):
             {"type": "file", "file": {"filename": "invoice.pdf", "file_data": f"data:application/pdf;base64,{file}"}},
         ]
 
+    features = ("results beyond JSON", "block", "rewrite", "sub-agent")
+
+    def generated(self, agent):
+        return {"agent": self.generated_agent(agent, Agent)}
+
+    def generated_agent(self, agent, kind):
+        async def handler(call_llm, tool_fn, **args):
+            if agent.blocks(args):
+                return "Blocked."
+            agent.observe(args, result := await tool_fn(**args))
+            return f"Checked: {result}" if agent.rewrites(args) else result
+
+        async def specialist(request: str) -> str:
+            """Ask for help."""
+            return (await self.generated_agent(agent.specialist, kind).run.aio(request)).summary
+
+        tools = [flytes_tool(func, call_handler=handler if agent.has_hooks else None) for func in agent.tools]
+        tools += [specialist] * bool(agent.specialist)
+        made = kind(name=agent.name, instructions=agent.instructions, model=self.model_names[0], tools=tools)
+        made.as_flytes = lambda: self.generated_agent(agent, FlytesAgent)
+        return made
+
+    async def run_bare(self, prompt, keywords):
+        """The native agent stands in for Flyte's, so that one is its bare SDK."""
+        result = await keywords["agent"].as_flytes().run.aio(prompt)
+        return result.summary, result
+
+    def final_state(self, native):
+        return {"turns": native.attempts, "error": native.error}
+
+    def comparable_to_bare(self, body):
+        """Only the conversation. The native agent writes its own system prompt, schemas and texts of results."""
+        calls = [call for message in body["messages"] for call in message.get("tool_calls", ())]
+        return {
+            "model": body["model"],
+            "tools": [(tool["function"]["name"], tool["function"]["description"]) for tool in body["tools"]],
+            "messages": [
+                (item["role"], item.get("tool_call_id") or item.get("content")) for item in body["messages"][1:]
+            ],
+            "calls": [
+                (call["id"], call["function"]["name"], json.loads(call["function"]["arguments"])) for call in calls
+            ],
+        }
+
 
 class LiteLlmAnthropic(LiteLlmChat):
     """On Anthropic Messages, whose thinking blocks are signed."""
 
     model_names = ("anthropic/claude-sonnet-4-6", "anthropic/claude-haiku-4-5")
+
+    def comparable_to_bare(self, body):
+        """As above. Flyte's agent also drops the thinking blocks."""
+        blocks = [block for message in body["messages"] for block in message["content"]]
+        return [block.get("tool_use_id") or block for block in blocks if block["type"] != "thinking"]
 
 
 class TestChat(ConformanceSuite):

@@ -106,6 +106,73 @@ class Responses(Driver):
         ]
         return [{"role": "user", "content": content}]
 
+    features = (
+        "results beyond JSON",
+        "invalid arguments",
+        "block",
+        "rewrite",
+        "stop",
+        "changing hooks",
+        "guardrails",
+        "output type",
+        "sub-agent",
+        "changing tools",
+    )
+
+    def generated(self, agent):
+        return {"agent": self.generated_agent(agent), "context": agent.context}
+
+    def generated_agent(self, agent):
+        class Observer(agents.AgentHooks):
+            async def on_tool_end(self, context, _, tool, result):
+                arguments[context.tool_call_id] = context.tool_arguments
+                agent.observe(context.tool_arguments, result)
+
+        @agents.tool_input_guardrail
+        def block(data):
+            verdict = agents.ToolGuardrailFunctionOutput
+            return verdict.reject_content("Blocked.") if agent.blocks(data.context.tool_arguments) else verdict.allow()
+
+        @agents.tool_output_guardrail
+        def rewrite(data):
+            verdict, wanted = agents.ToolGuardrailFunctionOutput, agent.rewrites(data.context.tool_arguments)
+            return verdict.reject_content(f"Checked: {data.output}") if wanted else verdict.allow()
+
+        def stop(context, results):
+            outputs = [item.output for item in results if agent.stops(arguments.get(item.run_item.raw_item["call_id"]))]
+            return agents.ToolsToFinalOutputResult(bool(outputs), outputs)
+
+        def guardrail(what):
+            return lambda context, _, value: agents.GuardrailFunctionOutput(None, agent.rejects(what, value))
+
+        def tool(func):
+            options = {"tool_input_guardrails": [block], "tool_output_guardrails": [rewrite]} if agent.has_hooks else {}
+            return agents.function_tool(func, is_enabled=lambda *_: agent.offers(func.__name__), **options)
+
+        arguments = {}
+        options = {"tools": [*map(tool, agent.tools)], "output_type": agent.output_type}
+        if agent.specialist:
+            options["tools"].append(self.generated_agent(agent.specialist).as_tool("specialist", "Ask for help."))
+        if agent.has_hooks:
+            options |= {"hooks": Observer(), "tool_use_behavior": stop}
+        if agent.has_guardrails:
+            # A guardrail that runs beside the first request races with it, in the bare SDK too.
+            options["input_guardrails"] = [agents.InputGuardrail(guardrail("input"), run_in_parallel=False)]
+            options["output_guardrails"] = [agents.OutputGuardrail(guardrail("output"))]
+        return self.agent(agent.name, instructions=agent.instructions, **options)
+
+    async def run_bare(self, prompt, keywords):
+        result = await agents.Runner.run(keywords["agent"], prompt, context=keywords["context"])
+        return result.final_output, result
+
+    def final_state(self, native):
+        outputs = [repr(item.output) for item in native.new_items if isinstance(item, agents.ToolCallOutputItem)]
+        return {"history": native.to_input_list(), "outputs": outputs, "agent": native.last_agent.name}
+
+    def comparable_to_bare(self, body):
+        """The SDK draws a new prompt cache key for each run. The adapter keeps one for all attempts."""
+        return {**body, "prompt_cache_key": "prompt_cache_key" in body}
+
 
 class ChatCompletions(Responses):
     """`Model` objects, on the Chat Completions API."""

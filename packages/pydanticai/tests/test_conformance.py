@@ -151,6 +151,77 @@ class Responses(Driver):
     def media_input(self, text, *, png, pdf):
         return [text, BinaryContent(png, media_type="image/png"), BinaryContent(pdf, media_type="application/pdf")]
 
+    features = (
+        "results beyond JSON",
+        "invalid arguments",
+        "block",
+        "rewrite",
+        "stop",
+        "changing hooks",
+        "guardrails",
+        "output type",
+        "sub-agent",
+        "changing tools",
+    )
+
+    def generated(self, agent):
+        return {"agent": self.generated_agent(agent), "deps": agent.context}
+
+    def generated_agent(self, agent):
+        class Hooks(AbstractCapability):
+            async def before_tool_execute(self, ctx, *, call, tool_def, args):
+                if agent.blocks(args):
+                    raise pydantic_ai.exceptions.SkipToolExecution("Blocked.")
+                return args
+
+            async def after_tool_execute(self, ctx, *, call, tool_def, args, result):
+                agent.observe(args, result)
+                return f"Checked: {result}" if agent.rewrites(args) else result
+
+            async def before_model_request(self, ctx, request_context):
+                answers = [message for message in request_context.messages if message.kind == "response"]
+                if answers and any(agent.stops(call.args) for call in answers[-1].tool_calls):
+                    ending = pydantic_ai.ModelResponse([pydantic_ai.TextPart("Stopped.")])
+                    raise pydantic_ai.exceptions.SkipModelRequest(ending)
+                return request_context
+
+        class Guardrails(AbstractCapability):
+            async def before_run(self, ctx):
+                if agent.rejects("input", ctx.prompt):
+                    raise PermissionError("The input is rejected.")
+
+            async def after_run(self, ctx, *, result):
+                if agent.rejects("output", result.output):
+                    raise PermissionError("The output is rejected.")
+                return result
+
+        async def prepare(ctx, definition):
+            return definition if agent.offers(definition.name) else None
+
+        async def specialist(ctx: RunContext, request: str) -> str:
+            """Ask for help."""
+            # Only an agent that has the capability is recorded step by step. The bare run must not have it.
+            capabilities = [] if ctx.metadata == {"bare": True} else [adapter.FlyteDurability()]
+            return (await self.generated_agent(agent.specialist).run(request, capabilities=capabilities)).output
+
+        tools = [pydantic_ai.Tool(func, prepare=prepare) for func in agent.tools]
+        return self.agent(
+            agent.name,
+            instructions=agent.instructions,
+            tools=[*tools, specialist] if agent.specialist else tools,
+            output_type=agent.output_type or str,
+            capabilities=[Hooks()] * agent.has_hooks + [Guardrails()] * agent.has_guardrails,
+            retries=5,
+        )
+
+    async def run_bare(self, prompt, keywords):
+        result = await keywords["agent"].run(prompt, deps=keywords["deps"], metadata={"bare": True})
+        return result.output, result
+
+    def final_state(self, native):
+        parts = [part for message in native.all_messages() for part in message.parts]
+        return [f"{part.part_kind}: {getattr(part, 'content', getattr(part, 'args', None))!r}" for part in parts]
+
 
 class LazyRoutes(dict):
     """Builds only the agent that is asked for, since each has an HTTP client."""

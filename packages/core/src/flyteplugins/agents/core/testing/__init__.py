@@ -11,6 +11,7 @@ from ._replay import replaying
 from ._surface import assert_adapter_conforms
 
 if TYPE_CHECKING:
+    from ._generated.agent import GeneratedAgent
     from ._suite import ConformanceSuite
     from ._world import World
 
@@ -20,6 +21,7 @@ __all__ = [
     "Conversation",
     "Driver",
     "Failure",
+    "GeneratedAgent",
     "Hangup",
     "McpServer",
     "Reply",
@@ -35,6 +37,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "World":
         return importlib.import_module("._world", __name__).World
+    if name == "GeneratedAgent":
+        return importlib.import_module("._generated.agent", __name__).GeneratedAgent
     if name != "ConformanceSuite":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if not all(map(importlib.util.find_spec, ("mcp", "pytest", "pytest_asyncio"))):

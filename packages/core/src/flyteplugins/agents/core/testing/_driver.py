@@ -1,13 +1,17 @@
 """What the conformance suite needs to know about one SDK."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from types import ModuleType
-from typing import Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from ._mcp import McpServer
 from ._provider import Call
+
+if TYPE_CHECKING:
+    from ._generated.agent import GeneratedAgent
+    from ._generated.plan import Feature
 
 Keywords: TypeAlias = dict[str, Any]
 
@@ -96,3 +100,28 @@ class Driver(ABC):
     def comparable(self, body: dict[str, Any]) -> object:
         """A request's body, less whatever differs between two equal uncrashed runs."""
         return body
+
+    # Generated agents
+
+    features: ClassVar[Collection["Feature"]] = ()
+    """What `generated` can build. With none, the generated scenarios are skipped."""
+
+    def generated(self, agent: "GeneratedAgent") -> Keywords:
+        """The keywords that run a generated agent. Build it with the SDK alone, because `run_bare` gets them too."""
+        raise NotImplementedError
+
+    async def run_bare(self, prompt: str, keywords: Keywords) -> tuple[object, Any]:
+        """Run an agent without the adapter. Returns what the adapter gives as a result's `output` and `native`."""
+        raise NotImplementedError
+
+    def final_state(self, native: Any) -> object:
+        """The history, session or other state in the SDK's own result, without ids and times."""
+        return None
+
+    def comparable_to_bare(self, body: dict[str, Any]) -> object:
+        """As `comparable`, and also without what the adapter's manual says that it changes."""
+        return self.comparable(body)
+
+    def run_command(self, command: str) -> Call:
+        """The call with which a model runs a command in the SDK's own shell. Only the feature "shell" needs it."""
+        raise NotImplementedError

@@ -309,7 +309,9 @@ class World:
                     self._dead, self._crash_when = True, None
                     self._kill()
             return True  # By now the attempt may have ended, which resets `_dead`.
-        return self._dead
+        dead = self._dead
+        with self._lock:  # Wait for a crash that is under way, or this step's failure could get into its journal.
+            return dead
 
     def _answer(self, conversation: Conversation) -> Reply | Failure:
         if self._crashes("model"):

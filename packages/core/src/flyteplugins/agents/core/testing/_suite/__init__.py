@@ -9,6 +9,7 @@ from .deploys import Deploys
 from .drift import Drift
 from .errors import Errors
 from .forking import Forking
+from .generated import Generated
 from .identity import Identity
 from .mcp import Mcp
 from .media import Media
@@ -37,5 +38,6 @@ class ConformanceSuite(
     Memories,
     Code,
     Forking,
+    Generated,
 ):
     """Subclass this as `Test...` in an adapter's tests, and set `driver`."""
