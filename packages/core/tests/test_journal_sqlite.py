@@ -85,7 +85,7 @@ async def test_start_of_a_call_keeps_its_place_and_never_blocks_the_event_loop(h
         await log.append(Value(value="last"))
         query = "SELECT * FROM pragma_synchronous, pragma_busy_timeout"
         assert await database(home).run(lambda db: db.execute(query).fetchone()) == (2, 60_000)
-        assert await database(home).run(lambda db: db.execute("PRAGMA wal_autocheckpoint").fetchone()) == (1000,)
+        assert await database(home).run(lambda db: db.execute("PRAGMA wal_autocheckpoint").fetchone()) == (128,)
     entries = (await SqliteJournal(home).read("run")).entries
     names = [entry.value if isinstance(entry, Value) else entry.tool for entry in entries]
     assert names == ["first", "idle", "queued", "behind", "locked out", "last"]

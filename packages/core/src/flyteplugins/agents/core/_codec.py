@@ -181,6 +181,10 @@ def digest(value: object, length: int = 12) -> str:
 
 
 def _canonical(value: object) -> str:
+    if value is None:  # Each turn digests several empty values, and the encoder is slow to start.
+        return "null"
+    if type(value) in (list, dict) and not value:
+        return str(value)
     return _sorted(_ordered(value))
 
 

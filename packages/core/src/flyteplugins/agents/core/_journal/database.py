@@ -129,15 +129,18 @@ class Database:
                     return
                 continue
             jobs += [self._jobs.get() for _ in range(self._jobs.qsize())]
+            by_loop: dict[asyncio.AbstractEventLoop, list[_Job[Any]]] = {}
+            for job in jobs:
+                by_loop.setdefault(job.done.get_loop(), []).append(job)
             for writes, group in itertools.groupby(jobs, lambda job: job.writes):
                 batch = list(group)
                 for together in [batch] if writes else ([job] for job in batch):
                     with self._working:
                         self._run_batch(together)
             self._undone.difference_update(jobs)
-            for loop in {job.done.get_loop() for job in jobs}:
+            for loop, its_jobs in by_loop.items():
                 with contextlib.suppress(RuntimeError):  # The loop has closed.
-                    loop.call_soon_threadsafe(_deliver, [job for job in jobs if job.done.get_loop() is loop])
+                    loop.call_soon_threadsafe(_deliver, its_jobs)
 
     def _run_batch(self, batch: list[_Job[Any]]) -> None:
         try:

@@ -12,7 +12,7 @@ from . import disk, schema
 
 DAMAGED = "is damaged ({}). Restore it from a backup, or move it away to start with an empty journal."
 _BUSY_SECONDS = 60
-_CHECKPOINT_PAGES = 1000  # SQLite's default.
+_CHECKPOINT_PAGES = 128  # The WAL is reused from this size on, and a file that does not grow is cheaper to sync.
 
 
 def connect(path: Path) -> sqlite3.Connection:
@@ -66,6 +66,7 @@ def _prepare(db: sqlite3.Connection, path: Path) -> None:
             time.sleep(0.01)
     db.execute("PRAGMA synchronous = FULL")
     db.execute("PRAGMA fullfsync = ON")  # On macOS, a plain fsync stops at the drive's cache.
+    db.execute(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES}")
     db.execute("PRAGMA foreign_keys = ON")
     if not current:
         schema.migrate(db)

@@ -43,8 +43,9 @@ class Encoded:
 def to_record(entry: Entry) -> dict[str, Json]:
     """An entry as a JSON object. Fields that have their default value are left out."""
     record: dict[str, Json] = {"kind": entry.kind}
+    fields = vars(entry)
     for name, section, key, default in _LAYOUTS[type(entry)]:
-        value = getattr(entry, name)
+        value = fields[name]
         if value is default or (default is not None and value == default):
             continue
         if isinstance(value, Tokens):
