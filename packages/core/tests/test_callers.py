@@ -6,12 +6,13 @@ import itertools
 import re
 import uuid
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import numpy
 import pytest
 from pydantic import SecretStr
 
-from flyteplugins.agents.core import Context, DriftError, Param, S, durable_step, fan_out, step
+from flyteplugins.agents.core import Context, DriftError, Param, S, durable_step, fan_out, step, tool
 from flyteplugins.agents.core.adapter import Answer, Prompt, RunOptions, Tool, open_run
 
 
@@ -30,8 +31,10 @@ def balance():
 
     async def run(deps, **options):
         async def ask():
-            run.paid.append(deps.name)
-            return Answer(payload=deps.name)
+            if (name := getattr(deps, "name", "")) == "down":
+                raise ConnectionError("The provider is down.")
+            run.paid.append(name)
+            return Answer(payload=name)
 
         keywords = {"input": "Balance?", "options": RunOptions(**options), "context": {"deps": deps}}
         async with open_run(sdk="bare", name="bank", **keywords) as opened:
@@ -61,6 +64,59 @@ async def test_caller_without_a_match_stops(balance, in_task):
     assert await in_task(each(balance, "b", on_drift="continue")) == ["a"]
     assert await in_task(each(balance, "b", on_drift="rerun")) == ["b"]
     assert (await in_task(each(balance, "a")), balance.paid) == (["a"], ["a", "b"])
+
+
+async def test_one_failed_caller_does_not_stop_the_rest(balance, in_task):
+    async def loop():
+        return [
+            (await asyncio.gather(balance(Customer(name)), return_exceptions=True))[0] for name in ("a", "down", "c")
+        ]
+
+    assert [str(answer) for answer in await in_task(loop)] == ["a", "The provider is down.", "c"]
+
+
+@dataclass
+class Company:
+    number: int
+
+
+class Slotted:
+    __slots__ = ("id",)
+
+    def __init__(self, id):
+        self.id = id
+
+
+def with_orders(name):
+    customer = SimpleNamespace(orders=[])
+    customer.orders += [SimpleNamespace(customer=customer, others=customer.orders) for _ in range(1000)]
+    return SimpleNamespace(large=customer, who=SimpleNamespace(name=name))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (Customer("a"), Company(1)),
+        (Slotted(1), Slotted(2)),
+        ({"id": 1, "db": object()}, {"id": 2, "db": object()}),
+        ([*range(1000), 1], [*range(1000), 2]),
+        (with_orders("a"), with_orders("b")),
+    ],
+    ids=["class", "slots", "dict", "long", "cyclic"],
+)
+async def test_deps_of_any_shape_tell_callers_apart(balance, first, second):
+    await balance(first, run_id="r")
+    await balance(first, run_id="r", on_drift="raise")
+    with pytest.raises(DriftError, match="deps"):
+        await balance(second, run_id="r", on_drift="raise")
+
+
+async def test_log_in_deps_does_not_tell_callers_apart(balance):
+    deps = SimpleNamespace(name="a", log=[])
+    await balance(deps, run_id="first")
+    deps.log.append("What a tool did, which its replay will not.")
+    await balance(deps, run_id="second")
+    assert await balance(SimpleNamespace(name="a", log=[]), run_id="second", on_drift="raise") == "a"
 
 
 async def test_other_deps_under_a_run_id_are_drift(balance, caplog):
@@ -155,6 +211,47 @@ async def test_fan_out_with_another_target_of_the_same_name_stops():
     await fan_out(double, [{"element_id": "a", "n": 3}], name="sums", run_id="r")
     with pytest.raises(DriftError, match="another function"):
         await fan_out(square, [{"element_id": "a", "n": 3}], name="sums", run_id="r")
+
+
+@pytest.mark.parametrize("tenant", [str, uuid.UUID, lambda id: {"id": id}])
+async def test_fan_out_for_another_tenant_in_its_closure_stops(in_task, tenant):
+    def reports(whose):
+        async def report(element_id: Context[str]) -> str:
+            return f"{element_id} of {whose}"
+
+        return fan_out(report, ["sales"])
+
+    first = await in_task(lambda: reports(tenant("1" * 32)))
+    assert await in_task(lambda: reports(tenant("1" * 32))) == first
+    with pytest.raises(Exception, match="other values in its closure"):
+        await in_task(lambda: reports(tenant("2" * 32)))
+
+
+async def test_counter_of_a_steps_object_is_no_other_caller(in_task):
+    class Crm:
+        calls = 0
+
+        async def fetch(self, element_id: Context[str]) -> int:
+            self.calls += 1
+            return self.calls
+
+    async def both():
+        crm = Crm()
+        return [await fan_out(crm.fetch, [id]) for id in "ab"]
+
+    assert await in_task(both) == await in_task(both) == [{"a": 1}, {"b": 2}]
+
+
+async def test_renamed_step_stops_and_does_not_run_again():
+    told = []
+
+    def notify() -> None:
+        told.append("customer")
+
+    await step(notify).run(name="desk", run_id="r")
+    with pytest.raises(DriftError, match="`notify`, which is now called `tell`"):
+        await step(tool(notify, name="tell")).run(name="desk", run_id="r")
+    assert told == ["customer"]
 
 
 @pytest.mark.parametrize("order", ["cab", "bca"])

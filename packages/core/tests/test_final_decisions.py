@@ -62,6 +62,35 @@ async def test_fork_asks_an_open_request_for_itself(call_tool, refund, ran):
     assert (outcome.failed, ran) == (True, [])
 
 
+async def test_denial_in_a_nested_run_travels_with_a_fork(call_tool, refund, ran):
+    async def delegate() -> bool:
+        return (await call_tool(inner)).failed
+
+    inner = Tool(refund, requires_approval=True)
+    request = await left_waiting(call_tool(delegate, run_id="r"))
+    await Runs().deny(request.id)
+    inner, fork = refund, await Runs().fork("r", "turn-1/call-1")
+    assert ((await call_tool(delegate, run_id=fork.id)).value, ran) == (True, [])
+
+
+async def test_denial_outlasts_a_rerun_of_its_turn(call_tool, refund, ran):
+    request = await left_waiting(call_tool(Tool(refund, requires_approval=True), run_id="r"))
+    await Runs().deny(request.id)
+    assert ((await call_tool(refund, input="Another.", run_id="r", on_drift="rerun")).failed, ran) == (True, [])
+
+
+@pytest.mark.parametrize(("shown", "later"), [({"a": 10}, {"b": 5000}), (["old", "new"], ["new", "old"])])
+async def test_any_change_within_a_default_is_a_new_question(call_tool, shown, later):
+    def moving(default):
+        def move(what: dict | list = default) -> None:
+            return None
+
+        return Tool(move, requires_approval=True)
+
+    await Runs().approve((await left_waiting(call_tool(moving(shown), run_id="r"))).id)
+    assert (await call_tool(moving(later), run_id="r", approval_callback=lambda *_: False)).failed
+
+
 async def test_denied_step_of_a_pipeline_never_runs(refund, ran):
     request = await left_waiting((S.set(text="7") >> step(tool(refund, requires_approval=True))).run(run_id="r"))
     await Runs().deny(request.id)

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -93,6 +94,19 @@ async def test_decision_or_unsafe_call_is_never_taken_back(attempt, option):
             await attempt(Tool(pay, **option), approval_callback=lambda *_: acted.append("asked"))
     assert (attempt.asked, len(acted)) == (1, 1)
     assert "was decided on or is not retry-safe" in raised.value.__notes__[0]
+
+
+@pytest.mark.parametrize(
+    ("error", "asked"), [(KeyError("#42"), 2), (ConnectionError(), 1), (RuntimeError(), 1)], ids=repr
+)
+async def test_call_that_keeps_raising_is_asked_again_only_if_its_arguments_may_be_why(attempt, error, asked):
+    async def invoke(_):
+        raise type(error)(*error.args)
+
+    for _ in range(3):
+        with pytest.raises(type(error)):
+            await attempt(SimpleNamespace(name="stock", invoke=invoke))
+    assert attempt.asked == asked
 
 
 async def test_only_the_blamed_branch_is_asked_again():

@@ -147,3 +147,15 @@ async def test_retry_gets_past_cut_off_arguments_that_the_provider_refuses(world
     with pytest.raises(Exception, match="scripted failure"):
         await world.run(run_id="r")
     assert ((await world.run(run_id="r")).output, world.ran) == ("Done.", ["lookup"])
+
+
+async def test_providers_refusal_of_the_account_repeats_no_failed_tool(world):
+    async def charge() -> str:
+        await _ledger.act_async("charge")
+        raise TimeoutError
+
+    world.script = lambda conversation: Failure(400) if conversation.results else Reply(calls=[Call("charge")])
+    for _ in range(3):
+        with pytest.raises(Exception, match="scripted failure"):
+            await world.run(tools=[charge], run_id="r")
+    assert (world.ran, len(world.provider.answered)) == (["charge"], 1)

@@ -65,11 +65,13 @@ def steady(value: object, inside: tuple[int, ...] = ()) -> object:
 
 
 def fields_of(value: object) -> dict[str, object] | None:
-    """The fields of a pydantic model, a dataclass or a namespace, or `None` for anything else."""
+    """The fields of a pydantic model, a dataclass, an attrs class or a namespace, or `None` for anything else."""
     if isinstance(value, pydantic.BaseModel):
         return dict(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if attributes := getattr(type(value), "__attrs_attrs__", None):
+        return {attribute.name: getattr(value, attribute.name, None) for attribute in attributes}
     return dict(vars(value)) if isinstance(value, SimpleNamespace) else None
 
 

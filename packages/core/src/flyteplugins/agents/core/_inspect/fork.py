@@ -1,7 +1,7 @@
 """A new run that has another's steps up to some point."""
 
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from .._codec import Json
@@ -37,14 +37,30 @@ def fork(bundle: Bundle, at: str | int) -> tuple[list[StoredRun], list[CallFinis
     path = ROOT.turn(int(at)) if str(at).isdecimal() else StepPath(at)
     cut = _position(source, path)
     kept = _settled(source.entries[:cut])
-    kept += _standing_requests(source, kept, bundle.answers)
+    turns = [entry.path.in_generation(entry.generation) for entry in kept if isinstance(entry, Turn)]
+    finished = {entry.path for entry in kept if isinstance(entry, CallFinished)}
+    is_pipeline = any(isinstance(entry, AttemptStarted) and entry.sdk == PIPELINE for entry in kept)
+
+    def comes_again(step: StepPath) -> bool:
+        """Whether the fork will run this step anew, although no model is asked for it again."""
+        chosen = is_pipeline or any(turn.contains(step) for turn in turns)
+        return chosen and not any(call.contains(step) for call in finished)
+
+    kept += _standing_requests(source, comes_again, bundle.answers)
     if any(entry.path == path for entry in kept):  # An earlier generation of a turn that was redone.
         kept.append(Redo(path=path, generation=max(entry.generation for entry in source.entries) + 1))
     kept.append(Forked(path=path, source=source.id))
     new_id = f"{source.id[:24]}-fork-{uuid.uuid4().hex[:6]}"
     made = [StoredRun(new_id, "", [_reparented(entry, None) for entry in kept])]
-    finished = {entry.path for entry in kept if isinstance(entry, CallFinished)}
     earlier = [run for run in below if _began_before(run, source, finished, source.entries[cut].time)]
+    repeated, anew = {source.id}, []
+    for run in below:  # A run that a repeated call starts is run anew too, but keeps its denials.
+        first, parent, call = _first_attempt(run)
+        if run.origin and parent in repeated and (parent != source.id or comes_again(StepPath(call))):
+            repeated.add(run.id)
+            anew.append(replace(run, entries=[first, *_standing_requests(run, lambda _: True, bundle.answers)]))
+    if any(len(run.entries) > 1 for run in anew):
+        earlier = [*(run for run in earlier if run.id not in repeated), *anew]
     made += _descendants(earlier, source.id, new_id)
     return made, [entry for entry in source.entries[cut:] if isinstance(entry, CallFinished)]
 
@@ -77,17 +93,15 @@ def _settled(entries: Sequence[Entry]) -> list[Entry]:
     return list(filter(stays, entries))
 
 
-def _standing_requests(source: StoredRun, kept: Sequence[Entry], answers: Mapping[str, Json]) -> Iterator[Entry]:
+def _standing_requests(
+    source: StoredRun, comes_again: Callable[[StepPath], bool], answers: Mapping[str, Json]
+) -> Iterator[Entry]:
     """The denials and open requests of the calls that the fork will come to again, whatever gates its code has."""
-    turns = [entry.path.in_generation(entry.generation) for entry in kept if isinstance(entry, Turn)]
-    finished = [entry.path for entry in kept if isinstance(entry, CallFinished)]
     decisions = {entry.id: entry for entry in source.entries if isinstance(entry, ApprovalDecided)}
     requests = {entry.path: entry for entry in source.entries if isinstance(entry, ApprovalRequested)}
     state = source.state()
-    if state.last_attempt and state.last_attempt.sdk == PIPELINE:  # No model chooses its calls.
-        turns = [ROOT]
     for path, request in requests.items():
-        if any(call.contains(path) for call in finished) or not any(turn.contains(path) for turn in turns):
+        if not comes_again(path):
             continue
         decision = decisions.get(request.id)
         if decision is None and request.id in answers:

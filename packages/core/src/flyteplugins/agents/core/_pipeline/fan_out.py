@@ -128,12 +128,10 @@ def _options(run: Run, element: dict[str, Any]) -> RunOptions:
 
 
 def _target(work: Node) -> Target:
-    """For a pipeline, only the values that its steps are given count, so that it can gain a step."""
     if isinstance(work, Step):
         return work.target()
-    steps = [node.target() for _, node in nodes(work) if isinstance(node, Step)]
-    arguments, captured = ({getattr(step, part) for step in steps} for part in ("arguments", "captured"))
-    return Target(name="", code="", arguments=digest(arguments), captured=digest(captured))
+    steps = tuple(node.target() for _, node in nodes(work) if isinstance(node, Step))
+    return dataclasses.replace(Target.of(None), steps=steps)
 
 
 async def _one(run: Run, work: Node, target: Target, element: dict[str, Any], state: dict[str, Any]) -> Any:

@@ -1,14 +1,17 @@
 """Which record each step of a pipeline gets."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from typing import TypeAlias
 
+from .._errors import drift_error
 from .._records.paths import StepPath, segment
 from .._run.attempt import Attempt
-from .nodes import Group, Node, Switch
+from .._text import printable
+from .nodes import Chain, Group, Leaf, Node, Switch
 from .record import Note
+from .step import Step
 
 Position: TypeAlias = tuple[int, ...]
 
@@ -35,11 +38,54 @@ def assign(attempt: Attempt, root: Node, notes: dict[Position, Note]) -> dict[Po
         name, _, number = path.rpartition("-")
         if note := Note.at(attempt, path):
             recorded[name][int(number)] = note
+    if not (attempt.options._was_given("on_drift") and attempt.options.on_drift == "continue"):
+        _check_format_1(attempt, root, recorded)
+    if not attempt.options._was_given("on_drift") or attempt.options.on_drift == "raise":
+        functions = {segment(n.__name__): notes[at] for at, n in nodes(root) if isinstance(n, Step) and n.tool}
+        _check_not_renamed(attempt, functions, recorded, by_name.keys())
     return {
         position: StepPath(f"{name}-{number}")
         for name, positions in by_name.items()
         for position, number in zip(positions, _numbers([notes[at] for at in positions], recorded[name]), strict=True)
     }
+
+
+def _check_not_renamed(
+    attempt: Attempt, functions: dict[str, Note], recorded: dict[str, dict[int, Note]], present: Collection[str]
+) -> None:
+    """Stop if a step that looks new has the code and arguments of a recorded one that is gone."""
+    gone = {_work(note): name for name, notes in recorded.items() if name not in present for note in notes.values()}
+    for name, note in functions.items():
+        if not recorded.get(name) and (former := gone.get(_work(note))):
+            raise drift_error(
+                printable(f"Run {attempt.run_id!r} has recorded the step `{former}`, which is now called `{name}`."),
+                'Keep its old name until the run has ended, or pass on_drift="rerun" to run it as a new step.',
+            )
+
+
+def _work(note: Note) -> object:
+    return note.target and (note.target.code, note.target.arguments, note.target.captured)
+
+
+def _check_format_1(attempt: Attempt, root: Node, recorded: dict[str, dict[int, Note]]) -> None:
+    """Format 1 noted no targets. Stop if a step was inserted among recorded ones of its name, since any may be new."""
+    if not isinstance(root, Chain):
+        return
+    seen, inserted = Counter[str](), None
+    for part in root.parts:
+        if not (isinstance(part, Step) or (isinstance(part, Leaf) and part.calls_user)):
+            continue
+        name = segment(part.__name__)
+        seen[name] += 1
+        notes = recorded.get(name, {})
+        if seen[name] > len(notes):
+            inserted = inserted or (name if any(note.target is None for note in notes.values()) else None)
+        elif inserted:
+            raise drift_error(
+                printable(f"Run {attempt.run_id!r} was recorded by an earlier release, with fewer steps called ")
+                + f"`{inserted}`. It cannot tell which of them is new.",
+                'Finish the run without the new step, or pass on_drift="continue" if it comes last among them.',
+            )
 
 
 def _numbers(steps: Sequence[Note], recorded: dict[int, Note]) -> list[int]:

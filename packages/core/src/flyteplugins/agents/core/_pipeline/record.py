@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .._codec import Json
+from .._codec import Json, to_json
 from .._digests import Digest, format_1_digest, values_digest
 from .._errors import ToolError, drift_error
 from .._records.entries import Value
@@ -48,7 +48,7 @@ class Note:
     def from_json(cls, value: Json) -> "Note":
         if isinstance(value, list):  # Format 1.
             return cls(asked=value[0], subject=value[1])
-        return cls(**value | {"target": Target(**value["target"])})
+        return cls(**value | {"target": Target.from_json(value["target"])})
 
 
 async def recorded(
@@ -71,7 +71,7 @@ async def recorded(
         repeatable: `on_drift="rerun"` may run it again for a secret or an iterator that its record lacks.
     """
     describe = functools.cache(describe)
-    note_path, value = path.note("asked"), dataclasses.asdict(describe(values_digest))
+    note_path, value = path.note("asked"), to_json(dataclasses.asdict(describe(values_digest)))
 
     def is_finished(entry: Value) -> bool:
         return attempt.state.step(path.in_generation(entry.generation)).result is not None

@@ -16,6 +16,7 @@ from .._flyte import references
 from .._flyte.sync import call_any
 from .._records.paths import StepPath
 from .._records.state import PIPELINE
+from .._run.lingering import in_thread, watched
 from .._run.memory import Memory, recall, remember
 from .._run.options import RunOptions
 from .._run.outcome import Outcome
@@ -158,7 +159,7 @@ class _Walk:
             return node.choose(state)
 
         async def execute() -> Outcome:
-            return Outcome(value=await call_any(node.choose, state))
+            return Outcome(value=await _in_thread(node.choose, state))
 
         label: str | None = (await self._record(node, path, state, execute)).value
         return label
@@ -169,7 +170,7 @@ class _Walk:
         if isinstance(node, Capture):
             return Change({} if self._message is None else {node.key: self._message})
         if isinstance(node, Leaf) and node.calls_user:
-            return await self._changing(node, path, state, lambda: call_any(node._change, state))
+            return await self._changing(node, path, state, lambda: _in_thread(node._change, state))
         for message in node.messages(state) if isinstance(node, ui.ToUi) else ():
             self._run._attempt.emit("ui_update", path, message=message)
         return node._change(state)
@@ -232,6 +233,11 @@ class _Walk:
 
         repeatable = not isinstance(node, Step) or node.is_repeatable
         return await recorded(self._run._attempt, path, call, describe, execute, repeatable=repeatable)
+
+
+async def _in_thread(function: Callable[[State], Any], state: State) -> Any:
+    with in_thread():
+        return await call_any(watched(function), state)
 
 
 def _read_by(node: Node, state: State) -> dict[str, Any]:

@@ -13,10 +13,10 @@ from .._errors import UnstorableResultError
 from .._run.attempt import Attempt
 from .._run.outcome import Outcome
 from .._values.classes import has_fields
-from .._values.decode import ordered_set
 from .._values.packed import pack, unpack
 from .._values.plain import is_plain
-from .._values.shape import fit_for_json, replaced, shown
+from .._values.sets import with_sorted_set
+from .._values.shape import fit_for_json, replaced
 from .change import State, StateDelta, StateReplacement, differs, lasting
 
 
@@ -65,10 +65,7 @@ def as_text(value: object) -> str:
 
 
 def _for_template(part: object) -> object:
-    if not isinstance(part, set | frozenset):
-        return fit_for_json(part)
-    members = sorted(part) if all(type(one) is int for one in part) else sorted(part, key=lambda one: dumps(shown(one)))
-    return ordered_set(set if isinstance(part, set) else frozenset, members)
+    return with_sorted_set(part) if isinstance(part, set | frozenset) else fit_for_json(part)
 
 
 class SharedObjects:

@@ -83,7 +83,7 @@ class RunState:
         questions: The approval requests and unsafe calls that the log has no answer to, by id.
         finished_after: The run beside it that had finished just before it first did, at `finished_at`.
         starts: Every start of each call that has no outcome.
-        approvals: For each call that has no outcome, what was asked and decided within it, by path.
+        approvals: For each call that has no outcome or was denied, what was asked and decided within it, by path.
         binding: The calls of each branch's latest turn that must not be taken back, because something within them has
             succeeded, was decided on or is not retry-safe.
         times_taken_back: How often each turn, or its failed calls, has been redone because it made an attempt fail.
@@ -268,7 +268,9 @@ class RunState:
         self.executing.discard(entry.path)
         self._abandon(entry.path.contains)
         self.starts.pop(entry.path, None)
-        if not entry.unstorable:  # That one may be run again.
+        asked = self.approvals.get(entry.path, {}).values()
+        # A call without a stored result may be run again, and a denial must outlast the redoing of its turn.
+        if not (entry.unstorable or any(one.decision and not one.decision.approved for one in asked)):
             self.approvals.pop(entry.path, None)
         # A hook or an output function only handles the answer. If that is refused, the SDK runs them for the next.
         if (not entry.failed or entry.unstorable) and not entry.path.is_sdk_step:

@@ -50,7 +50,28 @@ async def approve(
 
 def was_asked(scope: CallScope | None) -> bool:
     """Whether any attempt has asked for approval within this call."""
-    return bool(scope and scope.attempt and scope.address.path in scope.attempt.state.approvals)
+    if scope is None or scope.attempt is None:
+        return False
+    return scope.address.path in scope.attempt.state.approvals or bool(_before_redo(scope.attempt, scope.address.path))
+
+
+def _before_redo(attempt: Attempt, call: StepPath) -> list[Approval]:
+    """What was asked in the earlier generations of the turn, or of the pipeline's step, that this call is in."""
+    if call == call.without_generations():
+        return []
+    turn = _turn_of(call)
+    return [
+        approval
+        for path, approvals in attempt.state.approvals.items()
+        if (other := _turn_of(path)) != turn and other.without_generations() == turn.without_generations()
+        for approval in approvals.values()
+    ]
+
+
+def _turn_of(path: StepPath) -> StepPath:
+    while path.parent and path.without_generations().turn_number is None:
+        path = path.parent
+    return path
 
 
 @dataclass(frozen=True)
@@ -109,7 +130,10 @@ async def decide(
     denied = [one for one in earlier if one.decision and not one.decision.approved]
     if standing := next((one for one in denied if one is own or _covers(one.request.args, subject.args)), None):
         return _replay(use, standing)
-    if own in earlier and own and _covers(own.request.args, subject.args):
+    if not (own and own.decision) and (denial := await _denial_before_redo(use, subject)):
+        request = own.request if own else await attempt.write(_new_request(use, subject, replaces=[]))
+        return await _record(use, request, denial)
+    if own in earlier and own and _is_as_shown(attempt, own.request.args, subject.args):
         return _replay(use, own) if own.decision else await _ask(use, own.request, subject, ask)
 
     unanswered = [one.request for one in earlier if one.request.id in attempt.state.questions]
@@ -120,6 +144,18 @@ async def decide(
     if own in earlier or denied or unanswered or await _is_needed(use, needed):
         return await _ask(use, _new_request(use, subject, replaces=unanswered), subject, ask)
     return _NOT_NEEDED
+
+
+async def _denial_before_redo(use: ToolUse, subject: Subject) -> Verdict | None:
+    """The denial of the same call, if the model has asked for it again because its turn was redone."""
+    for approval in _before_redo(use.attempt, use.scope.address.path):
+        request = approval.request
+        if request.tool == use.tool and _is_as_shown(use.attempt, request.args, subject.args):
+            given = await questions.answer_to(use.attempt.stores.shared.records, request.id)
+            verdict = _verdict(approval.decision) if approval.decision else given and Verdict(**given)
+            if verdict and not verdict.approved:
+                return verdict
+    return None
 
 
 async def _binds(attempt: Attempt, approval: Approval) -> bool:
@@ -139,14 +175,26 @@ async def _is_needed(use: ToolUse, needed: bool | Callable[[], Awaitable[bool]])
     return False
 
 
+def _is_as_shown(attempt: Attempt, shown: Json, now: Json) -> bool:
+    """Whether every argument that the approver saw is still the same. A new optional parameter changes nothing."""
+    if not (isinstance(shown, dict) and isinstance(now, dict)):
+        return bool(shown == now)
+    if attempt.state.first_attempt and attempt.state.first_attempt.format == 1:  # It showed a set in any order.
+        shown, now = _unordered(shown), _unordered(now)
+    return all(now.get(name, value) == value for name, value in shown.items())
+
+
+def _unordered(value: Json) -> Json:
+    if isinstance(value, dict):
+        return {key: _unordered(part) for key, part in value.items()}
+    return sorted(map(_unordered, value), key=digest) if isinstance(value, list) else value
+
+
 def _covers(shown: Json, now: Json) -> bool:
-    """Whether every value that the approver saw is still the same. A new optional parameter changes nothing."""
+    """Whether a denial holds for these arguments. In doubt it does, so keys and the order of lists may differ."""
     if isinstance(shown, dict) and isinstance(now, dict):
         return all(key not in now or _covers(value, now[key]) for key, value in shown.items())
-    if isinstance(shown, list) and isinstance(now, list) and len(shown) == len(now):
-        # A set is shown as a list, in an order that differs between processes.
-        return all(map(_covers, shown, now)) or sorted(map(digest, shown)) == sorted(map(digest, now))
-    return bool(shown == now)
+    return bool(_unordered(shown) == _unordered(now))
 
 
 def _replay(use: ToolUse, approval: Approval) -> Verdict:

@@ -38,6 +38,7 @@ class Attempt:
         fault: The first exception that must end the attempt, whatever the SDK makes of it.
         posted: The ids of the run's questions that may be posted in the shared store.
         previous_error: The type of the exception that ended the attempt before this one.
+        contexts: The run's `deps=` or `context=`.
         unsafe_tools: The names of the tools on offer that are not retry-safe.
         tool_params: Digests of the `params` of the tools on offer, by name. Two agents may have a tool of one name.
     """
@@ -62,6 +63,7 @@ class Attempt:
     fault: BaseException | None = None
     posted: set[str] = field(default_factory=set)
     previous_error: str | None = None
+    contexts: tuple[object, ...] = ()
     unsafe_tools: set[str] = field(default_factory=set)
     tool_params: dict[str, set[str]] = field(default_factory=dict)
     decisions_reported: set[str] = field(default_factory=set)

@@ -96,6 +96,10 @@ class TurnCalls:
         begun = {*self._ended, *self.interrupted()}
         return any(path not in begun and call.name not in self._offered for path, call in self._in_turn())
 
+    def has_invalid_call(self) -> bool:
+        """Whether a call names no tool on offer, or has arguments that are not a JSON object."""
+        return any(call.name not in self._offered or not isinstance(call.args, dict) for _, call in self._in_turn())
+
     def keys(self) -> list[list[str]]:
         """The calls that may have acted, in the form of `Redo.keys`."""
         begun = {*self._ended, *self.interrupted()}

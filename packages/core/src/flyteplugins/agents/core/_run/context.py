@@ -1,79 +1,16 @@
-"""Telling one caller's `deps=` or `context=` from another's. Only a digest of each field is stored."""
+"""A run's `deps=` or `context=` as its caller gave it, without what tools have changed in it."""
 
 import contextlib
-import datetime
-import re
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
 
-from .._codec import digest
-from .._digests import SECRETS, fields_of, steady
-
-Fields: TypeAlias = dict[str, str]
+from .._digests import fields_of
+from .fields import Fields, field_digests
 
 CONTEXT_KEYWORDS = ("deps", "context", "user_id")
-# A field never counts if its name is one of these or ends in one, as `access_token` and `X-Request-Id` do.
-IGNORED_NAMES = (
-    *("token", "api_key", "apikey", "secret", "secret_key", "password", "authorization", "credentials"),
-    *("request_id", "trace_id", "span_id", "correlation_id", "timestamp"),
-)
-_IGNORED = re.compile(rf"(^|_)({'|'.join(IGNORED_NAMES)})$")
-_WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[-\s]")
-_MOST_FIELDS = 64
-_DEEPEST = 8
 _REMEMBERED_OBJECTS = 128
-
-
-def field_digests(name: str, value: object) -> Fields:
-    """A digest for each field of a value that counts, under names such as `deps.customer.id`."""
-    if type(value) is not str and steady(value) == type(value).__qualname__ and hasattr(value, "__dict__"):
-        # A plain object inside the context is taken for a client. One that is the context is all there is to go by.
-        public = {key: part for key, part in vars(value).items() if not key.startswith("_")}
-        return {name: "", **dict(_parts(name, public, 0))}
-    return dict(_flatten(name, value, 0))
-
-
-def ids_digest(values: Mapping[str, object]) -> str | None:
-    """A digest of the text and whole numbers among some values, which usually say for whom work is done."""
-    ids = dict(_parts("", {name: value for name, value in values.items() if type(value) in (str, int)}, 0))
-    return digest(ids) if ids else None
-
-
-def _flatten(path: str, value: object, depth: int) -> Iterator[tuple[str, str]]:
-    if isinstance(value, (*SECRETS, datetime.datetime)):
-        return
-    if depth > _DEEPEST:
-        yield path, digest(steady(value))
-    elif (fields := fields_of(value)) is not None:
-        yield path, ""
-        yield from _parts(path, fields, depth)
-    elif isinstance(value, Mapping):
-        parts = dict(_parts(path, value, depth))
-        if len(parts) > _MOST_FIELDS:
-            yield path, digest(parts)
-        else:  # Unlike a class's fields, a dict's keys are data.
-            yield path, digest(sorted(str(key) for key in value if f"{path}.{key}" in parts))
-            yield from parts.items()
-    elif isinstance(value, list | tuple):
-        yield path, digest([dict(_flatten("", part, depth + 1)) for part in value])
-    else:
-        yield path, digest(steady(value))
-
-
-def _parts(path: str, fields: Mapping[str, object], depth: int) -> Iterator[tuple[str, str]]:
-    for name, part in list(fields.items()):
-        if not _IGNORED.search(_WORD_BREAK.sub("_", str(name)).lower()):
-            yield from _flatten(f"{path}.{name}", part, depth + 1)
-
-
-def differences(recorded: Fields, current: Fields) -> list[str]:
-    """The fields that differ. One that a deploy has added to a class, or removed from it, does not."""
-    shared = [name for name in recorded.keys() | current.keys() if "." not in name or name in recorded.keys() & current]
-    changed = [name for name in shared if recorded.get(name) != current.get(name)]
-    return sorted(name for name in changed if not any(other.startswith(f"{name}.") for other in changed))
 
 
 @dataclass
@@ -96,10 +33,11 @@ _lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def using(name: str, value: object) -> Iterator[Fields]:
+def using(name: str, value: object, texts_before_call: Mapping[int, Fields] | None = None) -> Iterator[Fields]:
     """Give a run the digests of its context, without what runs' own tools have changed in it.
 
-    A replayed tool changes nothing, so a retry would otherwise find that the next run's context differs.
+    A replayed tool changes nothing, so a retry would otherwise find that the next run's context differs. For a run
+    within a tool call, a text that the call has set does count, since the call runs again in a retry.
     """
     key, now = (name, id(value)), field_digests(name, value)
     with _lock:
@@ -111,7 +49,9 @@ def using(name: str, value: object) -> Iterator[Fields]:
         use.runs += 1
         _uses.move_to_end(key)
     try:
-        yield use.as_given
+        before = (texts_before_call or {}).get(id(value), {})
+        set_by_call = (f"{name}.{field}" for field, text in texts_of(value).items() if before.get(field, text) != text)
+        yield use.as_given | {field: now[field] for field in set_by_call if field in now}
     finally:
         left = field_digests(name, value)
         with _lock:
@@ -120,3 +60,9 @@ def using(name: str, value: object) -> Iterator[Fields]:
                 del _uses[key]
             for old in [old for old, other in _uses.items() if not other.runs][:-_REMEMBERED_OBJECTS]:
                 del _uses[old]
+
+
+def texts_of(value: object) -> dict[str, str]:
+    """A context's own fields that hold text, or nothing yet."""
+    fields = value if isinstance(value, Mapping) else fields_of(value) or getattr(value, "__dict__", {})
+    return {name: part or "" for name, part in list(fields.items()) if part is None or type(part) is str}

@@ -88,8 +88,7 @@ async def durable_step(
 
     async with in_finish_order() as place, identify(current_namespace(), caller, options, stores) as identity:
         async with lifecycle.opening(identity, name, options, stores) as attempt:
-            if identity.stored:
-                place.opened(attempt.state)
+            place.opened(attempt.state, stored=identity.stored)
             entry, _ = await run_step(attempt, Step(path=_PATH, action=f"the step `{name}`", execute=execute))
         result = unrecorded[0] if unrecorded else unpack(entry.value)
         return result if _is_own_model(result, loads) else loads(result)

@@ -16,7 +16,7 @@ from .._journal.protocol import Store
 from .._records.entries import AttemptStarted
 from .._records.state import RunState
 from .._text import printable
-from .context import Fields, differences
+from .fields import Fields, differences
 from .options import RunOptions
 from .order import FinishOrder
 
@@ -67,6 +67,7 @@ class RunClaim:
 
     caller: Caller
     conflict: Exception | None = None
+    returned: bool = False
     recorded: Future[None] = field(default_factory=Future)
 
     def let_next_choose(self) -> None:
@@ -159,6 +160,7 @@ async def identify(
         identity = await search.choose()
         try:
             yield identity
+            search.claim.returned = True
         except BaseException:
             with namespace.lock:
                 del search.known.claims[identity.occurrence]
@@ -200,7 +202,7 @@ class _Search:
             await self._wait_in_line()
             others, fitting = await self._unclaimed()
         if fitting is None and others:
-            fitting = self._without_match(others)
+            fitting = await self._without_match(others)
         return self._take(fitting, caller.input_digests[0])
 
     async def _wait_in_line(self) -> None:
@@ -245,13 +247,26 @@ class _Search:
             found = await self._journal.get(run_id, summary=True)
         return found.state.first_attempt if found else None
 
-    def _without_match(self, others: dict[int, AttemptStarted]) -> int:
-        if self._options.on_drift == "rerun":  # A new run, which leaves the other callers their records.
+    async def _without_match(self, others: dict[int, AttemptStarted]) -> int:
+        possible = [number for number, start in others.items() if not await self._is_known_as_other(number, start)]
+        if not possible or self._options.on_drift == "rerun":  # A new run, which leaves the others their records.
             return next(n for n in itertools.count() if n not in others and n not in self.known.claims)
-        number = min(others, key=lambda number: len(self._caller.differences(others[number])))
+        number = min(possible, key=lambda number: len(self._caller.differences(others[number])))
         if self._options.on_drift == "continue" and self._options._was_given("on_drift"):
             return number
         raise another_callers(self._caller.name, self._caller.differences(others[number]))
+
+    async def _is_known_as_other(self, occurrence: int, start: AttemptStarted) -> bool:
+        """Whether a run that failed in this attempt is an earlier caller's in a loop, and not this one's last try."""
+        _, run_id = derived_ids(self._namespace.key, self._caller.name, self._caller.input_digests[0], occurrence)
+        if run_id not in self._namespace.opened:
+            return False
+        returned = (claim.caller for claim in list(self.known.claims.values()) if claim.returned)
+        if any(set(self._caller.differences(start)) & set(other.differences(start)) for other in returned):
+            return True
+        async with self._journal.connected():
+            found = await self._journal.get(run_id, summary=True)
+        return found is None or found.state.length <= 2 * found.state.attempts  # It has no step that could repeat.
 
     def _take(self, occurrence: int | None, input_digest: str) -> Identity:
         namespace, caller = self._namespace, self._caller

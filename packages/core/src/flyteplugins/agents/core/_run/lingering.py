@@ -18,6 +18,8 @@ from .._text import logger
 
 T = TypeVar("T")
 
+_SHUTDOWN_SECONDS = 10
+
 
 @dataclass
 class _Threads:
@@ -34,16 +36,19 @@ class _Threads:
 
 
 class _Task(asyncio.Task[T]):
-    """A task that can be made to finish even when `asyncio.run` cancels all that is left on its loop."""
+    """A task that can be given time to finish when `asyncio.run` cancels all that is left on its loop."""
 
-    must_finish = False
+    grace: float = 0
 
     def cancel(self, msg: Any = None) -> bool:
-        return not self.must_finish and super().cancel(msg)
+        if self.grace:
+            self.get_loop().call_later(self.grace, super().cancel)
+            return False
+        return super().cancel(msg)
 
 
 _threads: ContextVar[_Threads | None] = ContextVar("flyteplugins.agents.threads", default=None)
-_closing: dict[tuple[int, str, str], Future[None]] = {}
+_left_running: dict[tuple[int, str, str], list[Future[None]]] = {}
 _tasks: set[asyncio.Task[Any]] = set()  # The loop holds its tasks only weakly.
 
 
@@ -129,19 +134,22 @@ class RunningCalls:
         key, taken = _key(location, run_id), resources.pop_all()
 
         async def wait_and_close() -> None:
-            try:
-                async with taken:
+            async with taken:
+                try:
                     await asyncio.wait([asyncio.wrap_future(end) for end in running])
-            finally:
-                del _closing[key]
+                except asyncio.CancelledError:
+                    logger.warning("Gave up waiting for a sync tool of run %r. Its result is not recorded.", run_id)
+                    raise
 
-        _closing[key] = _let_finish(_Task(wait_and_close()))
+        _left_running[key] = ends = [*running, _let_finish(_Task(wait_and_close()))]
+        for end in ends:
+            end.add_done_callback(lambda _: all(end.done() for end in ends) and _left_running.pop(key, None))
 
 
 async def wait_for_earlier_attempt(location: str, run_id: str) -> None:
-    if closed := _closing.get(_key(location, run_id)):
+    if ends := _left_running.get(_key(location, run_id)):
         logger.warning("Run %r is waiting for a sync tool that its cancelled attempt left running.", run_id)
-        await asyncio.wait([asyncio.wrap_future(closed)])
+        await asyncio.wait([asyncio.wrap_future(end) for end in ends])
 
 
 def _key(location: str, run_id: str) -> tuple[int, str, str]:
@@ -158,7 +166,7 @@ def _let_finish(task: _Task[Any]) -> Future[None]:
             logger.warning("A call that outlasted its cancelled run has no recorded outcome.", exc_info=error)
         end.set_result(None)
 
-    task.must_finish = True
+    task.grace = _SHUTDOWN_SECONDS
     task.add_done_callback(ended)
     _tasks.add(task)
     return end

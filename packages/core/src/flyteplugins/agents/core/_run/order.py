@@ -6,6 +6,7 @@ start the same runs.
 
 import asyncio
 import contextlib
+import threading
 import time
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
@@ -13,9 +14,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from .._records.state import RunState
+from .._text import logger
 
-_START_SECONDS = 2
+_START_SECONDS = 10
+_START_SECONDS_OUTSIDE_TASK = 0.05
 _REPLAY_SECONDS = 60
+_OTHER_THREAD_SECONDS = 0.05
 _POLL_SECONDS = 0.005
 _REMEMBERED_RUNS = 4096
 
@@ -25,7 +29,7 @@ class Place:
     """One call's place among those that run beside it.
 
     Attributes:
-        run_id: Empty until the run's log has been read.
+        run_id: Empty until the run's log has been read, and for a run that is not stored.
         finished_at: When the run first finished, if it had before this call.
         after: The run that had finished just before it.
         ahead: The call that must return before this one, if this is the run's first finish.
@@ -33,15 +37,17 @@ class Place:
 
     order: "FinishOrder"
     taken: bool = False
+    is_open: bool = False
     run_id: str = ""
     finished_at: float | None = None
     after: str | None = None
     ahead: "Place | None" = None
     beside: "Place | None" = None
+    thread: int = field(default_factory=threading.get_ident)
     returned: Future[None] = field(default_factory=Future)
 
-    def opened(self, state: RunState) -> None:
-        self.run_id = state.id
+    def opened(self, state: RunState, *, stored: bool) -> None:
+        self.is_open, self.run_id = True, state.id if stored else ""
         if state.finished:
             self.finished_at, self.after = state.finished_at, state.finished_after
 
@@ -57,19 +63,35 @@ class Place:
     async def wait_for_turn(self) -> None:
         if self.ahead:
             await _returned([self.ahead])
+            await self._let_other_thread_lead(self.ahead)
         elif (finished_at := self.finished_at) is not None:
             await self._wait_for_start(self.after)
             replays = [other for other in self.order.places() if other.finished_at is not None and other is not self]
             earlier = (other for other in replays if (other.finished_at or 0) < finished_at)
             await _returned({*earlier, *(other for other in replays if other.run_id == self.after)})
+            await self._let_other_thread_lead(self.order.last)
             self.order.last = self
 
+    async def _let_other_thread_lead(self, ahead: "Place | None") -> None:
+        """A result on another thread needs a moment to reach the caller."""
+        if ahead and ahead.thread != self.thread and (self.ahead or self.after):
+            await asyncio.sleep(_OTHER_THREAD_SECONDS)
+
     async def _wait_for_start(self, run_id: str | None) -> None:
-        began, opening = time.monotonic(), [other for other in self.order.places() if not other.run_id]
-        while run_id and all(other.run_id != run_id for other in self.order.places()):
-            opening = [other for other in opening if not (other.run_id or other.returned.done())]
-            limit = _REPLAY_SECONDS if opening else 0 if run_id in self.order.gone else _START_SECONDS
-            if time.monotonic() - began >= limit:
+        """Wait until a run has been started again, or until no run beside this one has returned for a while."""
+        order = self.order
+        began, last, opening = time.monotonic(), order.last, [other for other in order.places() if not other.is_open]
+        while run_id and all(other.run_id != run_id for other in order.places()):
+            opening = [other for other in opening if not (other.is_open or other.returned.done())]
+            if run_id in order.gone and not opening:
+                return
+            if order.last is not last:
+                began, last = time.monotonic(), order.last
+            if time.monotonic() - began >= (_REPLAY_SECONDS if opening else order.start_seconds):
+                if order.in_task:
+                    logger.warning(
+                        "Run %r first finished after %r, which has not been started again.", self.run_id, run_id
+                    )
                 return
             await asyncio.sleep(_POLL_SECONDS)
 
@@ -77,7 +99,10 @@ class Place:
 class FinishOrder:
     """The calls that are open in one task, tool call or event loop. They may be on several threads."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, in_task: bool = True) -> None:
+        # Runs that merely share a loop, such as a server's requests, seldom come back together.
+        self.start_seconds = _START_SECONDS if in_task else _START_SECONDS_OUTSIDE_TASK
+        self.in_task = in_task
         self.last: Place | None = None
         self.gone: OrderedDict[str, None] = OrderedDict()
         self._open: set[Place] = set()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from .._errors import AgentError
 from .._journal.choice import store_flag
 from .._records.entries import Redo
 from .._text import printable
@@ -15,6 +16,8 @@ Errors: TypeAlias = tuple[type[BaseException], ...]
 
 _MOST_TIMES = 2
 _REFUSED_REQUEST = (400, 422)
+# How a tool or a validator fails on a value that it cannot use, as opposed to an outage.
+_BAD_VALUE = (ArithmeticError, LookupError, TypeError, ValueError)
 _DEALT_WITH = "__flyte_agents_taken_back__"
 
 
@@ -34,21 +37,33 @@ async def take_back_turn_at_fault(
         return
     blamed = [branch for branch in branches if any(branch._blamed_for is cause for cause in chain)]
     for branch in blamed or sorted(branches, key=lambda branch: branch._answered_at)[-1:]:
-        if branch._turns and _is_at_fault(attempt, branch._calls, error, bad_answer):
+        calls = branch._calls
+        # What a retry met again without getting any further is no passing trouble.
+        stuck = attempt.previous_error == type(error).__name__ and calls.replayed
+        if branch._turns and _is_at_fault(calls, error, bad_answer, stuck=stuck):
             vars(error)[_DEALT_WITH] = True
             await _take_back(attempt, branch, error)
+        elif stuck and (_is_refusal(error) or (calls.interrupted() and not is_providers(error))):
+            _explain(attempt, calls, error, "nothing shows that its answer is at fault")
 
 
-def _is_at_fault(attempt: Attempt, calls: TurnCalls, error: Exception, bad_answer: Errors) -> bool:
-    # What a retry met again without getting any further is no passing trouble.
-    stuck = attempt.previous_error == type(error).__name__ and calls.replayed
-    if any(_status(cause) in _REFUSED_REQUEST for cause in causes(error)) and is_providers(error):
-        return calls.malformed or (stuck and (calls.empty or bool(calls.failed())))
+def _is_at_fault(calls: TurnCalls, error: Exception, bad_answer: Errors, *, stuck: bool) -> bool:
+    if _is_refusal(error):  # That may also be for a reason of the account's, such as a lack of credit.
+        return calls.malformed or (stuck and (calls.empty or calls.has_invalid_call()))
     if is_providers(error):
         return False
     if any(isinstance(cause, bad_answer) for cause in causes(error)):
         return stuck or calls.malformed or not calls.interrupted()
-    return calls.names_unknown_tool()
+    return calls.names_unknown_tool() or (stuck and _is_bad_value(error))
+
+
+def _is_refusal(error: Exception) -> bool:
+    return is_providers(error) and any(_status(cause) in _REFUSED_REQUEST for cause in causes(error))
+
+
+def _is_bad_value(error: Exception) -> bool:
+    chain = list(causes(error))
+    return any(isinstance(e, _BAD_VALUE) for e in chain) and not any(isinstance(e, OSError | AgentError) for e in chain)
 
 
 def _status(error: BaseException) -> object:
@@ -74,6 +89,10 @@ async def _take_back(attempt: Attempt, branch: Branch, error: Exception) -> None
         return
     else:
         reason = "one of its calls has succeeded, was decided on or is not retry-safe"
+    _explain(attempt, calls, error, reason)
+
+
+def _explain(attempt: Attempt, calls: TurnCalls, error: Exception, reason: str) -> None:
     if attempt.journal:
         error.add_note(
             printable(f"A retry will replay {calls.turn} of run {attempt.run_id!r} and may fail in the same way, but ")

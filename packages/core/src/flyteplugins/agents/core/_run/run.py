@@ -17,8 +17,9 @@ from .._usage import RunResult
 from . import lifecycle
 from .attempt import Attempt
 from .branch import Branch
-from .context import Fields, using
+from .context import using
 from .failure import blame_provider, classify, is_providers
+from .fields import Fields
 from .identity import Caller, identify
 from .memory import Memory, Recalled, recall, remember
 from .notices import explain_start
@@ -162,25 +163,28 @@ async def open_run(
     try:
         async with contextlib.AsyncExitStack() as stack:
             place = await stack.enter_async_context(in_finish_order())
+            namespace = current_namespace()
+            if not (options.durable and (options.run_id or namespace)):
+                context = None  # Nothing will be stored.
             caller = Caller(
                 name=name,
                 input_digests=input_digests,
                 arguments={**(arguments or {}), "tool_context": options.tool_context},
-                context=_context_digests(stack, context or {}) if options.durable else {},
+                context=_context_digests(stack, context or {}),
                 tool_context={key: digest(steady(value)) for key, value in (options.tool_context or {}).items()},
                 hint=given.hint or _instructions_digest(arguments or {}),
             )
-            identity = await stack.enter_async_context(identify(current_namespace(), caller, options, stores))
+            identity = await stack.enter_async_context(identify(namespace, caller, options, stores))
             listening = nullcontext(parent.listeners) if parent else watching(observability=options.observability)
             listeners = await stack.enter_async_context(listening)
             attempt = await stack.enter_async_context(lifecycle.opening(identity, name, options, stores))
             own = (stream, replay.events.append if replay and not parent else None)
             attempt.listeners = (*listeners, *filter(None, own))
+            attempt.contexts = tuple(value for value in (context or {}).values() if value is not None)
             attempt.streaming = bool(stream or (parent and parent.streaming))
             await explain_start(attempt, caller)
             drift = await lifecycle.record_start(attempt, sdk, caller, shown := jsonable(given.spell(values_digest)))
-            if identity.stored:
-                place.opened(attempt.state)
+            place.opened(attempt.state, stored=identity.stored)
             started_by = parent and [parent.address.run_id, parent.address.path]
             attempt.emit("agent_start", sdk=sdk, input=shown, parent=started_by)
             run = Run(sdk, attempt, attempt.generation)
@@ -207,7 +211,8 @@ def _instructions_digest(arguments: Mapping[str, object]) -> str | None:
 
 
 def _context_digests(stack: contextlib.AsyncExitStack, context: Mapping[str, object]) -> Fields:
-    given = (stack.enter_context(using(name, value)) for name, value in context.items() if value is not None)
+    texts = call.texts if (call := current_call.get()) else None
+    given = (stack.enter_context(using(name, value, texts)) for name, value in context.items() if value is not None)
     return {field: part for fields in given for field, part in fields.items()}
 
 

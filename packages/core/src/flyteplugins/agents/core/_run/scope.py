@@ -15,6 +15,7 @@ from .._flyte.context import TaskAttempt, current_task
 from .._flyte.references import References
 from .._records.paths import ROOT, StepPath
 from .attempt import Attempt
+from .context import texts_of
 from .identity import RunNamespace
 from .options import RunOptions
 from .order import FinishOrder, Place
@@ -56,6 +57,7 @@ class CallScope:
 
     Attributes:
         attempt: `None` inside a tool's task, which cannot write to the run's log.
+        texts: The text in the run's context objects as the call began, by the objects' ids.
     """
 
     address: CallAddress
@@ -66,6 +68,7 @@ class CallScope:
     streaming: bool = False
     task: TaskAttempt | None = field(default_factory=current_task)
     totals: CallTotals = field(default_factory=CallTotals)
+    texts: dict[int, dict[str, str]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, attempt: Attempt, path: StepPath = ROOT, generation: int = 0, key_path: str = "") -> "CallScope":
@@ -87,6 +90,7 @@ class CallScope:
             listeners=attempt.listeners,
             streaming=attempt.streaming,
             totals=CallTotals() if path else attempt.between_steps,
+            texts={id(value): texts_of(value) for value in attempt.contexts if path},
         )
 
     def known_references(self) -> References:
@@ -143,7 +147,11 @@ async def in_finish_order(*, for_run: bool = True) -> AsyncIterator[Place]:
         yield reserved
         return
     namespace = current_namespace()
-    order = namespace.order if namespace else _orders_by_loop.setdefault(asyncio.get_running_loop(), FinishOrder())
+    order = (
+        namespace.order
+        if namespace
+        else _orders_by_loop.setdefault(asyncio.get_running_loop(), FinishOrder(in_task=False))
+    )
     with order.place() as place:
         with contextlib.nullcontext() if for_run else holding(_current_place, place):
             yield place

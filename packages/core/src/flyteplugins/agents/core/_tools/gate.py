@@ -16,6 +16,8 @@ from .._run.approvers import Subject
 from .._run.outcome import Outcome
 from .._run.scope import current_call
 from .._text import logger
+from .._values.sets import with_sorted_set
+from .._values.shape import replaced
 from .options import Predicate
 from .signature import Signature
 
@@ -60,7 +62,8 @@ class Gate:
 
     def _show(self, args: Json) -> Json:
         # The arguments are bound again each time, since showing an `Iterable` uses it up.
-        return jsonable((dict(args) if self.signature.is_open else {}) | self.signature.bind(args))
+        bound = (dict(args) if self.signature.is_open else {}) | self.signature.bind(args)
+        return jsonable(replaced(bound, with_sorted_set))
 
     def _as_shown(self, args: Json, shown: Json) -> Json:
         return _with_generated(args, self.signature.validate(args), shown)

@@ -18,7 +18,7 @@ from .._flyte.context import current_task
 from .._flyte.private import AsyncFunctionTaskTemplate
 from .._run import unsafe
 from .._run.approvers import Subject
-from .._run.context import ids_digest
+from .._run.fields import ids_digest
 from .._run.lingering import in_thread
 from .._run.options import RunOptions
 from .._run.outcome import Outcome
