@@ -31,6 +31,6 @@ def test_driver_with_only_the_required_methods_skips_with_a_reason(pytester):
             driver = type("Old", (Driver,), dict.fromkeys({sorted(Driver.__abstractmethods__)}))()
     """)
     result = pytester.runpytest("-k", "test_generated_", "-rs")
-    assert result.parseoutcomes()["skipped"] == 32
+    assert result.parseoutcomes()["skipped"] == 33
     assert result.ret == 0
     result.stdout.fnmatch_lines(["*Old has no `features`*"])

@@ -61,6 +61,7 @@ class RecordedModel(BaseLlm):
                 raise
 
         agent_turns.in_model_call, agent_turns.failed_turn, agent_turns.model = True, None, prompt.model
+        order = agent_turns.branch.next_tools or ()
         try:
             answer = await agent_turns.branch.turn(prompt, ask)
         finally:
@@ -71,7 +72,11 @@ class RecordedModel(BaseLlm):
         for name in unknown:
             if name in prompt.tools:
                 del request.tools_dict[name]
-        self.stand_in(request, gone)
+        self.stand_in(request, [name for name in gone if name not in prompt.tools])
+        if gone:  # ADK lists the tools in this order when the model calls an unknown one.
+            request.tools_dict.update(
+                {name: request.tools_dict.pop(name) for name in order if name in request.tools_dict}
+            )
         return _codec.from_answer(answer)
 
     async def _ask(self, request: LlmRequest, on_partial: Callable[[LlmResponse], None] | None) -> list[LlmResponse]:

@@ -95,8 +95,8 @@ class Branch:
     def tool_changes(self, offered: Collection[str]) -> tuple[list[str], list[str]]:
         """Given the names of today's tools, return those to add and those to hide while the latest turn is replayed.
 
-        A tool to add is gone, but its calls have finished or were answered by a hook, so any stand-in will do. A tool
-        to hide is one that the model called although it was not offered then.
+        A tool to add is gone, but its calls have finished or were answered by a hook, so any stand-in will do. If the
+        model called a tool that it was not offered, the changes restore the whole set of tools that the turn had.
         """
         return self._calls.tool_changes(offered)
 

@@ -81,8 +81,10 @@ class TurnCalls:
             return [], []
         asked = enumerate(self._calls[: self._asked], 1)
         settled = {call.name for number, call in asked if is_settled(self._attempt, self.prefix, number)}
-        unknown = {call.name for _, call in self._in_turn() if call.name not in self._offered} - settled
-        return sorted(settled.difference(offered)), sorted(unknown.intersection(offered))
+        if {call.name for _, call in self._in_turn()} <= (known := settled.union(self._offered)):
+            return sorted(settled.difference(offered)), []
+        # The SDK may answer a call of an unknown tool with a list of all the tools, so every one of them counts.
+        return sorted(known.difference(offered)), sorted(set(offered) - known)
 
     def failed(self) -> list[StepPath]:
         return [path for path, failed in self._ended.items() if failed]

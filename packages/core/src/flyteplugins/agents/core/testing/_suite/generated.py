@@ -7,7 +7,8 @@ from .base import Scenarios, Worlds
 from .seeded import callers, gates, pipelines, secrets, tools
 from .seeded.four_ways import compare_four_ways
 
-AGENT_SEEDS, DEPLOY_SEEDS = range(12), range(4)
+# Seed 128 calls an unknown tool while the tools change, which few agents do.
+AGENT_SEEDS, DEPLOY_SEEDS = [*range(12), 128], range(4)
 
 
 class Generated(Scenarios):
