@@ -47,7 +47,7 @@ class Records:
 
 
 class Chat:
-    """A store, and the model: the exchanges as they were given, in the order in which the store took them."""
+    """A store, and the model: the exchanges as they were given, in the order of their positions."""
 
     location = "memory"
 
@@ -75,7 +75,8 @@ class Chat:
 
     def expected(self, window, through="z"):
         latest = {}
-        for name, record in self.records.created:
+        # An exchange that is added during a deletion may take a freed position before it, and is then deleted too.
+        for name, record in sorted(self.records.created, key=lambda created: created[0]):
             if name <= through and "deleted" in record:
                 latest = {}
             elif name <= through:
