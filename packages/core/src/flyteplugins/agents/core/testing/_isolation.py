@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import ipaddress
 import os
 import sys
@@ -28,6 +29,9 @@ def clean_environment(home: Path, provider_url: str | None = None) -> dict[str, 
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.defpath]),
         **_TELEMETRY_OFF,
     }
+    if (litellm := importlib.util.find_spec("litellm")) and litellm.origin:
+        # LiteLLM sets this only as it is imported. Without it, a later test would download a tokenizer.
+        environment["TIKTOKEN_CACHE_DIR"] = str(Path(litellm.origin).parent / "litellm_core_utils/tokenizers")
     if provider_url:
         environment |= {f"{vendor}_API_KEY": "dummy-key" for vendor in ("ANTHROPIC", "GOOGLE", "OPENAI")}
         environment |= {"ANTHROPIC_BASE_URL": provider_url, "GOOGLE_GEMINI_BASE_URL": provider_url}
