@@ -114,7 +114,7 @@ class Programs:
 
         return str((await self.world.run("Ship it.", tools=[tool(ship, retry_safe=False)], run_id=run_id)).output)
 
-    async def pipeline(self, name: str, *, in_task: bool) -> list[dict[str, Any]]:
+    async def pipeline(self, name: str, *, in_task: bool, new_step: bool = False) -> list[dict[str, Any]]:
         """Two runs of a pipeline that share scoped keys. The second is interrupted in its agent's tool."""
 
         async def note(ticket: str) -> dict[str, str]:
@@ -145,7 +145,7 @@ class Programs:
                 S.capture("ticket")
                 >> S.counter("user:tickets")
                 >> S.counter("app:tickets")
-                >> step(note)
+                >> (step(note) >> step(note) if new_step else step(note))
                 >> step(quote, writes="price")
                 >> S.guard(has_price)
                 >> step(agent, "Look it up.", writes="found", **self.world.built(tools=[lookup]))

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from flyteplugins.agents.core import OutcomeUnknownError, S, read_memory
+from flyteplugins.agents.core import DriftError, OutcomeUnknownError, S, read_memory
 from flyteplugins.agents.core.testing import World, replaying
 from stored import scenario
 from stored.cases import Programs, Quote
@@ -152,6 +152,10 @@ async def check_unsafe(programs, run_id, request=None):
 
 
 async def check_pipeline(programs, name, in_task):
+    before = len(programs.ran)
+    with pytest.raises(DriftError, match="fewer steps called `note`"):
+        await programs.pipeline(name, in_task=in_task, new_step=True)
+    assert programs.ran[before:] == []
     states, ran, turns = await counted(programs, programs.pipeline(name, in_task=in_task))
     assert (ran, turns) == ([f"lookup {name}", "note second", "bill 6"], 1)
     keys = ("price", "found", "bill", "user:tickets", "app:tickets")

@@ -151,6 +151,26 @@ async def test_caller_with_other_tool_params_stops(call_tool, in_task):
     assert [(await ask("a")).replayed, (await ask("b", on_drift="continue")).replayed] == [True, True]
 
 
+async def test_caller_with_other_tool_params_stops_within_a_tool(call_tool, desk):
+    todo, served = ["a", "b"], []
+
+    def balance(text: str, customer: Param[str]) -> str:
+        return customer
+
+    async def serve_all() -> None:
+        for customer in list(todo):
+            served.append((customer, await desk(tool(balance, params={"customer": customer})).run.aio("Balance?")))
+            todo.remove(customer)
+            if customer == "a":
+                raise asyncio.CancelledError
+
+    with pytest.raises(asyncio.CancelledError):
+        await call_tool(serve_all, run_id="r")
+    with pytest.raises(DriftError, match=r"the params of the tool `balance`.*another caller's"):
+        await call_tool(serve_all, run_id="r")
+    assert [customer for customer, _ in served] == ["a"]
+
+
 async def test_value_without_json_form_does_not_hide_its_neighbours(in_task):
     def price(row: dict) -> int:
         return row["id"]

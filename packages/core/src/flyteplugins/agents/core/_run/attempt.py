@@ -31,6 +31,7 @@ class Attempt:
     Attributes:
         journal: The store that has the log, or `None` if the run is not stored.
         outer: The attempt of the run that started this one, if it is in this process.
+        is_sub_agent: The SDK started this run for its outer run, so both work for the same caller.
         generation: Steps of a lower generation are not replayed.
         given: The Flyte files that the run was given. The model may name these, and those that tools have `returned`.
         paid: What this attempt's own steps have cost.
@@ -53,6 +54,7 @@ class Attempt:
     depth: int = 0
     streaming: bool = False
     outer: "Attempt | None" = None
+    is_sub_agent: bool = False
     forked: bool = False
     generation: int = 0
     given: References = field(default_factory=dict)

@@ -193,9 +193,9 @@ class Branch:
         return list((turn.configuration or self._recorded_configuration)["tools"])
 
     def _may_be_another_callers(self) -> bool:
-        """Whether only its position in a task says that this run is the recorded one."""
+        """Whether only its position in a task or a tool call says that this run is the recorded one."""
         attempt = self._attempt
-        return attempt.depth == 0 and attempt.options.run_id is None and not attempt.options._was_given("on_drift")
+        return not (attempt.is_sub_agent or attempt.options.run_id or attempt.options._was_given("on_drift"))
 
     def _compare(self, recorded: Turn, configuration: dict[str, Json], messages: str) -> Drift | None:
         before = recorded.configuration or self._recorded_configuration

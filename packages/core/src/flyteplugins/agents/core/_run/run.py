@@ -143,7 +143,8 @@ async def open_run(
         name: The agent's name.
         input: The prompt, with any history that the caller supplied, but without timestamps and made-up ids.
         options: How to record the run.
-        arguments: The call's other arguments, to catch two overlapping runs that only these tell apart.
+        arguments: The call's other arguments, to catch two overlapping runs that only these tell apart. Leave
+            them out for a sub-agent that the SDK starts.
         context: The objects that the caller gave the SDK for its tools, by keyword, such as `deps`. A caller gets only
             a record that has the same values in them.
         bad_answer: The exceptions with which the SDK refuses a model's answer. After one, a retry asks again.
@@ -181,6 +182,7 @@ async def open_run(
             own = (stream, replay.events.append if replay and not parent else None)
             attempt.listeners = (*listeners, *filter(None, own))
             attempt.contexts = tuple(value for value in (context or {}).values() if value is not None)
+            attempt.is_sub_agent = parent is not None and arguments is None
             attempt.streaming = bool(stream or (parent and parent.streaming))
             await explain_start(attempt, caller)
             drift = await lifecycle.record_start(attempt, sdk, caller, shown := jsonable(given.spell(values_digest)))
