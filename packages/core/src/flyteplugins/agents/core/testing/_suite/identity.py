@@ -150,7 +150,7 @@ class Identity(Scenarios):
         assert len(world.provider.answered) == 2
 
     async def test_unsteady_input_warns(self, world: World, caplog: pytest.LogCaptureFixture) -> None:
-        """Starting afresh beside an earlier attempt's unfinished run warns"""
+        """Starting afresh beside a run that an earlier attempt left warns"""
         clock = itertools.count()
         world.crash_at(2)
         await world.in_task(lambda: world.attempt(world.run(f"It is {next(clock)} o'clock.")), retries=1)
