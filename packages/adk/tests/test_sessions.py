@@ -1,5 +1,8 @@
 """A user's session service is read once, and written once."""
 
+import datetime
+import decimal
+
 import pytest
 from google.adk.errors.session_not_found_error import SessionNotFoundError
 from google.adk.sessions import InMemorySessionService
@@ -111,3 +114,24 @@ async def test_missing_session_is_an_error_unless_it_may_be_made(world, service)
 async def test_unrecorded_run_uses_the_service_directly(world, service):
     await run(world, service, durable=False, run_id=None)
     assert await stored(service) == (ONE_RUN, {"count": 1})
+
+
+class Client:
+    def __eq__(self, other):
+        return isinstance(other, Client)
+
+
+async def test_state_that_the_session_starts_with_keeps_its_types(world):
+    state = {"since": datetime.date(2030, 1, 2), "prices": {7: decimal.Decimal("1.5")}, "user:ids": {1}, "db": Client()}
+    seen, service = [], InMemorySessionService()
+
+    async def count(tool_context: ToolContext):
+        seen.append(tool_context.state.to_dict())
+        return "Counted."
+
+    await service.create_session(**WHERE, state=state)
+    world.script = counting
+    await run(world, service, tools=[count])
+    await world.crash(3, run(world, service, "Second.", tools=[count]))
+    await run(world, service, "Second.", tools=[count], on_drift="raise")
+    assert seen == [state, state]

@@ -50,14 +50,21 @@ class BufferedSessionService(BaseSessionService):
 
     @classmethod
     async def open(cls, store: SessionStore, run: Run, config: GetSessionConfig | None) -> "BufferedSessionService":
+        session: Session | None = None
+
         async def read() -> Json:
+            nonlocal session
+            session = await store.read(config)
             # A session that was built from the run's memory is the same in every attempt, so it needs no copy.
-            copied = {} if run.memory else {"session": _codec.dump(await store.read(config))}
-            return {"invocation": f"e-{uuid.uuid4()}", **copied}
+            return {"invocation": f"e-{uuid.uuid4()}", **({} if run.memory else _to_snapshot(session))}
 
         snapshot = await run.once("session", read)
-        session = _codec.load(Session, snapshot["session"]) if "session" in snapshot else await store.read(config)
-        return cls(store, run, session, snapshot["invocation"])
+        state = session and session.state
+        if "session" not in snapshot:
+            return cls(store, run, session or await store.read(config), snapshot["invocation"])
+        recorded = _codec.load(Session, snapshot["session"])
+        recorded.state = await _recorded_state(snapshot, store) if state is None else dict(state)
+        return cls(store, run, recorded, snapshot["invocation"])
 
     @property
     def added(self) -> list[Event]:
@@ -109,3 +116,22 @@ class BufferedSessionService(BaseSessionService):
 
     async def get_user_state(self, **keywords: Any) -> dict[str, Any]:
         return await self._store.service.get_user_state(**keywords)
+
+
+def _to_snapshot(session: Session) -> Json:
+    """Copy a session, with the types in its state. `live` lists the keys that cannot be stored, such as a client's."""
+    state, live = {}, []
+    for key, value in session.state.items():
+        try:
+            state[key] = _codec.tagged(value, f"the session's state key {key!r}")
+        except TypeError:
+            live.append(key)
+    return {"session": _codec.dump(session.model_copy(update={"state": {}})), "state": state, "live": live}
+
+
+async def _recorded_state(snapshot: Json, store: SessionStore) -> dict[str, Any]:
+    if "state" not in snapshot:  # Format 1 kept only its JSON.
+        return dict(copy.deepcopy(snapshot["session"]["state"]))
+    today = (await store.read()).state if snapshot["live"] else {}
+    state = {key: _codec.untagged(value) for key, value in snapshot["state"].items()}
+    return state | {key: today[key] for key in snapshot["live"] if key in today}
