@@ -103,6 +103,50 @@ async def test_edit_of_an_earlier_result_is_replayed():
     assert ran == ["make", "discount"]
 
 
+class Basket(BaseModel):
+    amount: int = 100
+    _edits: int = 0
+
+
+async def reduce(basket: Basket) -> None:
+    basket.amount -= 10
+
+
+async def count(basket: Basket) -> None:
+    basket._edits += 1
+
+
+@pytest.mark.parametrize(("edit", "expected"), [(reduce, (90, 0)), (count, (100, 1))], ids=["field", "private"])
+async def test_edit_of_an_object_that_the_caller_gave_is_replayed(edit, expected):
+    for _ in range(2):
+        basket = Basket()
+        state = await step(edit).run(state={"basket": basket, "same": basket}, run_id="r", on_drift="raise")
+        assert [(state[key].amount, state[key]._edits) for key in ("basket", "same")] == [expected] * 2
+    assert basket == Basket()  # The step did not run again.
+
+
+async def test_edit_of_a_given_object_that_cannot_be_stored_is_named(caplog):
+    @dataclasses.dataclass
+    class Services:
+        lock: object
+        calls: int = 0
+
+    async def use(state: dict) -> None:
+        state["services"].calls += 1
+
+    state = await step(use).run(state={"services": Services(threading.Lock())}, run_id="r")
+    assert state["services"].calls == 1
+    assert "A step edited `services` in place, and a replay loses that." in caplog.text
+
+
+async def test_edit_of_a_part_of_another_key_is_the_same_live_and_replayed():
+    first = S.compute(basket=lambda state: state["baskets"][0])
+    pipeline = step(returning([Basket()], []), writes="baskets") >> first >> reduce
+    for _ in range(2):
+        state = await pipeline.run(run_id="r", on_drift="raise")
+        assert (state["basket"].amount, state["baskets"][0].amount) == (90, 100)
+
+
 async def test_secret_is_not_stored_and_a_retry_that_needs_it_says_so(caplog):
     ran, tokens = [], []
 

@@ -32,7 +32,17 @@ from .nodes import Both, Capture, Chain, Leaf, Node, Switch
 from .paths import Position
 from .record import Note, recorded
 from .step import Step
-from .values import SharedObjects, as_changes, as_declared, from_outcome, has_changed, packed, to_outcome, unpacked
+from .values import (
+    SharedObjects,
+    as_changes,
+    as_declared,
+    from_outcome,
+    has_changed,
+    packed,
+    to_outcome,
+    unpacked,
+    unshared,
+)
 
 SDK = PIPELINE
 T = TypeVar("T")
@@ -122,6 +132,7 @@ class _Walk:
 
     async def apply(self, state: State) -> dict[str, Any]:
         self._run._attempt.given |= references.collect(state)
+        self.objects.add_given(state)
         return (await self._change(self._root, (), state)).apply(state)
 
     async def _change(self, node: Node, position: Position, state: State) -> Change:
@@ -198,9 +209,8 @@ class _Walk:
             before = self.objects.digests(read := _read_by(node, state))
             change = await work()
             # An object that was edited in place counts as written, or a replay would lose the edit.
-            edited = [key for key, now in self.objects.digests(read).items() if now != before.get(key, now)]
-            in_place = {key: state[key] for key in edited if change.keeps(key)}
-            live.append(change := replace(change, updates=in_place | change.updates))
+            in_place = {key: it for key, it in self.objects.edits(state, read, before).items() if change.keeps(key)}
+            live.append(change := replace(change, updates=unshared(in_place | change.updates, state)))
             kept = None if change.kept is None else sorted(change.kept)
             more = {"kept": kept, "removed": sorted(change.removed), "temp": bool(_scope(TEMP, change.updates))}
             with Outcome.reading(node.__name__, change.updates):

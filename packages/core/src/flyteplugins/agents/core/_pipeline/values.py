@@ -1,5 +1,6 @@
 """What steps return and read, where that is more than plain JSON."""
 
+import copy
 import dataclasses
 import typing
 from collections.abc import Iterator
@@ -12,7 +13,9 @@ from .._digests import values_digest
 from .._errors import UnstorableResultError
 from .._run.attempt import Attempt
 from .._run.outcome import Outcome
-from .._values.classes import has_fields
+from .._text import logger, printable
+from .._values.classes import has_fields, is_flyte_reference
+from .._values.encode import encode
 from .._values.packed import pack, unpack
 from .._values.plain import is_plain
 from .._values.sets import with_sorted_set
@@ -69,17 +72,74 @@ def _for_template(part: object) -> object:
 
 
 class SharedObjects:
-    """The objects in a state that a replay rebuilds from records. Steps share them, and so can edit them in place."""
+    """The objects in a state. Steps share them, and so can edit them in place."""
 
     def __init__(self) -> None:
         self._known: dict[int, object] = {}  # Holding an object keeps its id from being used again.
+        self._given: set[int] = set()
 
     def add(self, state: State) -> None:
         self._known |= {id(value): value for value in lasting(state).values() if not is_plain(value)}
 
+    def add_given(self, state: State) -> None:
+        """Add the objects that the caller passed. A retry gets them from the caller again, as they were at first."""
+        self._given |= {id(value) for value in state.values() if not is_plain(value)} - self._known.keys()
+        self.add(state)
+
+    def _edited(self, state: State, before: dict[str, str]) -> list[str]:
+        """The keys whose objects have changed since `digests` gave `before`, and that are to be recorded."""
+        changed = [key for key, now in self.digests(state).items() if now != before.get(key, now)]
+        return [key for key in changed if id(state[key]) not in self._given or self._is_storable(key, state[key])]
+
+    def edits(self, state: State, read: State, before: dict[str, str]) -> dict[str, Any]:
+        """Every key of the state that holds one of the objects in `read` that have been edited, with its value."""
+        edited = {id(read[key]) for key in self._edited(read, before)}
+        return {key: value for key, value in lasting(state).items() if id(value) in edited}
+
+    def _is_storable(self, key: str, value: object) -> bool:
+        if losses := encode(value, f"the state key `{key}`").losses:
+            logger.warning(
+                "A step edited `%s` in place, and a replay loses that. %s", key, printable(losses[0].problem)
+            )
+            self._known.pop(id(value), None)
+        return not losses
+
     def digests(self, state: State) -> dict[str, str]:
         """A digest for each key that holds such an object. One that differs later shows an edit."""
-        return {key: values_digest({key: value}) for key, value in lasting(state).items() if id(value) in self._known}
+        return {key: _contents(value) for key, value in lasting(state).items() if id(value) in self._known}
+
+
+def _contents(value: object) -> str:
+    private = (getattr(part, "__pydantic_private__", None) or {} for part in _objects_in(value))
+    return values_digest(
+        {"value": value, "private": [item for one in private for item in one.values() if is_plain(item)]}
+    )
+
+
+def _objects_in(value: object) -> list[object]:
+    """The models and dataclasses in a value, at any depth."""
+    found: list[object] = []
+
+    def note(part: object) -> object:
+        if has_fields(type(part)):
+            found.append(part)
+        return part
+
+    if not is_plain(value):
+        replaced(value, note)
+    return found
+
+
+def unshared(updates: dict[str, Any], state: State) -> dict[str, Any]:
+    """Copy the updates that share an object with another key, since a replay rebuilds the two apart."""
+    objects = {key: _objects_in(value) for key, value in lasting(updates).items()}
+    if not any(objects.values()):
+        return updates
+    references = {id(part): part for parts in objects.values() for part in parts if is_flyte_reference(type(part))}
+    others = {id(part) for key, value in state.items() if key not in updates for part in _objects_in(value)}
+    shared = {key: updates[key] for key, parts in objects.items() if (others - references.keys()) & set(map(id, parts))}
+    storable = {key: value for key, value in shared.items() if not encode(value, key).losses}
+    return updates | copy.deepcopy(storable, references)
 
 
 def unpacked(stored: State) -> dict[str, Any]:
