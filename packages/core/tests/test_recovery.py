@@ -109,6 +109,26 @@ async def test_call_that_keeps_raising_is_asked_again_only_if_its_arguments_may_
     assert attempt.asked == asked
 
 
+@pytest.mark.parametrize(("error", "asked"), [(AssertionError, 2), (PermissionError, 1)])
+async def test_answer_that_a_check_keeps_failing_on_is_asked_again_or_the_error_names_the_way_on(error, asked):
+    answers = []
+
+    async def ask():
+        answers.append(Answer(payload=None, text="An answer."))
+        return answers[-1]
+
+    async def attempt():
+        async with open_run(sdk="bare", name="a", input="", options=RunOptions(run_id="r")) as opened:
+            await opened.branch().turn(Prompt(model="m"), ask)
+            raise error
+
+    for _ in range(3):
+        with pytest.raises(error) as raised:
+            await attempt()
+    notes = "".join(getattr(raised.value, "__notes__", ()))
+    assert (len(answers), "flyte agents fork r --at turn-1" in notes) == (asked, asked == 1)
+
+
 async def test_only_the_blamed_branch_is_asked_again():
     asked = []
 

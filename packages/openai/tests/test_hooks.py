@@ -151,3 +151,32 @@ async def test_mcp_tools_are_listed_before_each_turn(world):
     await world.crash(3, world.run_with(keywords))
     await world.run_with(keywords)
     assert (world.ran, len(world.provider.answered)) == (["ship", "track"], 3)
+
+
+def tripping_once():
+    """A guardrail that trips on the first answer of the model, however often that is replayed."""
+    first = []
+
+    def check(data):
+        first.append(data.context.tool_call_id)
+        return Verdict.raise_exception() if first[0] == first[-1] else Verdict.allow()
+
+    return check
+
+
+async def test_call_that_tripped_an_input_guardrail_is_asked_for_again(world):
+    world.script = calling("lookup")
+    keywords = support(world, {"tool_input_guardrails": [agents.ToolInputGuardrail(tripping_once())]}) | {"run_id": "r"}
+    with pytest.raises(agents.ToolInputGuardrailTripwireTriggered):
+        await world.run_with(keywords)
+    await world.run_with(keywords)
+    assert (world.ran, len(world.provider.answered)) == (["lookup"], 3)
+
+
+async def test_call_that_tripped_an_output_guardrail_is_not_repeated_and_the_error_names_the_way_on(world):
+    world.script = calling("lookup")
+    keywords = support(world, {"tool_output_guardrails": [agents.ToolOutputGuardrail(tripping_once())]})
+    for _ in range(2):
+        with pytest.raises(agents.ToolOutputGuardrailTripwireTriggered, match="flyte agents fork r --at turn-1"):
+            await world.run_with(keywords | {"run_id": "r"})
+    assert (world.ran, len(world.provider.answered)) == (["lookup"], 1)

@@ -22,7 +22,13 @@ T = TypeVar("T")
 
 SDK = Sdk(
     name="openai",
-    bad_answer=(agents.ModelBehaviorError, ModelRefusalError, agents.OutputGuardrailTripwireTriggered),
+    bad_answer=(
+        agents.ModelBehaviorError,
+        ModelRefusalError,
+        agents.OutputGuardrailTripwireTriggered,
+        agents.ToolInputGuardrailTripwireTriggered,
+        agents.ToolOutputGuardrailTripwireTriggered,
+    ),
     no_answer=(ModelTimeoutError,),
 )
 

@@ -17,7 +17,7 @@ Errors: TypeAlias = tuple[type[BaseException], ...]
 _MOST_TIMES = 2
 _REFUSED_REQUEST = (400, 422)
 # How a tool or a validator fails on a value that it cannot use, as opposed to an outage.
-_BAD_VALUE = (ArithmeticError, LookupError, TypeError, ValueError)
+_BAD_VALUE = (ArithmeticError, AssertionError, LookupError, TypeError, ValueError)
 _DEALT_WITH = "__flyte_agents_taken_back__"
 
 
@@ -43,7 +43,7 @@ async def take_back_turn_at_fault(
         if branch._turns and _is_at_fault(calls, error, bad_answer, stuck=stuck):
             vars(error)[_DEALT_WITH] = True
             await _take_back(attempt, branch, error)
-        elif stuck and (_is_refusal(error) or (calls.interrupted() and not is_providers(error))):
+        elif stuck and (_is_refusal(error) or not is_providers(error)):
             _explain(attempt, calls, error, "nothing shows that its answer is at fault")
 
 
