@@ -10,6 +10,7 @@ from ._relay import Relay
 from ._run.approval import approve
 from ._run.branch import Branch
 from ._run.decision import Decision, DecisionPoint
+from ._run.generated import as_shown
 from ._run.lingering import in_thread
 from ._run.memory import Memory
 from ._run.options import RunOptions
@@ -50,6 +51,7 @@ __all__ = [
     "Verdict",
     "apply_transform",
     "approve",
+    "as_shown",
     "check_names",
     "code_tool",
     "in_thread",

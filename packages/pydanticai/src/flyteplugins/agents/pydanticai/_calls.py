@@ -13,8 +13,19 @@ import pydantic_ai
 from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, ToolFailed, ToolReturn
 from pydantic_ai.toolsets import FunctionToolset, ToolsetTool, WrapperToolset
 
-from flyteplugins.agents.core import jsonable
-from flyteplugins.agents.core.adapter import Call, Json, Outcome, RunOptions, Tool, approve, in_thread, pack, unpack
+from flyteplugins.agents.core.adapter import (
+    Call,
+    Json,
+    Outcome,
+    Run,
+    RunOptions,
+    Tool,
+    approve,
+    as_shown,
+    in_thread,
+    pack,
+    unpack,
+)
 
 from . import _approval, _code, _refusals, _sdk
 from ._steps import Steps, snapshot
@@ -31,8 +42,11 @@ class RecordedToolset(WrapperToolset[Any]):
     """Wraps all of a run's tools. `record` records one call as a step."""
 
     record: Callable[[RunContext[Any], Call, Body], Awaitable[object]]
-    options: Callable[[], RunOptions]
+    run: Callable[[], Run]
     flagged: set[str] = field(default_factory=set)
+
+    def options(self) -> RunOptions:
+        return self.run().options
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         """List the tools. One that needs approval is listed as an ordinary tool, or the SDK would end the run at it."""
@@ -51,7 +65,9 @@ class RecordedToolset(WrapperToolset[Any]):
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> object:
-        call, core_tool = Call(ctx.tool_call_id or "", name, jsonable(tool_args)), _core_tool_of(tool)
+        call_id, core_tool = ctx.tool_call_id or "", _core_tool_of(tool)
+        asked = self.run().branch().asked_for(call_id)
+        sent = Call(call_id, name, asked.args if asked else {})
 
         async def run(ctx: RunContext[Any], args: dict[str, Any]) -> object:
             if core_tool and (denial := await core_tool.admit(args)):
@@ -61,6 +77,7 @@ class RecordedToolset(WrapperToolset[Any]):
                 return await source.call_tool(name, args, ctx, tool)
 
         async def body(ctx: RunContext[Any]) -> object:
+            call = as_shown(sent, tool_args, tool.tool_def.parameters_json_schema)
             try:
                 if name in self.flagged and not ctx.tool_call_approved:
                     raise ApprovalRequired
@@ -75,7 +92,9 @@ class RecordedToolset(WrapperToolset[Any]):
             args = tool_args if given is None else tool.args_validator.validate_python(given)
             return await run(_approval.approved(ctx, verdict), args)
 
-        return await (body(ctx) if runs_in_each_attempt(tool.tool_def) else self.record(ctx, call, body))
+        return await (
+            body(ctx) if runs_in_each_attempt(tool.tool_def) else self.record(ctx, as_shown(sent, tool_args), body)
+        )
 
 
 def runs_in_each_attempt(tool: pydantic_ai.ToolDefinition) -> bool:

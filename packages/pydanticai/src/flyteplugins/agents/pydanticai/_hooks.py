@@ -175,8 +175,14 @@ class HookDecisions:
             "before_output_validate", "after_output_validate", "wrap_output_validate", "on_output_validate_error"
         ):
             now = _signals.of_result(ending, "accept the output")
-        elif not point.recorded:  # Only the output's type was asked, and a retry should see a corrected type.
-            return give(ending)
+        elif not point.recorded:
+            # Only the output's type was asked. Its rejection stands once the model has answered again, and until then a
+            # retry should see a corrected type.
+            point = self._branch.decision("the output's type", ctx.tool_call_id)
+            if not (point.recorded or self._branch.has_later_turn):
+                await point.settle(now, record=False)
+            if not (point.recorded and self._branch.has_later_turn):
+                return give(ending)
         decision = await point.settle(now)
         return give(ending) if decision == now else _signals.to_result(decision)
 

@@ -37,8 +37,7 @@ from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.output import OutputContext
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
-from flyteplugins.agents.core import jsonable
-from flyteplugins.agents.core.adapter import Answer, Call, Run, RunOptions, Sdk, open_run
+from flyteplugins.agents.core.adapter import Answer, Call, Run, RunOptions, Sdk, as_shown
 
 from . import _approval, _calls, _codec, _refusals, _sdk
 from ._hooks import HookDecisions
@@ -124,15 +123,12 @@ class Recording(_sdk.NodeWrapper):
         options = self.options
         if step := current_step.get():
             options = options.with_defaults(step.steps.run.options.for_sub_agent())
-        return open_run(
-            sdk=SDK.name,
+        return SDK.open(
             name=self.name or (ctx.agent and ctx.agent.name) or "agent",
             input=_codec.to_input(ctx.prompt, ctx.messages),
             options=options,
             arguments={"agent": ctx.agent, "deps": ctx.deps},
             context={"deps": ctx.deps, "user_id": ctx.user_id},
-            bad_answer=SDK.bad_answer,
-            no_answer=SDK.no_answer,
         )
 
     async def before_node_run(self, ctx: RunContext[Any], *, node: "AgentNode[Any]") -> "AgentNode[Any]":
@@ -146,7 +142,7 @@ class Recording(_sdk.NodeWrapper):
     # Tools
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        return _calls.RecordedToolset(toolset, self._call, lambda: self.steps.run.options)
+        return _calls.RecordedToolset(toolset, self._call, lambda: self.steps.run)
 
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
@@ -223,7 +219,7 @@ class Recording(_sdk.NodeWrapper):
         if not output_context.has_function:
             return await (self.decisions.output_processing(ctx, handler(output)) if self._engine else handler(output))
         name = output_context.function_name or ctx.tool_name or "output"
-        call = Call(f"output:{ctx.tool_call_id}", name, jsonable(output))
+        call = as_shown(Call(f"output:{ctx.tool_call_id}", name, {}), output)
         if self._engine:
             return await record_output(self.steps, ctx, call, lambda: handler(output))
         return await _calls.run_unrecorded(self.steps, ctx, call, lambda: handler(output))

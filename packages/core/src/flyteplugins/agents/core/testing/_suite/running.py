@@ -1,6 +1,7 @@
 """An uncrashed run: its entry points, results and reports."""
 
 import asyncio
+import uuid
 from typing import Any
 
 import flyte.ai.agents
@@ -25,6 +26,10 @@ from .base import ALL_FOUR, Scenarios, echo, once
 class Verdict(pydantic.BaseModel):
     approved: bool
     reference: str
+
+
+class Ticket(Verdict):
+    id: uuid.UUID = pydantic.Field(default_factory=uuid.uuid4)
 
 
 class Running(Scenarios):
@@ -65,6 +70,12 @@ class Running(Scenarios):
         live, replayed = [(await world.run(output_type=Verdict, run_id="order-42")).output for _ in range(2)]
         assert live == replayed == Verdict(approved=True, reference=world.provider.answered[1].conversation.nonce)
         assert (len(world.provider.answered), world.ran) == (2, ["lookup"])
+
+    async def test_new_id_in_typed_output_is_replayed(self, world: World) -> None:
+        """An id that the output type generates is the same in a replay"""
+        world.script = lambda _: Reply(output={"approved": True, "reference": "r"})
+        live, replayed = [(await world.run(tools=[], output_type=Ticket, run_id="order-42")).output for _ in range(2)]
+        assert (replayed, type(replayed.id)) == (live, uuid.UUID)
 
     async def test_prebuilt_agent_is_not_changed(self, world: World) -> None:
         """A prebuilt agent keeps no trace of a run, or of tools added for it"""
