@@ -1,6 +1,8 @@
 """What a tool does through its context is restored on replay."""
 
 import asyncio
+import dataclasses
+import datetime
 import threading
 
 import pytest
@@ -194,3 +196,41 @@ async def test_state_outlasts_the_memory_window(world):
         world.script = calls(*names)
         await world.run_with({"agent": agent, "memory_key": "ann", "memory_window": 1, "run_id": prompt}, prompt)
     assert (world.last.prompts, "Tier: gold" in world.last.instructions) == (["b", "c"], True)
+
+
+@dataclasses.dataclass
+class Cart:
+    items: int = 0
+
+
+async def test_edit_in_place_that_adk_does_not_store_is_restored(crash_everywhere):
+    async def fill(tool_context: ToolContext):
+        tool_context.state["cart"].items += 1
+        tool_context.state.get("days").append(datetime.date(2030, 1, 2))
+        return await _ledger.act_async("fill")
+
+    async def show(tool_context: ToolContext):
+        return await _ledger.act_async("show", seen=repr([tool_context.state[key] for key in ("cart", "days")]))
+
+    def keywords(world):
+        world.script = calls("fill", "show")
+        return {"agent": world.driver.agent("a", tools=[fill, show]), "state_delta": {"cart": Cart(), "days": []}}
+
+    world, _ = await crash_everywhere(keywords)
+    assert world.executions[1].args == {"seen": "[Cart(items=1), [datetime.date(2030, 1, 2)]]"}
+
+
+async def test_what_a_callback_puts_in_the_state_for_a_tool_is_not_stored(world):
+    def connect(tool, args, tool_context):
+        tool_context.state.update({"temp:lock": threading.Lock(), "temp:token": "hush", "log": []})
+
+    async def use(tool_context: ToolContext):
+        with tool_context.state["temp:lock"]:
+            tool_context.state["log"].append("used")
+        return await _ledger.act_async("use")
+
+    world.script = calls("use")
+    agent = world.driver.agent("a", tools=[use], before_tool_callback=connect)
+    for _ in range(2):
+        assert (await world.run_with({"agent": agent, "run_id": "r"})).native.state == {"log": ["used"]}
+    assert (world.ran, b"hush" in world.stored()) == (["use"], False)

@@ -140,7 +140,7 @@ class ToolCall:
         return Scope(self._run, prefix=self._agent_turns.new_branch_names(f"{call.name}.{call.id}"))
 
     async def _approve_and_invoke(self, inner: Scope) -> None:
-        with self._effects.tracking_artifacts(), inner.entered():
+        with self._effects.tracking(), inner.entered():
             self._result = await self._denial() or await self._invoke()
 
     async def _find_branch(self) -> tuple[Branch, Call]:

@@ -1,6 +1,7 @@
 """Record and restore what a tool changes through its context: state, artifacts and control flow."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,8 @@ from flyteplugins.agents.core import UnstorableResultError
 from flyteplugins.agents.core.adapter import Json, Outcome, to_json
 
 from . import _codec, _sdk
+
+logger = logging.getLogger("flyteplugins.agents")
 
 _RECORDED_SEPARATELY = {"state_delta", "artifact_delta"}
 _SAVED = "_flyte_saved"
@@ -43,10 +46,17 @@ class Effects:
         self._context = context
         self._writes = writes
         self._saved: list[Json] = []
+        # By state key: the object that the tool was handed, and its JSON at that moment.
+        self._read: dict[str, tuple[object, Json]] = {}
+        self._set_by_callbacks: set[str] = set()
 
     @contextlib.contextmanager
-    def tracking_artifacts(self) -> Iterator[None]:
-        """Track the artifacts that the tool saves, including those of any agent that it runs."""
+    def tracking(self) -> Iterator[None]:
+        """Track the state that the tool reads, and the artifacts that it or any agent that it runs saves."""
+        for key, value in self._context.actions.state_delta.items():
+            self._set_by_callbacks.add(key)
+            self._note_read(key, value)
+        _sdk.watch_reads(self._context.state, self._note_read)
         save = self._context.save_artifact
 
         async def save_artifact(
@@ -62,18 +72,43 @@ class Effects:
         finally:
             del vars(self._context)["save_artifact"], vars(self._context)[_SAVED]
 
+    def _note_read(self, key: str, value: object) -> None:
+        if key not in self._read:
+            self._read[key] = value, _contents(value)
+
+    def _is_as_read(self, key: str, value: object) -> bool:
+        return value is self._read[key][0] and _contents(value) == self._read[key][1]
+
+    def _edits_in_place(self, order: int) -> dict[str, Json]:
+        """ADK stores no edit to a model, a set or a list with a date in it, but the rest of the run sees that edit."""
+        edits, delta, session = {}, self._context.actions.state_delta, self._context.session.state
+        for key, (value, _) in self._read.items():
+            is_held = key not in delta and session.get(key) is value and not isinstance(value, AuthCredential)
+            if is_held and not self._is_as_read(key, value):
+                try:
+                    edits[key] = self._storable(key, value)
+                except UnstorableResultError:
+                    message = "`%s` edited the state key %r in place. It cannot be stored, so a replay loses that edit."
+                    logger.warning(message, self._tool, key)
+                else:
+                    self._writes.register(key, value, order)
+        return edits
+
     def capture(self) -> Json:
         actions, session = self._context.actions, self._context.session.state
         order, state, overtaken = self._writes.clock + 1, {}, []
         for key, value in list(actions.state_delta.items()):
-            if isinstance(value, AuthCredential):
+            # A callback runs again in a replay, and may have put a client or a token there.
+            if isinstance(value, AuthCredential) or (key in self._set_by_callbacks and self._is_as_read(key, value)):
                 continue
             state[key] = self._storable(key, value)
             if session.get(key) is value:
                 self._writes.register(key, value, order)
             else:
                 overtaken.append(key)
+        edits = self._edits_in_place(order)
         effects = {
+            "edits": edits and {"values": edits, "order": order},
             "state": state and {"values": state, "order": order, "overtaken": overtaken},
             "artifacts": self._storable("artifacts", self._saved, tag=False),
             "actions": actions.model_dump(mode="json", exclude=_RECORDED_SEPARATELY, exclude_defaults=True),
@@ -86,6 +121,10 @@ class Effects:
             for key, stored in state["values"].items():
                 actions.state_delta[key] = value = _codec.untagged(stored)
                 if key not in state["overtaken"] and self._writes.register(key, value, state["order"]):
+                    self._context.session.state[key] = value
+        if edits := effects.get("edits"):
+            for key, stored in edits["values"].items():
+                if self._writes.register(key, value := _codec.untagged(stored), edits["order"]):
                     self._context.session.state[key] = value
         recorded = _codec.load(EventActions, effects.get("actions", {}))
         for name in recorded.model_fields_set:
@@ -121,3 +160,8 @@ class Effects:
                 "artifact metadata to JSON values, dataclasses and pydantic models. The call did run, so a retry stops "
                 'here and does not repeat it; on_drift="rerun" runs it again.'
             ) from error
+
+
+def _contents(value: object) -> Json:
+    """A copy of any value's JSON. Taking it consumes nothing."""
+    return Outcome.unrecorded(value).value

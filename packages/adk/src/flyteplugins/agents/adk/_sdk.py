@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from google.adk import runners
@@ -11,7 +11,7 @@ from google.adk.agents._callback_metadata import CallbackType
 from google.adk.flows.llm_flows.functions import generate_client_function_call_id as new_call_id
 from google.adk.flows.llm_flows.functions import handle_function_call_list_async as dispatch
 from google.adk.plugins import BasePlugin, PluginManager
-from google.adk.sessions import Session
+from google.adk.sessions import Session, State
 from google.adk.tools._forwarding_artifact_service import ForwardingArtifactService
 from google.adk.tools._node_tool import NodeTool
 from google.adk.tools.base_tool import BaseTool
@@ -100,3 +100,16 @@ def reports_error(tool: BaseTool, response: object) -> bool:
 def as_gemini_sends(result: types.FunctionResponse) -> object:
     """What `google.genai` passes to `json.dumps` for a tool's result."""
     return encode_unserializable_types(result.model_dump(include={"response"}, exclude_none=True))
+
+
+class _WatchedState(State):
+    on_read: Callable[[str, object], None]
+
+    def __getitem__(self, key: str) -> Any:
+        self.on_read(key, value := super().__getitem__(key))
+        return value
+
+
+def watch_reads(state: State, on_read: Callable[[str, object], None]) -> None:
+    """Have one context's state report each key that is read, with its value."""
+    state.__class__, vars(state)["on_read"] = _WatchedState, on_read
