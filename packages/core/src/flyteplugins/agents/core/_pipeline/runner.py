@@ -132,7 +132,8 @@ class _Walk:
 
     async def apply(self, state: State) -> dict[str, Any]:
         self._run._attempt.given |= references.collect(state)
-        self.objects.add_given(state)
+        if self._run._attempt.journal:
+            self.objects.add_given(state)
         return (await self._change(self._root, (), state)).apply(state)
 
     async def _change(self, node: Node, position: Position, state: State) -> Change:

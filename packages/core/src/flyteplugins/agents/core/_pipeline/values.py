@@ -110,9 +110,12 @@ class SharedObjects:
 
 
 def _contents(value: object) -> str:
-    private = (getattr(part, "__pydantic_private__", None) or {} for part in _objects_in(value))
+    """A digest that also covers plain data in a model's private attributes, and in those of an ordinary object."""
+    hidden = [getattr(part, "__pydantic_private__", None) or {} for part in _objects_in(value)]
+    if not has_fields(type(value)):
+        hidden.append({name: item for name, item in getattr(value, "__dict__", {}).items() if name[:1] != "_"})
     return values_digest(
-        {"value": value, "private": [item for one in private for item in one.values() if is_plain(item)]}
+        {"value": value, "hidden": [item for one in hidden for item in one.values() if is_plain(item)]}
     )
 
 
