@@ -83,6 +83,45 @@ def test_worker_forked_during_a_run_loses_nothing(python, variables):
     assert python(PRELUDE + FORKED_DURING_A_RUN, **variables) == f"{-signal.SIGKILL} 1 {{'finished'}} 2"
 
 
+FORKED_BESIDE_A_THREAD = """
+import tempfile, threading
+from flyteplugins.agents.core._journal import choice
+
+stuck, forked, parent = threading.Event(), threading.Event(), os.getpid()
+
+def stick_in(module, name):
+    def stick(*arguments):
+        if os.getpid() == parent:
+            stuck.set()
+            forked.wait()
+        return real(*arguments)
+
+    real = getattr(module, name)
+    setattr(module, name, stick)
+
+if "FLYTE_AGENTS_STORE" in os.environ:
+    tempfile.tempdir = None
+    stick_in(tempfile, "_get_default_tempdir")
+    stick_in(choice, "store_at")
+    threading.Thread(target=tempfile.gettempdir, daemon=True).start()
+    stuck.wait(60)
+    stuck.clear()
+else:
+    stick_in(choice, "SqliteJournal")
+(thread := threading.Thread(target=lambda: agent(pay).run("Go.", run_id="thread"), daemon=True)).start()
+stuck.wait(60)
+code = exit_code(fork(lambda: asyncio.run(agent(pay).run.aio("Go.", run_id="job"))))
+forked.set()
+thread.join(60)
+print(code, payments.value)
+"""
+
+
+@stores
+def test_worker_forked_while_a_thread_starts_a_run_inherits_no_held_lock(python, variables):
+    assert python(PRELUDE + FORKED_BESIDE_A_THREAD, **variables) == "0 2"
+
+
 FORKED_IN_A_TOOL = """
 def delegate() -> str:
     codes = [exit_code(fork(lambda: agent(pay).run("Go.", **options))) for options in ({"run_id": "own"}, {})]

@@ -237,7 +237,8 @@ async def test_interrupted_unsafe_call_is_a_wait_before_any_retry(runs, desk):
     assert (await desk(pay).run.aio("Go.", run_id="r")).summary.endswith("null")
 
 
-async def test_killed_process_leaves_its_run_unfinished_at_once(runs):
+async def test_killed_process_leaves_its_run_unfinished_at_once(runs, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # A batch scheduler gives each job its own.
     with subprocess.Popen([sys.executable, "-c", HOLDER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:  # noqa: ASYNC220
         holder.stdout.readline()
         assert (await runs.get("r")).status == "running"

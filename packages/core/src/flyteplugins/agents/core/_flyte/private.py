@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 # `flyte.extend` has these two, and imports the image builder with them.
 from flyte._task import AsyncFunctionTaskTemplate, TaskTemplate
+from flyte._utils.asyncify import run_sync_in_thread
 
 from .._process import PerProcess
 from .._text import logger
@@ -44,8 +45,6 @@ def is_forked() -> bool:
 
 
 async def run_in_thread(call: Callable[[], T]) -> T:
-    from flyte._utils.asyncify import run_sync_in_thread
-
     return await run_sync_in_thread(call)
 
 

@@ -4,16 +4,15 @@ import functools
 import os
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from .._flyte.context import TaskAttempt, current_task
 from . import replay
+from .bucket import Bucket
+from .object_log import ClusterTask
+from .objects import ObjectJournal
 from .protocol import Store
 from .sqlite import SqliteJournal, default_home
-
-if TYPE_CHECKING:
-    from .bucket import Bucket
 
 VARIABLE = "FLYTE_AGENTS_STORE"
 _FOLDER = "flyte-agents"
@@ -26,22 +25,24 @@ class Stores:
         self._task = current_task()
         self._url = os.environ.get(VARIABLE)
         self._home = default_home()
+        # Not `cached_property`: in Python 3.11 all instances share its lock, which a forked child may inherit held.
+        self._shared: Store | None = None
+        self._of_flyte_run: Store | None = None
 
-    @functools.cached_property
+    @property
     def shared(self) -> Store:
         """For memory, answers and runs with a `run_id`. On a cluster, the project and domain share it."""
-        if self._url:
-            return store_at(self._url, self._task)
-        if self._task and self._task.on_cluster:
-            return store_at(_shared_url(self._task), self._task)
-        return SqliteJournal(self._home)
+        if self._shared is None:
+            url = self._url or (self._task and self._task.on_cluster and _shared_url(self._task))
+            self._shared = store_at(url, self._task) if url else SqliteJournal(self._home)
+        return self._shared
 
-    @functools.cached_property
+    @property
     def of_flyte_run(self) -> Store:
         """For everything else. It differs from `shared` only on a cluster, where it lies with the Flyte run's data."""
-        if self._task and self._task.on_cluster and not self._url:
-            return store_at(f"{self._task.context.run_base_dir.rstrip('/')}/{_FOLDER}", self._task)
-        return self.shared
+        if self._of_flyte_run is None and self._task and self._task.on_cluster and not self._url:
+            self._of_flyte_run = store_at(f"{self._task.context.run_base_dir.rstrip('/')}/{_FOLDER}", self._task)
+        return self._of_flyte_run or self.shared
 
     @property
     def replay(self) -> replay.ReplayJournal | None:
@@ -51,9 +52,6 @@ class Stores:
 def store_at(url: str, task: TaskAttempt | None = None) -> Store:
     if url.startswith(replay.SCHEME):
         return replay_store(url)
-    from .object_log import ClusterTask  # obstore is slow to import.
-    from .objects import ObjectJournal
-
     if not (task and task.on_cluster):
         return ObjectJournal(_bucket(url))
     return ObjectJournal(_bucket(url), ClusterTask(f"{task.run_name}/{task.action_name}", task.context.attempt_number))
@@ -75,9 +73,7 @@ def replay_store(url: str) -> replay.ReplayJournal:
 
 
 @functools.lru_cache(maxsize=16)
-def _bucket(url: str) -> "Bucket":
-    from .bucket import Bucket
-
+def _bucket(url: str) -> Bucket:
     return Bucket(url)
 
 

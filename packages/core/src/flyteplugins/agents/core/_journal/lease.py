@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import os
 import socket
-import tempfile
 import threading
 import time
 import uuid
@@ -34,10 +33,12 @@ class _Machine:
         self._lock = threading.Lock()
         self._claims: Claims | None = None
         self.name = ""
-        try:
-            self._claims = Claims(Path(tempfile.gettempdir(), f"flyte-agents-{os.getuid()}.lock"))
-        except OSError:
-            logger.debug("There is no lock file, so only heartbeats show which attempts are alive.", exc_info=True)
+        # /tmp comes first, because processes on one machine may each have their own TMPDIR.
+        for folder in filter(None, ["/tmp", os.environ.get("TMPDIR")]):
+            with contextlib.suppress(OSError):
+                self._claims = self._claims or Claims(Path(folder, f"flyte-agents-{os.getuid()}.lock"))
+        if not self._claims:
+            logger.debug("There is no lock file, so only heartbeats show which attempts are alive.")
             return
         # Copies of one container image or virtual machine can share a host name, and even the file's inode.
         file, boot = self._claims.stat(), _BOOT_ID.read_text() if _BOOT_ID.exists() else ""
