@@ -395,6 +395,20 @@ async def test_export_moves_between_stores_with_its_open_request(runs, desk, tmp
         await other.import_(await runs.export("r"))
 
 
+async def test_import_that_another_overtakes_adds_nothing(runs, desk):
+    await desk(echo).run.aio("Go.", run_id="r")
+    exported, add = await runs.export("r"), runs._store.add
+    await runs.delete("r")
+
+    async def overtaken(new):
+        await Runs().import_(exported)
+        await add(new)
+
+    with mock.patch.object(runs._store, "add", overtaken), pytest.raises(RunConflictError, match="just imported"):
+        await runs.import_(exported)
+    assert (await runs.export("r"), (await runs.import_(exported)).new) == (exported, False)
+
+
 @on_objects
 async def test_answer_goes_to_the_store_in_which_the_run_looks_for_it(desk, in_task, tmp_path, monkeypatch):
     # On a cluster, a run without a run_id keeps its log with its Flyte run's data, and its answers elsewhere.

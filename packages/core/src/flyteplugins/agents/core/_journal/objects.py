@@ -18,7 +18,7 @@ from .log import Listing, Log, state_from
 from .object_folder import Batch, RunFolder, holding_claim, origin_of, seal, unseal
 from .object_index import Markers
 from .object_log import ClusterTask, ObjectLog
-from .protocol import FoundRun, Index, StoredRun
+from .protocol import FoundRun, Index, StoredRun, added_meanwhile
 
 # The runs that this process is writing. Attempts of one task take over from each other, but not within a process.
 _live = PerProcess(dict[tuple[str, str], object])
@@ -99,6 +99,8 @@ class ObjectJournal:
             folder, listing = await self._folder(run.id), Listing.of(run.state())
             if (head := await folder.last_head()) and "deleted" in head:
                 await folder.finish_deletion(head["deleted"])
+            if any(batch.bodies for batch in await folder.batches()):
+                raise added_meanwhile(run.id)
             # With no origin, since it is no attempt on this store that left the run behind.
             markers = Markers(self._bucket, run.id, "")
             outermost = listing.parent not in added and await markers.is_outermost(listing)
@@ -108,7 +110,7 @@ class ObjectJournal:
             head = {"writer": uuid.uuid4().hex, "run": run.id, "origin": run.origin, "format": FORMAT, "ended": True}
             batch = seal(head | {"summary": listing.summary}, (entry.body for entry in encoded))
             if not await folder.create(folder.length + 1, batch):
-                raise RunConflictError(f"Run {run.id!r} is being written by somebody else.")
+                raise added_meanwhile(run.id)
 
     async def remove(self, run_ids: Sequence[str]) -> None:
         await object_removal.remove(self._bucket, run_ids)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from .._codec import Json
+from .._errors import RunConflictError
 from .._records.entries import Entry
 from .._records.state import RunState
 from .log import Log
@@ -103,10 +104,14 @@ class Store(Protocol):
         """A run's entries, without the first `after` of them. An unknown run has none."""
 
     async def add(self, runs: Sequence[StoredRun]) -> None:
-        """Store new runs. The first appears only once all the others have."""
+        """Store new runs. The first appears only once all the others have. Raises `added_meanwhile` if one exists."""
 
     async def remove(self, run_ids: Sequence[str]) -> None:
         """Delete runs, unless one is live or in a newer format. A run goes only after those that it started."""
 
     async def finish_removals(self) -> None:
         """Finish the calls of `remove` that were killed half way."""
+
+
+def added_meanwhile(run_id: str) -> RunConflictError:
+    return RunConflictError(f"Another process has just imported or started run {run_id!r}. Import it again to compare.")

@@ -15,7 +15,7 @@ from .._records.state import RunState
 from . import sqlite_index
 from .database import Database, database
 from .log import Append, Listing, Log
-from .protocol import FoundRun, Index, StoredRun
+from .protocol import FoundRun, Index, StoredRun, added_meanwhile
 from .schema import UnusableRunError
 from .sqlite_entries import insert_entry, read_entries, run_key
 from .sqlite_records import SqliteRecords
@@ -103,6 +103,8 @@ class SqliteJournal:
     async def add(self, runs: Sequence[StoredRun]) -> None:
         def insert(db: sqlite3.Connection) -> None:
             for run in runs:
+                if db.execute("SELECT 1 FROM runs WHERE id = ?", (run.id,)).fetchall():
+                    raise added_meanwhile(run.id)
                 # Marked as finished, since it is no attempt of this machine's that left it behind.
                 db.execute("INSERT INTO runs VALUES (?, ?, ?, 0, 1)", (run_key(run.id), run.id, run.origin))
                 for position, entry in enumerate(run.entries, 1):
