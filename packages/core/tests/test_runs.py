@@ -305,6 +305,19 @@ async def test_damaged_run_names_its_entry_and_hides_no_other(runs, desk, store,
 
 
 @on_objects
+async def test_hidden_files_in_a_folder_are_no_objects(desk, tmp_path):
+    os.environ["FLYTE_AGENTS_STORE"] = str(folder := tmp_path / "folder")
+    runs = Runs()
+    await interrupt(await started(runs, desk(gated), "waiting", "waiting"))
+    await desk().run.aio("Go.", run_id="first", memory_key="ann")
+    for path in list(filter(Path.is_dir, folder.rglob("*"))):
+        (path / ".DS_Store").write_bytes(b"\0")
+    await desk().run.aio("Go.", run_id="second", memory_key="ann")
+    assert (len(await runs.list()), len(await runs.waits()), len(await read_memory("ann"))) == (3, 1, 2)
+    assert (await runs.prune()).runs == ["first", "second"]
+
+
+@on_objects
 async def test_store_in_a_newer_format_is_refused_and_left_alone(runs, desk, store):
     bucket = Bucket(store)
     await bucket.create("format", b"3")

@@ -137,6 +137,8 @@ def _read(file: Path) -> bytes | None:
 def _walk(folder: Path, prefix: str = "") -> Iterator[str]:
     with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
+            if entry.name.startswith("."):  # No object has such a name. Finder, NFS and editors leave these.
+                continue
             if entry.is_dir():
                 yield from _walk(Path(entry.path), f"{prefix}{entry.name}/")
             elif not _UNFINISHED.search(entry.name):
