@@ -15,7 +15,7 @@ from unittest import mock
 
 import pytest
 
-from flyteplugins.agents.core import JournalError, Runs, read_memory
+from flyteplugins.agents.core import JournalError, Runs, delete_memory, read_memory
 from flyteplugins.agents.core._journal import conversations, object_log
 from flyteplugins.agents.core._journal.choice import Stores
 from flyteplugins.agents.core._records.entries import FORMAT, AttemptEnded, AttemptStarted
@@ -160,6 +160,17 @@ async def test_newer_object_store_is_refused_and_left_untouched(call_tool, tmp_p
         with pytest.raises(JournalError, match=BOTH_VERSIONS):
             await work()
     assert list(files(store)) == [store / "format"]
+
+
+async def test_store_that_a_newer_release_has_upgraded_keeps_its_older_records(call_tool, tmp_path):
+    os.environ["FLYTE_AGENTS_STORE"] = str(store := tmp_path / "store")
+    await call_tool(hello, run_id="r", memory_key="ann")
+    (store / "format").write_text(str(FORMAT + 1))
+    before = files(store)
+    for work in (lambda: delete_memory("ann"), lambda: Runs().diff("r", "r")):
+        with pytest.raises(JournalError, match=BOTH_VERSIONS):
+            await work()
+    assert files(store) == before
 
 
 async def test_newer_memory_is_refused_and_left_untouched(call_tool, tmp_path):

@@ -39,4 +39,6 @@ async def delete_memory(memory_key: str, *, store: str | None = None) -> int:
         ConfigError: `memory_key` is not text.
         JournalError: The store cannot be used.
     """
-    return await delete_conversation(store_at(store) if store else Stores().shared, memory_key)
+    source = store_at(store) if store else Stores().shared
+    async with source.connected():
+        return await delete_conversation(source, memory_key)

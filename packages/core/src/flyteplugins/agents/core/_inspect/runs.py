@@ -121,7 +121,8 @@ class Runs:
             "only in B". `changes` names what differs in the model's configuration, and `values` has the parts that
             differ, each as `a` and `b`.
         """
-        runs = [await self._store.read(self._check_id(run_id)) for run_id in (first, second)]
+        async with self._store.connected():
+            runs = [await self._store.read(self._check_id(run_id)) for run_id in (first, second)]
         if missing := [run.id for run in runs if not run.entries]:
             raise not_found(self._store, missing[0])
         return [*diff.differences(*runs)]
