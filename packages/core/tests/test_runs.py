@@ -8,6 +8,7 @@ import io
 import json
 import os
 import re
+import shlex
 import signal
 import sqlite3
 import subprocess
@@ -302,6 +303,35 @@ async def test_damaged_run_names_its_entry_and_hides_no_other(runs, desk, store,
     await runs.delete("bad")
     caplog.clear()
     assert ([run.id for run in await runs.list()], await runs.waits(), caplog.text) == (["good"], [], "")
+
+
+@pytest.mark.parametrize("folder", ["questions", "answers"])
+async def test_damaged_request_or_answer_hides_no_other_run(runs, desk, store, caplog, folder):
+    for run_id in ("bad", "good"):
+        await interrupt(await started(runs, desk(gated), run_id, "waiting"))
+    bad, good = await runs.waits()
+    if folder == "answers":
+        await runs.deny(bad.id)
+    if store:
+        await Bucket(store).delete(folder, [bad.id])
+        await Bucket(store).create(f"{folder}/{bad.id}", b"?")
+    else:
+        with contextlib.closing(sqlite3.connect(runs.location)) as db, db:
+            db.execute("UPDATE records SET body = '?' WHERE folder = ? AND name = ?", (folder, bad.id))
+    readable = [bad, good] if folder == "questions" else [good]  # A run's log has its questions too.
+    assert await runs.waits() == readable
+    assert [run.id for run in await runs.list()] == [wait.run_id for wait in reversed(readable)]
+    assert f"{folder}/{bad.id}" in caplog.text
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+async def test_error_for_a_damaged_run_gives_the_command_that_deletes_only_it(runs, desk, command):
+    for run_id in ("bad one", "good"):
+        await desk().run.aio(run_id, run_id=run_id)
+    with contextlib.closing(sqlite3.connect(runs.location)) as db, db:
+        db.execute("UPDATE entries SET body = replace(body, 'bad one', 'bad two')")
+    await command(*shlex.split((await command("show", "bad")).stderr.partition("flyte agents ")[2]))
+    assert [run.id for run in await runs.list()] == ["good"]
 
 
 @on_objects

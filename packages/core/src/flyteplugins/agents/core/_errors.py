@@ -22,7 +22,7 @@ class JournalError(AgentError):
 
 
 class UnreadableRunError(JournalError):
-    """One run's log is damaged, or is in a newer format. The store's other runs may be fine."""
+    """One run's log, or a record that it needs, is damaged or in a newer format. Other runs may be fine."""
 
 
 class NotFoundError(AgentError, LookupError):

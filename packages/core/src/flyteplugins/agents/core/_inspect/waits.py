@@ -23,16 +23,14 @@ async def open_waits(store: Store) -> list[Wait]:
     waits: list[Wait] = []
     for run_id in dict.fromkeys([*run_ids, *(question["run"] for question in posted)]):
         try:
-            found = await store.get(run_id, summary=True)
+            if found := await store.get(run_id, summary=True):
+                outermost, abandoned = await locate(store, found.state)
+                asking = [] if abandoned else await open_questions(store, found)
+                waits += [as_wait(question, found.state, outermost) for question in asking]
+            else:  # Its log is in another store, or is not stored.
+                waits += [wait for q in posted if q["run"] == run_id and not _has_expired(wait := _posted_wait(q))]
         except UnreadableRunError as error:
             warn_unreadable(error)
-            continue
-        if found:
-            outermost, abandoned = await locate(store, found.state)
-            asking = [] if abandoned else await open_questions(store, found)
-            waits += [as_wait(question, found.state, outermost) for question in asking]
-        else:  # Its log is in another store, or is not stored.
-            waits += [wait for q in posted if q["run"] == run_id and not _has_expired(wait := _posted_wait(q))]
     return sorted(waits, key=lambda wait: (wait.since, wait.id))
 
 

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import AsyncIterator, Iterable, Sequence
 
 from .._codec import Json
-from .._errors import JournalError, RunConflictError
+from .._errors import RunConflictError, UnreadableRunError
 from .._process import PerProcess
 from .._records import encoding
 from .._records.entries import FORMAT
@@ -152,4 +152,5 @@ class _ObjectRecords:
         try:
             return unseal(content).head
         except ValueError as error:
-            raise JournalError(f"{self._bucket.url}/{folder}/{name} is damaged. Restore it, or delete it.") from error
+            path = f"{self._bucket.url}/{folder}/{name}"
+            raise UnreadableRunError(f"{path} is damaged. Restore it, or delete it.") from error

@@ -11,6 +11,8 @@ import uuid
 from collections.abc import Iterable
 
 from .._codec import Json
+from .._errors import UnreadableRunError
+from .._text import logger
 from .protocol import Records
 
 APPROVAL, OUTCOME = "approval", "outcome"
@@ -45,10 +47,20 @@ async def posted(records: Records, question_id: str) -> Json:
 
 
 async def unanswered(records: Records) -> list[Json]:
-    """The posted questions that have no answer."""
+    """The posted questions that have no answer. A damaged one is left out, with a warning."""
     if names := set(await records.names(_QUESTIONS)):
         names -= set(await records.names(_ANSWERS))
-    return list((await records.read(_QUESTIONS, names)).values()) if names else []
+    return await _readable(records, sorted(names)) if names else []
+
+
+async def _readable(records: Records, names: list[str]) -> list[Json]:
+    try:
+        return list((await records.read(_QUESTIONS, names)).values())
+    except UnreadableRunError as error:
+        if len(names) > 1:
+            return [question for name in names for question in await _readable(records, [name])]
+        logger.warning("The copy of a request is left out. %s", error)
+        return []
 
 
 async def known_ids(records: Records) -> set[str]:

@@ -64,7 +64,7 @@ class UnusableError(Exception):
 
 
 class UnusableRunError(UnusableError):
-    """As `UnusableError`, for the rows of one run."""
+    """As `UnusableError`, for the rows of one run, or for a record that it needs."""
 
 
 def transaction(db: sqlite3.Connection) -> contextlib.AbstractContextManager[sqlite3.Connection]:

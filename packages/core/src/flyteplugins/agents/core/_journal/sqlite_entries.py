@@ -1,6 +1,7 @@
 """A run's rows in the local journal."""
 
 import hashlib
+import shlex
 import sqlite3
 import zlib
 
@@ -9,7 +10,6 @@ from .._records import encoding
 from .._records.blobs import CHUNK_SIZE, BlobReader
 from .._records.entries import Entry
 from .schema import UnusableRunError
-from .sqlite_file import DAMAGED
 
 
 def run_key(run_id: str) -> int:
@@ -63,7 +63,9 @@ def read_entries(db: sqlite3.Connection, run_id: str, *, after: int = 0, results
         raise UnusableRunError(f"cannot open run {run_id!r}, which {error}") from error
     except ValueError as error:
         raise UnusableRunError(
-            DAMAGED.format(f"entry {after + len(entries) + 1} of run {run_id!r}: {error}")
+            f"is damaged (entry {after + len(entries) + 1} of run {run_id!r}: {error}). Other runs may be intact. "
+            "Restore it from a backup, or delete this run, which then repeats its steps: "
+            f"flyte agents prune --unfinished {shlex.quote(run_id)}"
         ) from error
     return entries
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .._codec import Json, dumps
 from .database import Database, database
-from .schema import UnusableError
+from .schema import UnusableRunError
 from .sqlite_file import DAMAGED
 
 
@@ -53,7 +53,7 @@ def _select(db: sqlite3.Connection, folder: str, names: Iterable[str]) -> dict[s
     for name in names:
         for body, checksum in db.execute(query, (folder, name)).fetchall():
             if _checksum(folder, name, body) != checksum:
-                raise UnusableError(DAMAGED.format(f"the record {folder}/{name} is altered"))
+                raise UnusableRunError(DAMAGED.format(f"the record {folder}/{name} is altered"))
             found[name] = json.loads(body)
     return found
 
