@@ -129,8 +129,16 @@ async def test_every_reader_tells_the_five_statuses_apart(runs, desk, command):
     await desk(echo).run.aio("Go.", run_id="finished")
     with pytest.raises(AgentError):
         await desk(lose).run.aio("Go.", run_id="failed")
-    await interrupt(await started(runs, desk(hang), "unfinished", "running"))
-    live = [await started(runs, desk(one), name, name) for one, name in [(gated, "waiting"), (hang, "running")]]
+    hanging = asyncio.Queue()
+
+    async def work(text: str) -> str:
+        return hanging.put_nowait(text) or await hang(text)
+
+    interrupted = await started(runs, desk(work), "unfinished", "running")
+    await hanging.get()
+    await interrupt(interrupted)
+    live = [await started(runs, desk(one), name, name) for one, name in [(gated, "waiting"), (work, "running")]]
+    await hanging.get()
 
     names = ["running", "waiting", "unfinished", "failed", "finished"]
     assert [(run.id, run.status) for run in await runs.list()] == [(name, name) for name in names]
@@ -142,6 +150,8 @@ async def test_every_reader_tells_the_five_statuses_apart(runs, desk, command):
         assert [run["id"] for run in json.loads((await command("list", "--json", "--status", name)).stdout)] == [name]
         assert json.loads((await command("show", name, "--json")).stdout)["status"] == name
         assert f'fa-{name}">{name}</span></h2>' in await runs.report(name)
+    calls = [step for name in names for step in (await runs.describe(name))["steps"] if step["kind"] == "tool"]
+    assert [call["status"] for call in calls] == ["running", "waiting", "unfinished", "unfinished", ""]
     assert (await runs.get("failed")).error == "AgentError"
     await asyncio.gather(*map(interrupt, live))
     assert [run.status for run in await runs.list(limit=2)] == [RunStatus.UNFINISHED, RunStatus.WAITING]
@@ -228,6 +238,7 @@ async def test_interrupted_unsafe_call_is_a_wait_before_any_retry(runs, desk):
     await interrupt(running)
     (wait,) = await runs.waits()
     assert (wait.kind, wait.args, (await runs.get("r")).status) == ("outcome", {"text": "Go."}, "waiting")
+    assert (await runs.describe("r"))["steps"][-1]["status"] == "waiting"
     with pytest.raises(OutcomeUnknownError, match=wait.id):
         await desk(pay).run.aio("Go.", run_id="r")
     assert (await runs.get("r")).waits == [wait]

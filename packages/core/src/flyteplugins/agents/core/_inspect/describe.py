@@ -35,7 +35,19 @@ async def load_timeline(store: Store, tree: RunTree) -> Timeline:
                 asked.set_decision(answer)
             elif request.expires is not None and time.time() >= request.expires:
                 asked.status = "expired"
+    for run in tree.members():
+        _mark_open_calls(timeline, run)
     return timeline
+
+
+def _mark_open_calls(timeline: Timeline, run: RunTree) -> None:
+    """In a log, a call that is executing or waiting looks the same as one that was interrupted."""
+    for path in run.state.open_calls:
+        if row := timeline.find(run.state.id, path):
+            if row.is_waiting or any(question.path.parent == path for question in run.questions):
+                row.status = "waiting"
+            elif run.is_attempting and path in run.state.executing:
+                row.status = "running"
 
 
 async def describe(store: Store, tree: RunTree) -> dict[str, Json]:

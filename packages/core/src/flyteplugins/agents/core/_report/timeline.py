@@ -57,9 +57,9 @@ class Timeline:
             yield depth, row
             yield from self.rows(row, depth + 1)
 
-    def find(self, run_id: str, request_id: str = "") -> Row | None:
-        """Return the row of a run, or of one of its approval requests."""
-        return self._rows_by_step.get((run_id, request_id))
+    def find(self, run_id: str, step: str = "") -> Row | None:
+        """Return the row of a run, or of one of its steps, given a path or an approval request's id."""
+        return self._rows_by_step.get((run_id, step))
 
     def add(self, event: AgentEvent) -> None:
         data, key = event.data, (event.run_id, event.path)
