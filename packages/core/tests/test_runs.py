@@ -239,6 +239,7 @@ async def test_interrupted_unsafe_call_is_a_wait_before_any_retry(runs, desk):
     (wait,) = await runs.waits()
     assert (wait.kind, wait.args, (await runs.get("r")).status) == ("outcome", {"text": "Go."}, "waiting")
     assert (await runs.describe("r"))["steps"][-1]["status"] == "waiting"
+    assert (await runs.fork("r", "turn-1/call-1")).may_run_again == [{"tool": "pay", "step": "turn-1/call-1"}]
     with pytest.raises(OutcomeUnknownError, match=wait.id):
         await desk(pay).run.aio("Go.", run_id="r")
     assert (await runs.get("r")).waits == [wait]

@@ -33,7 +33,7 @@ async def fork(store: str | None, run_id: str, step: str, as_json: bool) -> None
     say(forked.id)
     names = ", ".join(f"{call['tool']} ({call['step']})" for call in again)
     say(
-        f"These tools have finished, and would run again: {names}" if again else "No finished tool would run again.",
+        f"These tools may have acted, and would run again: {names}" if again else "No finished tool would run again.",
         to_stderr=True,
     )
     say(f"Run your agent with the same input and run_id={forked.id!r}.", to_stderr=True)

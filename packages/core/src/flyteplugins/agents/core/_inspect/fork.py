@@ -31,8 +31,8 @@ from .bundle import Bundle
 _LISTED = 12
 
 
-def fork(bundle: Bundle, at: str | int) -> tuple[list[StoredRun], list[CallFinished]]:
-    """Return the fork with the runs that it had started by then, and the finished calls that it lacks."""
+def fork(bundle: Bundle, at: str | int) -> tuple[list[StoredRun], list[dict[str, str]]]:
+    """Return the fork with the runs that it had started by then, and its `may_run_again`."""
     source, *below = bundle.runs
     path = ROOT.turn(int(at)) if str(at).isdecimal() else StepPath(at)
     cut = _position(source, path)
@@ -62,7 +62,12 @@ def fork(bundle: Bundle, at: str | int) -> tuple[list[StoredRun], list[CallFinis
     if any(len(run.entries) > 1 for run in anew):
         earlier = [*(run for run in earlier if run.id not in repeated), *anew]
     made += _descendants(earlier, source.id, new_id)
-    return made, [entry for entry in source.entries[cut:] if isinstance(entry, CallFinished)]
+    acted = {entry.path: entry.tool for entry in source.entries[cut:] if isinstance(entry, CallFinished)}
+    open_calls = source.state().open_calls
+    for entry in source.entries:  # These have no outcome, but they are the calls that must not repeat unnoticed.
+        if isinstance(entry, UnsafeStarted) and open_calls.get(entry.path.parent):
+            acted[entry.path.parent] = entry.tool
+    return made, [{"tool": tool, "step": str(step)} for step, tool in acted.items()]
 
 
 def _position(run: StoredRun, path: StepPath) -> int:

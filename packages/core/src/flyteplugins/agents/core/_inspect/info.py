@@ -96,7 +96,8 @@ class ForkedRun(RunInfo):
     """A new fork.
 
     Attributes:
-        may_run_again: The calls that finished in the source after the fork's step, each as a dict of `tool` and `step`.
+        may_run_again: The calls that finished in the source after the fork's step, and its `retry_safe=False` calls
+            that started and have no outcome. Each is a dict of `tool` and `step`.
     """
 
     may_run_again: list[dict[str, str]]

@@ -231,9 +231,8 @@ class Runs:
             ConfigError: The run has no such step.
         """
         async with self._store.connected():
-            made, lacking = fork.fork(await bundle.load(self._store, self._check_id(run_id)), at)
+            made, again = fork.fork(await bundle.load(self._store, self._check_id(run_id)), at)
             await self._store.add(made)
-            again = [{"tool": call.tool, "step": str(call.path)} for call in lacking]
             return ForkedRun(**vars((await self._tree(made[0].id)).info()), may_run_again=again)
 
     async def export(self, run_id: str) -> bytes:
