@@ -143,7 +143,7 @@ async def test_another_programs_database_is_refused(file, script):
 async def test_newer_schema_is_refused(file):
     newer = len(schema.MIGRATIONS) + 1
     sql(file, f"PRAGMA user_version = {newer}")
-    await assert_refused(file, f"format version {newer}, newer .* Upgrade")
+    await assert_refused(file, f"format version {newer}, newer than the {newer - 1} .* Upgrade")
 
 
 @pytest.mark.parametrize("unknown", [[], [forecast()]], ids=["format", "with-a-new-kind"])
