@@ -27,16 +27,16 @@ from .steps import Answer, Call, Prompt
 class Branch:
     """One conversation with a model: turns that follow each other, and the tool calls that each asks for."""
 
-    def __init__(self, attempt: Attempt, path: StepPath) -> None:
+    def __init__(self, attempt: Attempt, prefix: StepPath, generation: int) -> None:
         self._attempt = attempt
-        self._path = path
+        self._path = prefix
         # A turn counts only if its generation is at least that of the turn before: redoing one outdates the rest.
-        self._generation = attempt.generation
+        self._generation = generation
         self._turns = 0
         self._messages_seen = 0
         self._recorded_configuration: dict[str, Json] = {}
         self._spare_keys: list[list[str]] = []
-        self._calls = TurnCalls(attempt, path.turn(0), self._generation, Answer(payload=None), (), [])
+        self._calls = TurnCalls(attempt, prefix.turn(0), self._generation, Answer(payload=None), (), [])
         self._decisions: Counter[str] = Counter()
         self._answered_at = 0.0
         self._blamed_for: BaseException | None = None

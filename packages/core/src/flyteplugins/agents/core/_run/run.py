@@ -92,7 +92,7 @@ class Run:
     def branch(self, *names: str) -> Branch:
         """The run's main conversation or, with names that are the same in every attempt, one that runs beside it."""
         if names not in self._branches:
-            self._branches[names] = Branch(self._attempt, StepPath.of_branch(*names))
+            self._branches[names] = Branch(self._attempt, StepPath.of_branch(*names), self._attempt.generation)
         return self._branches[names]
 
     def finish(self, output: T, native: object, memory: Memory | None = None) -> RunResult[T]:
