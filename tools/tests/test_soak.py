@@ -44,7 +44,7 @@ TAMPERING = {
     cut_at("outcome"): ["the finished call", "has lost entries"],
     cut_at("decision") + "DELETE FROM records WHERE folder = 'answers';": ["was put to the approver again"],
     cut_at("memory"): ["the recorded turn", "ran again as", "memory has 2", "has the prompts"],
-    "UPDATE entries SET checksum = 0": ["the journal is unsound", "ended with JournalError"],
+    "UPDATE entries SET checksum = 0": ["the journal is unsound", "ended with UnreadableRunError"],
     None: ["the recorded turn", "ran again as", "has lost entries"],
 }
 
