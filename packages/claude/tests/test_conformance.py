@@ -11,6 +11,7 @@ import claude_agent_sdk as sdk
 from mcp.server.mcpserver import MCPServer
 
 from flyteplugins.agents import claude as adapter
+from flyteplugins.agents.claude._errors import BadAnswerError
 from flyteplugins.agents.core import ToolError
 from flyteplugins.agents.core.testing import Call, ConformanceSuite, Driver
 
@@ -168,6 +169,9 @@ class Claude(Driver):
             result = [message async for message in client.receive_response()][-1]
         if result.is_error:
             raise sdk.ResultError(str(result.errors or result.result), vars(result))
+        if keywords["options"].output_format and result.structured_output is None:
+            # The SDK hands over a message. `run_agent` returns the output itself, so it raises if there is none.
+            raise BadAnswerError(result.result, vars(result))
         return result.structured_output or result.result or "", result
 
     def final_state(self, native):

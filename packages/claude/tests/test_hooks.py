@@ -154,6 +154,43 @@ async def test_decision_stands_after_a_crash_and_in_a_finished_run(world, route,
         assert agent.outcome((await ours.run_with(keywords)).native) == expected
 
 
+@exhaustive
+@pytest.mark.parametrize(
+    "tools", ["Bash lookup", "Bash Bash", "lookup Bash", "Bash lookup lookup", "Bash blocked", "Bash Bash lookup"]
+)
+async def test_context_stays_with_its_own_call_among_several(world, tools):
+    def call(tool):
+        return Call("lookup", {"order": "1"}) if tool == "lookup" else Call("Bash", {"command": f"touch {tool}"})
+
+    async def before(event, *_):
+        return DENY if "blocked" in str(event["tool_input"]) else {}
+
+    async def after(event, *_):
+        return says("PostToolUse", additionalContext=f"Checked call {event['tool_use_id'][-1]}.")
+
+    hooks = {"PreToolUse": [sdk.HookMatcher(hooks=[before])], "PostToolUse": [sdk.HookMatcher(hooks=[after])]}
+    outcomes = []
+    for name in ("bare", "ours"):
+        with agent_in(world, name, "shell", "PostToolUse", {}) as (agent, _):
+            own, options = agent.world, agent.options(hooks=hooks)
+            own.script = lambda seen: Reply(text="Done.") if seen.results else Reply(calls=[*map(call, tools.split())])
+            if name == "bare":
+                result = [message async for message in sdk.query(prompt=PROMPT, options=options)][-1]
+            else:
+                own.crash_when(lambda what, own=own: what == "model" and len(own.provider.answered) == 1)
+                await own.crash(None, own.run_with({"options": options, "run_id": "several"}))
+                result = (await own.run_with({"options": options, "run_id": "several"})).native
+            outcomes.append(agent.outcome(result))
+    assert outcomes[1] == outcomes[0]
+
+
+async def test_rejected_prompt_says_why_there_is_no_typed_output(world):
+    agent = Agent(world, "shell", "UserPromptSubmit", BLOCK)
+    with pytest.raises(sdk.ResultError, match=r"(?s)the model was not asked: .*Check your work\."):
+        await world.run_with({"options": agent.options(), "output_type": int, "run_id": "rejected"})
+    assert not world.provider.answered
+
+
 async def test_observer_runs_in_each_attempt_and_cannot_change_what_happened(world):
     agent = Agent(world, "shell", "PostToolUse", {})
     keywords = {"options": agent.options(), "run_id": "observed"}

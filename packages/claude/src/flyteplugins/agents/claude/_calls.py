@@ -68,6 +68,7 @@ class Step:
         stand_in: The CLI was given another command in place of this one, which changes only the shell's folder.
         start_folder: Where a replay must have put the shell before this call runs.
         grants: The permission updates that came of the call, or of the calls of its sub-agent.
+        notices: What the hooks that ran after the call told the model.
         move: What the call did to the shell's folder, in the form that is recorded.
     """
 
@@ -82,6 +83,7 @@ class Step:
         self.start_folder: Path | None = None
         self.move: Json = None
         self.grants: list[Json] = []
+        self.notices: list[str] = []
         self._denied = False
         self.after_hooks = AfterHooks()
         self.task: asyncio.Task[Outcome] | None = None

@@ -57,6 +57,10 @@ def kept_apart(reminders: list[str]) -> list[str]:
     """Return the reminders one by one if the CLI would not append them to a result, as after a `PreToolUse` context."""
     if not (reminders and re.match(rf"{_OPENING}\nPreToolUse:\S+ hook additional context: ", reminders[0])):
         return []
+    return one_by_one(reminders)
+
+
+def one_by_one(reminders: list[str]) -> list[str]:
     return [one for text in reminders for one in re.split(rf"(?<=</system-reminder>)\n\n(?={_OPENING})", text)]
 
 
@@ -74,7 +78,7 @@ def split_reminders(content: Json) -> tuple[Json, list[str]]:
         return (content[: found.start()], [found[0][2:]]) if found else (content, [])
     own, reminders = list(content), list[str]()
     while own and own[-1].get("text", "").startswith(_OPENING):
-        reminders.insert(0, own.pop()["text"])
+        reminders.insert(0, own.pop()["text"].removesuffix("\n") if reminders else own.pop()["text"])
     if reminders and own and own[-1]["type"] == "text":
         own[-1] = {**own[-1], "text": own[-1]["text"].removesuffix("\n")}
     return own, reminders
@@ -87,6 +91,8 @@ def with_reminders(content: Json, reminders: list[str]) -> Json:
     if isinstance(content, str):
         return "\n\n".join([content.strip(), *reminders])
     own = list(content)
-    if own and own[-1]["type"] == "text":
-        own[-1] = {**own[-1], "text": own[-1]["text"] + "\n"}
-    return [*own, *({"type": "text", "text": text} for text in reminders)]
+    for text in one_by_one(reminders):
+        if own and own[-1]["type"] == "text":
+            own[-1] = {**own[-1], "text": own[-1]["text"] + "\n"}
+        own.append({"type": "text", "text": text})
+    return own

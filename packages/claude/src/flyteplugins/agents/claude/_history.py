@@ -39,13 +39,18 @@ class History:
         """The messages of the latest turn's request."""
         return self._sent
 
-    def pin(self, body: Json, prompt: Prompt, results: Mapping[str, Json]) -> Json:
-        """Return the request to send for the CLI's `body`. `results` replace the tool results with their ids."""
+    def pin(self, body: Json, prompt: Prompt, results: Mapping[str, Json], notices: Mapping[str, list[str]]) -> Json:
+        """Return the request to send for the CLI's `body`.
+
+        `results` replace the tool results with their ids. `notices` are what hooks said after each of the latest calls.
+        """
         written = list(map(_without_cache_control, body["messages"]))
         kept = _common_prefix_length(written, self._written)
         start, end = max(mark for mark in self._marks if mark[0] <= kept)
         known = self._counterparts if kept < len(self._written) else {}
-        sent = self._sent[:end] + [known.get(digest(m)) or _with_results(m, results) for m in written[start:]]
+        sent = self._sent[:end] + [
+            known.get(digest(m)) or _with_results(_with_notices(m, notices), results) for m in written[start:]
+        ]
         for place in range(-min(len(sent), len(written)), 0):
             original = body["messages"][place]
             sent[place] = original if sent[place] == written[place] else _formatted_like(sent[place], original)
@@ -112,6 +117,37 @@ def _formatted_like(message: Json, like: Json) -> Json:
     if marked and content and "thinking" not in content[-1]["type"]:
         return {**message, "content": [*content[:-1], {**content[-1], "cache_control": marked[-1]}]}
     return message
+
+
+def _with_notices(message: Json, notices: Mapping[str, list[str]]) -> Json:
+    """Append what a hook said after a call to that call's result, as the CLI does.
+
+    For a skipped call we say it from a `PreToolUse` hook. The CLI appends that to the result before or, if there is
+    none, keeps all the turn's reminders apart.
+    """
+    results = [block for block in message["content"] if block["type"] == "tool_result"]
+    texts = [block.get("text", "") for block in message["content"][len(results) :]]
+    unplaced = [(place, text) for place, one in enumerate(results) for text in notices.get(one["tool_use_id"], ())]
+    if not (unplaced and all(map(_cli.is_reminder, texts))):
+        return message
+
+    def owner(reminder: str, otherwise: int) -> int:
+        found = next((notice for notice in unplaced if f"\n{notice[1]}\n" in reminder), None)
+        return unplaced.pop(unplaced.index(found))[0] if found else otherwise
+
+    parts = [_cli.split_reminders(result.get("content", "")) for result in results]
+    appended, apart = [list[str]() for _ in results], _cli.one_by_one(texts)
+    for place, (_, reminders) in enumerate(parts):
+        for reminder in _cli.one_by_one(reminders):
+            appended[owner(reminder, place)].append(reminder)
+    while apart and not _cli.kept_apart(apart):
+        reminder = apart.pop(0)
+        appended[owner(reminder, -1)].append(reminder)
+    results = [
+        {**result, "content": _cli.with_reminders(own, reminders)}
+        for result, (own, _), reminders in zip(results, parts, appended, strict=True)
+    ]
+    return {**message, "content": [*results, *({"type": "text", "text": text} for text in apart)]}
 
 
 def _with_results(message: Json, results: Mapping[str, Json]) -> Json:

@@ -78,7 +78,10 @@ class Hooks:
         if conversation is None:
             return await hook.callback(event, call_id, context)
         if not (step and step.stand_in):
-            return await self._answer(hook, conversation, step, event, call_id, context)
+            output = await self._answer(hook, conversation, step, event, call_id, context)
+            if step and kind in _AFTER_CALL:
+                step.notices += _hook_output.feedback(kind, step.call.name, output)
+            return output
         if kind != "PreToolUse":
             return {}
         event = event | {"tool_input": step.call.args}
@@ -184,6 +187,7 @@ class Hooks:
             for output in (*outputs, *recorded.from_commands.get(kind, ())):
                 texts += _hook_output.feedback(kind, event["tool_name"], output)
                 conversation.stopping |= _hook_output.stops(output)
+        step.notices += texts
         if recorded.event:
             self._unobserved.append((conversation, step, event | recorded.event))
         return texts

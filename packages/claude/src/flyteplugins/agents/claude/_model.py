@@ -125,6 +125,11 @@ class Conversation:
             ]
         return {**body, "messages": messages}
 
+    def _notices(self) -> dict[str, list[str]]:
+        """What hooks told the model after each of the latest calls, if we had to repeat any of that."""
+        repeated = any(step.skipped and step.notices for step in self.steps)
+        return {step.call.id: step.notices for step in self.steps} if repeated else {}
+
     async def _with_stand_ins(self, message: Json) -> Json:
         """Return the latest answer with a plain `cd` in place of each finished command that changed the folder."""
         if not self.shell:
@@ -188,11 +193,11 @@ class Conversation:
         for step in self.steps:
             if recorded := await step.ensure_recorded(results.get(step.call.id)):
                 self._restored[step.call.id] = recorded
-        self.steps = []
+        notices, self.steps = self._notices(), []
         prompt = _codec.to_prompt(body, self._instructions, self._settings)
 
         async def ask() -> Answer:
-            request = self._history.pin(body, prompt, self._restored)
+            request = self._history.pin(body, prompt, self._restored, notices)
             message = await exchange.forward(self._with_memory(request), branch.text)
             return _codec.to_answer(message, self._history.change(request, prompt))
 
@@ -223,7 +228,7 @@ class Conversation:
             restored = self._restored | {step.call.id: step.restored for step in self.steps if step.restored}
             prompt = _codec.to_prompt(body, self._instructions, self._settings)
             self._fit_memory_to(body)
-            body = self._with_memory(self._history.pin(body, prompt, restored))
+            body = self._with_memory(self._history.pin(body, prompt, restored, self._notices()))
         subject = self._latest if purpose == _cli.COMPACTION else body["messages"]
         name = f"{purpose}-{self._turns}-{digest(subject)[:8]}"
 

@@ -40,6 +40,10 @@ class Output:
         if not options.output_format:
             return result.result or ""
         if result.structured_output is None:  # The CLI reports this as a success.
+            if not result.num_turns:  # A hook rejected the prompt, and the result says why.
+                raise BadAnswerError(
+                    f"There is no structured output, as the model was not asked: {result.result}", vars(result)
+                )
             raise BadAnswerError("The model ended without the structured output that was asked for.", vars(result))
         if self._adapter is None:
             return result.structured_output

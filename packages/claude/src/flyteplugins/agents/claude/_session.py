@@ -256,7 +256,8 @@ class Session:
         if kind in ("PostToolUse", "PostToolUseFailure"):
             for _, step in reversed(self._steps.values()):
                 if step.running and step.call.name == tool:
-                    step.after_hooks.add_command(kind, _hook_output.of_command(response))
+                    step.after_hooks.add_command(kind, output := _hook_output.of_command(response))
+                    step.notices += _hook_output.feedback(kind, tool, output)
                     return
 
     async def _await_cli_call(self, conversation: Conversation, step: Step) -> Outcome:
