@@ -125,26 +125,6 @@ async def test_edit_of_an_object_that_the_caller_gave_is_replayed(edit, expected
     assert basket == Basket()  # The step did not run again.
 
 
-@dataclasses.dataclass
-class Services:
-    lock: object = dataclasses.field(default_factory=threading.Lock)
-    calls: int = 0
-
-
-class Counter:
-    calls = 0
-
-
-@pytest.mark.parametrize("kind", [Services, Counter])
-async def test_edit_of_a_given_object_that_cannot_be_stored_is_named(caplog, kind):
-    async def use(state: dict) -> None:
-        state["services"].calls += 1
-
-    state = await step(use).run(state={"services": kind()}, run_id="r")
-    assert state["services"].calls == 1
-    assert "A step edited `services` in place, and a replay loses that." in caplog.text
-
-
 async def test_edit_of_a_part_of_another_key_is_the_same_live_and_replayed():
     first = S.compute(basket=lambda state: state["baskets"][0])
     pipeline = step(returning([Basket()], []), writes="baskets") >> first >> reduce

@@ -51,6 +51,14 @@ class Note:
         return cls(**value | {"target": Target.from_json(value["target"])})
 
 
+def is_recorded(attempt: Attempt, path: StepPath) -> bool:
+    """Whether the step at `path` has an outcome that this attempt can replay."""
+    note = attempt.state.step(path.note("asked")).result
+    if not isinstance(note, Value) or note.generation < attempt.generation:
+        return False
+    return attempt.state.step(path.in_generation(note.generation)).result is not None
+
+
 async def recorded(
     attempt: Attempt,
     path: StepPath,

@@ -28,9 +28,10 @@ from .._usage import RunResult
 from .._values.shape import shown
 from . import contract, paths, ui
 from .change import APP, TEMP, USER, Change, CheckError, State, copied, lasting
+from .edits import ReplayedEdits, edits_since, is_unedited
 from .nodes import Both, Capture, Chain, Leaf, Node, Switch
 from .paths import Position
-from .record import Note, recorded
+from .record import Note, is_recorded, recorded
 from .step import Step
 from .values import (
     SharedObjects,
@@ -113,6 +114,7 @@ class _Walk:
         self._root = root
         self._message = message
         self.objects = SharedObjects()
+        self._edits = ReplayedEdits()
         nodes = dict(paths.nodes(root))
         namesakes = Counter(node.__name__ for node in nodes.values())
         notes = {
@@ -134,7 +136,9 @@ class _Walk:
         self._run._attempt.given |= references.collect(state)
         if self._run._attempt.journal:
             self.objects.add_given(state)
-        return (await self._change(self._root, (), state)).apply(state)
+        change = await self._change(self._root, (), state)
+        self._edits.check(self._run.id)
+        return change.apply(state)
 
     async def _change(self, node: Node, position: Position, state: State) -> Change:
         if isinstance(node, Chain):
@@ -208,12 +212,22 @@ class _Walk:
 
         async def execute() -> Outcome:
             before = self.objects.digests(read := _read_by(node, state))
+            self._edits.check(self._run.id, read)  # For a recorded step that drift makes run again.
+            snapshots = self.objects.snapshots(read)
             change = await work()
             # An object that was edited in place counts as written, or a replay would lose the edit.
-            in_place = {key: it for key, it in self.objects.edits(state, read, before).items() if change.keeps(key)}
+            edited = self.objects.edits(state, read, before)
+            in_place = {key: it for key, it in edited.items() if change.keeps(key)}
+            others = {key: edits_since(was, read[key], key) for key, was in snapshots.items() if key not in edited}
             live.append(change := replace(change, updates=unshared(in_place | change.updates, state)))
             kept = None if change.kept is None else sorted(change.kept)
-            more = {"kept": kept, "removed": sorted(change.removed), "temp": bool(_scope(TEMP, change.updates))}
+            more: dict[str, Any] = {
+                "kept": kept,
+                "removed": sorted(change.removed),
+                "temp": bool(_scope(TEMP, change.updates)),
+            }
+            if edits := {key: record for key, record in others.items() if record}:
+                more["edits"] = edits
             with Outcome.reading(node.__name__, change.updates):
                 updates = copied(lasting(change.updates))
             return to_outcome(self._run._attempt, node.__name__, updates, more)
@@ -221,12 +235,19 @@ class _Walk:
         outcome = await self._record(node, path, state, execute)
         more, updates = outcome.extra, from_outcome(outcome, _declared_updates(node))
         self.objects.add(updates)
-        if more["temp"] and not live:
+        edits = {} if live else {key: record for key, record in more.get("edits", {}).items() if key in state}
+        may_redo = self._run.options.on_drift == "rerun" and (not isinstance(node, Step) or node.is_repeatable)
+        redo = more["temp"] or (may_redo and any(is_unedited(state[key], record) for key, record in edits.items()))
+        if redo and not live:
             if isinstance(node, Step):
                 node.check_repeatable()
-                check_may_act(self._run._attempt, f"`{path}`, whose temp: key is not stored")
+                check_may_act(self._run._attempt, f"`{path}`, whose temp: key or edit in place is not stored")
+            self._edits.check(self._run.id, _read_by(node, state))
             with holding(current_call, CallScope.of(self._run._attempt, path)):
                 live.append(await work())
+        else:
+            for key, record in edits.items():
+                self._edits.repeat(path, key, state[key], record)
         updates = updates | _scope(TEMP, live[0].updates) if live else updates
         return Change(updates, None if more["kept"] is None else frozenset(more["kept"]), frozenset(more["removed"]))
 
@@ -242,6 +263,8 @@ class _Walk:
                 settings = digest([node.configuration(digest_of), self._message if node.tool is None else None])
             return replace(self._notes[path], asked=digest([settings, digest_of(read)]))
 
+        if not is_recorded(self._run._attempt, path):
+            self._edits.check(self._run.id, read)  # Before the step counts as started.
         repeatable = not isinstance(node, Step) or node.is_repeatable
         return await recorded(self._run._attempt, path, call, describe, execute, repeatable=repeatable)
 

@@ -13,7 +13,6 @@ from .._digests import values_digest
 from .._errors import UnstorableResultError
 from .._run.attempt import Attempt
 from .._run.outcome import Outcome
-from .._text import logger, printable
 from .._values.classes import has_fields, is_flyte_reference
 from .._values.encode import encode
 from .._values.packed import pack, unpack
@@ -21,6 +20,7 @@ from .._values.plain import is_plain
 from .._values.sets import with_sorted_set
 from .._values.shape import fit_for_json, replaced
 from .change import State, StateDelta, StateReplacement, differs, lasting
+from .edits import Snapshot
 
 
 def to_outcome(attempt: Attempt, name: str, result: object, extra: Json = None) -> Outcome:
@@ -89,24 +89,25 @@ class SharedObjects:
     def _edited(self, state: State, before: dict[str, str]) -> list[str]:
         """The keys whose objects have changed since `digests` gave `before`, and that are to be recorded."""
         changed = [key for key, now in self.digests(state).items() if now != before.get(key, now)]
-        return [key for key in changed if id(state[key]) not in self._given or self._is_storable(key, state[key])]
+        return [key for key in changed if id(state[key]) not in self._given or _is_storable(state[key])]
 
     def edits(self, state: State, read: State, before: dict[str, str]) -> dict[str, Any]:
         """Every key of the state that holds one of the objects in `read` that have been edited, with its value."""
         edited = {id(read[key]) for key in self._edited(read, before)}
         return {key: value for key, value in lasting(state).items() if id(value) in edited}
 
-    def _is_storable(self, key: str, value: object) -> bool:
-        if losses := encode(value, f"the state key `{key}`").losses:
-            logger.warning(
-                "A step edited `%s` in place, and a replay loses that. %s", key, printable(losses[0].problem)
-            )
-            self._known.pop(id(value), None)
-        return not losses
+    def snapshots(self, state: State) -> dict[str, Snapshot]:
+        """The caller's objects, each under one of its keys, as they are now."""
+        given = {id(value): key for key, value in lasting(state).items() if id(value) in self._given}
+        return {key: Snapshot(state[key]) for key in given.values()}
 
     def digests(self, state: State) -> dict[str, str]:
         """A digest for each key that holds such an object. One that differs later shows an edit."""
         return {key: _contents(value) for key, value in lasting(state).items() if id(value) in self._known}
+
+
+def _is_storable(value: object) -> bool:
+    return not encode(value, "a state key").losses
 
 
 def _contents(value: object) -> str:

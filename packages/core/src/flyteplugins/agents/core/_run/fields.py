@@ -18,12 +18,11 @@ from .._digests import SECRETS, fields_of, steady
 
 Fields: TypeAlias = dict[str, str]
 
+_CREDENTIALS = ("token", "api_key", "apikey", "secret", "secret_key", "password", "authorization", "credentials")
 # A field never counts if its name is one of these or ends in one, as `access_token` and `X-Request-Id` do.
-IGNORED_NAMES = (
-    *("token", "api_key", "apikey", "secret", "secret_key", "password", "authorization", "credentials"),
-    *("request_id", "trace_id", "span_id", "correlation_id", "timestamp", "attempt"),
-)
+IGNORED_NAMES = (*_CREDENTIALS, "request_id", "trace_id", "span_id", "correlation_id", "timestamp", "attempt")
 _IGNORED = re.compile(rf"(^|_)({'|'.join(IGNORED_NAMES)})$")
+_CREDENTIAL = re.compile(rf"(^|_)({'|'.join(_CREDENTIALS)})$")
 _WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[-\s]")
 _ID_NAME = re.compile(r"(^|_)(id|name|email|tenant|customer|user|account)$")
 _ID_TYPES = (str, int, uuid.UUID, datetime.date)
@@ -35,6 +34,10 @@ _REMEMBERED_LISTS = 128
 
 _lengths: OrderedDict[int, tuple[object, int]] = OrderedDict()  # Holding a list keeps its id from being used again.
 _lock = threading.Lock()
+
+
+def is_credential(name: str) -> bool:
+    return bool(_CREDENTIAL.search(_WORD_BREAK.sub("_", name).lower()))
 
 
 def field_digests(name: str, value: object) -> Fields:
