@@ -220,6 +220,36 @@ async def test_edit_in_place_that_adk_does_not_store_is_restored(crash_everywher
     assert world.executions[1].args == {"seen": "[Cart(items=1), [datetime.date(2030, 1, 2)]]"}
 
 
+@pytest.mark.parametrize(
+    "code", [None, "await fill()", "await reset()\nawait fill()\nawait fill()"], ids=["direct", "code", "set first"]
+)
+async def test_edit_in_place_through_to_dict_or_in_a_snippet_is_restored(crash_everywhere, code):
+    async def reset(tool_context: ToolContext):
+        tool_context.state["cart"] = Cart(items=-1)
+        return await _ledger.act_async("reset")
+
+    async def fill(tool_context: ToolContext):
+        state = tool_context.state if code else tool_context.state.to_dict()
+        state["cart"].items += 1
+        state["days"][:] = [datetime.date(2030, 1, 2)]
+        return await _ledger.act_async("fill")
+
+    async def show(tool_context: ToolContext):
+        return await _ledger.act_async("show", seen=repr([tool_context.state[key] for key in ("cart", "days")]))
+
+    def snippets(conversation):
+        left = [code, "await show()"][len(conversation.results) :]
+        return Reply(calls=[Call("run_code", {"code": left[0]})]) if left else Reply(text="Done.")
+
+    def keywords(world):
+        world.script = snippets if code else calls("fill", "show")
+        agent = world.driver.agent("a", tools=[reset, fill, show])
+        return {"agent": agent, "state_delta": {"cart": Cart(), "days": []}, "code_mode": bool(code)}
+
+    world, _ = await crash_everywhere(keywords)
+    assert world.executions[-1].args == {"seen": "[Cart(items=1), [datetime.date(2030, 1, 2)]]"}
+
+
 async def test_what_a_callback_puts_in_the_state_for_a_tool_is_not_stored(world):
     def connect(tool, args, tool_context):
         tool_context.state.update({"temp:lock": threading.Lock(), "temp:token": "hush", "log": []})

@@ -20,6 +20,7 @@ logger = logging.getLogger("flyteplugins.agents")
 
 _RECORDED_SEPARATELY = {"state_delta", "artifact_delta"}
 _SAVED = "_flyte_saved"
+_EDITED = "_flyte_edited"
 
 
 @dataclass
@@ -49,6 +50,8 @@ class Effects:
         # By state key: the object that the tool was handed, and its JSON at that moment.
         self._read: dict[str, tuple[object, Json]] = {}
         self._set_by_callbacks: set[str] = set()
+        # In code mode, the state keys that the snippet's calls have edited in place.
+        self._edited_inside: set[str] = set()
 
     @contextlib.contextmanager
     def tracking(self) -> Iterator[None]:
@@ -66,11 +69,11 @@ class Effects:
             self._saved.append([filename, version, _codec.tagged(artifact), custom_metadata])
             return version
 
-        vars(self._context).update({"save_artifact": save_artifact, _SAVED: self._saved})
+        vars(self._context).update({"save_artifact": save_artifact, _SAVED: self._saved, _EDITED: self._edited_inside})
         try:
             yield
         finally:
-            del vars(self._context)["save_artifact"], vars(self._context)[_SAVED]
+            del vars(self._context)["save_artifact"], vars(self._context)[_SAVED], vars(self._context)[_EDITED]
 
     def _note_read(self, key: str, value: object) -> None:
         if key not in self._read:
@@ -92,6 +95,9 @@ class Effects:
                     logger.warning(message, self._tool, key)
                 else:
                     self._writes.register(key, value, order)
+        for key in sorted(self._edited_inside - delta.keys()):
+            edits[key] = self._storable(key, session[key])
+            self._writes.register(key, session[key], order)
         return edits
 
     def capture(self) -> Json:
@@ -126,6 +132,9 @@ class Effects:
             for key, stored in edits["values"].items():
                 if self._writes.register(key, value := _codec.untagged(stored), edits["order"]):
                     self._context.session.state[key] = value
+                    vars(self._context).get(_EDITED, set()).add(key)
+                    if key in actions.state_delta:  # An earlier call of the same snippet set it.
+                        actions.state_delta[key] = value
         recorded = _codec.load(EventActions, effects.get("actions", {}))
         for name in recorded.model_fields_set:
             setattr(actions, name, getattr(recorded, name))

@@ -109,6 +109,12 @@ class _WatchedState(State):
         self.on_read(key, value := super().__getitem__(key))
         return value
 
+    def to_dict(self) -> dict[str, Any]:
+        values = super().to_dict()
+        for key, value in values.items():
+            self.on_read(key, value)
+        return values
+
 
 def watch_reads(state: State, on_read: Callable[[str, object], None]) -> None:
     """Have one context's state report each key that is read, with its value."""
