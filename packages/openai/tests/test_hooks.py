@@ -71,6 +71,28 @@ async def test_finished_call_replays_without_its_tool(world, how):
     await decisions.check_tool_that_is_gone(world, build, ran=how != "blocked")
 
 
+async def test_tool_that_switched_itself_off_and_was_interrupted_says_how_to_go_on(world):
+    ran, used = [], asyncio.Event()
+
+    async def redeem() -> str:
+        ran.append("redeem")
+        used.set()
+        return "redeemed" if len(ran) > 1 else await asyncio.Future()
+
+    def run(is_enabled=lambda *_: not used.is_set()):
+        agent = world.driver.agent("a", tools=[agents.function_tool(redeem, is_enabled=is_enabled)])
+        return world.run_with({"agent": agent, "run_id": "r"})
+
+    world.script = lambda c: Reply(text=c.results[0].text) if c.results else Reply(calls=[Call("redeem", {})])
+    first = asyncio.ensure_future(run())
+    await used.wait()
+    first.cancel()
+    await asyncio.wait([first])
+    with pytest.raises(DriftError, match=r"`redeem`.* has switched off.*keep it switched on until"):
+        await run()
+    assert ((await run(is_enabled=True)).output, len(ran), len(world.provider.answered)) == ("redeemed", 2, 2)
+
+
 async def test_call_to_a_tool_that_was_not_offered_yet_never_runs(world):
     config = {"run_config": agents.RunConfig(tool_not_found_behavior="return_error_to_model")}
     await decisions.check_unknown_tool_stays_unknown(world, lambda on: support(world, {"is_enabled": on}) | config)

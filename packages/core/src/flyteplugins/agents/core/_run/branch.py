@@ -209,8 +209,9 @@ class Branch:
         unfinished = [call for number, call in calls if not is_settled(self._attempt, prefix, number)]
         if lost := drift.lost_tools(unfinished, before, configuration):
             obstacle = (
-                f"That turn called `{'`, `'.join(lost)}`, which the agent no longer has.",
-                'Put it back, or pass on_drift="rerun" to ask the model again.',
+                f"That turn called `{'`, `'.join(lost)}`, which the agent no longer has or has switched off.",
+                "That call has not finished. Put the tool back, or keep it switched on until the call has, even if the "
+                'tool switches itself off. Or pass on_drift="rerun" to ask the model again.',
             )
         elif drift.other_params(before, configuration) and self._may_be_another_callers():
             obstacle = "The record may be another caller's.", FOR_ANOTHER_CALLER
