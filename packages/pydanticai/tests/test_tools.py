@@ -83,6 +83,28 @@ async def test_data_shaped_like_a_file_stays_data(world, turns, make):
     assert json.loads(world.last.results[0].text) == data
 
 
+async def test_retries_that_an_outage_used_up_do_not_trap_the_run(world):
+    outage = True
+
+    async def stock() -> str:
+        await _ledger.act_async("stock")
+        if outage:
+            raise ModelRetry("The warehouse answers 503.")
+        return "7 left"
+
+    def script(conversation):
+        if conversation.results and conversation.results[-1].text == "7 left":
+            return Reply(text="In stock.")
+        return Reply(calls=[Call("stock", {}) if conversation.results else Call("lookup", {"order": "7"})])
+
+    world.script, tools = script, [_ledger.lookup, Tool(stock, max_retries=1)]
+    with pytest.raises(UnexpectedModelBehavior, match="exceeded max retries"):
+        await world.run(tools=tools, run_id="r")
+    outage = False
+    assert (await world.run(tools=tools, run_id="r")).output == "In stock."
+    assert world.ran == ["lookup", "stock", "stock", "stock"]
+
+
 @kinds
 async def test_model_retry_is_replayed_and_counts_against_max_retries(world, turns, make):
     async def pay() -> str:
