@@ -1,8 +1,7 @@
 """What every adapter does the same way, given a few facts about its SDK."""
 
-import contextlib
 import functools
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
@@ -11,7 +10,6 @@ from ._entrypoints import Request
 from ._errors import ConfigError
 from ._instrumentation import apply_call_wrapper, apply_instrumentation
 from ._run.context import CONTEXT_KEYWORDS
-from ._run.generated import restore_output
 from ._run.run import Run, open_run
 from ._tools.tool import check_names
 
@@ -45,18 +43,14 @@ class Sdk:
         """
         name = request.name or agent_name or "agent"
         context = {keyword: request.extra.get(keyword) for keyword in CONTEXT_KEYWORDS}
-        return self.open(name=name, input=input, options=request.options, arguments=request.arguments, context=context)
+        return self._open(name=name, input=input, options=request.options, arguments=request.arguments, context=context)
 
     def open_sub_run(self, parent: Run, *, name: str, input: object) -> AbstractAsyncContextManager[Run]:
         """Start or resume the run of a sub-agent, from inside the tool call of `parent` that starts it."""
-        return self.open(name=name, input=input, options=parent.options.for_sub_agent())
+        return self._open(name=name, input=input, options=parent.options.for_sub_agent())
 
-    @contextlib.asynccontextmanager
-    async def open(self, **keywords: Any) -> AsyncIterator[Run]:
-        """Start or resume a run that the SDK's own entry point began. It takes the keywords of `open_run`."""
-        async with open_run(sdk=self.name, bad_answer=self.bad_answer, no_answer=self.no_answer, **keywords) as run:
-            yield run
-            restore_output(run._attempt, run._stored_output)
+    def _open(self, **keywords: Any) -> AbstractAsyncContextManager[Run]:
+        return open_run(sdk=self.name, bad_answer=self.bad_answer, no_answer=self.no_answer, **keywords)
 
     def instrument(self, options: T) -> T:
         """Return the SDK's options for a run, as changed by the registered instrumentor, if there is one."""

@@ -37,7 +37,7 @@ from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.output import OutputContext
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
-from flyteplugins.agents.core.adapter import Answer, Call, Run, RunOptions, Sdk, as_shown
+from flyteplugins.agents.core.adapter import Answer, Call, Run, RunOptions, Sdk, as_shown, open_run
 
 from . import _approval, _calls, _codec, _refusals, _sdk
 from ._hooks import HookDecisions
@@ -123,7 +123,10 @@ class Recording(_sdk.NodeWrapper):
         options = self.options
         if step := current_step.get():
             options = options.with_defaults(step.steps.run.options.for_sub_agent())
-        return SDK.open(
+        return open_run(
+            sdk=SDK.name,
+            bad_answer=SDK.bad_answer,
+            no_answer=SDK.no_answer,
             name=self.name or (ctx.agent and ctx.agent.name) or "agent",
             input=_codec.to_input(ctx.prompt, ctx.messages),
             options=options,

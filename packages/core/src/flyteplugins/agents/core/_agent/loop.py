@@ -13,7 +13,6 @@ from .._codemode.tool import code_tool
 from .._entrypoints import Request
 from .._errors import AgentError, ConfigError
 from .._instrumentation import apply_call_wrapper
-from .._run.generated import restore_output
 from .._run.limits import CodeLimits
 from .._run.memory import Memory
 from .._run.options import ApprovalCallback, RunOptions
@@ -92,7 +91,6 @@ async def run_loop(request: Request[Input, Any], agent: AgentSettings) -> RunRes
             history.add(run, messages[len(earlier) :])
             raise
         history.add(run, messages[len(earlier) :])
-        restore_output(run._attempt, output)
         return run.finish(output, native, Memory(messages[len(earlier) :]))
 
 

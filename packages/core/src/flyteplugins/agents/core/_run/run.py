@@ -12,6 +12,7 @@ from .._digests import Digest, in_each_format, steady, values_digest
 from .._errors import AgentError, ConfigError, DriftError, JournalError
 from .._journal.choice import Stores
 from .._records.paths import ROOT, StepPath
+from .._records.state import PIPELINE
 from .._report.watching import watching
 from .._usage import RunResult
 from . import lifecycle
@@ -20,6 +21,7 @@ from .branch import Branch
 from .context import using
 from .failure import blame_provider, classify, is_providers
 from .fields import Fields
+from .generated import restore_output
 from .identity import Caller, identify
 from .memory import Memory, Recalled, recall, remember
 from .notices import explain_start
@@ -99,11 +101,14 @@ class Run:
         """Set the run's result. It is recorded when the `open_run` block ends without an exception.
 
         Args:
-            output: What `run_agent` returns.
+            output: What `run_agent` returns. If the run had finished before, it gets back, in place, the ids and times
+                that a `default_factory` made then.
             native: The SDK's own result.
             memory: What the run adds to its conversation. These messages must be valid after any other run's: the
                 input comes first, and each tool call has its result.
         """
+        if self._sdk != PIPELINE:  # A pipeline's output is made of recorded values, and grows if steps are added.
+            restore_output(self._attempt, output)
         self._added, self._stored_output = memory, output
         self._result = RunResult(output=output, usage=self._attempt.usage, run_id=self.id, native=native)
         return self._result
