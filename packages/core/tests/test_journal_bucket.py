@@ -11,7 +11,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 from flyte.storage import S3
 
-from flyteplugins.agents.core import JournalError, read_memory
+from flyteplugins.agents.core import JournalError, Runs, read_memory
 from flyteplugins.agents.core._journal import bucket, bucket_cloud, objects
 from flyteplugins.agents.core.adapter import Tool
 
@@ -101,6 +101,13 @@ async def test_one_bad_request_fails_no_attempt_and_repeats_nothing(server, call
             break
         assert len(await read_memory(f"k{number}")) == 1
     assert number >= 14
+
+
+async def test_server_needs_no_bulk_delete(server, call_tool):
+    await call_tool(os.getpid, run_id="r")
+    assert not [key for key in server.stored if "/unfinished/" in key]
+    await Runs().delete("r")
+    assert list(server.stored) == ["prefix/format"]
 
 
 async def test_store_that_ignores_conditions_is_refused(server, call_tool):

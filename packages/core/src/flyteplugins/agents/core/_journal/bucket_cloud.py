@@ -40,7 +40,7 @@ class CloudObjects:
     errors: tuple[type[Exception], ...] = (BaseError, OSError, ValueError, NotImplementedError)
 
     def __init__(self, protocol: str, bucket: str, prefix: str) -> None:
-        self._store = object_store(protocol, bucket)
+        self._store = _with_plain_deletes(object_store(protocol, bucket))
         self._prefix = prefix.strip("/")
 
     def _key(self, path: str) -> str:
@@ -109,6 +109,19 @@ class CloudObjects:
 
     def overwrite(self, path: str, content: bytes) -> None:
         obstore.put(self._store, self._key(path), content)
+
+
+def _with_plain_deletes(store: obstore.store.ObjectStore) -> obstore.store.ObjectStore:
+    """Some S3-compatible servers lack the bulk delete that obstore prefers, and it would retry that for minutes."""
+    if not isinstance(store, obstore.store.S3Store):
+        return store
+    return obstore.store.S3Store(
+        prefix=store.prefix,
+        config={**store.config, "disable_bulk_delete": True},
+        client_options=store.client_options,
+        retry_config=store.retry_config,
+        credential_provider=store.credential_provider,
+    )
 
 
 async def _retrying(request: Callable[[], Awaitable[T]]) -> T:
