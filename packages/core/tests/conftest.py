@@ -1,8 +1,10 @@
 import asyncio
+import inspect
 import os
 import shutil
 import subprocess
 import sys
+import threading
 import uuid
 from datetime import timedelta
 from pathlib import Path
@@ -13,8 +15,9 @@ import pytest
 from click.testing import CliRunner
 from flyte.ai.agents import LLMMessage
 
-from flyteplugins.agents.core import Agent
+from flyteplugins.agents.core import Agent, Runs, Worker, native, run_coro_sync, tool
 from flyteplugins.agents.core._cli import agents
+from flyteplugins.agents.core._inspect.tree import load_tree
 from flyteplugins.agents.core.adapter import Answer, Call, Memory, Prompt, RunOptions, Tool, open_run
 from flyteplugins.agents.core.testing import clean_environment
 
@@ -108,3 +111,87 @@ def desk():
 
     make.asked = 0
     return make
+
+
+@pytest.fixture
+def runs():
+    return Runs()
+
+
+class Jobs:
+    """Runs any function as a job, by its key in `bodies`. `ran` lists what its tools did."""
+
+    current: "Jobs"
+
+    def __init__(self):
+        self.bodies, self.ran, self.attempts = {}, [], 0
+        Jobs.current = self
+
+    async def start(self, body, *, is_sync=False, **keywords):
+        self.bodies[key := str(len(self.bodies))] = body
+        return (await Runs().start(sync_job if is_sync else job, {"key": key}, **keywords)).id
+
+    def worker(self, **settings):
+        return Worker([job, sync_job], **{"suspend_after": 0} | settings)
+
+    async def ask(self, agent, prompt="Go.", **options):
+        return await native.run_agent(prompt, agent=agent, **options)
+
+    def tool(self, name, **options):
+        async def act(text: str) -> str:
+            self.ran.append(name)
+            return name
+
+        return tool(act, name=name, **options)
+
+    def slow_tool(self, name, **options):
+        """A tool that acts only once `may_end` is set."""
+        loop, started, may_end, cancelled = asyncio.get_running_loop(), asyncio.Event(), threading.Event(), []
+
+        async def act(text: str) -> str:
+            loop.call_soon_threadsafe(started.set)
+            try:
+                await self.until(may_end.is_set)
+            except asyncio.CancelledError:
+                cancelled.append(1)
+                raise
+            self.ran.append(name)
+            return name
+
+        made = tool(act, name=name, **options)
+        return SimpleNamespace(tool=made, started=started, may_end=may_end, cancelled=cancelled)
+
+    async def until(self, find):
+        async with asyncio.timeout(60):
+            while not (found := await value if inspect.isawaitable(value := find()) else value):  # noqa: ASYNC110
+                await asyncio.sleep(0.005)
+        return found
+
+    async def waits(self):
+        return await self.until(Runs().waits)
+
+    async def suspended(self, run_id, count=1):
+        """The job's waits, once no process holds it."""
+
+        async def find():
+            tree = await load_tree(Runs()._store, run_id)
+            assert tree.status not in ("failed", "finished"), tree.state.job
+            is_free = not any(run.live for run in tree.members())
+            is_suspended = tree.status == "waiting" and tree.state.ending
+            return is_free and is_suspended and len(tree.waits) == count and tree.waits
+
+        return await self.until(find)
+
+
+async def job(key: str):
+    Jobs.current.attempts += 1
+    return await Jobs.current.bodies[key]()
+
+
+def sync_job(key: str):
+    return run_coro_sync(job(key))
+
+
+@pytest.fixture
+def jobs():
+    return Jobs()

@@ -6,12 +6,15 @@ from ._codec import fingerprint, jsonable
 from ._errors import (
     AgentError,
     AlreadyDecidedError,
+    BudgetExceededError,
     ConfigError,
     DriftError,
     JournalError,
     NotFoundError,
     OutcomeUnknownError,
+    RunCancelledError,
     RunConflictError,
+    RunFailedError,
     ToolError,
     ToolOutputError,
     ToolTaskError,
@@ -21,7 +24,7 @@ from ._events import AgentEvent
 from ._flyte.image import agents_image
 from ._flyte.sync import run_coro_sync, sync_variant
 from ._helpers import ReportTimeline, abbrev, duration_ms, resolve_memory
-from ._inspect.info import RunInfo, RunStatus, Wait
+from ._inspect.info import RunInfo, RunStatus
 from ._inspect.memory import delete_memory, read_memory
 from ._inspect.runs import Runs
 from ._instrumentation import (
@@ -37,20 +40,27 @@ from ._pipeline.change import StateDelta, StateReplacement
 from ._pipeline.factories import S
 from ._pipeline.fan_out import fan_out
 from ._pipeline.transform import STransform, step
+from ._records.waits import Wait
 from ._report.tab import flush_report
+from ._run.ask import ask_user, durable_sleep
+from ._run.budget import Budget
 from ._run.durable_step import durable_step
 from ._run.limits import CodeLimits
 from ._run.options import Decision
+from ._run.supervisor import RunSuspended
 from ._tools.generic import coerce_tool_args, task_json_schema, tool
 from ._tools.markers import Context, ExecutionContext, Input, Param, Task
 from ._tools.resolver import ToolTaskResolver, attach_tool_resolver
 from ._usage import RunResult, Tokens, Usage
+from ._worker.worker import Worker
 
 __all__ = [
     "Agent",
     "AgentError",
     "AgentEvent",
     "AlreadyDecidedError",
+    "Budget",
+    "BudgetExceededError",
     "ChatAgent",
     "CodeLimits",
     "ConfigError",
@@ -64,10 +74,13 @@ __all__ = [
     "OutcomeUnknownError",
     "Param",
     "ReportTimeline",
+    "RunCancelledError",
     "RunConflictError",
+    "RunFailedError",
     "RunInfo",
     "RunResult",
     "RunStatus",
+    "RunSuspended",
     "Runs",
     "S",
     "STransform",
@@ -82,13 +95,16 @@ __all__ = [
     "UnstorableResultError",
     "Usage",
     "Wait",
+    "Worker",
     "abbrev",
     "agents_image",
     "apply_call_wrapper",
     "apply_instrumentation",
+    "ask_user",
     "attach_tool_resolver",
     "coerce_tool_args",
     "delete_memory",
+    "durable_sleep",
     "durable_step",
     "duration_ms",
     "fan_out",

@@ -41,6 +41,18 @@ class RunConflictError(AgentError):
     """Two live runs claim the same records."""
 
 
+class RunCancelledError(AgentError):
+    """`Runs.cancel` has ended the run. It never runs again."""
+
+
+class RunFailedError(AgentError):
+    """`Runs.result` found that the run's last attempt raised. The message says what."""
+
+
+class BudgetExceededError(AgentError):
+    """The run has used up its `Budget`. Its steps are kept, and it goes on under a larger one."""
+
+
 class UnstorableResultError(AgentError):
     """A step finished, but its result has no JSON form."""
 

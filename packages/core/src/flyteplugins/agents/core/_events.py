@@ -18,6 +18,8 @@ EventType: TypeAlias = Literal[
     "tool_error",
     "approval_request",
     "approval_decision",
+    "question",
+    "answer",
     "drift",
     "ui_update",
 ]

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import Any, TypedDict
 
+from ._run.budget import Budget
 from ._run.limits import CodeLimits
-from ._run.options import ApprovalCallback, OnDrift
+from ._run.options import ApprovalCallback, OnDrift, OnWait
 
 
 class RecordingKeywords(TypedDict, total=False):
@@ -21,6 +22,9 @@ class RecordingKeywords(TypedDict, total=False):
         approval_callback: Decides on calls that need approval, in place of a person: `(tool, args) -> bool | Decision`.
         approval_timeout: Seconds after which a call that nobody has approved is denied. By default, the run waits.
         tool_context: Values for the tools' `Context[T]` parameters.
+        labels: Texts by which `Runs` finds the run, such as `{"customer": "c7"}`. Nested runs get them too.
+        budget: The most that the run and its nested runs may spend, over all attempts.
+        on_wait: "block" (the default) waits for a person in this process. "suspend" raises `RunSuspended` instead.
     """
 
     durable: bool
@@ -30,6 +34,9 @@ class RecordingKeywords(TypedDict, total=False):
     approval_callback: ApprovalCallback | None
     approval_timeout: float | timedelta | None
     tool_context: Mapping[str, Any] | None
+    labels: Mapping[str, str] | None
+    budget: Budget | None
+    on_wait: OnWait
 
 
 class AgentKeywords(RecordingKeywords, total=False):

@@ -80,6 +80,26 @@ class Spend:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Spent:
+    """What counts against a budget.
+
+    Attributes:
+        cost: In US dollars at list prices.
+        unpriced: More than 0 if the cost lacks turns whose model has no known price.
+        unreported: How many of the turns came without a count of their tokens.
+    """
+
+    cost: float = 0
+    tokens: int = 0
+    turns: int = 0
+    unpriced: int = 0
+    unreported: int = 0
+
+    def __add__(self, other: "Spent") -> "Spent":
+        return Spent(**{name: amount + getattr(other, name) for name, amount in vars(self).items()})
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunResult(Generic[OutputT]):
     """A finished run. `native` is the SDK's own result, and `run_id` is what `run_id=` takes to replay it."""
 

@@ -2,13 +2,13 @@
 
 import rich_click as click
 
-from . import manage, memory, questions, runs
+from . import jobs, manage, memory, questions, runs
 
 
 @click.group()
 def agents() -> None:
-    """Answer, inspect and manage durable agent runs."""
+    """Run, answer, inspect and manage durable agent runs."""
 
 
-for _command in (*runs.COMMANDS, *manage.COMMANDS, *questions.COMMANDS, *memory.COMMANDS):
+for _command in (*runs.COMMANDS, *jobs.COMMANDS, *manage.COMMANDS, *questions.COMMANDS, *memory.COMMANDS):
     agents.add_command(_command)

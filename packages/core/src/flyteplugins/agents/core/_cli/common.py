@@ -1,10 +1,11 @@
 """Helpers for the commands. They use only core's public API, which is imported when a command first needs it."""
 
 import asyncio
+import contextlib
 import functools
 import json
 import shlex
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -18,33 +19,56 @@ from rich.text import Text
 from flyteplugins.agents import core
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+store_option = click.option(
+    "--store",
+    metavar="URL",
+    envvar="FLYTE_AGENTS_STORE",
+    help="The object store or folder to use. By default, the local journal.",
+)
+label_option = click.option(
+    "--label",
+    "labels",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=lambda _context, _option, given: _parse_labels(given),
+    help="Only the runs with this label. It can be given several times.",
+)
 output_option = click.option(
     "--output", "-o", type=click.Path(path_type=Path), help="The file to write. By default, standard output."
 )
 
 
 def on_store(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., None]:
-    """Turn an async function into a command's callback, and pass it the value of `--store` as its first argument.
+    """Turn an async function into a command's callback, and pass it the value of `--store` as its first argument."""
 
-    An `AgentError` is printed without a traceback, and ends the command with exit status 1.
-    """
-
-    @click.option(
-        "--store",
-        metavar="URL",
-        envvar="FLYTE_AGENTS_STORE",
-        help="The object store or folder to use. By default, the local journal.",
-    )
+    @store_option
     @functools.wraps(command)
     def run(store: str | None, **arguments: Any) -> None:
-        try:
+        with reporting_errors():
             asyncio.run(command(store, **arguments))
-        except core.AgentError as error:
-            # Printed directly, because click's error panel would wrap a long id or path.
-            click.echo(f"Error: {printable(str(error))}", err=True)
-            raise SystemExit(1) from error
 
     return run
+
+
+@contextlib.contextmanager
+def reporting_errors() -> Iterator[None]:
+    """Print an `AgentError` without a traceback, and end the command with exit status 1."""
+    try:
+        yield
+    except core.AgentError as error:
+        # Printed directly, because click's error panel would wrap a long id or path.
+        click.echo(f"Error: {printable(str(error))}", err=True)
+        raise SystemExit(1) from error
+
+
+def _parse_labels(given: Sequence[str]) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for key, equals, value in (text.partition("=") for text in given):
+        if not (key and equals):
+            raise click.BadParameter(f"write KEY=VALUE, such as customer=c7, not {key + equals + value!r}.")
+        if labels.setdefault(key, value) != value:
+            raise click.BadParameter(f"a run has only one value for {key!r}.")
+    return labels
 
 
 def printable(text: str) -> str:
@@ -71,7 +95,18 @@ def store_flag(store: str | None) -> str:
 def wait_as_json(wait: "core.Wait") -> dict[str, Any]:
     where = {"run": wait.asked_by, "agent": wait.agent, "path": wait.path}
     when = {"time": wait.since.timestamp(), "expires": wait.until and wait.until.timestamp()}
-    return {"id": wait.id, "kind": wait.kind, "tool": wait.tool, "args": wait.args, **where, **when}
+    what = {"tool": wait.tool, "args": wait.args, "prompt": wait.prompt, "schema": wait.schema}
+    return {"id": wait.id, "kind": wait.kind, **what, "outermost": wait.run_id, **where, **when}
+
+
+def how_to_settle(wait: "core.Wait", store: str | None) -> str:
+    """What a run waits for, with the command that answers it."""
+    if wait.kind == "sleep" and wait.until:
+        return f"It sleeps until {format_time(wait.until)}."
+    if wait.kind == "question":
+        return f"{wait.prompt!r} needs: flyte agents answer {wait.id} ANSWER{store_flag(store)}"
+    verb = "approve" if wait.kind == "approval" else "resolve"
+    return f"`{wait.tool}` needs: flyte agents {verb} {wait.id}{store_flag(store)}"
 
 
 def say(text: str, *, to_stderr: bool = False) -> None:

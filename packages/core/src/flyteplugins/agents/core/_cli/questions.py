@@ -7,7 +7,61 @@ import rich_click as click
 
 from flyteplugins.agents import core
 
-from .common import compact, format_time, json_option, on_store, print_json, say, wait_as_json
+from .common import (
+    compact,
+    format_time,
+    how_to_settle,
+    json_option,
+    label_option,
+    on_store,
+    print_json,
+    say,
+    wait_as_json,
+)
+
+_TEXT = {"type": "string"}
+
+
+@click.command()
+@click.argument("run_id", metavar="[RUN]", required=False)
+@label_option
+@json_option
+@on_store
+async def waits(store: str | None, run_id: str | None, labels: dict[str, str], as_json: bool) -> None:
+    """List the approvals, questions, sleeps and unknown outcomes that runs are waiting for, oldest first."""
+    runs = core.Runs(store)
+    waiting = await runs.waits(run_id=None if run_id is None else await runs.find(run_id), labels=labels)
+    if as_json:
+        print_json([wait_as_json(wait) for wait in waiting])
+        return
+    for wait in waiting:
+        until = f", expires {format_time(wait.until)}" if wait.until and wait.kind != "sleep" else ""
+        say(f"{wait.id}  {wait.kind} in run {wait.run_id}, since {format_time(wait.since)}{until}")
+        if wait.tool or wait.schema not in (None, _TEXT):
+            say(f"  {_format_call(wait)}" if wait.tool else f"  The answer must fit {compact(wait.schema)}")
+        say(f"  {how_to_settle(wait, store)}")
+    if not waiting:
+        say("No run is waiting.")
+
+
+@click.command(context_settings={"ignore_unknown_options": True})  # An answer may be a negative number.
+@click.argument("request", metavar="ID")
+@click.argument("text", metavar="ANSWER")
+@on_store
+async def answer(store: str | None, request: str, text: str) -> None:
+    """Answer a question. ANSWER is JSON, or plain text where the question takes text."""
+    runs = core.Runs(store)
+    wait_id = await runs.find_wait(request)
+    schema = next((wait.schema for wait in await runs.waits() if wait.id == wait_id), None) or {}
+    try:
+        value = _parse_json(text)
+    except (ValueError, RecursionError):
+        value = text
+    takes_only_text = all(one.get("type") in ("string", "null") for one in schema.get("anyOf", [schema]))
+    if takes_only_text and not (isinstance(value, str) or (value is None and "anyOf" in schema)):
+        value = text  # Such as an order's number.
+    wait = await runs.answer(wait_id, value)
+    say(f"Answered {wait.prompt!r} with {compact(value)} in run {wait.run_id}.")
 
 
 @click.command()
@@ -60,15 +114,19 @@ async def resolve(store: str | None, request: str, result: str | None, retry: bo
     answer: dict[str, Any] = {"retry": True} if result is None else {"result": _parse_result(result)}
     runs = core.Runs(store)
     wait = await runs.resolve(await runs.find_wait(request), **answer)
-    say(f"Resolved {_format_call(wait)}. Start run {wait.run_id} again to go on.")
+    say(f"Resolved {_format_call(wait)}. Start run {wait.run_id} again to go on, unless it is a job.")
 
 
-def _parse_result(text: str) -> Any:
+def _parse_json(text: str) -> Any:
     def refuse(constant: str) -> NoReturn:
         raise ValueError(f"{constant} is not a JSON value")
 
+    return json.loads(text, parse_constant=refuse)
+
+
+def _parse_result(text: str) -> Any:
     try:
-        return json.loads(text, parse_constant=refuse)
+        return _parse_json(text)
     except (ValueError, RecursionError) as error:
         raise core.ConfigError(f"--result takes JSON ({error}). Text needs quotes: --result '\"refunded\"'") from error
 
@@ -77,4 +135,4 @@ def _format_call(wait: "core.Wait") -> str:
     return f"{wait.tool}({compact(wait.args)})"
 
 
-COMMANDS = (approvals, approve, deny, resolve)
+COMMANDS = (waits, approvals, approve, deny, answer, resolve)

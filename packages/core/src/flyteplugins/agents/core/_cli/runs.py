@@ -12,13 +12,14 @@ from .common import (
     compact,
     counted,
     format_time,
+    how_to_settle,
     json_option,
+    label_option,
     on_store,
     output_option,
     print_json,
     print_table,
     say,
-    store_flag,
     wait_as_json,
     write_file,
 )
@@ -29,21 +30,30 @@ _MAX_VALUE_LENGTH = 300
 
 @click.command("list")
 @click.option("--all", "nested", is_flag=True, help="Also list the runs that other runs started.")
-@click.option("--status", metavar="STATUS", help="One of running, waiting, unfinished, failed and finished.")
+@click.option("--status", metavar="STATUS", help="queued, running, waiting, unfinished, failed, finished or cancelled.")
 @click.option(
     "--limit", type=click.IntRange(min=1), help=f"How many runs to list. By default {_PAGE_SIZE}, or all with --json."
 )
 @click.option("--after", metavar="ID", help="Start after this run: the last one on the previous page.")
+@label_option
 @json_option
 @on_store
 async def list_runs(
-    store: str | None, nested: bool, status: str | None, limit: int | None, after: str | None, as_json: bool
+    store: str | None,
+    nested: bool,
+    status: str | None,
+    limit: int | None,
+    after: str | None,
+    labels: dict[str, str],
+    as_json: bool,
 ) -> None:
     """List the recorded runs, newest first."""
     if status is not None and (status := status.lower()) not in tuple(core.RunStatus):
         raise core.ConfigError(f"--status takes one of {', '.join(core.RunStatus)}, not {status!r}.")
     runs, limit = core.Runs(store), limit or (None if as_json else _PAGE_SIZE)
-    page = await runs.list(status=status, limit=limit, after=after and await runs.find(after), nested=nested)
+    page = await runs.list(
+        status=status, labels=labels, limit=limit, after=after and await runs.find(after), nested=nested
+    )
     if as_json:
         print_json([_as_json(run) for run in page])
     elif page:
@@ -52,12 +62,12 @@ async def list_runs(
         if len(page) == limit:
             say(f"There may be more. For the next page, add: --after {shlex.quote(page[-1].id)}", to_stderr=True)
     else:
-        say(f"No {'such ' * bool(status or after)}run is recorded in {runs.location}.")
+        say(f"No {'such ' * bool(status or after or labels)}run is recorded in {runs.location}.")
 
 
 def _as_json(run: "core.RunInfo") -> dict[str, Any]:
     times = {"started": run.started.timestamp(), "updated": run.updated.timestamp()}
-    where = {"flyte_run": run.flyte_run, "parent": run.parent}
+    where = {"flyte_run": run.flyte_run, "parent": run.parent, "labels": run.labels}
     return {"id": run.id, "agent": run.agent, "sdk": run.sdk, "status": run.status, **times, **where}
 
 
@@ -77,13 +87,14 @@ async def show(store: str | None, run_id: str, as_json: bool) -> None:
     if run.error:
         heading += f" {run.error}" if run.status == "failed" else f" (its last attempt ended with {run.error})"
     say(heading)
+    if run.labels:
+        say("Labels: " + ", ".join(f"{key}={value}" for key, value in run.labels.items()))
     print_table(["Step", "What", "Status", "Time", "Tokens"], map(_cells, details["steps"]))
     for label, totals in (("In all", details["total"]), ("Replayed", details["replayed"])):
         steps = f"{counted(totals['turns'], 'turn')}, {counted(totals['calls'], 'call')}"
         say(f"{label}: {steps}, {_tokens(totals):,} tokens, {totals['price']}")
     for wait in run.waits:
-        verb = "approve" if wait.kind == "approval" else "resolve"
-        say(f"`{wait.tool}` needs: flyte agents {verb} {wait.id}{store_flag(store)}")
+        say(how_to_settle(wait, store))
     if details["resume"]:
         say(f"To resume: {details['resume']}")
 

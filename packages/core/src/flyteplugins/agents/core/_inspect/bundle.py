@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 
 from .._codec import Json
 from .._errors import ConfigError
-from .._journal import conversations, questions
+from .._journal import conversations, questions, queue
 from .._journal.choice import store_flag, store_or
 from .._journal.protocol import Store, StoredRun
-from .._records.entries import ApprovalRequested, Entry, MemoryRead, UnsafeStarted, Value
+from .._records.entries import Entry, MemoryRead, Question, Value
 from .._run.memory import as_copy
 from .listing import family_ids
 
@@ -57,6 +57,9 @@ async def add(store: Store, bundle: Bundle) -> bool:
     for question_id, answer in bundle.answers.items():
         await questions.answer(store.records, question_id, answer)
     await store.add(new)
+    for state in (run.state() for run in bundle.runs):  # Importing again makes up for a crash just here.
+        if state.job and not state.has_ended:
+            await queue.add(store.records, state.id, state.job.name)
     return bool(new)
 
 
@@ -68,6 +71,6 @@ async def _self_contained(store: Store, run: StoredRun) -> StoredRun:
             source = store_or(entry.store, store)
             read = await conversations.read(source, entry.conversation, window=entry.window, through=entry.through)
             return Value(path=entry.path, generation=entry.generation, time=entry.time, value=as_copy(entry, read))
-        return replace(entry, store=None) if isinstance(entry, ApprovalRequested | UnsafeStarted) else entry
+        return replace(entry, store=None) if isinstance(entry, Question) else entry
 
     return replace(run, entries=[await detached(entry) for entry in run.entries])

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 from .._codec import Json
 from .._errors import UnreadableRunError
-from .._journal import conversations, questions
+from .._journal import cancellations, conversations, questions, queue
 from .._journal.choice import store_or
 from .._journal.protocol import Index, Store
 from .._records.encoding import NewerFormatError
-from .._records.entries import ApprovalRequested, MemoryRead, UnsafeStarted
+from .._records.entries import MemoryRead, Question, Queued
 from . import listing
 from .info import Pruned
 from .tree import RunTree, get_if_readable, load_tree, warn_unreadable
@@ -31,6 +31,7 @@ async def delete_runs(store: Store, run_ids: Sequence[str]) -> None:
     name, clean_up = uuid.uuid4().hex, {"runs": run_ids, "belongings": belongings, "conversations": []}
     await store.records.create(_CLEAN_UPS, name, clean_up)
     await store.remove(list(members))
+    await cancellations.remove_all(store.records, members)
     await _clean_up(store, name, clean_up)
 
 
@@ -55,7 +56,7 @@ async def finish_killed_deletions(store: Store) -> list[str]:
 
 
 async def _belongings(store: Store, run_id: str) -> Json:
-    """The questions that a run posted and the conversations that it read, or `None` if there are neither."""
+    """The questions that a run posted, the conversations that it read and whether it is a job; or `None`."""
     try:
         entries = (await store.read(run_id)).entries
     except UnreadableRunError as error:
@@ -63,12 +64,13 @@ async def _belongings(store: Store, run_id: str) -> Json:
             raise
         # Its log cannot tell us what it asked, so search the posted questions.
         posted = await questions.unanswered(store.records)
-        return {"asked": [[None, one["id"]] for one in posted if one["run"] == run_id], "read": []}
-    asked = [[one.store, one.id] for one in entries if isinstance(one, ApprovalRequested | UnsafeStarted)]
+        return {"asked": [[None, one["id"]] for one in posted if one["run"] == run_id], "read": [], "job": True}
+    asked = [[one.store, one.id] for one in entries if isinstance(one, Question)]
     read = [
         [one.store, one.conversation, one.through] for one in entries if isinstance(one, MemoryRead) and one.through
     ]
-    return {"asked": asked, "read": read} if asked or read else None
+    is_job = any(isinstance(one, Queued) for one in entries)
+    return {"asked": asked, "read": read, "job": is_job} if asked or read or is_job else None
 
 
 def _is_newer(error: BaseException | None) -> bool:
@@ -78,14 +80,17 @@ def _is_newer(error: BaseException | None) -> bool:
 async def _clean_up(store: Store, name: str, clean_up: Json) -> None:
     folders: set[tuple[str | None, str]] = {(None, folder) for folder in clean_up["conversations"]}
     asked: dict[str | None, set[str]] = {}
+    jobs = []
     for run_id, belongings in clean_up["belongings"].items():
         if await _is_stored(store, run_id):
             continue  # It was live, or has been started again.
+        jobs += [run_id] if belongings["job"] else []
         for url, id in belongings["asked"]:
             asked.setdefault(url, set()).add(id)
         for url, folder, through in belongings["read"]:
             await conversations.remove_reader(store_or(url, store), folder, through, run_id)
             folders.add((url, folder))
+    await queue.remove_all(store.records, jobs)
     for url, ids in asked.items():
         await questions.withdraw(store_or(url, store).records, ids)
     for url, folder in folders:
@@ -116,7 +121,7 @@ async def prune(
         if any(member.live or member.state.updated > before for member in tree.members()):
             return False
         # A nested run that has its own `run_id` can be resumed even after the run around it has finished.
-        if not unfinished and any(not (member.state.origin or member.state.finished) for member in tree.members()):
+        if not unfinished and any(not (member.state.origin or member.state.has_ended) for member in tree.members()):
             return False
         root = tree if tree.outermost == tree.state.id else await load_tree(store, tree.outermost, summary=True)
         return _retry_group(root) not in unfinished_groups
@@ -157,7 +162,7 @@ async def _unfinished_groups(store: Store) -> set[tuple[str, str]]:
     groups = set()
     async for batch in store.query(Index.UNFINISHED):
         for run_id in batch:
-            if (found := await get_if_readable(store, run_id)) and not found.state.finished:
+            if (found := await get_if_readable(store, run_id)) and not found.state.has_ended:
                 tree = await load_tree(store, run_id, summary=True)
                 groups |= {_retry_group(tree)} if tree.outermost == run_id else set()
     return groups

@@ -5,11 +5,13 @@ import time
 
 from .._codec import Json
 from .._journal import questions
-from .._journal.choice import store_or
+from .._journal.choice import store_flag, store_or
 from .._journal.protocol import Store
 from .._records.entries import ApprovalRequested
+from .._records.state import Ending, RunState
 from .._report.timeline import Row, Timeline
 from .._report.totals import Account, Totals, duration
+from .._text import format_time
 from .._usage import counts
 from .bundle import read_family
 from .events import timeline_of
@@ -58,7 +60,7 @@ async def describe(store: Store, tree: RunTree) -> dict[str, Json]:
         "total": _totals(account.total),
         "replayed": _totals(account.saved),
         "steps": [_step(depth, row) for depth, row in timeline.rows()],
-        "resume": None if tree.status is RunStatus.FINISHED or tree.live else await _how_to_resume(store, tree),
+        "resume": None if tree.state.has_ended or tree.live else await _how_to_resume(store, tree),
     }
 
 
@@ -79,9 +81,27 @@ async def _how_to_resume(store: Store, tree: RunTree) -> str | None:
         if not will_resume(parent.state, state):
             return None
         state = parent.state
+    if state.job:
+        return _how_job_goes_on(store, state, tree.status if state is tree.state else None)
     if not state.origin:
         return f"Call it again with the same input and run_id={state.id!r}."
     if store.url:
         return "A retry of its Flyte task resumes it."
     name = state.first_attempt.task[0] if state.first_attempt and state.first_attempt.task else ""
     return f"Run the same task with the same inputs: flyte run --local --name {shlex.quote(name)} ..."
+
+
+def _how_job_goes_on(store: Store, state: RunState, status: RunStatus | None) -> str:
+    job, flag = state.job, store_flag(store)
+    assert job is not None
+    why = f"Its last attempt ended with {state.error}{f': {job.message}' if job.message else '.'} "
+    if state.ending is Ending.RAISED and job.due is None:
+        return f"{why}Queue it again with: flyte agents retry {shlex.quote(state.id)}{flag}"
+    if status is not RunStatus.QUEUED:
+        return f"A worker that has the job `{job.name}` goes on with it as soon as it can."
+    if state.ending is Ending.RAISED and job.due and job.due > time.time():
+        return f"{why}A worker retries it at {format_time(job.due)}."
+    return (
+        f"It stays queued until a worker that has the job `{job.name}` is running and has room. To start one: "
+        f"flyte agents work {job.name}{flag}"
+    )

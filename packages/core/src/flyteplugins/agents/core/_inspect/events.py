@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from .._errors import RunCancelledError
 from .._events import AgentEvent, EventType
 from .._journal.protocol import StoredRun
 from .._records import entries
@@ -19,7 +20,8 @@ def events_of(runs: Sequence[StoredRun]) -> Iterator[AgentEvent]:
 
     A step counts as replayed if it had finished before the outermost run's latest attempt.
     """
-    resumed = max(entry.time for entry in runs[0].entries if isinstance(entry, entries.AttemptStarted | entries.Forked))
+    starts = (entry for entry in runs[0].entries if isinstance(entry, entries.AttemptStarted | entries.Forked))
+    resumed = max((entry.time for entry in starts), default=0)
     depths: dict[str, int] = {}
     for run in runs:
         parent = RunState.of(run.id, run.origin, run.entries[:1]).parent
@@ -41,6 +43,7 @@ class _Reader:
         self._depth = depth
         self._state = RunState(id=run.id)
         self._input: Any = None
+        self._question = ""
         self._tokens_before = NO_TOKENS
         self._arguments: dict[StepPath, Any] = {}
         self._requests: set[tuple[str, int]] = set()
@@ -53,7 +56,7 @@ class _Reader:
                 yield AgentEvent(
                     type=type,
                     data=data,
-                    agent=state.first_attempt.agent if state.first_attempt else "",
+                    agent=state.agent,
                     run_id=state.id,
                     path=str(path),
                     attempt=state.attempts,
@@ -64,6 +67,18 @@ class _Reader:
 
     def _describe(self, entry: Entry) -> Iterator[tuple[EventType, str, dict[str, Any]]]:
         match entry:
+            case entries.Queued() if self._state.length == 1:
+                self._input = entry.inputs
+            case entries.Cancelled():
+                if not self._state.attempts:
+                    yield "agent_start", "", {"sdk": self._state.sdk, "input": self._input, "parent": None}
+                usage = Usage(**counts(self._state.tokens), paid=NO_TOKENS)
+                yield "agent_end", "", {"usage": usage, "error": RunCancelledError.__name__}
+            case entries.Asked() if entry.prompt is not None:
+                self._question = entry.id
+                yield "question", "", {"id": entry.id, "prompt": entry.prompt, "schema": entry.schema}
+            case entries.Value() if self._question:
+                yield "answer", "", {"id": self._question, **entry.value}
             case entries.AttemptStarted():
                 self._input = self._input if entry.input is None else entry.input
                 self._tokens_before = self._state.tokens

@@ -12,7 +12,7 @@ from .._codec import Json, digest
 from .._errors import ConfigError
 from .._journal.protocol import StoredRun
 from .._records import encoding
-from .._records.entries import FORMAT, AttemptStarted, MemoryRead
+from .._records.entries import FORMAT, AttemptStarted, MemoryRead, Queued
 from .bundle import Bundle
 
 _HEADER_KEY = "flyte_agents_export"
@@ -71,8 +71,8 @@ def _add(bundle: Bundle, record: dict[str, Json]) -> None:
         _validator(entry.kind).validate_python((entry,))
         if isinstance(entry, MemoryRead) or getattr(entry, "store", None):
             raise ValueError("an export never refers to a store")
-        if not entries and not isinstance(entry, AttemptStarted):
-            raise ValueError("a run begins with an attempt")
+        if not entries and not isinstance(entry, AttemptStarted | Queued):
+            raise ValueError("a run begins with an attempt, or as a queued job")
         entries.append(entry)
 
 

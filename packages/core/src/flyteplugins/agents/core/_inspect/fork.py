@@ -15,6 +15,7 @@ from .._records.entries import (
     AttemptStarted,
     CallFinished,
     CallStarted,
+    Cancelled,
     Entry,
     Forked,
     Redo,
@@ -34,6 +35,8 @@ _LISTED = 12
 def fork(bundle: Bundle, at: str | int) -> tuple[list[StoredRun], list[dict[str, str]]]:
     """Return the fork with the runs that it had started by then, and its `may_run_again`."""
     source, *below = bundle.runs
+    if source.state().job:
+        raise ConfigError(f"{source.id!r} is a job. Fork one of the runs within it. See: flyte agents list --all")
     path = ROOT.turn(int(at)) if str(at).isdecimal() else StepPath(at)
     cut = _position(source, path)
     kept = _settled(source.entries[:cut])
@@ -93,7 +96,7 @@ def _settled(entries: Sequence[Entry]) -> list[Entry]:
                 return entry.path.parent in finished
             case Value():
                 return not entry.path.startswith((ROOT.note("memory-saved-"), ROOT.note("app-saved-")))
-        return not isinstance(entry, AttemptEnded)
+        return not isinstance(entry, AttemptEnded | Cancelled)
 
     return list(filter(stays, entries))
 
@@ -139,7 +142,8 @@ def _descendants(runs: Sequence[StoredRun], old_parent: str, new_parent: str) ->
         if parent == old_parent:
             namespace = RunNamespace.key_of_call(new_parent, path)
             origin, new_id = derived_ids(namespace, first.agent, first.input_digest, first.occurrence)
-            yield StoredRun(new_id, origin, [_reparented(entry, [new_parent, path]) for entry in run.entries])
+            entries = (entry for entry in run.entries if not isinstance(entry, Cancelled))
+            yield StoredRun(new_id, origin, [_reparented(entry, [new_parent, path]) for entry in entries])
             yield from _descendants(runs, run.id, new_id)
 
 

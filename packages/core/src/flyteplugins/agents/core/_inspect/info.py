@@ -2,9 +2,11 @@
 
 import enum
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from typing import Any, Literal
+from datetime import datetime
+from typing import Any
 
+from .._records.waits import Wait
+from .._run.budget import Budget
 from .._usage import Usage
 
 
@@ -12,15 +14,17 @@ class RunStatus(enum.StrEnum):
     """A run's status. It is the same on every store, and for every reader.
 
     An attempt takes a run from any other status but `cancelled` to `running`, and leaves it `waiting`, `unfinished`,
-    `failed` or `finished`. A finished run stays finished through replays, until `on_drift="rerun"` redoes a step.
+    `failed` or `finished`. A job that a worker will take up again is `queued`, and never `unfinished`. `Runs.cancel`
+    takes any run but a finished one to `cancelled`. A finished run stays finished through replays, until
+    `on_drift="rerun"` redoes a step.
     """
 
     QUEUED = "queued"
-    """A job that is ready for a worker."""
+    """A job that is ready for a worker: new, woken, or due for a retry."""
     RUNNING = "running"
     """An attempt is live, and has work to do."""
     WAITING = "waiting"
-    """It cannot go on until a person answers, whether or not its process is alive."""
+    """It cannot go on until a person answers or a time comes, whether or not its process is alive."""
     UNFINISHED = "unfinished"
     """Its process died, or its attempt was interrupted. It can be resumed."""
     FAILED = "failed"
@@ -29,37 +33,6 @@ class RunStatus(enum.StrEnum):
     """It has an output."""
     CANCELLED = "cancelled"
     """It was cancelled, and never runs again."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Wait:
-    """Something that a run needs from a person.
-
-    Attributes:
-        id: The id to pass to `Runs.approve`, `Runs.deny` or `Runs.resolve`.
-        kind: "approval" for a call that needs approval, or "outcome" for an interrupted call that is not retry-safe.
-        run_id: The outermost run.
-        tool: The tool that was called.
-        args: Its arguments, as JSON.
-        since: When approval was requested, or when the interrupted call started.
-        until: When an approval request expires, if it does.
-        asked_by: The run that made the call. It differs from `run_id` for a sub-agent.
-        agent: That run's agent.
-        path: The call's path in that run.
-    """
-
-    id: str
-    kind: Literal["approval", "question", "sleep", "outcome"]
-    run_id: str
-    tool: str | None
-    args: Any
-    prompt: str | None = None
-    schema: dict[str, Any] | None = None
-    since: datetime
-    until: datetime | None
-    asked_by: str
-    agent: str
-    path: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +46,7 @@ class RunInfo:
         error: The type of the exception that ended the last attempt, unless the run is finished.
         parent: The id of the run that started it.
         flyte_run: The name of the Flyte run in which it started.
+        budget: A job's budget.
     """
 
     id: str
@@ -89,6 +63,7 @@ class RunInfo:
     waits: list[Wait]
     parent: str | None
     flyte_run: str | None
+    budget: Budget | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,7 +98,3 @@ class Pruned:
     runs: list[str]
     memory: list[str]
     spared: int
-
-
-def to_datetime(seconds: float) -> datetime:
-    return datetime.fromtimestamp(seconds, UTC)

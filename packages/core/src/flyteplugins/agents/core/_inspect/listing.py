@@ -27,7 +27,7 @@ async def trees(
     if after is not None and start is None:
         raise not_found(store, after)
     index = Index.ALL if nested else Index.OUTERMOST
-    if status not in (None, RunStatus.FINISHED):
+    if status not in (None, RunStatus.FINISHED, RunStatus.CANCELLED):
         index = Index.UNFINISHED
 
     def matches(tree: RunTree) -> bool:

@@ -3,25 +3,31 @@
 import asyncio
 import builtins
 import os
-from collections.abc import Iterable, Mapping
+import uuid
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from .._codec import NotJsonError, TooBigError, serialise, to_json
 from .._errors import ConfigError
+from .._job import Job
 from .._journal import questions
 from .._journal.choice import Stores, store_at
-from . import bundle, deletion, diff, export, fork, listing, waits
+from .._records.labels import check_labels
+from .._records.waits import Wait
+from .._run.budget import Budget, check_budget
+from .._run.options import RunOptions
+from . import bundle, deletion, diff, ending, export, fork, jobs, listing, waits
 from .describe import describe, load_timeline
-from .info import ForkedRun, ImportedRun, Pruned, RunInfo, RunStatus, Wait
+from .info import ForkedRun, ImportedRun, Pruned, RunInfo, RunStatus
 from .tree import RunTree, load_tree, not_found
 
 _NOT_GIVEN: Any = object()
 
 
 class Runs:
-    """Look at recorded runs, answer what they wait for, and manage them, from any process that can reach their store.
+    """Start jobs, and look at, answer and manage recorded runs, from any process that can reach their store.
 
     Ids are exact: `find` and `find_wait` complete the start of one. An unknown id raises `NotFoundError`, and a store
     or a run that cannot be read raises `JournalError`.
@@ -45,6 +51,79 @@ class Runs:
             raise ConfigError(f"Runs takes the URL of a store or the path of a folder, not {url!r}.")
         self._store = store_at(os.fspath(url)) if url else Stores().shared
         self.location = self._store.location
+
+    # Starting and ending
+
+    async def start(
+        self,
+        job: Callable[..., Any],
+        inputs: Mapping[str, Any],
+        *,
+        run_id: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        budget: Budget | None = None,
+    ) -> RunInfo:
+        """Queue a job for a `Worker`, which need not be running. The same id and inputs again give the same run.
+
+        Args:
+            job: A module-level function, or a Flyte task.
+            inputs: Its arguments by name. They are checked against its signature, and stored as JSON.
+            run_id: By default, a new random id.
+            labels: Texts by which `list`, `waits` and `erase` find the run.
+            budget: The most that the job may spend. Starting the same run again does not change it.
+
+        Raises:
+            ConfigError: An argument is invalid. Nothing is stored.
+            RunConflictError: The id belongs to another run, or to this job with other inputs or labels.
+        """
+        run_id = uuid.uuid4().hex[:20] if run_id is None else run_id
+        RunOptions(run_id=run_id, budget=budget)  # Checks both.
+        async with self._store.connected():
+            new = await jobs.start(self._store, Job(job), inputs, run_id, check_labels(labels), budget)
+            return (RunTree(new, live=False, outermost=run_id) if new else await self._tree(run_id)).info()
+
+    async def result(self, run_id: str, *, timeout: float | timedelta | None = None) -> Any:
+        """Wait for a run's end, and return its stored output as JSON. Nothing is replayed.
+
+        Raises:
+            NotFoundError: No run has this id.
+            RunFailedError: The run has failed. If that was for its budget, the error is a `BudgetExceededError`.
+            RunCancelledError: The run was cancelled.
+            TimeoutError: `timeout` seconds have passed. The run goes on.
+        """
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        if seconds is not None and not (type(seconds) in (int, float) and seconds >= 0):
+            raise ConfigError(f"timeout= takes seconds or a timedelta, from 0, not {timeout!r}.")
+        async with self._store.connected():
+            return await ending.result(self._store, self._check_id(run_id), seconds)
+
+    async def cancel(self, run_id: str, *, reason: str | None = None, by: str | None = None) -> RunInfo:
+        """End a run for good, with the runs that it started, and return it. A run that has finished stays finished.
+
+        A live attempt is stopped and its tools are cancelled. Open waits are withdrawn, and any later attempt raises
+        `RunCancelledError`.
+
+        Raises:
+            NotFoundError: No run has this id.
+        """
+        if not (isinstance(reason, str | None) and isinstance(by, str | None)):
+            raise ConfigError("reason= and by= take text.")
+        async with self._store.connected():
+            await ending.cancel(self._store, self._check_id(run_id), reason, by)
+            return (await self._tree(run_id)).info()
+
+    async def retry(self, run_id: str, *, budget: Budget | None = None) -> RunInfo:
+        """Queue a failed job again, and return it. It goes on from its recorded steps, with a new `budget` if given.
+
+        Raises:
+            NotFoundError: No run has this id.
+            ConfigError: The run is not a job, or has not failed.
+            RunCancelledError: The run was cancelled.
+        """
+        check_budget(budget)
+        async with self._store.connected():
+            await jobs.retry(self._store, self._check_id(run_id), budget)
+            return (await self._tree(run_id)).info()
 
     # Reading
 
@@ -82,7 +161,7 @@ class Runs:
         wanted, after = None if status is None else RunStatus(status), None if after is None else self._check_id(after)
         async with self._store.connected():
             page = listing.trees(
-                self._store, status=wanted, labels=_check_labels(labels), nested=nested, limit=limit, after=after
+                self._store, status=wanted, labels=check_labels(labels), nested=nested, limit=limit, after=after
             )
             return [tree.info() async for tree in page]
 
@@ -139,7 +218,7 @@ class Runs:
         Raises:
             NotFoundError: No run has the id `run_id`.
         """
-        wanted = _check_labels(labels).items()
+        wanted = check_labels(labels).items()
         async with self._store.connected():
             found = await waits.open_waits(self._store) if run_id is None else (await self._tree(run_id)).waits
             if not wanted:
@@ -160,7 +239,7 @@ class Runs:
     async def approve(self, id: str, *, by: str | None = None) -> Wait:
         """Let a waiting call run, and return the wait that was approved.
 
-        A live run goes on by itself. If its process has ended, start the run again.
+        A job or a live run goes on by itself. Start any other run again.
 
         Args:
             id: The wait's id.
@@ -190,8 +269,23 @@ class Runs:
             raise ConfigError(f"reason= takes text, not {reason!r}.")
         return await self._settle(id, questions.APPROVAL, {"approved": False, "reason": reason}, by)
 
+    async def answer(self, id: str, value: Any, *, by: str | None = None) -> Wait:
+        """Answer a question from `ask_user`, and return it.
+
+        Args:
+            id: The wait's id.
+            value: The answer, whose JSON must fit the wait's `schema`.
+            by: Who answered. By default, this process's user.
+
+        Raises:
+            NotFoundError: No request has this id, or its run no longer waits for it.
+            AlreadyDecidedError: The question has been answered, or has expired.
+            ConfigError: The answer does not fit, or the request is not a question. It stays open.
+        """
+        return await self._settle(id, questions.QUESTION, {"value": _storable("An answer is", value)}, by)
+
     async def resolve(self, id: str, *, result: Any = _NOT_GIVEN, retry: bool = False, by: str | None = None) -> Wait:
-        """Say what became of an interrupted call that is not retry-safe. Then start its run again.
+        """Say what became of an interrupted call that is not retry-safe. A job goes on; start another run again.
 
         Args:
             id: The wait's id.
@@ -207,10 +301,7 @@ class Runs:
         """
         if not isinstance(retry, bool) or retry == (result is not _NOT_GIVEN):
             raise ConfigError("Give either result= or retry=True.")
-        try:
-            answer = {"retry": True} if retry else serialise({"result": to_json(result)})[1]
-        except (NotJsonError, TooBigError) as error:
-            raise ConfigError(f"result= takes a value that can be stored as JSON ({error}).") from error
+        answer = {"retry": True} if retry else {"result": _storable("result= takes", result)}
         return await self._settle(id, questions.OUTCOME, answer, by)
 
     async def _settle(self, id: str, kind: str, answer: dict[str, Any], by: str | None) -> Wait:
@@ -314,12 +405,11 @@ class Runs:
         return run_id
 
 
-def _check_labels(labels: Mapping[str, str] | None) -> dict[str, str]:
-    if labels is None:
-        return {}
-    if not (isinstance(labels, Mapping) and all(isinstance(text, str) for text in (*labels, *labels.values()))):
-        raise ConfigError(f"labels= takes a dict whose keys and values are text, not {labels!r}.")
-    return dict(labels)
+def _storable(subject: str, value: object) -> Any:
+    try:
+        return serialise({"value": to_json(value)})[1]["value"]
+    except (NotJsonError, TooBigError) as error:
+        raise ConfigError(f"{subject} a value that can be stored as JSON ({error}).") from error
 
 
 def _read_export(source: bytes | str | os.PathLike[str] | BinaryIO) -> tuple[bytes, str]:

@@ -9,13 +9,17 @@ from .._errors import NotFoundError, UnreadableRunError
 from .._journal import questions
 from .._journal.choice import store_or
 from .._journal.protocol import FoundRun, Store
-from .._records.entries import ApprovalRequested, Question
+from .._records.entries import ApprovalRequested, Asked, Question
+from .._records.job import JobState
 from .._records.paths import StepPath
 from .._records.state import DURABLE_STEP, Ending, RunState
+from .._records.waits import Wait, as_wait, expiry_of, to_datetime
 from .._report.totals import cost_of
+from .._run.budget import Budget
+from .._run.supervisor import RunSuspended
 from .._text import logger, printable
 from .._usage import NO_TOKENS, Tokens, Usage, counts
-from .info import RunInfo, RunStatus, Wait, to_datetime
+from .info import RunInfo, RunStatus
 
 _CONCURRENT_READS = 16
 
@@ -46,11 +50,36 @@ class RunTree:
     def status(self) -> RunStatus:
         if self.state.finished:
             return RunStatus.FINISHED
+        if self.state.cancelled:
+            return RunStatus.CANCELLED
+        if self.state.job and not self.is_attempting:
+            return self._status_between_attempts(self.state.job)
         if self._is_blocked and not (self.is_attempting and self._has_work):
             return RunStatus.WAITING
         if self.is_attempting:
             return RunStatus.RUNNING
         return RunStatus.FAILED if self.state.ending is Ending.RAISED else RunStatus.UNFINISHED
+
+    def _status_between_attempts(self, job: JobState) -> RunStatus:
+        if self.state.ending is None:  # Its process has died.
+            return RunStatus.WAITING if self.needs_only_answers else RunStatus.QUEUED
+        if self.state.ending is Ending.RAISED and job.due is None:
+            return RunStatus.FAILED
+        is_due = job.due is not None and job.due <= time.time()
+        is_answered = not {wait.id for wait in self.waits}.issuperset(job.waits)
+        return RunStatus.WAITING if job.waits and not (is_due or is_answered) else RunStatus.QUEUED
+
+    @property
+    def needs_only_answers(self) -> bool:
+        """Whether the run waits, and has nothing unfinished beside its waits."""
+        children = [child for child in self._awaited_children if not child.state.has_ended]
+        blocked = [question.path for question in self.questions] + [_call_of(child.state) for child in children]
+        calls = (call for call, is_current in self.state.open_calls.items() if is_current)
+        return (
+            bool(blocked)
+            and all(child.needs_only_answers for child in children)
+            and all(any(map(call.contains, blocked)) for call in calls)
+        )
 
     @property
     def waits(self) -> list[Wait]:
@@ -95,25 +124,26 @@ class RunTree:
         return RunInfo(
             id=state.id,
             status=self.status,
-            agent=first.agent if first else "",
-            sdk=first.sdk if first else "",
+            agent=state.agent,
+            sdk=state.sdk,
             labels=dict(state.labels),
             started=to_datetime(state.started),
             updated=to_datetime(max(member.state.updated for member in self.members())),
             usage=Usage(**counts(self._tokens), paid=NO_TOKENS),
             cost=None if None in costs else sum(cost or 0.0 for cost in costs),
             output=state.output,
-            error=None if state.finished else state.error,
+            error=None if state.finished or state.error == RunSuspended.__name__ else state.error,
             waits=self.waits,
             parent=state.parent[0] if state.parent and self.outermost != state.id else None,
             flyte_run=first.task[0] if first and first.task else None,
+            budget=Budget(**state.job.budget) if state.job and state.job.budget else None,
         )
 
 
 def will_resume(parent: RunState, child: RunState) -> bool:
     """Return whether the parent still needs the child, so that its next attempt would resume the child."""
     path = _call_of(child)
-    return not parent.finished and (not path or parent.open_calls.get(path, False))
+    return not parent.has_ended and (not path or parent.open_calls.get(path, False))
 
 
 def _is_step_in_call(state: RunState) -> bool:
@@ -125,22 +155,6 @@ def _call_of(child: RunState) -> StepPath:
     return child.parent[1] if child.parent else StepPath()
 
 
-def as_wait(question: Question, state: RunState, outermost: str) -> Wait:
-    expires = question.expires if isinstance(question, ApprovalRequested) else None
-    return Wait(
-        id=question.id,
-        kind="approval" if isinstance(question, ApprovalRequested) else "outcome",
-        run_id=outermost,
-        tool=question.tool,
-        args=question.args,
-        since=to_datetime(question.time),
-        until=None if expires is None else to_datetime(expires),
-        asked_by=state.id,
-        agent=state.first_attempt.agent if state.first_attempt else "",
-        path=str(question.path.parent),
-    )
-
-
 async def load_tree(store: Store, run_id: str, *, summary: bool = False) -> RunTree:
     """Load a run and its descendants. Raises `NotFoundError`.
 
@@ -150,6 +164,12 @@ async def load_tree(store: Store, run_id: str, *, summary: bool = False) -> RunT
         raise not_found(store, run_id)
     outermost, abandoned = await locate(store, found.state)
     return await _load_descendants(store, found, outermost, {run_id}, summary=summary, abandoned=abandoned)
+
+
+async def load_own_tree(store: Store, state: RunState) -> RunTree:
+    """The tree of an outermost run whose log the caller holds, as it would be with nobody holding it."""
+    found = FoundRun(state, False, await store.children(state.id))
+    return await _load_descendants(store, found, state.id, {state.id}, summary=True, abandoned=False)
 
 
 def not_found(store: Store, run_id: str) -> NotFoundError:
@@ -206,9 +226,10 @@ async def open_questions(store: Store, found: FoundRun) -> list[Question]:
     attempting = found.live and state.ending is None
     for question in state.questions.values():
         records = store_or(question.store, store).records
-        if isinstance(question, ApprovalRequested):
-            expired = question.expires is not None and time.time() >= question.expires
-            if expired or (question.by_callback and not attempting):
+        if (expires := expiry_of(question)) is not None and time.time() >= expires:
+            continue
+        if isinstance(question, ApprovalRequested | Asked):
+            if isinstance(question, ApprovalRequested) and question.by_callback and not attempting:
                 continue
         elif attempting and state.is_acting(question):
             continue

@@ -5,15 +5,19 @@ from collections.abc import AsyncIterator
 
 from .._codec import Json
 from .._errors import AlreadyDecidedError, ConfigError, NotFoundError, UnreadableRunError
-from .._journal import questions
+from .._journal import questions, queue
 from .._journal.choice import store_or
 from .._journal.protocol import FoundRun, Index, Store
-from .._records.entries import ApprovalRequested
+from .._records.entries import UnsafeStarted
+from .._records.waits import Wait, as_wait, to_datetime
 from .._text import format_time
-from .info import Wait, to_datetime
-from .tree import as_wait, get_if_readable, locate, open_questions, warn_unreadable
+from .tree import get_if_readable, locate, open_questions, warn_unreadable
 
-_ANSWERED_WITH = {questions.APPROVAL: "`approve` or `deny`", questions.OUTCOME: "`resolve`"}
+_ANSWERED_WITH = {
+    questions.APPROVAL: "`approve` or `deny`",
+    questions.OUTCOME: "`resolve`",
+    questions.QUESTION: "`answer`",
+}
 
 
 async def open_waits(store: Store) -> list[Wait]:
@@ -64,15 +68,23 @@ async def settle(store: Store, wait_id: str, kind: str, answer: dict[str, Json],
         raise _already_decided(wait_id, earlier)
     if wait is None:
         raise _not_found(wait_id)
+    if wait.kind == "sleep":
+        raise ConfigError(f"{wait_id} is a sleep, which ends by itself and takes no answer.")
     if wait.kind != kind:
         raise ConfigError(f"Request {wait_id} is answered with {_ANSWERED_WITH[wait.kind]}.")
     if wait.until and _has_expired(wait):
-        raise AlreadyDecidedError(
-            f"Request {wait_id} expired at {format_time(wait.until.timestamp())}, so it is denied."
-        )
+        consequence = ", so it is denied" if kind == questions.APPROVAL else ""
+        raise AlreadyDecidedError(f"Request {wait_id} expired at {format_time(wait.until.timestamp())}{consequence}.")
+    if kind == questions.QUESTION:
+        from . import answers  # jsonschema is slow to import.
+
+        answers.check(wait, answer["value"])
+    if (outermost := await store.get(wait.run_id, summary=True)) and outermost.state.job:
+        await queue.add(store.records, wait.run_id, outermost.state.job.name, wait=wait_id)
     answer = {**answer, "by": by or questions.operator(), "at": time.time()}
     if (first := await questions.answer(answer_store.records, wait_id, answer))["at"] != answer["at"]:
         raise _already_decided(wait_id, first)
+    queue.announce()
     return wait
 
 
@@ -84,7 +96,7 @@ async def _find_posted(store: Store, posted: Json) -> Wait | None:
     if question is None or abandoned:
         return None
     wait = as_wait(question, found.state, outermost)
-    return wait if isinstance(question, ApprovalRequested) or wait.args else _posted_wait(posted, outermost)
+    return wait if not isinstance(question, UnsafeStarted) or wait.args else _posted_wait(posted, outermost)
 
 
 async def _find_in_logs(store: Store, wait_id: str) -> tuple[Wait | None, Store]:
@@ -97,7 +109,7 @@ async def _find_in_logs(store: Store, wait_id: str) -> tuple[Wait | None, Store]
             answer_store = store_or(question.store, store)
             outermost, abandoned = await locate(store, found.state)
             # An approval can always be decided. An unsafe call cannot be resolved while it may still finish.
-            answerable = [question] if isinstance(question, ApprovalRequested) else await open_questions(store, found)
+            answerable = await open_questions(store, found) if isinstance(question, UnsafeStarted) else [question]
             waits = (as_wait(one, found.state, outermost) for one in answerable if one.id == wait_id)
             return None if abandoned else next(waits, None), answer_store
     return None, store
@@ -117,6 +129,8 @@ def _posted_wait(question: Json, outermost: str | None = None) -> Wait:
         run_id=outermost or question.get("outermost") or question["run"],
         tool=question["tool"],
         args=question["args"],
+        prompt=question.get("prompt"),
+        schema=question.get("schema"),
         since=to_datetime(question["time"]),
         until=None if question.get("expires") is None else to_datetime(question["expires"]),
         asked_by=question["run"],
@@ -137,7 +151,9 @@ def _not_found(wait_id: object) -> NotFoundError:
 
 
 def _already_decided(wait_id: str, answer: Json) -> AlreadyDecidedError:
-    verb = {True: "approved", False: "denied", None: "resolved"}[answer.get("approved")]
+    verb = {True: "approved", False: "denied", None: "answered" if "value" in answer else "resolved"}[
+        answer.get("approved")
+    ]
     return AlreadyDecidedError(
         f"Request {wait_id} was already {verb} by {answer['by']} at {format_time(answer['at'])}. Nothing has changed."
     )

@@ -18,7 +18,13 @@ E = TypeVar("E", bound=Entry)
 
 @dataclass(frozen=True)
 class Listing:
-    """What a store's index holds about a run. `summary` is valid until the run's next entry."""
+    """What a store's index holds about a run.
+
+    Attributes:
+        finished: The run is finished or cancelled.
+        ended: Its latest attempt has ended.
+        summary: Valid until the run's next entry.
+    """
 
     started: float
     parent: str | None
@@ -32,7 +38,7 @@ class Listing:
         return cls(
             started=state.started,
             parent=state.parent[0] if state.parent else None,
-            finished=state.finished,
+            finished=state.has_ended,
             asking=bool(state.questions),
             ended=state.ending is not None,
             summary=summary_of(state),

@@ -18,7 +18,7 @@ from .log import Listing, Log, state_from
 from .object_folder import Batch, RunFolder, holding_claim, origin_of, seal, unseal
 from .object_index import Markers
 from .object_log import ClusterTask, ObjectLog
-from .protocol import FoundRun, Index, StoredRun, added_meanwhile
+from .protocol import LAST_NAME, FoundRun, Index, StoredRun, added_meanwhile
 
 # The runs that this process is writing. Attempts of one task take over from each other, but not within a process.
 _live = PerProcess(dict[tuple[str, str], object])
@@ -135,8 +135,15 @@ class _ObjectRecords:
     async def create(self, folder: str, name: str, value: Json) -> Json:
         return self._parse(folder, name, await self._bucket.create(f"{folder}/{name}", seal(value)))
 
-    async def names(self, folder: str) -> list[str]:
-        return await self._bucket.names(folder)
+    async def names(self, folder: str, *, after: str = "", before: str = LAST_NAME) -> list[str]:
+        if not after and before == LAST_NAME:
+            return await self._bucket.names(folder)
+        found: list[str] = []
+        async for page in self._bucket.pages(folder, after):
+            found += (name for name in page if name < before)
+            if page and page[-1] >= before:
+                break
+        return found
 
     async def folders(self, parent: str) -> list[str]:
         return sorted({f"{parent}/{path.rpartition('/')[0]}" for path in await self._bucket.names(parent)})

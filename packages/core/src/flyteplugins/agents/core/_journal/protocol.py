@@ -12,6 +12,8 @@ from .._records.entries import Entry
 from .._records.state import RunState
 from .log import Log
 
+LAST_NAME = "~"  # Sorts after the name of any record.
+
 
 @dataclass(frozen=True)
 class StoredRun:
@@ -50,8 +52,8 @@ class Records(Protocol):
     async def create(self, folder: str, name: str, value: Json) -> Json:
         """Store `value` unless the name is taken. Return the value that is stored there, once it is durable."""
 
-    async def names(self, folder: str) -> list[str]:
-        """The names in a folder, sorted."""
+    async def names(self, folder: str, *, after: str = "", before: str = LAST_NAME) -> list[str]:
+        """The names in a folder that sort between `after` and `before`, in order."""
 
     async def folders(self, parent: str) -> list[str]:
         """The paths of the folders within `parent` that have values."""

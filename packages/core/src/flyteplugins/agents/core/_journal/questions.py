@@ -4,6 +4,7 @@ A question is open for as long as its run's log says so. A copy is posted here, 
 by people whose store does not have that log: the run may be unstored, or lie with its Flyte run's data.
 """
 
+import asyncio
 import getpass
 import os
 import socket
@@ -11,11 +12,12 @@ import uuid
 from collections.abc import Iterable
 
 from .._codec import Json
-from .._errors import UnreadableRunError
+from .._errors import JournalError, UnreadableRunError
 from .._text import logger
-from .protocol import Records
+from . import signals
+from .protocol import Records, Store
 
-APPROVAL, OUTCOME = "approval", "outcome"
+APPROVAL, OUTCOME, QUESTION = "approval", "outcome", "question"
 _QUESTIONS, _ANSWERS = "questions", "answers"
 
 
@@ -79,7 +81,17 @@ async def answer_to(records: Records, question_id: str) -> Json:
 
 async def answer(records: Records, question_id: str, given: dict[str, Json]) -> Json:
     """Give an answer, and return the one that counts."""
-    return await records.create(_ANSWERS, question_id, given)
+    first = await records.create(_ANSWERS, question_id, given)
+    signals.ring(_ANSWERS)
+    return first
+
+
+async def wait_for_answer(store: Store, question_id: str) -> Json:
+    found = asyncio.Queue[Json | JournalError]()
+    with signals.expecting(store, _ANSWERS, question_id, found.put_nowait):
+        if isinstance(given := await found.get(), JournalError):
+            raise given
+        return given
 
 
 async def withdraw(records: Records, question_ids: Iterable[str], *, keep_answers: bool = False) -> None:

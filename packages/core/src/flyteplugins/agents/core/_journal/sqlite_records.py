@@ -8,6 +8,7 @@ from pathlib import Path
 
 from .._codec import Json, dumps
 from .database import Database, database
+from .protocol import LAST_NAME
 from .schema import UnusableRunError
 from .sqlite_file import DAMAGED
 
@@ -31,9 +32,9 @@ class SqliteRecords:
         async with self._db.using():
             return await self._db.write(insert)
 
-    async def names(self, folder: str) -> list[str]:
-        query = "SELECT name FROM records WHERE folder = ? ORDER BY name"
-        return await self._db.peek(lambda db: [name for (name,) in db.execute(query, (folder,))], [])
+    async def names(self, folder: str, *, after: str = "", before: str = LAST_NAME) -> list[str]:
+        query = "SELECT name FROM records WHERE folder = ? AND name > ? AND name < ? ORDER BY name"
+        return await self._db.peek(lambda db: [name for (name,) in db.execute(query, (folder, after, before))], [])
 
     async def folders(self, parent: str) -> list[str]:
         query = "SELECT DISTINCT folder FROM records WHERE folder GLOB ? ORDER BY folder"

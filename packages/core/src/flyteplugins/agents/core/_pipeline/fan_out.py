@@ -54,8 +54,8 @@ async def fan_out(
         on_error: "raise" cancels the others at the first error. "collect" gives the exception as that element's result.
         inputs: Values that all elements share.
         name: By default, the target's. It is part of the fan-out's identity.
-        **options: `run_id`, `on_drift`, `tool_context`, `approval_callback`, `approval_timeout`, `durable` and
-            `observability`, as in `run_agent`.
+        **options: `run_id`, `on_drift`, `tool_context`, `approval_callback`, `approval_timeout`, `labels`, `budget`,
+            `on_wait`, `durable` and `observability`, as in `run_agent`.
     """
     if type(concurrency) is not int or concurrency < 1:
         raise ConfigError(f"concurrency= takes a whole number from 1, not {concurrency!r}.")

@@ -96,7 +96,10 @@ class AgentStep(Step):
         agent = self._keywords.get("agent")
         told = [getattr(agent, name, None) for name in ("model", "instructions", "instruction")]
         texts = [text for text in told if isinstance(text, str)]
-        return digest_of({**self._keywords, "agent": texts, "prompt": self._prompt})
+        steering = {
+            name: value for name, value in self._keywords.items() if name not in ("budget", "labels", "on_wait")
+        }
+        return digest_of({**steering, "agent": texts, "prompt": self._prompt})
 
     async def execute(self, state: State, message: str | None) -> object:
         if (prompt := message if self._prompt is None else self._rendered(state)) is None:

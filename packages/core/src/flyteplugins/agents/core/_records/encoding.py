@@ -18,6 +18,7 @@ CLASSES: dict[str, type[Entry]] = {cls.kind: cls for cls in typing.get_args(Entr
 _COMMON_FIELDS = ("path", "generation", "time")
 _STORED_NAMES = {"input_digest": "input"}
 _INLINE_LIMIT = 32_768
+_NOT_FOR_STATUS = ("queued", "attempt", "turn", "start", "outcome")
 # Format 1 told an interrupted attempt from a failed one only by the exception's name.
 _INTERRUPTIONS = ("CancelledError", "GeneratorExit", "KeyboardInterrupt", "OutcomeUnknownError", "SystemExit")
 
@@ -92,7 +93,7 @@ def parse(body: str | bytes, *, results: bool = True) -> tuple[Json, str | None]
     """
     record = json.loads(body)
     digest = record.pop("blob", None)
-    return record, digest if results or record["kind"] not in ("attempt", "turn", "start", "outcome") else None
+    return record, digest if results or record["kind"] not in _NOT_FOR_STATUS else None
 
 
 def _class_of(record: Json) -> type[Entry]:

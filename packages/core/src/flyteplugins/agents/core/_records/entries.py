@@ -30,6 +30,25 @@ class _Entry:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Queued(_Entry):
+    """A job was started, or a failed one was queued again. Only the first such entry has its inputs.
+
+    Attributes:
+        job: The job's module and function, as `module:function`.
+        inputs_digest: A digest of the inputs as they were given, without their defaults.
+    """
+
+    kind = "queued"
+    large = "inputs"
+
+    job: str
+    inputs_digest: str = ""
+    labels: dict[str, str] | None = None
+    budget: dict[str, Json] | None = None
+    inputs: Json = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class AttemptStarted(_Entry):
     """An attempt began. Steps of a lower generation than this entry's are no longer replayed.
 
@@ -69,6 +88,8 @@ class AttemptEnded(_Entry):
         interrupted: The attempt was cancelled or had to wait for a person, so nothing went wrong in it.
         output: The run's output as JSON. A replay does not store it again.
         after: The run beside this one that had finished just before it.
+        withdraws: Nobody needs the run's open question any more, unless a later attempt opens it again.
+        due: For a job, this and the following fields are as in `JobState`.
     """
 
     kind = "end"
@@ -77,7 +98,33 @@ class AttemptEnded(_Entry):
     error: str | None = None
     interrupted: bool = False
     after: str | None = None
+    withdraws: bool = False
+    due: float | None = None
+    waits: list[str] | None = None
+    strikes: int = 0
+    steps: int | None = None
+    message: str | None = None
     output: Json = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cancelled(_Entry):
+    """The run was ended for good."""
+
+    kind = "cancel"
+
+    by: str
+    reason: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnstoredTurn(_Entry):
+    """A nested run that has no log took a turn, which counts against this run's budget."""
+
+    kind = "spent"
+
+    model: str
+    tokens: Tokens = NO_TOKENS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -254,6 +301,24 @@ class UnsafeResolved(_Entry):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Asked(_Entry):
+    """`ask_user` waits for an answer or, if there is no `prompt`, `durable_sleep` waits until it `expires`.
+
+    Attributes:
+        store: Where the answer will be, if that is not the store of this log.
+    """
+
+    kind = "ask"
+    large = ("prompt", "schema")
+
+    id: str
+    expires: float | None = None
+    store: str | None = None
+    prompt: str | None = None
+    schema: Json = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Drifted(_Entry):
     """A retry differed from the record."""
 
@@ -290,6 +355,7 @@ class Redo(_Entry):
     keys: list[list[str]] | None = None
 
 
-Question: TypeAlias = ApprovalRequested | UnsafeStarted
+Question: TypeAlias = ApprovalRequested | UnsafeStarted | Asked
 StepResult: TypeAlias = Turn | CallFinished | Value | MemoryRead | Question | ApprovalDecided | UnsafeResolved
-Entry: TypeAlias = AttemptStarted | AttemptEnded | CallStarted | Drifted | Forked | Redo | StepResult
+RunChange: TypeAlias = Queued | AttemptStarted | AttemptEnded | Cancelled | Forked
+Entry: TypeAlias = RunChange | CallStarted | Drifted | Redo | UnstoredTurn | StepResult

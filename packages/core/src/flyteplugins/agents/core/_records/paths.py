@@ -90,6 +90,7 @@ class StepPath(str):
 
 
 ROOT = StepPath()
+VALUE = StepPath("value")  # The only step of a `durable_step`, a question or a sleep.
 
 
 def segment(name: str) -> str:

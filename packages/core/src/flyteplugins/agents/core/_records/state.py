@@ -10,26 +10,32 @@ from .._usage import NO_TOKENS, Spend, Tokens
 from .entries import (
     ApprovalDecided,
     ApprovalRequested,
+    Asked,
     AttemptEnded,
     AttemptStarted,
     CallFinished,
     CallStarted,
+    Cancelled,
     Entry,
     Forked,
     MemoryRead,
     Question,
+    Queued,
     Redo,
     StepResult,
     Turn,
     UnsafeResolved,
     UnsafeStarted,
+    UnstoredTurn,
     Value,
 )
+from .job import JobState
 from .paths import ROOT, StepPath
 
 # A `durable_step` is stored as a run of its own, with this as its SDK and one value, which finishes it.
 DURABLE_STEP = "step"
 PIPELINE = "pipeline"
+JOB = "job"
 
 
 class Ending(enum.StrEnum):
@@ -77,7 +83,8 @@ class RunState:
         ending: `None` if the latest attempt has not recorded its end, because it is live or has died.
         finished: The run has an output. Only redoing one of its steps makes it unfinished again.
         tokens: What its turns and its finished calls have used, in all attempts.
-        spend: Its own turns' tokens, by model.
+        spend: The tokens of its own `turns`, by model.
+        steps: How many turns and calls it has recorded.
         open_calls: The calls that started and have no outcome. Those that the run has left behind map to `False`.
         executing: The calls that the latest attempt has started and not yet ended.
         questions: The approval requests and unsafe calls that the log has no answer to, by id.
@@ -103,6 +110,11 @@ class RunState:
     finished: bool = False
     output: Json = None
     forked: bool = False
+    cancelled: Cancelled | None = None
+    job: JobState | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    turns: int = 0
+    steps: int = 0
     tokens: Tokens = NO_TOKENS
     spend: Spend = field(default_factory=Spend)
     open_calls: dict[StepPath, bool] = field(default_factory=dict)
@@ -134,8 +146,17 @@ class RunState:
         return (parent[0], StepPath(parent[1])) if parent and parent[0] != self.id else None
 
     @property
-    def labels(self) -> dict[str, str]:
-        return (self.first_attempt and self.first_attempt.labels) or {}
+    def agent(self) -> str:
+        return self.job.function if self.job else self.first_attempt.agent if self.first_attempt else ""
+
+    @property
+    def sdk(self) -> str:
+        return JOB if self.job else self.first_attempt.sdk if self.first_attempt else ""
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the run is finished or cancelled, so that nothing is left to resume."""
+        return self.finished or self.cancelled is not None
 
     def step(self, path: StepPath) -> RecordedStep:
         return self._steps.get(path, _NOT_RECORDED)
@@ -171,17 +192,29 @@ class RunState:
                 self._start_attempt(entry)
             case AttemptEnded():
                 self._end_attempt(entry)
+            case Asked():
+                self._keep(entry)
+                self.questions = {entry.id: entry}
             case ApprovalRequested() | UnsafeStarted():
                 self._open_question(entry)
             case ApprovalDecided() | UnsafeResolved():
                 self._close_question(entry)
             case Value() if self.last_attempt and self.last_attempt.sdk == DURABLE_STEP:
                 self._keep(entry)
+                self.steps += 1
                 self._end_attempt(AttemptEnded(time=entry.time, after=entry.after, output=entry.value))
             case Value() | MemoryRead():
                 self._keep(entry)
             case Redo():
                 self._redo(entry)
+            case Queued():
+                self._queue(entry)
+            case Cancelled():
+                self.cancelled, self.ending, self.error = entry, Ending.INTERRUPTED, None
+                self._abandon(lambda _: True)
+            case UnstoredTurn():
+                self.turns += 1
+                self.spend.add(entry.model, entry.tokens)
             case Forked():
                 self.forked, self.started = True, entry.time
                 self.times_taken_back.clear()
@@ -190,7 +223,7 @@ class RunState:
     def _keep(self, entry: StepResult) -> None:
         self._steps[entry.path] = RecordedStep(entry.generation, result=entry)
 
-    def _open_question(self, entry: Question) -> None:
+    def _open_question(self, entry: ApprovalRequested | UnsafeStarted) -> None:
         self._keep(entry)
         self._acting.add(entry.id)
         if isinstance(entry, UnsafeStarted):
@@ -219,11 +252,18 @@ class RunState:
             self.binding.add(path)
             path = path.parent
 
+    def _queue(self, entry: Queued) -> None:
+        self.job = self.job or JobState(name=entry.job, inputs=entry.inputs, inputs_digest=entry.inputs_digest)
+        self.job.queue(entry)
+        self.labels |= entry.labels or {}
+        self.ending, self.error = Ending.INTERRUPTED, None
+
     def _start_attempt(self, entry: AttemptStarted) -> None:
         if self.last_attempt and entry.generation > self.last_attempt.generation:  # Redone from the start.
             self.finished, self.output = False, None
             self._abandon(lambda _: True)
         self.attempts += 1
+        self.labels = (entry.labels or {}) | self.labels
         self.first_attempt, self.last_attempt = self.first_attempt or entry, entry
         self.ending = self.error = None
         self.executing.clear()
@@ -231,6 +271,10 @@ class RunState:
 
     def _end_attempt(self, entry: AttemptEnded) -> None:
         self.executing.clear()
+        if self.job:
+            self.job.end_attempt(entry)
+        if entry.withdraws:
+            self.questions.clear()
         if entry.error is None:
             if not self.finished:
                 self.finished_at, self.finished_after = entry.time, entry.after
@@ -245,7 +289,7 @@ class RunState:
         self.finished, self.output, branch = False, None, entry.path.parent
         if entry.configuration:
             self._models[branch] = entry.configuration["model"]
-        self.tokens += entry.tokens
+        self.tokens, self.turns, self.steps = self.tokens + entry.tokens, self.turns + 1, self.steps + 1
         self.spend.add(self._models.get(branch, ""), entry.tokens)
         self._abandon(lambda path: path.turn_within(branch) is not None)  # The branch has gone on without those calls.
         self.binding = {path for path in self.binding if path.turn_within(branch) is None}
@@ -263,7 +307,7 @@ class RunState:
 
     def _finish_call(self, entry: CallFinished) -> None:
         self._keep(entry)
-        self.tokens += entry.tokens
+        self.tokens, self.steps = self.tokens + entry.tokens, self.steps + 1
         self.open_calls.pop(entry.path, None)
         self.executing.discard(entry.path)
         self._abandon(entry.path.contains)

@@ -89,6 +89,11 @@ class Timeline:
                 )
                 asked.set_decision(data)
                 asked.replayed = event.replayed
+            case "question":
+                self._rows_by_step[event.run_id, ""].parts["Question"] = _text(data["prompt"])
+                self._rows_by_step[event.run_id, ""].note = _one_line(data["prompt"])
+            case "answer" if "value" in data:
+                self._rows_by_step[event.run_id, ""].parts["Answer"] = _text(data["value"])
             case "drift":
                 self._add_row(event, "drift", data["policy"], note=", ".join(data["changes"]))
 

@@ -1,9 +1,8 @@
 """Getting a decision from whoever makes it. Nothing but a clear yes approves."""
 
-import asyncio
 import copy
 import dataclasses
-import time
+import inspect
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
@@ -17,8 +16,9 @@ from .._journal import questions
 from .._journal.choice import store_flag
 from .._journal.protocol import Store
 from .._records.entries import ApprovalRequested
+from .._records.waits import Wait
 from .._text import logger, printable, shorten
-from . import terminal
+from . import terminal, waiting
 from .attempt import Attempt
 from .options import ApprovalCallback, Decision
 from .verdict import Ask, Verdict
@@ -26,8 +26,6 @@ from .verdict import Ask, Verdict
 if TYPE_CHECKING:
     from flyte.ai.agents import AgentTool
 
-_POLL_SECONDS = 0.1
-_REMOTE_POLL_SECONDS = 2
 _PROMPT_LIMIT = 100_000
 
 _Source: TypeAlias = Coroutine[Any, Any, Verdict | None]
@@ -63,7 +61,7 @@ async def ask_program(
         if ask and (verdict := await ask()):
             return verdict
         callback = attempt.options.approval_callback
-        return await _from_callback(callback, subject) if callback else None
+        return await _from_callback(callback, subject, waiting.wait_for(attempt, request)) if callback else None
 
     if attempt.journal is None:  # Nothing of this run is stored, so nobody else can know of the request.
         return await _first(attempt, request, decide())
@@ -81,13 +79,18 @@ async def ask_people(attempt: Attempt, request: ApprovalRequested) -> Verdict:
     call, flag = printable(f"{request.tool}({dumps(request.args)})"), store_flag(store)
     logger.warning(
         "Run %r is waiting for approval of %s\n  flyte agents approve %s%s\n  flyte agents deny %s%s [--reason TEXT]",
-        *(attempt.run_id, call, request.id, flag, request.id, flag),
+        *(attempt.outermost_id if attempt.is_in_job else attempt.run_id, call, request.id, flag, request.id, flag),
     )
     task = current_task()
-    nearby = _from_condition(request, call) if task and task.on_cluster else _from_terminal(call)
-    verdict = await _first(attempt, request, _from_store(store, request.id), meanwhile=nearby)
-    assert verdict is not None
-    return await _submit(store, request, verdict)
+    nearby: _Source | None = None
+    if task and task.on_cluster:
+        nearby = _from_condition(request, call)
+    elif not attempt.is_in_job and attempt.options.on_wait == "block":
+        nearby = _from_terminal(call)
+    async with waiting.suspendable(attempt, request):
+        verdict = await _first(attempt, request, _from_store(store, request.id), meanwhile=nearby)
+        assert verdict is not None
+        return await _submit(store, request, verdict)
 
 
 async def _submit(store: Store, request: ApprovalRequested, verdict: Verdict) -> Verdict:
@@ -95,21 +98,27 @@ async def _submit(store: Store, request: ApprovalRequested, verdict: Verdict) ->
     return Verdict(**await questions.answer(store.records, request.id, dataclasses.asdict(verdict)))
 
 
-async def _from_callback(callback: ApprovalCallback, subject: Subject) -> Verdict:
-    answer = await call_any(callback, subject.as_agent_tool(), copy.deepcopy(subject.args))
+async def _from_callback(callback: ApprovalCallback, subject: Subject, wait: Wait) -> Verdict:
+    more = {"request": copy.deepcopy(wait)} if _takes_request(callback) else {}
+    answer = await call_any(callback, subject.as_agent_tool(), copy.deepcopy(subject.args), **more)
     decision = answer if isinstance(answer, Decision) else Decision(answer)
     if not isinstance(decision.approved, bool):
         logger.warning("The approval callback gave %r, which is not a bool or a Decision. The call is denied.", answer)
         decision = Decision(False, "The approver gave no clear answer.")
     reason = None if decision.reason is None else str(decision.reason)
-    return Verdict(approved=decision.approved, reason=reason, by="approval_callback")
+    return Verdict(approved=decision.approved, reason=reason, by=str(decision.by or "approval_callback"))
+
+
+def _takes_request(callback: ApprovalCallback) -> bool:
+    try:
+        parameter = inspect.signature(callback).parameters.get("request")
+    except ValueError:  # Some built-in functions have no signature.
+        return False
+    return parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
 
 
 async def _from_store(store: Store, request_id: str) -> Verdict:
-    while True:
-        await asyncio.sleep(_REMOTE_POLL_SECONDS if store.url else _POLL_SECONDS)
-        if given := await questions.answer_to(store.records, request_id):
-            return Verdict(**given)
+    return Verdict(**await questions.wait_for_answer(store, request_id))
 
 
 async def _from_condition(request: ApprovalRequested, call: str) -> Verdict:
@@ -133,22 +142,7 @@ async def _from_terminal(call: str) -> Verdict | None:
 async def _first(
     attempt: Attempt, request: ApprovalRequested, source: _Source, *, meanwhile: _Source | None = None
 ) -> Verdict | None:
-    """What `source` returns, unless there is a verdict from `meanwhile` first or the time runs out.
-
-    Raises if the attempt is stopped during the wait.
-    """
-    tasks = [asyncio.ensure_future(one) for one in (source, meanwhile) if one]
-    waiting = set(tasks)
     try:
-        while tasks[0] in waiting:
-            if request.expires is not None and time.time() >= request.expires:
-                return _too_late()
-            done, waiting = await asyncio.wait(waiting, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-            if verdict := next(filter(None, (task.result() for task in done)), None):
-                return verdict
-            attempt.check_with_outer()
-        return None
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        return await waiting.first(attempt, request.expires, source, meanwhile=meanwhile)
+    except waiting.ExpiredError:
+        return _too_late()

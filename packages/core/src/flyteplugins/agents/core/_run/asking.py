@@ -2,27 +2,17 @@
 
 from .._codec import Json
 from .._journal import questions
-from .._records.entries import ApprovalRequested, Question
+from .._records.entries import Question
+from .._records.waits import as_wait, expiry_of
 from .attempt import Attempt
 
 
 async def publish(attempt: Attempt, question: Question) -> None:
     """Post a question in the shared store, where it can be found by its id."""
-    outermost = attempt
-    while outermost.outer:
-        outermost = outermost.outer
-    copy: dict[str, Json] = {
-        "kind": questions.APPROVAL if isinstance(question, ApprovalRequested) else questions.OUTCOME,
-        "id": question.id,
-        "tool": question.tool,
-        "args": question.args,
-        "expires": question.expires if isinstance(question, ApprovalRequested) else None,
-        "run": attempt.run_id,
-        "outermost": outermost.run_id,
-        "agent": attempt.name,
-        "path": question.path.parent,
-        "time": question.time,
-    }
+    wait = as_wait(question, attempt.state, attempt.outermost_id)
+    copy: dict[str, Json] = {name: getattr(wait, name) for name in ("kind", "id", "tool", "args", "prompt", "schema")}
+    copy |= {"run": attempt.run_id, "outermost": wait.run_id, "agent": attempt.name, "path": wait.path}
+    copy |= {"time": question.time, "expires": expiry_of(question)}
     attempt.posted.add(question.id)
     await questions.post(attempt.stores.shared.records, copy)
 

@@ -1,5 +1,7 @@
 """One attempt of a run: what its steps share."""
 
+import asyncio
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -7,18 +9,21 @@ from .._codec import TooBigError
 from .._errors import JournalError
 from .._events import AgentEvent, EventType, Listener, publish
 from .._flyte.references import References
+from .._journal import signals
 from .._journal.choice import Stores
 from .._journal.log import Log
 from .._journal.protocol import Store
-from .._records.entries import ApprovalDecided, ApprovalRequested, CallFinished, Drifted, Entry, Turn
+from .._records.entries import ApprovalDecided, ApprovalRequested, CallFinished, Cancelled, Drifted, Entry, Turn
 from .._records.state import RunState
 from .._text import printable
 from .._usage import NO_TOKENS, Tokens, Usage, counts
 from .failure import Failure, classify
 from .identity import Identity
 from .lingering import RunningCalls
+from .meter import Meter
 from .options import RunOptions
 from .results import event_from
+from .supervisor import Activity
 from .totals import CallTotals
 
 E = TypeVar("E", bound=Entry)
@@ -31,12 +36,16 @@ class Attempt:
     Attributes:
         journal: The store that has the log, or `None` if the run is not stored.
         outer: The attempt of the run that started this one, if it is in this process.
+        activity: Its place among all the work of the outermost run, whose id is `outermost_id`.
+        meters: The budgets of this run and of those around it, outermost first.
         is_sub_agent: The SDK started this run for its outer run, so both work for the same caller.
         generation: Steps of a lower generation are not replayed.
         given: The Flyte files that the run was given. The model may name these, and those that tools have `returned`.
         paid: What this attempt's own steps have cost.
         between_steps: The totals of the runs that hooks and guardrails start.
         fault: The first exception that must end the attempt, whatever the SDK makes of it.
+        cancellation: The request that has ended the attempt, if `Runs.cancel` has.
+        withdraws: As in `AttemptEnded`.
         posted: The ids of the run's questions that may be posted in the shared store.
         previous_error: The type of the exception that ended the attempt before this one.
         contexts: The run's `deps=` or `context=`.
@@ -50,6 +59,9 @@ class Attempt:
     log: Log
     stores: Stores
     journal: Store | None
+    activity: Activity
+    outermost_id: str
+    meters: tuple[Meter, ...] = ()
     listeners: tuple[Listener, ...] = ()
     depth: int = 0
     streaming: bool = False
@@ -63,6 +75,8 @@ class Attempt:
     between_steps: CallTotals = field(default_factory=CallTotals)
     running: RunningCalls = field(default_factory=RunningCalls)
     fault: BaseException | None = None
+    cancellation: Cancelled | None = None
+    withdraws: bool = False
     posted: set[str] = field(default_factory=set)
     previous_error: str | None = None
     contexts: tuple[object, ...] = ()
@@ -78,6 +92,20 @@ class Attempt:
     @property
     def state(self) -> RunState:
         return self.log.state
+
+    @property
+    def is_outermost(self) -> bool:
+        return self.depth == 0
+
+    @property
+    def is_in_job(self) -> bool:
+        return self.activity.supervisor.suspend_after is not None
+
+    def with_outer(self) -> Iterator["Attempt"]:
+        """This attempt, and then those around it in this process."""
+        yield self
+        if self.outer:
+            yield from self.outer.with_outer()
 
     @property
     def usage(self) -> Usage:
@@ -135,16 +163,18 @@ class Attempt:
 
     def stop(self, fault: BaseException) -> None:
         self.fault = self.fault or fault
+        signals.ring(self.activity.supervisor)  # Its waits end too.
 
     def check(self) -> None:
         """Raise whatever has stopped this attempt."""
-        if (claim := self.identity.claim) and claim.conflict:
+        if not self.fault and (claim := self.identity.claim) and claim.conflict:
             self.stop(claim.conflict)
         if self.fault:
             raise self.fault
 
     def check_with_outer(self) -> None:
         """Raise whatever has stopped this attempt, or one around it."""
-        self.check()
-        if self.outer:
-            self.outer.check_with_outer()
+        for attempt in self.with_outer():
+            attempt.check()
+        if self.activity.supervisor.is_stopped:
+            raise asyncio.CancelledError

@@ -10,7 +10,7 @@ from .._flyte.trace import traced
 from .._records import encoding
 from .._records.entries import Turn
 from .._records.paths import StepPath
-from . import drift
+from . import drift, meter
 from .attempt import Attempt
 from .call import Execute
 from .calls import TurnCalls, is_settled
@@ -161,6 +161,7 @@ class Branch:
                 self.blame(error)
                 raise
             attempt.paid += answer.tokens
+            await live.charge(answer.tokens)
             turn = Turn(
                 path=path,
                 generation=generation,
@@ -174,9 +175,14 @@ class Branch:
             )
             return await attempt.write(turn)
 
-        if not attempt.options.durable:
-            return await record()
-        return await traced("model_turn", f"{attempt.run_id}/{path}.{generation}", record, _show)
+        live = meter.LiveTurn(attempt.meters, configuration["model"], is_stored=attempt.journal is not None)
+        try:
+            await live.reserve(attempt.activity.at(path))
+            if not attempt.options.durable:
+                return await record()
+            return await traced("model_turn", f"{attempt.run_id}/{path}.{generation}", record, _show)
+        finally:
+            live.release()
 
     @property
     def has_later_turn(self) -> bool:

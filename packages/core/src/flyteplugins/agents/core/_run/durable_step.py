@@ -9,20 +9,14 @@ from .._codec import NotJsonError, digest
 from .._codec import dumps as json_text
 from .._errors import UnstorableResultError
 from .._flyte.trace import traced
-from .._journal.choice import Stores
 from .._records.entries import Value
-from .._records.paths import StepPath
-from .._records.state import DURABLE_STEP
+from .._records.paths import VALUE
 from .._text import logger, printable
 from .._values.packed import is_packed, pack, unpack, without_types
 from .._values.shape import excluded_fields, whole_shape
-from . import lifecycle
-from .identity import Caller, identify
-from .options import RunOptions
-from .scope import current_namespace, in_finish_order
+from .identity import Caller
+from .single import single_step
 from .step import Step, run_step
-
-_PATH = StepPath("value")
 
 
 def _unchanged(value: Any) -> Any:
@@ -58,7 +52,6 @@ async def durable_step(
         ```
     """
     caller = Caller(name=name, input_digests=[digest(["step", request_key], 20)])
-    options, stores = RunOptions(), Stores()
     unrecorded: list[Any] = []  # The result, where the record may lack a part of it.
 
     async def record() -> Value:
@@ -70,28 +63,23 @@ async def durable_step(
             raise UnstorableResultError(
                 f"The step `{name}` returned a `{error}`, which cannot be stored. Pass dumps= and loads=."
             ) from error
-        entry = await attempt.write(Value(path=_PATH, after=await place.finish(), value=packed))
+        entry = await step.finish(packed)
         if is_packed(entry.value):
             unrecorded.append(shape)
         return entry
 
     async def execute(_: int) -> Value:
-        if not identity.stored:
+        if step.attempt.journal is None:
             unrecorded.append(dumps(await run()))
             return Value()
-        await lifecycle.record_start(attempt, DURABLE_STEP, caller)
-        try:
-            return await traced(name, f"{request_key[:256]} ({identity.run_id})", record, _show)
-        except BaseException as error:
-            await lifecycle.record_failure(attempt, error)
-            raise
+        with step.attempt.activity.unstoppable():
+            async with step.attempting():
+                return await traced(name, f"{request_key[:256]} ({step.attempt.run_id})", record, _show)
 
-    async with in_finish_order() as place, identify(current_namespace(), caller, options, stores) as identity:
-        async with lifecycle.opening(identity, name, options, stores) as attempt:
-            place.opened(attempt.state, stored=identity.stored)
-            entry, _ = await run_step(attempt, Step(path=_PATH, action=f"the step `{name}`", execute=execute))
-        result = unrecorded[0] if unrecorded else unpack(entry.value)
-        return result if _is_own_model(result, loads) else loads(result)
+    async with single_step(caller) as step:
+        entry, _ = await run_step(step.attempt, Step(path=VALUE, action=f"the step `{name}`", execute=execute))
+    result = unrecorded[0] if unrecorded else unpack(entry.value)
+    return result if _is_own_model(result, loads) else loads(result)
 
 
 def _is_own_model(result: object, loads: Callable[[str], Any]) -> bool:

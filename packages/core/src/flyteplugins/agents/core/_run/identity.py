@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import threading
 import uuid
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -67,6 +67,7 @@ class RunClaim:
 
     caller: Caller
     conflict: Exception | None = None
+    on_conflict: Callable[[Exception], None] | None = None
     returned: bool = False
     recorded: Future[None] = field(default_factory=Future)
 
@@ -307,6 +308,8 @@ def _check_can_be_told_apart(caller: Caller, live: Sequence[RunClaim]) -> None:
         if different := _only_by_arguments(other.caller, caller):
             # Both fail: a retry may start them in the other order, and the first would get the wrong records.
             other.conflict = _conflict(caller.name, different)
+            if other.on_conflict:
+                other.on_conflict(other.conflict)
             raise _conflict(caller.name, different)
 
 

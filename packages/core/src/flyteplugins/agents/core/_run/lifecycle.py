@@ -4,33 +4,40 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from .._codec import Json, TooBigError
-from .._errors import AgentError, drift_error
+from .._errors import AgentError, ConfigError, drift_error
 from .._flyte import references
 from .._flyte.context import current_task
+from .._journal import signals
 from .._journal.choice import Stores
 from .._journal.log import Log
 from .._records.entries import FORMAT, AttemptEnded, AttemptStarted
 from .._records.paths import ROOT
-from .._records.state import RunState
+from .._records.state import JOB, RunState
 from .._text import logger
 from . import asking
 from .attempt import Attempt
 from .failure import Kind, classify
 from .identity import USE_A_SECRET, Caller, Identity, another_callers
+from .interruption import check_not_cancelled, record_cancellation
 from .lingering import wait_for_earlier_attempt
+from .meter import Meter
 from .options import RunOptions
 from .scope import current_call
 from .step import Drift
+from .supervisor import Activity
 
 
 @contextlib.asynccontextmanager
-async def opening(identity: Identity, name: str, options: RunOptions, stores: Stores) -> AsyncIterator[Attempt]:
-    """Become the run's one writer, and read its log."""
+async def opening(
+    identity: Identity, name: str, options: RunOptions, stores: Stores, activity: Activity
+) -> AsyncIterator[Attempt]:
+    """Become the run's one writer, and read its log. Raises `RunCancelledError` if the run has been cancelled."""
     parent, journal = current_call.get(), None
     async with contextlib.AsyncExitStack() as stack:
         log = Log(RunState(id=identity.run_id))
         if identity.stored:
             journal = stores.shared if identity.pinned else stores.of_flyte_run
+            stack.callback(signals.ring, (journal.location, identity.run_id))
             await wait_for_earlier_attempt(journal.location, identity.run_id)
             log = await stack.enter_async_context(journal.open(identity.run_id, identity.origin))
         if identity.namespace:
@@ -42,6 +49,9 @@ async def opening(identity: Identity, name: str, options: RunOptions, stores: St
             log=log,
             stores=stores,
             journal=journal,
+            activity=activity,
+            outermost_id=(parent and parent.address.outermost) or identity.run_id,
+            meters=parent.meters if parent else (),
             depth=parent.address.depth + 1 if parent else 0,
             outer=parent.attempt if parent else None,
             forked=log.state.forked or bool(parent and parent.address.forked),
@@ -49,10 +59,15 @@ async def opening(identity: Identity, name: str, options: RunOptions, stores: St
             previous_error=log.state.error,
             given=references.collect(options.tool_context) | (parent.known_references() if parent else {}),
         )
+        if identity.claim:
+            identity.claim.on_conflict = attempt.stop
         stack.push_async_callback(_tidy_up, attempt)
+        await check_not_cancelled(attempt)
         try:
             yield attempt
         finally:
+            if identity.claim:
+                identity.claim.on_conflict = None  # The namespace keeps the claim, and need not keep the attempt.
             if journal and not attempt.state.finished:
                 attempt.running.close_later(journal.location, identity.run_id, stack)
             else:
@@ -66,12 +81,32 @@ async def _tidy_up(attempt: Attempt) -> None:
         logger.warning("Could not withdraw the requests of run %r.", attempt.run_id, exc_info=True)
 
 
+async def start_meter(attempt: Attempt) -> None:
+    """Have the run's budget, if it has one, count its turns and those of the runs that it starts."""
+    if (budget := attempt.options.budget) is None:
+        return
+    meter = Meter(
+        budget=budget,
+        run_id=attempt.run_id,
+        stores=attempt.stores,
+        activity=attempt.activity,
+        is_stored=attempt.journal is not None,
+        record=attempt.write if attempt.journal else None,
+        stop=None if attempt.state.job else attempt.stop,  # A job's own code may handle the error.
+    )
+    if attempt.state.attempts > 1 and budget.key is None:
+        await meter.load()
+    attempt.meters += (meter,)
+
+
 async def record_start(attempt: Attempt, sdk: str, caller: Caller, input: Json = None) -> Drift | None:
     """Record that the attempt has begun, and return how its context differs from the record, if it does.
 
     Raises:
         DriftError: The run was recorded with another input, or may be another caller's.
     """
+    if attempt.state.job and sdk != JOB:
+        raise ConfigError(f"The id {attempt.run_id!r} is a job's, which only a Worker runs. Use another run_id=.")
     last, task, call = attempt.state.last_attempt, current_task(), current_call.get()
     input_digest, context, drift = caller.input_digests[0], caller.context, None
     if last and last.input_digest in caller.input_digests:
@@ -95,6 +130,7 @@ async def record_start(attempt: Attempt, sdk: str, caller: Caller, input: Json =
         occurrence=attempt.identity.occurrence,
         task=[task.run_name, task.action_name] if task else None,
         parent=[call.address.run_id, call.address.path] if call else None,
+        labels=dict(attempt.options.labels or {}) or None,
         context=context or None,
         tool_context=caller.tool_context or None,
         hint=caller.hint,
@@ -139,6 +175,10 @@ async def record_failure(attempt: Attempt, error: BaseException) -> None:
     attempt.stop(error)
     interrupted = classify(error).kind in (Kind.CANCELLED, Kind.SUSPENDED)
     try:
-        await attempt.write(AttemptEnded(error=type(error).__name__, interrupted=interrupted))
+        if attempt.cancellation:
+            await record_cancellation(attempt, attempt.cancellation)
+        else:
+            ended = AttemptEnded(error=type(error).__name__, interrupted=interrupted, withdraws=attempt.withdraws)
+            await attempt.write(ended)
     except AgentError:
         logger.debug("Could not record the failure of run %s.", attempt.run_id, exc_info=True)

@@ -1,16 +1,21 @@
-"""Warnings that tell users what a run's identity means for them, where it could surprise them."""
+"""Warnings, and one error, that tell users what a run's identity means for them, where it could surprise them."""
 
+import asyncio
 import contextlib
 import functools
 import shlex
+import time
+from collections.abc import Sequence
 
-from .._errors import JournalError
+from .._errors import JournalError, drift_error
 from .._flyte.context import current_task
 from .._journal.protocol import Store
 from .._text import logger, printable
 from .attempt import Attempt
-from .identity import USE_A_SECRET, Caller
+from .identity import USE_A_SECRET, Caller, RunNamespace
 from .scope import current_call
+
+_OTHER_BRANCH_SECONDS = 3  # How long another branch of the job may take to come to its own run.
 
 
 async def explain_start(attempt: Attempt, caller: Caller) -> None:
@@ -19,7 +24,7 @@ async def explain_start(attempt: Attempt, caller: Caller) -> None:
         if attempt.options.durable:
             warn_unstored()
         return
-    if attempt.state.finished:
+    if attempt.state.finished and not attempt.is_in_job:  # A job replays its runs at every wake.
         logger.warning("Run %r of %r has already finished: replaying its recorded steps.", attempt.run_id, name)
     if namespace is None:
         return
@@ -27,10 +32,31 @@ async def explain_start(attempt: Attempt, caller: Caller) -> None:
         _explain_resume(task.run_name)
     # Once is enough, since the earlier runs that this attempt has not come to only get fewer.
     if not attempt.state.attempts and name not in namespace.started_afresh:
-        namespace.started_afresh.add(name)
         earlier = await attempt.journal.with_origin(attempt.identity.origin)
-        if left := [other for other in earlier if other not in namespace.opened]:
+        if attempt.is_in_job and not (attempt.is_sub_agent or attempt.options._was_given("on_drift")):
+            await _check_none_left_unfinished(attempt.journal, namespace, name, earlier)
+        if name not in namespace.started_afresh and (left := [one for one in earlier if one not in namespace.opened]):
             await _warn_afresh(attempt.journal, caller, left[0])
+        namespace.started_afresh.add(name)
+
+
+async def _check_none_left_unfinished(
+    journal: Store, namespace: RunNamespace, name: str, earlier: Sequence[str]
+) -> None:
+    """A job runs again at every wake, so an input that changes would repeat work without any crash."""
+    found = [await journal.get(run_id, summary=True) for run_id in earlier if run_id not in namespace.opened]
+    unfinished = {one.state.id for one in found if one and not one.state.has_ended}
+    deadline = time.monotonic() + _OTHER_BRANCH_SECONDS
+    while unfinished := unfinished - namespace.opened:
+        if time.monotonic() > deadline:
+            raise drift_error(
+                printable(
+                    f"This job starts {name!r} afresh, but has not resumed its unfinished run {min(unfinished)}. "
+                )
+                + "If this is the same work, its input differs between attempts (a timestamp in it?).",
+                'Keep the input the same with a durable_step. If it is other work, pass on_drift="continue".',
+            )
+        await asyncio.sleep(0.02)
 
 
 async def _warn_afresh(journal: Store, caller: Caller, left: str) -> None:

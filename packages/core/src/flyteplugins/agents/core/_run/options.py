@@ -4,9 +4,12 @@ import math
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import InitVar, dataclass, field, fields
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeAlias, get_args
 
 from .._errors import ConfigError, require_extra
+from .._records.labels import check_labels
+from .._records.waits import Wait
+from .budget import Budget, check_budget
 from .limits import CodeLimits
 
 if TYPE_CHECKING:
@@ -15,17 +18,26 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Decision:
-    """An approver's answer. The model is told the `reason` of a denial."""
+    """An approver's answer. The model is told the `reason` of a denial, and `by` is recorded as who decided."""
 
     approved: bool
     reason: str | None = None
+    by: str | None = None
 
     def __bool__(self) -> bool:
         return self.approved is True
 
 
 OnDrift: TypeAlias = Literal["continue", "raise", "rerun"]
-ApprovalCallback: TypeAlias = Callable[["AgentTool", dict[str, Any]], bool | Decision | Awaitable[bool | Decision]]
+OnWait: TypeAlias = Literal["block", "suspend"]
+_Answer: TypeAlias = bool | Decision | Awaitable[bool | Decision]
+
+
+class _CallbackWithRequest(Protocol):
+    def __call__(self, tool: "AgentTool", args: dict[str, Any], /, *, request: Wait) -> _Answer: ...
+
+
+ApprovalCallback: TypeAlias = Callable[["AgentTool", dict[str, Any]], _Answer] | _CallbackWithRequest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +58,9 @@ class RunOptions:
     approval_timeout: float | timedelta | None = None
     tool_context: Mapping[str, Any] | None = field(default=None, repr=False)
     code_mode: bool | CodeLimits = False
+    labels: Mapping[str, str] | None = None
+    budget: Budget | None = None
+    on_wait: OnWait = "block"
     # The names of the options that were given. It is an argument so that `dataclasses.replace` copies it.
     _given: InitVar[frozenset[str] | None] = None
 
@@ -65,6 +80,9 @@ class RunOptions:
         for name in ("durable", "observability"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         self._require("on_drift", self.on_drift in get_args(OnDrift), '"continue", "raise" or "rerun"')
+        self._require("on_wait", self.on_wait in get_args(OnWait), '"block" or "suspend"')
+        check_labels(self.labels)
+        check_budget(self.budget)
         run_id, window, seconds = self.run_id, self.memory_window, self._approval_seconds
         if run_id is not None:
             fits = isinstance(run_id, str) and run_id.strip() and run_id.isprintable()
@@ -124,15 +142,20 @@ class RunOptions:
 
     def for_sub_agent(self) -> "RunOptions":
         """Return the options for a run that the SDK starts inside one of this run's tool calls."""
-        not_inherited = ("run_id", "memory_key", "memory_window", "code_mode")
+        not_inherited = ("run_id", "memory_key", "memory_window", "code_mode", "budget")  # Its meter is shared.
         return self._only(*(option.name for option in fields(self) if option.name not in not_inherited))
 
     def within(self, outer: "RunOptions") -> "RunOptions":
         """Return these options for a run that is nested in another.
 
-        The run inherits the outer run's approval options unless it was given its own. The tool contexts are merged.
+        The run inherits the outer run's options for waits and approval, unless it was given its own. The tool
+        contexts are merged, and so are the labels, of which it may change none.
         """
-        merged = self.with_defaults(outer._only("approval_callback", "approval_timeout"))._as_keywords()
+        merged = self.with_defaults(outer._only("approval_callback", "approval_timeout", "on_wait"))._as_keywords()
+        if outer.labels:
+            merged["labels"] = {**outer.labels, **(self.labels or {})}
+            if changed := [key for key, value in outer.labels.items() if merged["labels"][key] != value]:
+                raise ConfigError(f"A nested run cannot change its outer run's label {changed[0]!r}. Use another key.")
         if outer.tool_context or self.tool_context is not None:
             merged["tool_context"] = {**(outer.tool_context or {}), **(self.tool_context or {})} or None
         return type(self)(**merged)

@@ -23,12 +23,13 @@ from .failure import blame_provider, classify, is_providers
 from .fields import Fields
 from .generated import restore_output
 from .identity import Caller, identify
+from .interruption import interruptible
 from .memory import Memory, Recalled, recall, remember
 from .notices import explain_start
 from .options import RunOptions
 from .order import Place
 from .recovery import Errors, take_back_turn_at_fault
-from .scope import CallScope, current_call, current_namespace, current_stream, holding, in_finish_order
+from .scope import CallScope, current_call, current_namespace, current_stream, holding, in_finish_order, new_activity
 from .step import Drift, record_once, should_replay
 
 T = TypeVar("T")
@@ -168,10 +169,13 @@ async def open_run(
     key = digest([name, input_digests[0]])
     try:
         async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context((activity := new_activity()).working())
             place = await stack.enter_async_context(in_finish_order())
             namespace = current_namespace()
             if not (options.durable and (options.run_id or namespace)):
                 context = None  # Nothing will be stored.
+                if options.on_wait == "suspend" and not parent:
+                    raise ConfigError('on_wait="suspend" needs a run that can be resumed. Give it a run_id=.')
             caller = Caller(
                 name=name,
                 input_digests=input_digests,
@@ -183,7 +187,7 @@ async def open_run(
             identity = await stack.enter_async_context(identify(namespace, caller, options, stores))
             listening = nullcontext(parent.listeners) if parent else watching(observability=options.observability)
             listeners = await stack.enter_async_context(listening)
-            attempt = await stack.enter_async_context(lifecycle.opening(identity, name, options, stores))
+            attempt = await stack.enter_async_context(lifecycle.opening(identity, name, options, stores, activity))
             own = (stream, replay.events.append if replay and not parent else None)
             attempt.listeners = (*listeners, *filter(None, own))
             attempt.contexts = tuple(value for value in (context or {}).values() if value is not None)
@@ -244,10 +248,14 @@ async def _attempting(
     try:
         if drift:
             await should_replay(attempt, drift)
+        await lifecycle.start_meter(attempt)
         await run._recall()
         try:
-            yield
+            with interruptible(attempt):
+                yield
         except Exception as error:
+            if attempt.cancellation:
+                raise
             if attempt.fault is None:
                 if isinstance(error, no_answer) or is_providers(error):
                     blame_provider(error)

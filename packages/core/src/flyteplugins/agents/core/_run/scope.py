@@ -17,8 +17,10 @@ from .._records.paths import ROOT, StepPath
 from .attempt import Attempt
 from .context import texts_of
 from .identity import RunNamespace
+from .meter import Meter
 from .options import RunOptions
 from .order import FinishOrder, Place
+from .supervisor import Activity
 from .totals import CallTotals
 
 T = TypeVar("T")
@@ -33,11 +35,13 @@ class CallAddress:
     Attributes:
         path: Empty for the code between a run's steps, such as a hook.
         key_path: The path of the failed call that this one repeats, whose idempotency key and nested runs it keeps.
+        outermost: The id of the outermost run around it.
         stored: Whether the run's steps are stored. It is `pinned` if they must outlast the Flyte run.
     """
 
     run_id: str
     path: StepPath
+    outermost: str = ""
     key_path: str = ""
     generation: int = 0
     depth: int = 0
@@ -63,6 +67,8 @@ class CallScope:
     address: CallAddress
     options: RunOptions
     namespace: RunNamespace | None
+    activity: Activity
+    meters: tuple[Meter, ...] = ()
     attempt: Attempt | None = None
     listeners: tuple[Listener, ...] = ()
     streaming: bool = False
@@ -75,6 +81,7 @@ class CallScope:
         address = CallAddress(
             run_id=attempt.run_id,
             path=path,
+            outermost=attempt.outermost_id,
             key_path=key_path,
             generation=generation,
             depth=attempt.depth,
@@ -86,6 +93,8 @@ class CallScope:
             address=address,
             options=attempt.options,
             namespace=address.new_namespace(),
+            activity=attempt.activity.at(path),
+            meters=attempt.meters,
             attempt=attempt,
             listeners=attempt.listeners,
             streaming=attempt.streaming,
@@ -125,6 +134,11 @@ def current_namespace() -> RunNamespace | None:
         return None
     namespace: RunNamespace = task.data.setdefault(_TASK_KEY, RunNamespace(("task", task.run_name, task.action_name)))
     return namespace
+
+
+def new_activity() -> Activity:
+    """The place of a run that starts here. An outermost run gets a supervisor of its own."""
+    return call.activity.new_run() if (call := current_call.get()) else Activity()
 
 
 def _note_fork() -> None:

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar, cast
 from .._codec import Json
 from .._errors import drift_error
 from .._records.entries import CallFinished, Drifted, StepResult, Value
-from .._records.paths import ROOT, StepPath
+from .._records.paths import ROOT, VALUE, StepPath
 from .._records.state import PIPELINE, RecordedStep
 from .._text import logger, printable
 from .attempt import Attempt
@@ -67,10 +67,17 @@ async def run_step(attempt: Attempt, step: Step[E]) -> tuple[E, bool]:
         step.announce(entry is not None)
     if entry is not None:
         return entry, True
-    if step.action:
-        check_may_act(attempt, step.action)
-        await _check_not_finished(attempt, step.path, recorded)
-    return await step.execute(generation), False
+    if not step.action:
+        return await step.execute(generation), False
+    check_may_act(attempt, step.action)
+    await _check_not_finished(attempt, step.path, recorded)
+    # A run of one step is its own place, so that the step's wait is below it.
+    activity = attempt.activity.at("" if step.path == VALUE else step.path)
+    await activity.admit()
+    with activity.working():
+        entry = await step.execute(generation)
+    activity.supervisor.steps += 1
+    return entry, False
 
 
 async def record_once(

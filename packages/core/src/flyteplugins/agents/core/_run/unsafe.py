@@ -10,7 +10,7 @@ from .._records.entries import UnsafeResolved, UnsafeStarted
 from .._records.paths import StepPath
 from .._records.state import Start
 from .._text import format_time, printable
-from . import asking
+from . import asking, waiting
 from .attempt import Attempt
 from .outcome import Outcome
 from .scope import CallScope
@@ -76,6 +76,10 @@ async def _resolution(attempt: Attempt, started: UnsafeStarted, args: Json) -> U
     if attempt.state.questions.get(question.id) != question:
         question = await attempt.write(question)
     await asking.publish(attempt, question)
+    if attempt.is_in_job:
+        async with waiting.suspendable(attempt, question, at_once=True):
+            await waiting.first(attempt, None, questions.wait_for_answer(store, question.id))
+        return await _resolution(attempt, question, args)
     raise OutcomeUnknownError(
         printable(f"`{started.tool}` ({started.path.parent} of run {attempt.run_id!r}) was interrupted, and is not ")
         + f"retry-safe. It started at {format_time(started.time)}.\nCheck whether it took effect, then: "

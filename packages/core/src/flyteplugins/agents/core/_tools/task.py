@@ -21,10 +21,13 @@ from .._flyte.private import AsyncFunctionTaskTemplate
 from .._flyte.signals import cancelled_by_sigterm
 from .._journal.choice import Stores, store_at
 from .._records.paths import StepPath
+from .._run.budget import Budget
 from .._run.failure import classify
+from .._run.meter import Meter
 from .._run.options import RunOptions
 from .._run.outcome import Outcome
 from .._run.scope import CallAddress, CallScope, current_call, holding
+from .._run.supervisor import Activity
 from .._run.totals import CallTotals
 from .._text import logger, printable
 from .._usage import Tokens, Usage, counts
@@ -144,7 +147,12 @@ def _addressed(body: Body, call: CallScope | None, key: str) -> Iterator[None]:
             "address": dataclasses.asdict(call.address),
             "on_drift": call.options.on_drift if call.options._was_given("on_drift") else None,
             "approval_timeout": call.options._approval_seconds,
+            "labels": dict(call.options.labels or {}) or None,
+            "budgets": [[meter.run_id, vars(meter.budget)] for meter in call.meters],
         }
+        if (task := current_task()) and task.on_cluster:
+            for meter in call.meters:
+                meter.share()
     with flyte.group(group_of(body.name, call)), flyte.custom_context(**{_CONTEXT_KEY: dumps(context)}):
         yield
 
@@ -212,7 +220,18 @@ def _child_scope(call: dict[str, Json] | None, given: references.References) -> 
             task=current_task(),
             totals=dataclasses.replace(shared.totals, references=given, uses=Counter()),
         )
-    options = RunOptions(**{name: call[name] for name in ("on_drift", "approval_timeout") if call[name] is not None})
+    given_options = {name: call.get(name) for name in ("on_drift", "approval_timeout", "labels")}
+    options = RunOptions(**{name: value for name, value in given_options.items() if value is not None})
+    activity, stores = Activity(), Stores()
+    meters = tuple(
+        Meter(budget=Budget(**budget), run_id=run_id, stores=stores, activity=activity, is_shared=True)
+        for run_id, budget in call.get("budgets", ())
+    )
     return CallScope(
-        address=address, options=options, namespace=address.new_namespace(), totals=CallTotals(references=given)
+        address=address,
+        options=options,
+        namespace=address.new_namespace(),
+        activity=activity,
+        meters=meters,
+        totals=CallTotals(references=given),
     )

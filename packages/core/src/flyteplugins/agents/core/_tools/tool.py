@@ -203,6 +203,10 @@ class Tool:
                     return settled
             elif settled := await unsafe.settled_earlier(call, use, self.name):
                 return settled
+        with call.activity.unstoppable() if call and not self._retry_safe else contextlib.nullcontext():
+            return await self._execute(kwargs, whole)
+
+    async def _execute(self, kwargs: dict[str, Any], whole: Task) -> Outcome:
         if self._foreign:
             return await self._foreign.run(self.name, kwargs)
         with contextlib.nullcontext() if can_be_stopped(self) else in_thread():

@@ -1,0 +1,79 @@
+"""Starts jobs, and queues failed ones again."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+from .._errors import ConfigError, RunConflictError
+from .._job import Job
+from .._journal import queue
+from .._journal.protocol import Store
+from .._records.entries import Queued
+from .._records.state import RunState
+from .._run.budget import Budget
+from .._run.interruption import cancelled_error
+from .info import RunStatus
+from .tree import load_tree
+
+_RETRY_SECONDS = 0.02
+
+
+async def start(
+    store: Store, job: Job, inputs: Mapping[str, Any], run_id: str, labels: dict[str, str], budget: Budget | None
+) -> RunState | None:
+    """Queue a job, and return its state. Return `None` if the same job has this id already."""
+    stored, inputs_digest = job.to_stored(inputs)
+    entry = Queued(
+        job=job.name, inputs=stored, inputs_digest=inputs_digest, labels=labels or None, budget=_as_json(budget)
+    )
+    while (found := await store.get(run_id, summary=True)) is None:
+        if state := await _queue(store, run_id, entry, length=0):
+            return state
+    known = found.state.job
+    if known is None or known.name not in job.aliases:
+        other = "a run that is not a job" if known is None else f"the job `{known.name}`"
+    elif known.inputs_digest != inputs_digest:
+        other = "this job with other inputs"
+    elif found.state.labels != labels:
+        other = "this job with other labels"
+    else:
+        return None
+    raise RunConflictError(f"The id {run_id!r} belongs to {other}. Use another run_id= for a new request.")
+
+
+async def retry(store: Store, run_id: str, budget: Budget | None) -> None:
+    while True:
+        state = await _failed_job(store, run_id)
+        assert state.job is not None
+        if await _queue(store, run_id, Queued(job=state.job.name, budget=_as_json(budget)), length=state.length):
+            return
+
+
+async def _failed_job(store: Store, run_id: str) -> RunState:
+    tree = await load_tree(store, run_id, summary=True)
+    if tree.state.cancelled:
+        raise cancelled_error(run_id, tree.state.cancelled)
+    if tree.state.job is None:
+        raise ConfigError(f"Run {run_id!r} is not a job. To resume it, call it again, or retry the job around it.")
+    if tree.status is not RunStatus.FAILED:
+        raise ConfigError(f"The job {run_id!r} is {tree.status}. Only a failed job can be retried.")
+    return tree.state
+
+
+async def _queue(store: Store, run_id: str, entry: Queued, *, length: int) -> RunState | None:
+    """Add the entry and its ticket. Return `None` if somebody else holds the log, or has added to it."""
+    try:
+        async with store.open(run_id, "") as log:
+            if log.state.length != length:
+                return None
+            await queue.add(store.records, run_id, entry.job)  # A worker leaves it alone while we hold the log.
+            await log.append(entry)
+    except RunConflictError:
+        await asyncio.sleep(_RETRY_SECONDS)
+        return None
+    queue.announce()
+    return log.state
+
+
+def _as_json(budget: Budget | None) -> dict[str, Any] | None:
+    return vars(budget) if budget else None

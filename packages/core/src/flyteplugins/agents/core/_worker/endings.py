@@ -1,0 +1,85 @@
+"""What becomes of a job whose attempt did not finish it: it waits, is retried, or has failed."""
+
+import asyncio
+import random
+import time
+from dataclasses import replace
+
+import flyte.errors
+
+from .._errors import JournalError, OutcomeUnknownError, RunConflictError, ToolTaskError
+from .._inspect.tree import RunTree
+from .._records.entries import AttemptEnded
+from .._records.job import PROCESS_DIED, JobState
+from .._records.waits import Wait
+from .._run.failure import causes, is_providers
+from .._run.supervisor import RunSuspended
+from .._text import shorten
+
+_FIRST_PAUSE_SECONDS = 1
+_LONGEST_PAUSE_SECONDS = 300
+_LONGEST_MESSAGE = 2000
+_PASSING_FAULTS = (JournalError, RunConflictError, ToolTaskError, flyte.errors.RuntimeSystemError)
+
+
+def is_suspect(job: JobState, max_attempts: int) -> bool:
+    """Whether the job may be what kills its processes.
+
+    A worker runs one suspect at a time, and a death fails only a suspect. So the jobs that merely shared a process with
+    the culprit get a turn without it.
+    """
+    return job.died and job.strikes >= min(2, max_attempts - 1)
+
+
+def after_suspension(suspension: RunSuspended, *, has_more_to_do: bool) -> AttemptEnded:
+    ended = _waiting_for(suspension.waits, type(suspension).__name__)
+    return replace(ended, due=ended.time) if has_more_to_do or not suspension.waits else ended
+
+
+def after_death(tree: RunTree, max_attempts: int) -> AttemptEnded:
+    """The end that the latest attempt could not record, because its process died."""
+    job = _job(tree)
+    if tree.needs_only_answers:
+        # It gets one more attempt, in case its own code had something left to do beside the waits.
+        if job.died:
+            return _waiting_for(tree.waits, RunSuspended.__name__)
+        return AttemptEnded(error=PROCESS_DIED, interrupted=True, due=time.time())
+    ended = _with_strike(tree, PROCESS_DIED, "Its process died.")
+    if ended.strikes >= max_attempts and is_suspect(job, max_attempts):
+        return replace(ended, message=f"Its process died, and {ended.strikes} attempts in a row recorded no step.")
+    return replace(ended, due=ended.time + (_pause(ended.strikes - 1) if ended.strikes > 1 else 0))
+
+
+def after_error(tree: RunTree, error: BaseException, max_attempts: int) -> AttemptEnded:
+    name = type(error).__name__
+    if isinstance(error, asyncio.CancelledError | KeyboardInterrupt):
+        return AttemptEnded(error=name, interrupted=True, due=time.time())
+    if isinstance(error, OutcomeUnknownError) and tree.waits:  # From a task, which cannot suspend its parent.
+        return _waiting_for(tree.waits, name)
+    # A provider's message may quote a key.
+    ended = _with_strike(tree, name, None if is_providers(error) else shorten(str(error), _LONGEST_MESSAGE))
+    may_pass = is_providers(error) or any(isinstance(cause, _PASSING_FAULTS) for cause in causes(error))
+    if may_pass and ended.strikes < max_attempts:
+        return replace(ended, due=ended.time + _pause(ended.strikes))
+    return ended
+
+
+def _waiting_for(waits: list[Wait], error: str) -> AttemptEnded:
+    due = min((wait.until.timestamp() for wait in waits if wait.until), default=None)
+    return AttemptEnded(error=error, interrupted=True, due=due, waits=[wait.id for wait in waits])
+
+
+def _with_strike(tree: RunTree, error: str, message: str | None) -> AttemptEnded:
+    job, steps = _job(tree), sum(member.state.steps for member in tree.members())
+    return AttemptEnded(error=error, message=message, steps=steps, strikes=0 if steps > job.steps else job.strikes + 1)
+
+
+def _pause(strikes: int) -> float:
+    """It doubles with each strike, and varies so that the jobs of one outage do not all come back at once."""
+    seconds = min(_FIRST_PAUSE_SECONDS * 2.0 ** min(max(strikes - 1, 0), 30), _LONGEST_PAUSE_SECONDS)
+    return seconds * random.uniform(0.75, 1)
+
+
+def _job(tree: RunTree) -> JobState:
+    assert tree.state.job is not None
+    return tree.state.job

@@ -1,0 +1,123 @@
+"""What a worker does with a job that the queue says to look at."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from .._errors import RunCancelledError
+from .._inspect.info import RunStatus
+from .._inspect.tree import RunTree, load_own_tree
+from .._job import Job
+from .._journal import queue
+from .._journal.choice import Stores
+from .._records.entries import AttemptEnded
+from .._records.job import JobState
+from .._run import lifecycle
+from .._run.attempt import Attempt
+from .._run.budget import Budget
+from .._run.identity import Identity
+from .._run.interruption import record_cancellation
+from .._run.options import RunOptions
+from .._run.supervisor import Activity, RunSuspended, Supervisor
+from .._text import logger, printable
+from . import endings
+from .attempt import run_function
+
+# An answer normally brings a ticket of its own. This finds one that came another way, as from an import.
+_SECONDS_BETWEEN_LOOKS = 6 * 3600
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    suspend_after: float
+    drain: float
+    max_attempts: int
+
+
+class Visit:
+    """One look at one job, which runs an attempt if the job is due.
+
+    Args:
+        may_run_suspect: Is asked before an attempt of a job that may kill its process.
+    """
+
+    def __init__(self, stores: Stores, settings: Settings, may_run_suspect: Callable[["Visit"], bool]) -> None:
+        self.supervisor = Supervisor(settings.suspend_after)
+        self._stores = stores
+        self._settings = settings
+        self._may_run_suspect = may_run_suspect
+
+    async def run(self, job: Job, run_id: str) -> bool:
+        """Return whether the job's tickets are used up. Raises `RunConflictError` if another process has the job."""
+        identity, activity = Identity(run_id=run_id, stored=True), Activity(self.supervisor)
+        try:
+            async with lifecycle.opening(
+                identity, job.function.__name__, RunOptions(), self._stores, activity
+            ) as attempt:
+                state = attempt.state.job
+                if state is None or attempt.state.finished or state.name not in job.aliases:
+                    return True
+                if attempt.state.ending is None:
+                    await self._end(attempt, endings.after_death(await _tree(attempt), self._settings.max_attempts))
+                elif await _is_due(attempt, state):
+                    is_suspect = endings.is_suspect(state, self._settings.max_attempts)
+                    if self.supervisor.is_draining or (is_suspect and not self._may_run_suspect(self)):
+                        return False
+                    await self._attempt(job, attempt, state)
+                await self._plan_next_look(attempt, state)
+        except RunCancelledError:
+            pass
+        return True
+
+    async def _attempt(self, job: Job, attempt: Attempt, state: JobState) -> None:
+        budget = Budget(**state.budget) if state.budget else None
+        attempt.options = replace(attempt.options, labels=attempt.state.labels, budget=budget)
+        try:
+            output = await run_function(job, attempt, self._settings.drain)
+        except BaseException as error:
+            if attempt.cancellation:
+                await record_cancellation(attempt, attempt.cancellation)
+            elif isinstance(error, RunSuspended) and error.run_id == attempt.run_id:
+                await self._end(attempt, endings.after_suspension(error, has_more_to_do=self.supervisor.held_a_step))
+            else:
+                ended = endings.after_error(await _tree(attempt), error, self._settings.max_attempts)
+                await self._end(attempt, ended, error)
+                if isinstance(error, asyncio.CancelledError | KeyboardInterrupt):
+                    raise
+        else:
+            await lifecycle.record_success(attempt, output, None)
+
+    async def _end(self, attempt: Attempt, ended: AttemptEnded, error: BaseException | None = None) -> None:
+        await attempt.write(ended)
+        what = printable(f"{attempt.run_id!r} ({ended.error}{f': {ended.message}' if ended.message else ''})")
+        if not ended.interrupted and ended.due is None:
+            logger.error("The job %s has failed. To queue it again: flyte agents retry ID", what, exc_info=error)
+        elif not ended.interrupted and ended.due:
+            logger.warning(
+                "The job %s is retried in %.0f s. %s", what, ended.due - ended.time, printable(str(error or ""))
+            )
+
+    async def _plan_next_look(self, attempt: Attempt, state: JobState) -> None:
+        if attempt.state.has_ended or (state.due is None and not state.waits):
+            return
+        now = time.time()
+        if state.due is not None and state.due <= now:
+            await queue.add(self._stores.shared.records, attempt.run_id, state.name, due=now + 0.001)
+            return
+        # Counted from the attempt's end, so that two visits make the same ticket.
+        looks = (now - attempt.state.updated) // _SECONDS_BETWEEN_LOOKS + 1
+        due = min(state.due or math.inf, attempt.state.updated + looks * _SECONDS_BETWEEN_LOOKS)
+        await queue.add(self._stores.shared.records, attempt.run_id, state.name, due=due)
+
+
+async def _is_due(attempt: Attempt, state: JobState) -> bool:
+    if state.due is not None and state.due <= time.time():
+        return True
+    return bool(state.waits) and (await _tree(attempt)).status is RunStatus.QUEUED
+
+
+async def _tree(attempt: Attempt) -> RunTree:
+    assert attempt.journal is not None
+    return await load_own_tree(attempt.journal, attempt.state)

@@ -1,0 +1,227 @@
+"""`Worker`: takes jobs from the queue."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from .._codec import Json
+from .._errors import AgentError, ConfigError, RunConflictError
+from .._job import Job
+from .._journal import questions, queue, signals
+from .._journal.choice import Stores
+from .._run.scope import current_call
+from .._text import logger, printable
+from .visit import Settings, Visit
+
+_SECONDS_TO_ANSWER = 60  # How long after its ticket an answer may still be written.
+_FIRST_DELAY, _LONGEST_DELAY, _DELAY_AFTER_ERROR = 0.05, 1.0, 10.0
+
+
+@dataclass(frozen=True)
+class _Delay:
+    """A job that could not be taken is left alone until `until`, unless it gets other `tickets`."""
+
+    seconds: float
+    until: float
+    tickets: list[str]
+
+
+class Worker:
+    """Runs the jobs that `Runs.start` has queued, recovers them after a crash, and wakes them after a wait.
+
+    Use it as an async context manager. Leaving the block drains the worker: it starts no new step, and lets running
+    steps finish. Several workers on one machine share the jobs.
+
+    Args:
+        jobs: Module-level functions, or Flyte tasks. The worker runs no others.
+        concurrency: How many jobs it runs at once.
+        suspend_after: The seconds for which a job may only wait before its attempt ends and frees all that it held.
+        drain: The seconds that running steps get to finish when the block is left.
+        max_attempts: A job fails after this many attempts in a row that record no step.
+
+    Raises:
+        ConfigError: A job cannot be found by its name, or a number is out of range.
+
+    Example:
+        ```py
+        async with Worker([support]):
+            await Runs().start(support, {"ticket": "Order 42 is broken."}, run_id="t-42")
+            print(await Runs().result("t-42"))
+        ```
+    """
+
+    def __init__(
+        self,
+        jobs: Iterable[Any],
+        *,
+        concurrency: int = 64,
+        suspend_after: float = 30,
+        drain: float = 20,
+        max_attempts: int = 5,
+    ) -> None:
+        for name, count in (("concurrency", concurrency), ("max_attempts", max_attempts)):
+            if type(count) is not int or count < 1:
+                raise ConfigError(f"{name}= takes a whole number from 1, not {count!r}.")
+        for name, seconds in (("suspend_after", suspend_after), ("drain", drain)):
+            if type(seconds) not in (int, float) or not seconds >= 0:
+                raise ConfigError(f"{name}= takes seconds, from 0, not {seconds!r}.")
+        self._jobs = _by_name(jobs)
+        self._concurrency = concurrency
+        self._settings = Settings(suspend_after=suspend_after, drain=drain, max_attempts=max_attempts)
+        self._block: contextlib.AbstractAsyncContextManager[object] | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._block:
+            raise ConfigError("This worker is running already. Make another one.")
+        block = self._dispatching(self._settings, for_ever=True)
+        await block.__aenter__()
+        self._block = block
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        block, self._block = self._block, None
+        assert block is not None
+        await block.__aexit__(None, None, None)
+
+    async def run_due(self) -> None:
+        """Run the jobs that are due, each until it ends or has to wait, and then return. Cancelling this drains."""
+        async with self._dispatching(replace(self._settings, suspend_after=0), for_ever=False) as dispatching:
+            await asyncio.shield(dispatching)
+
+    @contextlib.asynccontextmanager
+    async def _dispatching(self, settings: Settings, *, for_ever: bool) -> AsyncIterator[asyncio.Task[None]]:
+        if current_call.get():
+            raise ConfigError("A Worker cannot run within a run. Start it beside your app.")
+        stores = Stores()
+        async with stores.shared.connected():
+            dispatcher = _Dispatcher(self._jobs, stores, settings, self._concurrency)
+            dispatching = asyncio.ensure_future(dispatcher.run(for_ever=for_ever))
+            try:
+                yield dispatching
+            finally:
+                dispatching.cancel()
+                await dispatcher.drain()
+
+
+def _by_name(targets: Iterable[Any]) -> dict[str, Job]:
+    if not isinstance(targets, Iterable) or isinstance(targets, str):
+        raise ConfigError(f"Worker takes a list of jobs, not {targets!r}. Write Worker([job]).")
+    if not (jobs := [Job(target) for target in targets]):
+        raise ConfigError("Worker needs at least one job.")
+    named: dict[str, Job] = {}
+    for job in jobs:
+        if named.setdefault(job.name, job).function is not job.function:
+            raise ConfigError(f"Two jobs are called `{job.name}`. Rename one.")
+    # An alias that two jobs share stands for neither.
+    owners = {alias: {job.name for job in jobs if alias in job.aliases} for job in jobs for alias in job.aliases}
+    return {alias: named[min(names)] for alias, names in owners.items() if len(names) == 1} | named
+
+
+class _Dispatcher:
+    """Starts a visit for each job that has a ticket due. Jobs go by their keys in the queue."""
+
+    def __init__(self, jobs: dict[str, Job], stores: Stores, settings: Settings, concurrency: int) -> None:
+        self._jobs = jobs
+        self._stores = stores
+        self._store = stores.shared
+        self._settings = settings
+        self._concurrency = concurrency
+        self._visits: dict[str, tuple[Visit, asyncio.Task[None]]] = {}
+        self._delays: dict[str, _Delay] = {}
+        self._suspect: Visit | None = None
+
+    async def run(self, *, for_ever: bool) -> None:
+        interval = signals.poll_seconds(self._store)
+        with signals.listening(queue.FOLDER) as bell:
+            while True:
+                was_idle = not self._visits
+                try:
+                    ready = await self._ready()
+                except AgentError as error:
+                    if not for_ever:
+                        raise
+                    logger.warning("The worker cannot read its queue, and will try again. %s", error)
+                    await asyncio.sleep(_DELAY_AFTER_ERROR)
+                    continue
+                if was_idle and not (ready or for_ever):
+                    return
+                listed = time.monotonic()
+                for key, tickets in ready:
+                    while len(self._visits) >= self._concurrency:
+                        await bell.wait(interval)
+                    self._start(key, tickets)
+                    if time.monotonic() - listed > interval:  # Another worker may have taken the rest by now.
+                        break
+                if not ready:
+                    await bell.wait(interval)
+
+    async def _ready(self) -> list[tuple[str, list[str]]]:
+        busy = set(self._visits)  # A visit that ends during the listing may remove the tickets that it shows.
+        due, now = await queue.due(self._store.records), time.monotonic()
+        self._delays = {key: delay for key, delay in self._delays.items() if due.get(key) == delay.tickets}
+        waiting = {key for key, delay in self._delays.items() if delay.until > now}
+        return [(key, tickets) for key, tickets in due.items() if key not in busy and key not in waiting]
+
+    def _start(self, key: str, tickets: list[str]) -> None:
+        def ended(_: object) -> None:
+            del self._visits[key]
+            queue.announce()
+
+        visit = Visit(self._stores, self._settings, self._may_run_suspect)
+        self._visits[key] = visit, (task := asyncio.ensure_future(self._visit(visit, key, tickets)))
+        task.add_done_callback(ended)
+
+    async def _visit(self, visit: Visit, key: str, names: list[str]) -> None:
+        records, earlier = self._store.records, self._delays.get(key)
+        seconds = min(earlier.seconds * 2, _LONGEST_DELAY) if earlier else _FIRST_DELAY
+        try:
+            if not (tickets := await queue.read(records, names)):
+                return
+            ticket = next((one for one in tickets.values() if one["job"] in self._jobs), None)
+            if ticket is None:
+                seconds = math.inf
+            elif not (earlier and await self._is_live(ticket["run"])):
+                early = await self._unanswered(tickets)  # Before the visit, which then sees all the other answers.
+                if await visit.run(self._jobs[ticket["job"]], ticket["run"]):
+                    await queue.remove(records, tickets.keys() - early)
+                    if not (names := sorted(early)):
+                        self._delays.pop(key, None)
+                        return
+        except RunConflictError:
+            pass
+        except Exception as error:  # noqa: BLE001 - one job's trouble must not stop the others
+            logger.warning("A job could not be run, and stays queued. %s", printable(str(error)), exc_info=error)
+            seconds = _DELAY_AFTER_ERROR
+        self._delays[key] = _Delay(seconds, time.monotonic() + seconds, names)
+
+    async def _is_live(self, run_id: str) -> bool:
+        return bool((found := await self._store.get(run_id, summary=True)) and found.live)
+
+    async def _unanswered(self, tickets: dict[str, Json]) -> set[str]:
+        """The tickets whose answers are still on their way."""
+        waits = {name: one["wait"] for name, one in tickets.items() if one["wait"]}
+        answers = await questions.answers_to(self._store.records, waits.values())
+        return {name for name, wait in waits.items() if wait not in answers and queue.age(name) < _SECONDS_TO_ANSWER}
+
+    def _may_run_suspect(self, visit: Visit) -> bool:
+        if (other := self._suspect) and any(other is running for running, _ in self._visits.values()):  # noqa: SIM102
+            if not (other.supervisor.steps or other.supervisor.is_idle()):
+                return False
+        self._suspect = visit
+        return True
+
+    async def drain(self) -> None:
+        for visit, _ in self._visits.values():
+            visit.supervisor.drain()
+        if not (tasks := [task for _, task in self._visits.values()]):
+            return
+        try:
+            await asyncio.wait(tasks, timeout=None if self._settings.drain == math.inf else self._settings.drain)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)

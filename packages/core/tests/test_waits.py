@@ -1,0 +1,296 @@
+"""Waiting without a process: suspension, questions and sleeps."""
+
+import asyncio
+import datetime
+import time
+from typing import Annotated, Literal
+
+import pydantic
+import pytest
+
+from flyteplugins.agents.core import (
+    AlreadyDecidedError,
+    ConfigError,
+    Decision,
+    RunSuspended,
+    ask_user,
+    durable_sleep,
+    durable_step,
+    fan_out,
+    step,
+    tool,
+)
+
+
+async def test_waiting_job_is_suspended_past_except_exception_and_woken(runs, jobs, desk):
+    agent = desk(jobs.tool("lookup"), jobs.tool("refund", requires_approval=True))
+
+    async def body():
+        try:
+            return await jobs.ask(agent)
+        except Exception:  # noqa: BLE001
+            return "caught"
+
+    before = asyncio.all_tasks()
+    async with jobs.worker(max_attempts=1):
+        run_id = await jobs.start(body)
+        [wait] = await jobs.suspended(run_id)
+        assert (wait.kind, wait.run_id, (await runs.get(run_id)).error) == ("approval", run_id, None)
+    assert asyncio.all_tasks() == before
+    await runs.approve(wait.id)
+    assert (await runs.get(run_id)).status == "queued"
+    async with jobs.worker():
+        assert "refund" in await runs.result(run_id)
+    assert (jobs.ran, desk.asked, jobs.attempts) == (["lookup", "refund"], 3, 2)
+
+
+async def test_quick_answer_needs_no_suspension(runs, jobs):
+    async with jobs.worker(suspend_after=60):
+        run_id = await jobs.start(lambda: ask_user("Which?"))
+        await runs.answer((await jobs.waits())[0].id, "This.")
+        assert (await runs.result(run_id), jobs.attempts) == ("This.", 1)
+
+
+async def test_work_beside_a_wait_finishes_first(runs, jobs, desk):
+    charge = jobs.slow_tool("charge")
+    async with jobs.worker():
+        run_id = await jobs.start(lambda: asyncio.gather(ask_user("Which?"), jobs.ask(desk(charge.tool))))
+        await jobs.waits()
+        await asyncio.sleep(0.3)
+        assert (await runs.get(run_id)).status == "running"
+        charge.may_end.set()
+        await jobs.suspended(run_id)
+    assert (jobs.ran, charge.cancelled, desk.asked) == (["charge"], [], 2)
+
+
+@pytest.mark.parametrize("holder", ["unsafe tool", "durable_step", "durable=False"])
+async def test_work_that_a_wake_would_repeat_is_never_suspended(runs, jobs, desk, holder):
+    async def ship(text: str = "") -> str:
+        jobs.ran.append("ship")
+        return await ask_user("Where to?")
+
+    bodies = {
+        "unsafe tool": lambda: jobs.ask(desk(tool(ship, retry_safe=False))),
+        "durable_step": lambda: durable_step("ship", ship),
+        "durable=False": lambda: jobs.ask(desk(ship), durable=False),
+    }
+    async with jobs.worker():
+        run_id = await jobs.start(bodies[holder])
+        [wait] = await jobs.waits()
+        await asyncio.sleep(0.3)
+        await runs.answer(wait.id, "Oslo")
+        assert "Oslo" in await runs.result(run_id)
+    assert (jobs.ran, jobs.attempts) == (["ship"], 1)
+
+
+async def test_pipeline_and_fan_out_are_suspended(runs, jobs):
+    async def pay(element_id: str) -> None:
+        jobs.ran.append(element_id)
+
+    async def pay_all() -> None:
+        await fan_out(tool(pay, requires_approval=lambda args: args["element_id"] != "a"), ["a", "b", "c"])
+
+    async def first() -> None:
+        jobs.ran.append("first")
+
+    async with jobs.worker():
+        run_id = await jobs.start(lambda: (step(first) >> step(pay_all)).run())
+        for count in (2, 1):
+            waits = await jobs.suspended(run_id, count)
+            await runs.approve(min(waits, key=lambda wait: wait.args["element_id"]).id)
+        await runs.result(run_id)
+    assert jobs.ran == ["first", "a", "b", "c"]
+
+
+async def test_run_within_a_sync_tool_is_suspended(runs, jobs, desk):
+    def delegate(text: str) -> str:
+        try:
+            return desk(jobs.tool("refund", requires_approval=True), name="inner").run(text).summary
+        except Exception:  # noqa: BLE001
+            return "caught"
+
+    async with jobs.worker():
+        run_id = await jobs.start(lambda: jobs.ask(desk(delegate)))
+        await runs.approve((await jobs.suspended(run_id))[0].id)
+        assert "refund" in await runs.result(run_id)
+    assert (jobs.ran, desk.asked) == (["refund"], 4)
+
+
+@pytest.mark.parametrize("delay", [0.08, 0.095, 0.1, 0.105, 0.12])
+async def test_answer_during_the_suspension_is_not_lost(runs, jobs, desk, delay):
+    async with jobs.worker():
+        run_id = await jobs.start(lambda: jobs.ask(desk(jobs.tool("refund", requires_approval=True, retry_safe=False))))
+        [wait] = await jobs.waits()
+        await asyncio.sleep(wait.since.timestamp() + delay - time.time())
+        await runs.approve(wait.id)
+        await runs.result(run_id)
+    assert (jobs.ran, desk.asked) == (["refund"], 2)
+
+
+async def test_of_two_answers_at_once_one_counts(runs, jobs):
+    async with jobs.worker():
+        run_id = await jobs.start(lambda: ask_user("Which?", answer_type=int))
+        [wait] = await jobs.suspended(run_id)
+        given = await asyncio.gather(*(runs.answer(wait.id, number) for number in range(4)), return_exceptions=True)
+        winners = [number for number, one in enumerate(given) if not isinstance(one, AlreadyDecidedError)]
+        assert winners == [await runs.result(run_id)]
+
+
+class Slot(pydantic.BaseModel):
+    at: datetime.datetime
+    size: Literal["small", "large"]
+    seats: Annotated[int, pydantic.Field(gt=0)] = 1
+
+    @pydantic.field_validator("at")
+    @classmethod
+    def not_in_the_past(cls, at):
+        assert at.year >= 2030, "That is in the past"
+        return at
+
+
+async def test_answer_must_fit_its_type(runs, jobs):
+    async def body():
+        return (await ask_user("When?", answer_type=Slot)).at.year
+
+    good = {"at": "2030-01-02T10:00:00", "size": "small"}
+    async with jobs.worker():
+        run_id = await jobs.start(body)
+        [wait] = await jobs.suspended(run_id)
+        for bad in ("soon", good | {"at": "soon"}, good | {"size": "huge"}, good | {"seats": 0}, object()):
+            with pytest.raises(ConfigError):
+                await runs.answer(wait.id, bad)
+        with pytest.raises(ConfigError, match="answered with `answer`"):
+            await runs.approve(wait.id)
+        await runs.answer(wait.id, good | {"at": "1999-01-02T10:00:00"})
+        [again] = await jobs.suspended(run_id)
+        assert "That is in the past" in again.prompt
+        await runs.answer(again.id, Slot(**good))
+        assert await runs.result(run_id) == 2030
+
+
+@pytest.mark.parametrize(
+    ("answer_type", "typed", "expected"),
+    [(str, "42", "42"), (str, "null", "null"), (str, "two words", "two words"), (int, "-4", -4), (bool, "true", True)],
+)
+async def test_answer_from_the_command_line(runs, jobs, command, answer_type, typed, expected):
+    run_id = await jobs.start(lambda: ask_user("Which\x1b[2J?", answer_type=answer_type), labels={"k": "v"})
+    await jobs.worker().run_due()
+    [wait] = await runs.waits()
+    listed = (await command("waits", "--label", "k=v")).output
+    assert f"flyte agents answer {wait.id}" in listed
+    assert "\x1b" not in listed
+    assert (await command("answer", wait.id[:6], typed)).exit_code == 0
+    await jobs.worker().run_due()
+    assert await runs.result(run_id, timeout=0) == expected
+
+
+async def test_timeout_is_recorded_and_a_sleep_keeps_its_deadline(runs, jobs):
+    async def body():
+        try:
+            await ask_user("Anybody?", timeout=0.3)
+        except TimeoutError:
+            jobs.ran.append("timeout")
+        await durable_sleep(datetime.timedelta(hours=jobs.attempts))
+        await ask_user("Never asked.")
+
+    async with jobs.worker():
+        run_id = await jobs.start(body)
+        await jobs.until(lambda: jobs.ran)
+        [sleep] = await jobs.suspended(run_id)
+    assert (sleep.kind, round((sleep.until - sleep.since).total_seconds() / 3600)) == ("sleep", jobs.attempts)
+    with pytest.raises(ConfigError, match="ends by itself"):
+        await runs.answer(sleep.id, "Wake up.")
+
+
+async def test_sleep_in_a_task_sleeps_only_the_rest(runs, in_task, jobs):
+    async def interrupted(seconds):
+        sleeping = asyncio.ensure_future(durable_sleep(seconds))
+        await jobs.waits()
+        await asyncio.sleep(0.05)
+        sleeping.cancel()
+        await asyncio.wait([sleeping])
+        return await runs.waits()
+
+    assert await in_task(lambda: interrupted(3600)) == await in_task(lambda: interrupted(7200))
+
+
+async def test_sleeping_job_wakes_although_no_worker_ran_in_between(runs, jobs):
+    async def body():
+        await durable_sleep(0.4)
+        return time.time()
+
+    run_id = await jobs.start(body)
+    await jobs.worker().run_due()
+    [sleep] = await runs.waits()
+    await asyncio.sleep(sleep.until.timestamp() - time.time() + 0.01)
+    assert (await runs.get(run_id)).status == "queued"
+    await jobs.worker().run_due()
+    assert await runs.result(run_id, timeout=0) >= sleep.until.timestamp()
+
+
+async def test_wait_that_the_job_gives_up_is_withdrawn(runs, jobs):
+    async def body():
+        racing = [asyncio.ensure_future(one) for one in (ask_user("Hurry?"), durable_sleep(0))]
+        _, [loser] = await asyncio.wait(racing, return_when=asyncio.FIRST_COMPLETED)
+        await jobs.waits()
+        loser.cancel()
+        await ask_user("And now?")
+
+    async with jobs.worker():
+        assert [wait.prompt for wait in await jobs.suspended(await jobs.start(body))] == ["And now?"]
+
+
+@pytest.mark.parametrize("in_a_task", [False, True], ids=["script", "task"])
+async def test_on_wait_suspend_raises_and_the_next_call_goes_on(runs, jobs, desk, in_task, in_a_task):
+    async def ask(text: str) -> str:
+        return await ask_user("How much?")
+
+    async def call():
+        try:
+            return await jobs.ask(agent, on_wait="suspend", run_id=None if in_a_task else "r")
+        except Exception:  # noqa: BLE001
+            return "caught"
+        except RunSuspended as suspension:
+            return suspension
+
+    agent = desk(ask, jobs.tool("refund", requires_approval=True))
+    for settle in (lambda id: runs.answer(id, "59"), runs.approve):
+        suspension = await (in_task(call) if in_a_task else call())
+        assert suspension.waits == (await runs.get(suspension.run_id)).waits
+        assert (await runs.get(suspension.run_id)).status == "waiting"
+        await settle(suspension.waits[0].id)
+    assert "refund" in await (in_task(call) if in_a_task else call())
+    assert (jobs.ran, desk.asked) == (["refund"], 3)
+
+
+async def test_on_wait_suspend_needs_a_stored_run(jobs, desk):
+    with pytest.raises(ConfigError, match="run_id="):
+        await jobs.ask(desk(), on_wait="suspend")
+    assert desk.asked == 0
+
+
+async def test_callback_gets_the_request_and_names_who_decided(runs, jobs, desk):
+    async def decide(tool, args, *, request):
+        jobs.ran.append((request.kind, request.run_id, request.tool, request.args == args))
+        return Decision(False, "No.", by="the duty manager")
+
+    await jobs.ask(desk(jobs.tool("refund", requires_approval=True)), approval_callback=decide, run_id="r")
+    assert jobs.ran == [("approval", "r", "refund", True)]
+    assert "denied by the duty manager" in await runs.report("r")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: durable_sleep(-1),
+        lambda: durable_sleep(float("nan")),
+        lambda: durable_sleep("1h"),
+        lambda: ask_user(""),
+        lambda: ask_user("Which?", timeout=-1),
+        lambda: ask_user("Which?", answer_type=asyncio.Lock),
+    ],
+)
+async def test_bad_wait_is_refused(runs, call):
+    with pytest.raises(ConfigError):
+        await call()
+    assert await runs.waits() == []
