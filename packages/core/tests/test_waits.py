@@ -51,6 +51,13 @@ async def test_quick_answer_needs_no_suspension(runs, jobs):
         assert (await runs.result(run_id), jobs.attempts) == ("This.", 1)
 
 
+async def test_waiting_job_makes_room_for_a_queued_one(runs, jobs):
+    async with jobs.worker(suspend_after=3600, concurrency=1):
+        await jobs.start(lambda: ask_user("Which?"))
+        await jobs.waits()
+        assert await runs.result(await jobs.start(lambda: asyncio.sleep(0, "done"))) == "done"
+
+
 async def test_work_beside_a_wait_finishes_first(runs, jobs, desk):
     charge = jobs.slow_tool("charge")
     async with jobs.worker():
@@ -184,22 +191,24 @@ async def test_answer_from_the_command_line(runs, jobs, command, answer_type, ty
     assert await runs.result(run_id, timeout=0) == expected
 
 
-async def test_timeout_is_recorded_and_a_sleep_keeps_its_deadline(runs, jobs):
+async def test_timeout_of_a_question_is_recorded(runs, jobs, monkeypatch):
     async def body():
         try:
-            await ask_user("Anybody?", timeout=0.3)
+            await ask_user("Anybody?", timeout=60)
         except TimeoutError:
             jobs.ran.append("timeout")
-        await durable_sleep(datetime.timedelta(hours=jobs.attempts))
-        await ask_user("Never asked.")
+        await ask_user("And now?")
 
-    async with jobs.worker():
-        run_id = await jobs.start(body)
-        await jobs.until(lambda: jobs.ran)
-        [sleep] = await jobs.suspended(run_id)
-    assert (sleep.kind, round((sleep.until - sleep.since).total_seconds() / 3600)) == ("sleep", jobs.attempts)
-    with pytest.raises(ConfigError, match="ends by itself"):
-        await runs.answer(sleep.id, "Wake up.")
+    run_id, clock = await jobs.start(body), time.time
+    await jobs.worker().run_due()
+    [first] = await runs.waits()
+    monkeypatch.setattr(time, "time", lambda: clock() + 61)
+    with pytest.raises(AlreadyDecidedError, match="expired"):
+        await runs.answer(first.id, "Me.")
+    await jobs.worker().run_due()
+    await runs.answer((await runs.waits())[0].id, "Me.")
+    await jobs.worker().run_due()
+    assert (jobs.ran, (await runs.get(run_id)).status) == (["timeout", "timeout"], "finished")
 
 
 async def test_sleep_in_a_task_sleeps_only_the_rest(runs, in_task, jobs):
@@ -211,21 +220,19 @@ async def test_sleep_in_a_task_sleeps_only_the_rest(runs, in_task, jobs):
         await asyncio.wait([sleeping])
         return await runs.waits()
 
-    assert await in_task(lambda: interrupted(3600)) == await in_task(lambda: interrupted(7200))
+    [sleep] = await in_task(lambda: interrupted(3600))
+    assert await in_task(lambda: interrupted(7200)) == [sleep]
+    with pytest.raises(ConfigError, match="ends by itself"):
+        await runs.answer(sleep.id, "Wake up.")
 
 
-async def test_sleeping_job_wakes_although_no_worker_ran_in_between(runs, jobs):
-    async def body():
-        await durable_sleep(0.4)
-        return time.time()
-
-    run_id = await jobs.start(body)
-    await jobs.worker().run_due()
-    [sleep] = await runs.waits()
-    await asyncio.sleep(sleep.until.timestamp() - time.time() + 0.01)
-    assert (await runs.get(run_id)).status == "queued"
-    await jobs.worker().run_due()
-    assert await runs.result(run_id, timeout=0) >= sleep.until.timestamp()
+async def test_sleeping_job_wakes_although_no_worker_ran_in_between(runs, jobs, monkeypatch):
+    run_id, clock = await jobs.start(lambda: durable_sleep(datetime.timedelta(days=2))), time.time
+    for days, status in ((0, "waiting"), (1, "waiting"), (2.1, "finished")):
+        monkeypatch.setattr(time, "time", lambda days=days: clock() + days * 86_400)
+        await jobs.worker().run_due()
+        assert (await runs.get(run_id)).status == status
+    assert jobs.attempts == 2
 
 
 async def test_wait_that_the_job_gives_up_is_withdrawn(runs, jobs):

@@ -6,6 +6,7 @@ ticket too many, which a worker throws away, but never one too few.
 
 import math
 import time
+import uuid
 from collections.abc import Iterable
 
 from .._codec import Json, digest
@@ -17,8 +18,10 @@ FOLDER = "queue"
 
 async def add(records: Records, run_id: str, job: str, *, due: float | None = None, wait: str | None = None) -> None:
     """Have a job looked at now, or when it is `due`. `wait` is the id of a wait that is about to be answered."""
-    milliseconds = math.floor(time.time() * 1000) if due is None else math.ceil(due * 1000)
-    name = f"{milliseconds:014}-{_key(run_id)}-{wait or 0}"
+    if due is None:
+        name = f"{math.floor(time.time() * 1000):014}-{_key(run_id)}-{uuid.uuid4().hex[:8]}"
+    else:  # Asking twice for one time makes one ticket.
+        name = f"{math.ceil(due * 1000):014}-{_key(run_id)}-0"
     await records.create(FOLDER, name, {"run": run_id, "job": job, "wait": wait})
 
 

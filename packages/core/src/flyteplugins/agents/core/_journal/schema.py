@@ -48,6 +48,7 @@ MIGRATIONS = (
             summary TEXT,
             checksum INTEGER
         )""",
+        "CREATE INDEX runs_by_origin ON runs (origin)",
         "CREATE INDEX listed_all ON listings (started)",
         "CREATE INDEX listed_outermost ON listings (started) WHERE outermost",
         "CREATE INDEX listed_unfinished ON listings (started) WHERE unfinished",

@@ -79,6 +79,7 @@ class Supervisor:
         self._work: dict[object, str] = {}
         self._pauses: set[_Pause] = set()
         self._unstoppable = 0
+        self._is_hurried = False
         self._timer: asyncio.TimerHandle | None = None
 
     @property
@@ -91,6 +92,17 @@ class Supervisor:
             waiting = {above for pause in self._pauses for above in _with_ancestors(pause.place)}
             work = (place for place in self._work.values() if f"{place}/".startswith(f"{within}/"))
             return within in waiting and waiting.issuperset(work)
+
+    @property
+    def can_be_suspended(self) -> bool:
+        with self._lock:
+            return not self._unstoppable and self.is_idle() and all(one.patience < math.inf for one in self._pauses)
+
+    def hurry(self) -> None:
+        """Do not wait for `suspend_after` seconds."""
+        if not self._is_hurried:
+            self._is_hurried = True
+            self._changed()
 
     def drain(self) -> None:
         """Start no new step, and suspend the attempt once the running ones have been recorded."""
@@ -122,7 +134,8 @@ class Supervisor:
         with self._lock:
             if not self.suspend or self._unstoppable or not self.is_idle():
                 return
-            patience = 0 if self.is_draining else max(pause.patience for pause in self._pauses)
+            at_once = self.is_draining or (self._is_hurried and self.can_be_suspended)
+            patience = 0 if at_once else max(pause.patience for pause in self._pauses)
             if (left := changed_at + patience - time.monotonic()) <= 0:
                 waits = [pause.wait for pause in self._pauses if pause.wait]
                 self.suspend(sorted(waits, key=lambda wait: (wait.since, wait.id)))

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from .._errors import RunCancelledError
@@ -14,6 +14,7 @@ from .._journal import queue
 from .._journal.choice import Stores
 from .._records.entries import AttemptEnded
 from .._records.job import JobState
+from .._records.state import JOB
 from .._run import lifecycle
 from .._run.attempt import Attempt
 from .._run.budget import Budget
@@ -49,15 +50,13 @@ class Visit:
         self._settings = settings
         self._may_run_suspect = may_run_suspect
 
-    async def run(self, job: Job, run_id: str) -> bool:
+    async def run(self, jobs: Mapping[str, Job], run_id: str) -> bool:
         """Return whether the job's tickets are used up. Raises `RunConflictError` if another process has the job."""
         identity, activity = Identity(run_id=run_id, stored=True), Activity(self.supervisor)
         try:
-            async with lifecycle.opening(
-                identity, job.function.__name__, RunOptions(), self._stores, activity
-            ) as attempt:
+            async with lifecycle.opening(identity, JOB, RunOptions(), self._stores, activity) as attempt:
                 state = attempt.state.job
-                if state is None or attempt.state.finished or state.name not in job.aliases:
+                if state is None or attempt.state.finished or state.name not in jobs:
                     return True
                 if attempt.state.ending is None:
                     await self._end(attempt, endings.after_death(await _tree(attempt), self._settings.max_attempts))
@@ -65,7 +64,7 @@ class Visit:
                     is_suspect = endings.is_suspect(state, self._settings.max_attempts)
                     if self.supervisor.is_draining or (is_suspect and not self._may_run_suspect(self)):
                         return False
-                    await self._attempt(job, attempt, state)
+                    await self._attempt(jobs[state.name], attempt, state)
                 await self._plan_next_look(attempt, state)
         except RunCancelledError:
             pass
@@ -73,6 +72,7 @@ class Visit:
 
     async def _attempt(self, job: Job, attempt: Attempt, state: JobState) -> None:
         budget = Budget(**state.budget) if state.budget else None
+        attempt.name = state.function
         attempt.options = replace(attempt.options, labels=attempt.state.labels, budget=budget)
         try:
             output = await run_function(job, attempt, self._settings.drain)
@@ -104,7 +104,7 @@ class Visit:
             return
         now = time.time()
         if state.due is not None and state.due <= now:
-            await queue.add(self._stores.shared.records, attempt.run_id, state.name, due=now + 0.001)
+            await queue.add(self._stores.shared.records, attempt.run_id, state.name)
             return
         # Counted from the attempt's end, so that two visits make the same ticket.
         looks = (now - attempt.state.updated) // _SECONDS_BETWEEN_LOOKS + 1

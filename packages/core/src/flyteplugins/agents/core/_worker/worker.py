@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
 import time
 from collections.abc import AsyncIterator, Iterable
@@ -40,6 +41,7 @@ class Worker:
         jobs: Module-level functions, or Flyte tasks. The worker runs no others.
         concurrency: How many jobs it runs at once.
         suspend_after: The seconds for which a job may only wait before its attempt ends and frees all that it held.
+            It ends sooner if another job needs its place.
         drain: The seconds that running steps get to finish when the block is left.
         max_attempts: A job fails after this many attempts in a row that record no step.
 
@@ -152,6 +154,7 @@ class _Dispatcher:
                 listed = time.monotonic()
                 for key, tickets in ready:
                     while len(self._visits) >= self._concurrency:
+                        self._make_room(len(ready))
                         await bell.wait(interval)
                     self._start(key, tickets)
                     if time.monotonic() - listed > interval:  # Another worker may have taken the rest by now.
@@ -165,6 +168,12 @@ class _Dispatcher:
         self._delays = {key: delay for key, delay in self._delays.items() if due.get(key) == delay.tickets}
         waiting = {key for key, delay in self._delays.items() if delay.until > now}
         return [(key, tickets) for key, tickets in due.items() if key not in busy and key not in waiting]
+
+    def _make_room(self, wanted: int) -> None:
+        """Suspend waiting jobs early, so that they do not keep others in the queue."""
+        waiting = (visit.supervisor for visit, _ in self._visits.values() if visit.supervisor.can_be_suspended)
+        for supervisor in itertools.islice(waiting, wanted):
+            supervisor.hurry()
 
     def _start(self, key: str, tickets: list[str]) -> None:
         def ended(_: object) -> None:
@@ -181,12 +190,13 @@ class _Dispatcher:
         try:
             if not (tickets := await queue.read(records, names)):
                 return
-            ticket = next((one for one in tickets.values() if one["job"] in self._jobs), None)
-            if ticket is None:
+            tickets = {name: one for name, one in tickets.items() if one["job"] in self._jobs}
+            run_id = next((one["run"] for one in tickets.values()), None)
+            if run_id is None:
                 seconds = math.inf
-            elif not (earlier and await self._is_live(ticket["run"])):
+            elif not (earlier and await self._is_live(run_id)):
                 early = await self._unanswered(tickets)  # Before the visit, which then sees all the other answers.
-                if await visit.run(self._jobs[ticket["job"]], ticket["run"]):
+                if await visit.run(self._jobs, run_id):
                     await queue.remove(records, tickets.keys() - early)
                     if not (names := sorted(early)):
                         self._delays.pop(key, None)
