@@ -10,7 +10,7 @@ import flyte
 from flyte.remote._task import LazyEntity, TaskDetails
 from flyteidl2.task import task_definition_pb2
 
-from flyteplugins.agents.core import Context, ExecutionContext, Param, tool
+from flyteplugins.agents.core import Budget, Context, ExecutionContext, Param, tool
 from flyteplugins.agents.core.testing import _ledger, loopback_only
 
 env = flyte.TaskEnvironment("shop", image="unused")
@@ -82,6 +82,7 @@ async def agent(prompt, **keywords):
 async def support(prompt: str, tools: list[str]) -> str:
     """Each attempt takes its keywords from a file, and is cancelled when another file appears."""
     keywords = json.loads(await asyncio.to_thread(Path("keywords.json").read_text))
+    keywords["budget"] = Budget(**keywords["budget"]) if "budget" in keywords else None
     running = asyncio.ensure_future(agent(prompt, tools=[TOOLS[name] for name in tools], **keywords))
     while not (await asyncio.wait([running], timeout=0.05))[0]:
         if await asyncio.to_thread(Path("cancel").exists):

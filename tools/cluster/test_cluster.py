@@ -189,6 +189,16 @@ async def test_agent_in_a_killed_child_resumes(cluster):
     assert (cluster.world.ran, paid(cluster), len(cluster.workers("delegate"))) == (["lookup"], 4, 2)
 
 
+async def test_budget_counts_the_turns_of_a_child(cluster):
+    outer, inner, run_id = once("delegate"), calling("lookup"), uuid.uuid4().hex
+    cluster.world.script = lambda c: (inner if c.prompts == ["Inner."] else outer)(c)
+    for turns in (2, 3):  # The child is stopped, and then its parent.
+        cluster.configure(run_id=run_id, budget={"turns": turns})
+        with pytest.raises(RunFailedError, match=f"{turns} of {turns} turns"):
+            await cluster.run("delegate", name=f"with-{turns}")
+        assert (paid(cluster), cluster.world.ran) == (turns, ["lookup"])
+
+
 async def test_remote_task_is_a_tool(cluster):
     world = cluster.world
     (world.folder / "quote.pb").write_bytes(cluster.backend.deployed(cluster.shop.quote).SerializeToString())

@@ -79,14 +79,14 @@ async def approve_everything(world):
 )
 async def test_example_runs(page, code, tmp_path):
     with World(None, tmp_path) as world:
-        world.script = script
+        world.script, handles_its_waits = script, page.stem == "production"
         if "__main__" in code:
             (tmp_path / "example.py").write_text(code)
             status, printed = await world.process(sys.executable, "example.py")
             assert status == 0, printed
         else:
             program = compile(code, str(page), "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-            operator = asyncio.ensure_future(approve_everything(world))
+            operator = asyncio.ensure_future(asyncio.sleep(0) if handles_its_waits else approve_everything(world))
             try:
                 if inspect.iscoroutine(running := eval(program, readers_own(page) | {"__name__": "example"})):
                     await running
@@ -95,7 +95,7 @@ async def test_example_runs(page, code, tmp_path):
         results = [result.text for exchange in world.provider.answered for result in exchange.conversation.results]
         assert not [text for text in results if re.search("Error|Invalid|denied|did not run", text)]
         assert world.provider.refused == []
-        assert results or not re.search(r"tools=\[\w.*run_id=", code)
+        assert results or not re.search(r"tools=\[\w.*run_id=", code) or await world.approvals()
 
 
 async def test_readme_example_is_killed_resumed_and_reported(tmp_path):
