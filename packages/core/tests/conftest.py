@@ -131,8 +131,8 @@ class Jobs:
         self.bodies[key := str(len(self.bodies))] = body
         return (await Runs().start(sync_job if is_sync else job, {"key": key}, **keywords)).id
 
-    def worker(self, **settings):
-        return Worker([job, sync_job], **{"suspend_after": 0} | settings)
+    def worker(self, *others, **settings):
+        return Worker([job, sync_job, *others], **{"suspend_after": 0} | settings)
 
     async def ask(self, agent, prompt="Go.", **options):
         return await native.run_agent(prompt, agent=agent, **options)

@@ -8,11 +8,12 @@ import time
 from .._codec import Json
 from .._errors import AgentError, BudgetExceededError, ConfigError, RunConflictError, RunFailedError
 from .._journal import cancellations, questions, queue, signals
-from .._journal.choice import store_flag, store_or
+from .._journal.choice import Stores, store_flag, store_or
 from .._journal.protocol import Store
 from .._records.entries import Cancelled
 from .._records.state import Ending, RunState
 from .._run.interruption import cancelled_error
+from .._run.scope import current_call
 from .._text import logger, printable
 from .info import RunStatus
 from .tree import RunTree, load_tree, not_found
@@ -23,7 +24,11 @@ _CHECK_SECONDS = 0.05
 
 async def result(store: Store, run_id: str, seconds: float | None) -> Json:
     deadline = time.monotonic() + (math.inf if seconds is None else seconds)
-    with signals.listening((store.location, run_id)) as bell:
+    call = current_call.get()
+    if call and call.address.outermost == run_id and store.location == Stores().shared.location:
+        raise ConfigError(f"Run {run_id!r} waits for its own result, which would never come.")
+    waiting = call.activity.new_run().awaiting_another_run() if call else contextlib.nullcontext()
+    with waiting, signals.listening((store.location, run_id)) as bell:
         while True:
             if (found := await store.get(run_id, summary=True)) is None:
                 raise not_found(store, run_id)

@@ -1,9 +1,11 @@
 """Starts jobs, and queues failed ones again."""
 
 import asyncio
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
+from .._codec import digest
 from .._errors import ConfigError, RunConflictError
 from .._job import Job
 from .._journal import queue
@@ -11,24 +13,27 @@ from .._journal.protocol import Store
 from .._records.entries import Queued
 from .._records.state import RunState
 from .._run.budget import Budget
+from .._run.durable_step import durable_step
 from .._run.interruption import cancelled_error
-from .info import RunStatus
-from .tree import load_tree
+from .._run.scope import current_namespace, step_around
+from .info import RunInfo, RunStatus
+from .tree import RunTree, load_tree
 
 _RETRY_SECONDS = 0.02
 
 
 async def start(
-    store: Store, job: Job, inputs: Mapping[str, Any], run_id: str, labels: dict[str, str], budget: Budget | None
-) -> RunState | None:
-    """Queue a job, and return its state. Return `None` if the same job has this id already."""
+    store: Store, job: Job, inputs: Mapping[str, Any], run_id: str | None, labels: dict[str, str], budget: Budget | None
+) -> RunInfo:
+    """Queue a job, unless the same job has this id already."""
     stored, inputs_digest = job.to_stored(inputs)
+    run_id = run_id or await _new_id(digest([job.name, inputs_digest, sorted(labels.items()), *step_around()], 20))
     entry = Queued(
         job=job.name, inputs=stored, inputs_digest=inputs_digest, labels=labels or None, budget=_as_json(budget)
     )
     while (found := await store.get(run_id, summary=True)) is None:
         if state := await _queue(store, run_id, entry, length=0):
-            return state
+            return RunTree(state, live=False, outermost=run_id).info()
     known = found.state.job
     if known is None or known.name not in job.aliases:
         other = "a run that is not a job" if known is None else f"the job `{known.name}`"
@@ -37,8 +42,17 @@ async def start(
     elif found.state.labels != labels:
         other = "this job with other labels"
     else:
-        return None
+        return (await load_tree(store, run_id, summary=True)).info()
     raise RunConflictError(f"The id {run_id!r} belongs to {other}. Use another run_id= for a new request.")
+
+
+async def _new_id(request: str) -> str:
+    """A random id. A job, a tool or a task records it, so that its next attempt does not start the job again."""
+
+    async def make() -> str:
+        return uuid.uuid4().hex[:20]
+
+    return await durable_step(request, make, name="start_job") if current_namespace() else await make()
 
 
 async def retry(store: Store, run_id: str, budget: Budget | None) -> None:

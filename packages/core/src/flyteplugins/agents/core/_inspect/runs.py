@@ -3,7 +3,6 @@
 import asyncio
 import builtins
 import os
-import uuid
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
@@ -68,7 +67,7 @@ class Runs:
         Args:
             job: A module-level function, or a Flyte task.
             inputs: Its arguments by name. They are checked against its signature, and stored as JSON.
-            run_id: By default, a new random id.
+            run_id: By default, a new random id. Within a job, a tool or a task, every attempt gets the same one.
             labels: Texts by which `list`, `waits` and `erase` find the run.
             budget: The most that the job may spend. Starting the same run again does not change it.
 
@@ -76,11 +75,9 @@ class Runs:
             ConfigError: An argument is invalid. Nothing is stored.
             RunConflictError: The id belongs to another run, or to this job with other inputs or labels.
         """
-        run_id = uuid.uuid4().hex[:20] if run_id is None else run_id
         RunOptions(run_id=run_id, budget=budget)  # Checks both.
         async with self._store.connected():
-            new = await jobs.start(self._store, Job(job), inputs, run_id, check_labels(labels), budget)
-            return (RunTree(new, live=False, outermost=run_id) if new else await self._tree(run_id)).info()
+            return await jobs.start(self._store, Job(job), inputs, run_id, check_labels(labels), budget)
 
     async def result(self, run_id: str, *, timeout: float | timedelta | None = None) -> Any:
         """Wait for a run's end, and return its stored output as JSON. Nothing is replayed.

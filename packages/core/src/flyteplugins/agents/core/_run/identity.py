@@ -97,6 +97,7 @@ class RunNamespace:
         started_afresh: The agents that this attempt has started a new run of.
         forked_at: When the task or call first forked a worker, which numbers its runs from a copy of this object.
         read: The ids of the runs whose logs this process has read.
+        of_steps: In a job, the namespace of each `durable_step` that is running or has raised, by its id.
     """
 
     key: tuple[str, ...]
@@ -108,6 +109,7 @@ class RunNamespace:
     lock: threading.Lock = field(default_factory=threading.Lock)
     forked_at: float | None = None
     read: set[str] = field(default_factory=set)
+    of_steps: dict[str, "RunNamespace"] = field(default_factory=dict)
 
     def check_not_a_workers(self, name: str, state: RunState) -> None:
         """Refuse to replay a run that another process of this same attempt has finished. That was another call."""

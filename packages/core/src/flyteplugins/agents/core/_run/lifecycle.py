@@ -1,5 +1,6 @@
 """The start and the end of an attempt, as they are written to the log."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
@@ -33,6 +34,8 @@ async def opening(
 ) -> AsyncIterator[Attempt]:
     """Become the run's one writer, and read its log. Raises `RunCancelledError` if the run has been cancelled."""
     parent, journal = current_call.get(), None
+    if parent and activity.supervisor.is_stopped:  # As in a `finally` block. Its start would leave an unfinished run.
+        raise asyncio.CancelledError
     async with contextlib.AsyncExitStack() as stack:
         log = Log(RunState(id=identity.run_id))
         if identity.stored:

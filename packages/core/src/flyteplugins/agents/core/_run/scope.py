@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import AsyncIterator, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from .._events import Listener
@@ -112,6 +112,7 @@ current_call: ContextVar[CallScope | None] = ContextVar("flyteplugins.agents.cal
 # Set by `stream_agent` for the one run that it starts.
 current_stream: ContextVar[Listener | None] = ContextVar("flyteplugins.agents.stream", default=None)
 _current_place: ContextVar[Place | None] = ContextVar("flyteplugins.agents.place", default=None)
+_current_step: ContextVar[tuple[RunNamespace | None, str]] = ContextVar("flyteplugins.agents.step", default=(None, ""))
 _orders_by_loop = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, FinishOrder]()
 
 
@@ -134,6 +135,28 @@ def current_namespace() -> RunNamespace | None:
         return None
     namespace: RunNamespace = task.data.setdefault(_TASK_KEY, RunNamespace(("task", task.run_name, task.action_name)))
     return namespace
+
+
+@contextlib.contextmanager
+def within_step(step: Attempt) -> Iterator[None]:
+    """Number what a `durable_step` starts apart from the rest, since a replay of the step starts none of it.
+
+    Outside a job, agent runs and steps keep the ids under which released versions recorded them.
+    """
+    call = current_call.get()
+    unfinished = call.namespace.of_steps if call and call.namespace else {}
+    if call and call.namespace and step.is_in_job:
+        own = unfinished.setdefault(step.run_id, RunNamespace(("step", step.run_id), call.namespace.pinned))
+        call = replace(call, namespace=own)
+    with holding(current_call, call), holding(_current_step, (current_namespace(), step.run_id)):
+        yield
+    unfinished.pop(step.run_id, None)
+
+
+def step_around() -> list[str]:
+    """The id of the `durable_step` that this code is directly within, if any. Add it to what identifies a wait."""
+    namespace, step_id = _current_step.get()
+    return [step_id] if namespace and namespace is current_namespace() else []
 
 
 def new_activity() -> Activity:

@@ -48,11 +48,12 @@ class RunSuspended(BaseException):
 
 @dataclass(eq=False)
 class _Pause:
-    """Work that stands still. Without a `wait`, it is a step that may not start. `patience` is in seconds."""
+    """Work that stands still. Without a `wait`, no answer wakes it after a suspension. `patience` is in seconds."""
 
     place: str
     wait: Wait | None = None
     patience: float = math.inf
+    is_for_another_run: bool = False
 
 
 class Supervisor:
@@ -98,6 +99,12 @@ class Supervisor:
         with self._lock:
             return not self._unstoppable and self.is_idle() and all(one.patience < math.inf for one in self._pauses)
 
+    @property
+    def awaits_another_run(self) -> bool:
+        """Whether it is idle, and waits for the result of a run that may need its place in the worker."""
+        with self._lock:
+            return any(pause.is_for_another_run for pause in self._pauses) and self.is_idle()
+
     def hurry(self) -> None:
         """Do not wait for `suspend_after` seconds."""
         if not self._is_hurried:
@@ -138,6 +145,7 @@ class Supervisor:
             patience = 0 if at_once else max(pause.patience for pause in self._pauses)
             if (left := changed_at + patience - time.monotonic()) <= 0:
                 waits = [pause.wait for pause in self._pauses if pause.wait]
+                self.held_a_step = self.held_a_step or len(waits) < len(self._pauses)
                 self.suspend(sorted(waits, key=lambda wait: (wait.since, wait.id)))
             elif left < math.inf:
                 self._review_in(left, changed_at)
@@ -202,6 +210,10 @@ class Activity:
         with self.supervisor._paused(_Pause(self.place, wait, patience)):
             yield
         await self.admit()
+
+    def awaiting_another_run(self) -> contextlib.AbstractContextManager[None]:
+        """Mark a wait for a run that is not within this one. Only a drain suspends it."""
+        return self.supervisor._paused(_Pause(self.place, is_for_another_run=True))
 
     async def admit(self) -> None:
         """Return if a step may start here. Otherwise hold it back until the attempt has ended."""

@@ -1,11 +1,12 @@
 """One attempt of a job's function."""
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
-from .._codec import Json, NotJsonError, to_json
+from .._codec import Json, NotJsonError, TooBigError, serialise, to_json
 from .._errors import AgentError, UnstorableResultError
 from .._flyte.sync import call_any, is_async
 from .._job import Job
@@ -47,12 +48,21 @@ async def run_function(job: Job, attempt: Attempt, drain: float) -> Json:
 
 
 async def _call(job: Job, arguments: dict[str, Any], attempt: Attempt, drain: float) -> Json:
-    supervisor = attempt.activity.supervisor
+    supervisor, in_thread = attempt.activity.supervisor, threading.Event()
+
+    def call_in_thread() -> object:
+        try:
+            return job.function(**arguments)  # A sync decorator returns a coroutine here, which can be cancelled.
+        finally:
+            in_thread.clear()
 
     async def call() -> object:
         try:
             with attempt.activity.working():
-                return await call_any(job.function, **arguments)
+                if is_async(job.function):
+                    return await job.function(**arguments)
+                in_thread.set()
+                return await call_any(call_in_thread)
         except SystemExit as exit:  # asyncio would end the worker's loop with it.
             raise AgentError(f"The job called sys.exit({exit.code!r}). Have it return or raise instead.") from exit
 
@@ -62,9 +72,11 @@ async def _call(job: Job, arguments: dict[str, Any], attempt: Attempt, drain: fl
     except asyncio.CancelledError:
         attempt.stop(asyncio.CancelledError())
         supervisor.stop()
-        if is_async(job.function):  # A thread cannot be cancelled. It ends at its next step or wait.
+        # A thread cannot be cancelled. It ends at its next step or wait.
+        await _until(lambda: not in_thread.is_set(), _UNWIND_SECONDS)
+        if not in_thread.is_set():
             body.cancel()
-        await asyncio.wait([body], timeout=_UNWIND_SECONDS)
+            await asyncio.wait([body], timeout=_UNWIND_SECONDS)
         body.add_done_callback(lambda _: body.cancelled() or body.exception())
         await _wind_down(supervisor, 0)
         raise
@@ -73,7 +85,9 @@ async def _call(job: Job, arguments: dict[str, Any], attempt: Attempt, drain: fl
         raise AgentError("The job raised CancelledError, although nobody had cancelled it.")
     output = body.result()
     try:
-        return to_json(output)
+        return serialise(to_json(output))[1]
+    except TooBigError as error:
+        raise UnstorableResultError(f"The job's output is {error}. Return a path or an id instead.") from error
     except NotJsonError as error:
         raise UnstorableResultError(f"The job returned a `{error}`, which cannot be stored. Return JSON.") from error
 

@@ -51,6 +51,9 @@ def after_death(tree: RunTree, max_attempts: int) -> AttemptEnded:
 
 
 def after_error(tree: RunTree, error: BaseException, max_attempts: int) -> AttemptEnded:
+    whole = error
+    while isinstance(error, BaseExceptionGroup):  # As from a `TaskGroup`, whose own message says nothing.
+        error = error.exceptions[0]
     name = type(error).__name__
     if isinstance(error, asyncio.CancelledError | KeyboardInterrupt):
         return AttemptEnded(error=name, interrupted=True, due=time.time())
@@ -58,7 +61,7 @@ def after_error(tree: RunTree, error: BaseException, max_attempts: int) -> Attem
         return _waiting_for(tree.waits, name)
     # A provider's message may quote a key.
     ended = _with_strike(tree, name, None if is_providers(error) else shorten(str(error), _LONGEST_MESSAGE))
-    may_pass = is_providers(error) or any(isinstance(cause, _PASSING_FAULTS) for cause in causes(error))
+    may_pass = is_providers(whole) or any(isinstance(cause, _PASSING_FAULTS) for cause in causes(whole))
     if may_pass and ended.strikes < max_attempts:
         return replace(ended, due=ended.time + _pause(ended.strikes))
     return ended

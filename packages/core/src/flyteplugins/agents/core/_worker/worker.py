@@ -153,7 +153,7 @@ class _Dispatcher:
                     return
                 listed = time.monotonic()
                 for key, tickets in ready:
-                    while len(self._visits) >= self._concurrency:
+                    while self._is_full():
                         self._make_room(len(ready))
                         await bell.wait(interval)
                     self._start(key, tickets)
@@ -168,6 +168,12 @@ class _Dispatcher:
         self._delays = {key: delay for key, delay in self._delays.items() if due.get(key) == delay.tickets}
         waiting = {key for key, delay in self._delays.items() if delay.until > now}
         return [(key, tickets) for key, tickets in due.items() if key not in busy and key not in waiting]
+
+    def _is_full(self) -> bool:
+        """A job that waits for another's result takes no place, or the other might never get one."""
+        if len(self._visits) < self._concurrency:
+            return False
+        return sum(not visit.supervisor.awaits_another_run for visit, _ in self._visits.values()) >= self._concurrency
 
     def _make_room(self, wanted: int) -> None:
         """Suspend waiting jobs early, so that they do not keep others in the queue."""

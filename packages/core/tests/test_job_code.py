@@ -1,0 +1,163 @@
+"""Ordinary Python in a job: decorators, `finally`, task groups, steps within steps, and jobs that start jobs."""
+
+import asyncio
+import functools
+
+import pytest
+
+from flyteplugins.agents.core import (
+    Budget,
+    BudgetExceededError,
+    RunFailedError,
+    Worker,
+    ask_user,
+    durable_sleep,
+    durable_step,
+)
+
+
+def logged(function):
+    @functools.wraps(function)
+    def wrapper(**inputs):
+        return function(**inputs)
+
+    return wrapper
+
+
+@logged
+async def decorated() -> None:
+    decorated.started.set()
+    try:
+        await asyncio.Event().wait()
+    finally:
+        decorated.has_ended = True
+
+
+async def double(number: int) -> int:
+    return number * 2
+
+
+async def test_cancel_stops_a_job_behind_a_sync_decorator(runs):
+    decorated.started, decorated.has_ended = asyncio.Event(), False
+    async with Worker([decorated]):
+        await runs.start(decorated, {}, run_id="a")
+        await decorated.started.wait()
+        await runs.cancel("a")
+        assert decorated.has_ended
+
+
+async def test_agent_in_a_finally_block_runs_once_at_the_real_end(runs, jobs, desk):
+    async def body():
+        try:
+            return await jobs.ask(desk(), await ask_user("What?"))
+        finally:
+            await jobs.ask(desk(), "Sum up.")
+
+    async with jobs.worker():
+        run_id = await jobs.start(body)
+        await runs.answer((await jobs.suspended(run_id))[0].id, "This.")
+        assert "This." in await runs.result(run_id)
+    assert desk.asked == 2
+
+
+async def test_error_in_a_task_group_is_reported_as_itself(runs, jobs, desk):
+    async def body():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(jobs.ask(desk()))
+
+    async with jobs.worker():
+        with pytest.raises(BudgetExceededError, match="0 of 0 turns"):
+            await runs.result(await jobs.start(body, budget=Budget(turns=0)))
+
+
+async def test_output_that_no_record_can_hold_fails_the_job(runs, jobs):
+    nested = functools.reduce(lambda inner, _: [inner], range(230), [])
+    async with jobs.worker():
+        with pytest.raises(RunFailedError, match="UnstorableResultError"):
+            await runs.result(await jobs.start(lambda: asyncio.sleep(0, nested)))
+
+
+async def test_replayed_step_does_not_hand_its_runs_to_later_code(runs, jobs, desk):
+    agent = desk(jobs.tool("remind"))
+
+    async def body():
+        await durable_step("first", lambda: jobs.ask(agent))
+        await ask_user("Again?")
+        await durable_step("second", lambda: jobs.ask(agent))
+
+    async with jobs.worker():
+        run_id = await jobs.start(body)
+        await runs.answer((await jobs.suspended(run_id))[0].id, "Yes.")
+        await runs.result(run_id)
+    assert jobs.ran == ["remind", "remind"]
+
+
+async def test_step_that_is_tried_again_asks_its_agent_again(runs, jobs, desk):
+    async def draft():
+        await jobs.ask(desk())
+        if desk.asked < 2:
+            raise ValueError("Not good enough.")
+
+    async def body():
+        try:
+            await durable_step("draft", draft)
+        except ValueError:
+            await durable_step("draft", draft)
+
+    async with jobs.worker():
+        await runs.result(await jobs.start(body))
+    assert desk.asked == 2
+
+
+async def test_replayed_step_in_a_task_does_not_hand_on_its_answer_or_its_sleep(runs, jobs, in_task):
+    async def confirm():
+        await durable_sleep(0)
+        asking = asyncio.ensure_future(ask_user("Sure?"))
+        if await jobs.until(lambda: asking.done() or runs.waits()) is not True:
+            jobs.ran.append("asked")
+            await runs.answer((await runs.waits())[0].id, "Yes.")
+        return await asking
+
+    async def body(keys):
+        return [await durable_step(key, confirm) for key in keys]
+
+    await in_task(lambda: body("a"))
+    await in_task(lambda: body("ab"))
+    assert jobs.ran == ["asked", "asked"]
+    assert [run.agent for run in await runs.list()].count("durable_sleep") == 2
+
+
+async def test_job_starts_another_once_and_leaves_it_its_place(runs, jobs):
+    async def body():
+        started = [await runs.start(double, {"number": 2}) for _ in range(2)]
+        await ask_user("Go on?")
+        started.append(await runs.start(double, {"number": 3}))
+        return [await runs.result(run.id) for run in started]
+
+    async with jobs.worker(double, concurrency=1):
+        run_id = await jobs.start(body)
+        await runs.answer((await jobs.suspended(run_id))[0].id, "Yes.")
+        assert await runs.result(run_id, timeout=60) == [4, 4, 6]
+    assert [run.agent for run in await runs.list()].count("double") == 3
+
+
+async def test_job_that_awaits_a_result_is_not_suspended_until_a_drain_requeues_it(runs, jobs):
+    async def body():
+        racing = [asyncio.ensure_future(one) for one in (runs.result("other"), durable_sleep(3600))]
+        [first], _ = await asyncio.wait(racing, return_when=asyncio.FIRST_COMPLETED)
+        return first.result()
+
+    await runs.start(double, {"number": 2}, run_id="other")
+    async with jobs.worker():
+        run_id = await jobs.start(body)
+        await jobs.waits()
+        await asyncio.sleep(0.2)
+    assert (await runs.get(run_id)).status == "queued"
+    await jobs.worker(double).run_due()
+    assert await runs.result(run_id, timeout=0) == 4
+
+
+async def test_job_cannot_await_its_own_result(runs, jobs):
+    async with jobs.worker():
+        with pytest.raises(RunFailedError, match="its own result"):
+            await runs.result(await jobs.start(lambda: runs.result("a"), run_id="a"), timeout=60)
