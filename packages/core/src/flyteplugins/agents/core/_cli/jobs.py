@@ -45,7 +45,10 @@ async def _work(worker: "core.Worker", count: int, *, once: bool) -> None:
             await asyncio.Event().wait()
 
     def stop() -> None:
-        say("Stopping now." if serving.cancelling() else "Draining. Signal again to stop at once.", to_stderr=True)
+        if serving.cancelling() or serving.done():
+            say("Stopping now. A sync tool cannot be cancelled, and gets ten more seconds.", to_stderr=True)
+        else:
+            say("Draining. Signal again to stop at once.", to_stderr=True)
         serving.cancel()
 
     serving = asyncio.ensure_future(worker.run_due() if once else serve())
@@ -60,6 +63,8 @@ def _load(name: str) -> Any:
     if not (where and attribute):
         raise core.ConfigError(f"Name a job as FILE:NAME, such as app.py:support, not {name!r}.")
     folder, module_name = _locate(Path(where)) if where.endswith(".py") else (Path.cwd(), where)
+    if module_name.startswith("."):
+        raise core.ConfigError(f"There is no module {module_name!r} here. Give the path of its file.")
     sys.path.insert(0, str(folder))
     try:
         module = importlib.import_module(module_name)
@@ -79,6 +84,8 @@ def _locate(file: Path) -> tuple[Path, str]:
     if not file.is_file():
         raise core.ConfigError(f"There is no file {file}.")
     file = file.resolve()
+    if "." in file.stem:
+        raise core.ConfigError(f"{file.name} cannot be imported, because its name has a second dot. Rename it.")
     folder = next(parent for parent in file.parents if not (parent / "__init__.py").exists())
     return folder, ".".join(file.with_suffix("").relative_to(folder).parts).removesuffix(".__init__")
 

@@ -15,20 +15,12 @@ from .._records.waits import Wait
 from .._run.failure import causes, is_providers
 from .._run.supervisor import RunSuspended
 from .._text import shorten
+from .suspicion import Suspicion
 
 _FIRST_PAUSE_SECONDS = 1
 _LONGEST_PAUSE_SECONDS = 300
 _LONGEST_MESSAGE = 2000
 _PASSING_FAULTS = (JournalError, RunConflictError, ToolTaskError, flyte.errors.RuntimeSystemError)
-
-
-def is_suspect(job: JobState, max_attempts: int) -> bool:
-    """Whether the job may be what kills its processes.
-
-    A worker runs one suspect at a time, and a death fails only a suspect. So the jobs that merely shared a process with
-    the culprit get a turn without it.
-    """
-    return job.died and job.strikes >= min(2, max_attempts - 1)
 
 
 def after_suspension(suspension: RunSuspended, *, has_more_to_do: bool) -> AttemptEnded:
@@ -45,7 +37,7 @@ def after_death(tree: RunTree, max_attempts: int) -> AttemptEnded:
             return _waiting_for(tree.waits, RunSuspended.__name__)
         return AttemptEnded(error=PROCESS_DIED, interrupted=True, due=time.time())
     ended = _with_strike(tree, PROCESS_DIED, "Its process died.")
-    if ended.strikes >= max_attempts and is_suspect(job, max_attempts):
+    if ended.strikes >= max_attempts and Suspicion.of(job, max_attempts) is Suspicion.LAST_CHANCE:
         return replace(ended, message=f"Its process died, and {ended.strikes} attempts in a row recorded no step.")
     return replace(ended, due=ended.time + (_pause(ended.strikes - 1) if ended.strikes > 1 else 0))
 

@@ -25,6 +25,7 @@ from .._run.supervisor import Activity, RunSuspended, Supervisor
 from .._text import logger, printable
 from . import endings
 from .attempt import run_function
+from .suspicion import Suspicion
 
 # An answer normally brings a ticket of its own. This finds one that came another way, as from an import.
 _SECONDS_BETWEEN_LOOKS = 6 * 3600
@@ -41,14 +42,18 @@ class Visit:
     """One look at one job, which runs an attempt if the job is due.
 
     Args:
-        may_run_suspect: Is asked before an attempt of a job that may kill its process.
+        may_run: Is asked before an attempt, since the job may be one that kills its process.
+
+    Attributes:
+        suspicion: That of the job, once its attempt has begun.
     """
 
-    def __init__(self, stores: Stores, settings: Settings, may_run_suspect: Callable[["Visit"], bool]) -> None:
+    def __init__(self, stores: Stores, settings: Settings, may_run: Callable[[Suspicion], bool]) -> None:
         self.supervisor = Supervisor(settings.suspend_after)
+        self.suspicion = Suspicion.NONE
         self._stores = stores
         self._settings = settings
-        self._may_run_suspect = may_run_suspect
+        self._may_run = may_run
 
     async def run(self, jobs: Mapping[str, Job], run_id: str) -> bool:
         """Return whether the job's tickets are used up. Raises `RunConflictError` if another process has the job."""
@@ -61,9 +66,10 @@ class Visit:
                 if attempt.state.ending is None:
                     await self._end(attempt, endings.after_death(await _tree(attempt), self._settings.max_attempts))
                 elif await _is_due(attempt, state):
-                    is_suspect = endings.is_suspect(state, self._settings.max_attempts)
-                    if self.supervisor.is_draining or (is_suspect and not self._may_run_suspect(self)):
+                    suspicion = Suspicion.of(state, self._settings.max_attempts)
+                    if self.supervisor.is_draining or not self._may_run(suspicion):
                         return False
+                    self.suspicion = suspicion
                     await self._attempt(jobs[state.name], attempt, state)
                 await self._plan_next_look(attempt, state)
         except RunCancelledError:

@@ -16,6 +16,7 @@ from .._journal import questions, queue, signals
 from .._journal.choice import Stores
 from .._run.scope import current_call
 from .._text import logger, printable
+from .suspicion import Suspicion
 from .visit import Settings, Visit
 
 _SECONDS_TO_ANSWER = 60  # How long after its ticket an answer may still be written.
@@ -24,11 +25,15 @@ _FIRST_DELAY, _LONGEST_DELAY, _DELAY_AFTER_ERROR = 0.05, 1.0, 10.0
 
 @dataclass(frozen=True)
 class _Delay:
-    """A job that could not be taken is left alone until `until`, unless it gets other `tickets`."""
+    """A job that could not be taken is left alone until `until`, unless it gets other `tickets`.
+
+    It `awaits_turn` if it is due, and only another of this worker's jobs keeps it from running.
+    """
 
     seconds: float
     until: float
     tickets: list[str]
+    awaits_turn: bool
 
 
 class Worker:
@@ -134,7 +139,6 @@ class _Dispatcher:
         self._concurrency = concurrency
         self._visits: dict[str, tuple[Visit, asyncio.Task[None]]] = {}
         self._delays: dict[str, _Delay] = {}
-        self._suspect: Visit | None = None
 
     async def run(self, *, for_ever: bool) -> None:
         interval = signals.poll_seconds(self._store)
@@ -149,7 +153,7 @@ class _Dispatcher:
                     logger.warning("The worker cannot read its queue, and will try again. %s", error)
                     await asyncio.sleep(_DELAY_AFTER_ERROR)
                     continue
-                if was_idle and not (ready or for_ever):
+                if was_idle and not (ready or for_ever or any(delay.awaits_turn for delay in self._delays.values())):
                     return
                 listed = time.monotonic()
                 for key, tickets in ready:
@@ -186,13 +190,14 @@ class _Dispatcher:
             del self._visits[key]
             queue.announce()
 
-        visit = Visit(self._stores, self._settings, self._may_run_suspect)
+        visit = Visit(self._stores, self._settings, self._may_run)
         self._visits[key] = visit, (task := asyncio.ensure_future(self._visit(visit, key, tickets)))
         task.add_done_callback(ended)
 
     async def _visit(self, visit: Visit, key: str, names: list[str]) -> None:
         records, earlier = self._store.records, self._delays.get(key)
         seconds = min(earlier.seconds * 2, _LONGEST_DELAY) if earlier else _FIRST_DELAY
+        awaits_turn = False
         try:
             if not (tickets := await queue.read(records, names)):
                 return
@@ -202,7 +207,8 @@ class _Dispatcher:
                 seconds = math.inf
             elif not (earlier and await self._is_live(run_id)):
                 early = await self._unanswered(tickets)  # Before the visit, which then sees all the other answers.
-                if await visit.run(self._jobs, run_id):
+                awaits_turn = not await visit.run(self._jobs, run_id)
+                if not awaits_turn:
                     await queue.remove(records, tickets.keys() - early)
                     if not (names := sorted(early)):
                         self._delays.pop(key, None)
@@ -212,7 +218,7 @@ class _Dispatcher:
         except Exception as error:  # noqa: BLE001 - one job's trouble must not stop the others
             logger.warning("A job could not be run, and stays queued. %s", printable(str(error)), exc_info=error)
             seconds = _DELAY_AFTER_ERROR
-        self._delays[key] = _Delay(seconds, time.monotonic() + seconds, names)
+        self._delays[key] = _Delay(seconds, time.monotonic() + seconds, names, awaits_turn)
 
     async def _is_live(self, run_id: str) -> bool:
         return bool((found := await self._store.get(run_id, summary=True)) and found.live)
@@ -223,12 +229,8 @@ class _Dispatcher:
         answers = await questions.answers_to(self._store.records, waits.values())
         return {name for name, wait in waits.items() if wait not in answers and queue.age(name) < _SECONDS_TO_ANSWER}
 
-    def _may_run_suspect(self, visit: Visit) -> bool:
-        if (other := self._suspect) and any(other is running for running, _ in self._visits.values()):  # noqa: SIM102
-            if not (other.supervisor.steps or other.supervisor.is_idle()):
-                return False
-        self._suspect = visit
-        return True
+    def _may_run(self, suspicion: Suspicion) -> bool:
+        return suspicion.may_run_beside((visit.suspicion, visit.supervisor) for visit, _ in self._visits.values())
 
     async def drain(self) -> None:
         for visit, _ in self._visits.values():
