@@ -39,6 +39,7 @@ class AgentEvent:
         replayed: Whether the step was read from the journal, and not executed again.
         depth: 0 in the outermost run, and one more for each level of nested runs.
         time: When it happened, as a Unix timestamp.
+        cursor: What `Runs.watch` takes as `after=` to go on after this event. It is empty in an event from elsewhere.
     """
 
     type: EventType
@@ -50,6 +51,7 @@ class AgentEvent:
     replayed: bool = False
     depth: int = 0
     time: float = field(default_factory=time.time)
+    cursor: str = ""
 
 
 # Called on the thread that runs the step, so a listener must be quick and thread-safe.

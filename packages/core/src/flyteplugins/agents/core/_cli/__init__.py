@@ -2,7 +2,7 @@
 
 import rich_click as click
 
-from . import jobs, manage, memory, questions, runs
+from . import jobs, manage, memory, questions, runs, watch
 
 
 @click.group()
@@ -10,5 +10,12 @@ def agents() -> None:
     """Run, answer, inspect and manage durable agent runs."""
 
 
-for _command in (*runs.COMMANDS, *jobs.COMMANDS, *manage.COMMANDS, *questions.COMMANDS, *memory.COMMANDS):
+for _command in (
+    *runs.COMMANDS,
+    *watch.COMMANDS,
+    *jobs.COMMANDS,
+    *manage.COMMANDS,
+    *questions.COMMANDS,
+    *memory.COMMANDS,
+):
     agents.add_command(_command)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from .._codec import Json
 from .._errors import UnreadableRunError
-from .._journal import cancellations, conversations, questions, queue
+from .._journal import cancellations, conversations, questions, queue, watchers
 from .._journal.choice import store_or
 from .._journal.protocol import Index, Store
 from .._records.encoding import NewerFormatError
@@ -91,6 +91,7 @@ async def _clean_up(store: Store, name: str, clean_up: Json) -> None:
             await conversations.remove_reader(store_or(url, store), folder, through, run_id)
             folders.add((url, folder))
     await queue.remove_all(store.records, jobs)
+    await watchers.remove_all(store, clean_up["runs"])
     for url, ids in asked.items():
         await questions.withdraw(store_or(url, store).records, ids)
     for url, folder in folders:

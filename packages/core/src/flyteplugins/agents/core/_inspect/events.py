@@ -26,7 +26,9 @@ def events_of(runs: Sequence[StoredRun]) -> Iterator[AgentEvent]:
     for run in runs:
         parent = RunState.of(run.id, run.origin, run.entries[:1]).parent
         depths[run.id] = depths.get(parent[0], -1) + 1 if parent else 0
-        yield from _Reader(run, resumed, depths[run.id]).events()
+        reader = EventReader(run.id, depths[run.id], resumed)
+        for entry in run.entries:
+            yield from reader.add(entry)
 
 
 def timeline_of(runs: Sequence[StoredRun]) -> Timeline:
@@ -36,43 +38,43 @@ def timeline_of(runs: Sequence[StoredRun]) -> Timeline:
     return timeline
 
 
-class _Reader:
-    def __init__(self, run: StoredRun, resumed: float, depth: int) -> None:
-        self._run = run
+class EventReader:
+    """Turns one run's entries into events, in order. Those from before the time `resumed` count as replayed."""
+
+    def __init__(self, run_id: str, depth: int, resumed: float = 0) -> None:
+        self.state = RunState(id=run_id)
         self._resumed = resumed
         self._depth = depth
-        self._state = RunState(id=run.id)
         self._input: Any = None
         self._question = ""
         self._tokens_before = NO_TOKENS
         self._arguments: dict[StepPath, Any] = {}
         self._requests: set[tuple[str, int]] = set()
 
-    def events(self) -> Iterator[AgentEvent]:
-        for entry in self._run.entries:
-            self._state.add(entry)
-            for type, path, data in self._describe(entry):
-                state, took = self._state, entry.ms / 1000 if type == "turn_start" and hasattr(entry, "ms") else 0
-                yield AgentEvent(
-                    type=type,
-                    data=data,
-                    agent=state.agent,
-                    run_id=state.id,
-                    path=str(path),
-                    attempt=state.attempts,
-                    replayed=entry.time < self._resumed,
-                    depth=self._depth,
-                    time=entry.time - took,
-                )
+    def add(self, entry: Entry) -> Iterator[AgentEvent]:
+        self.state.add(entry)
+        for type, path, data in self._describe(entry):
+            took = entry.ms / 1000 if type == "turn_start" and hasattr(entry, "ms") else 0
+            yield AgentEvent(
+                type=type,
+                data=data,
+                agent=self.state.agent,
+                run_id=self.state.id,
+                path=str(path),
+                attempt=self.state.attempts,
+                replayed=entry.time < self._resumed,
+                depth=self._depth,
+                time=entry.time - took,
+            )
 
     def _describe(self, entry: Entry) -> Iterator[tuple[EventType, str, dict[str, Any]]]:
         match entry:
-            case entries.Queued() if self._state.length == 1:
+            case entries.Queued() if self.state.length == 1:
                 self._input = entry.inputs
             case entries.Cancelled():
-                if not self._state.attempts:
-                    yield "agent_start", "", {"sdk": self._state.sdk, "input": self._input, "parent": None}
-                usage = Usage(**counts(self._state.tokens), paid=NO_TOKENS)
+                if not self.state.attempts:
+                    yield "agent_start", "", {"sdk": self.state.sdk, "input": self._input, "parent": None}
+                usage = Usage(**counts(self.state.tokens), paid=NO_TOKENS)
                 yield "agent_end", "", {"usage": usage, "error": RunCancelledError.__name__}
             case entries.Asked() if entry.prompt is not None:
                 self._question = entry.id
@@ -81,26 +83,26 @@ class _Reader:
                 yield "answer", "", {"id": self._question, **entry.value}
             case entries.AttemptStarted():
                 self._input = self._input if entry.input is None else entry.input
-                self._tokens_before = self._state.tokens
+                self._tokens_before = self.state.tokens
                 yield "agent_start", "", {"sdk": entry.sdk, "input": self._input, "parent": entry.parent}
             case entries.AttemptEnded():
-                usage = Usage(**counts(self._state.tokens), paid=self._state.tokens - self._tokens_before)
-                result = RunResult(output=self._state.output, usage=usage, run_id=self._run.id, native=None)
+                usage = Usage(**counts(self.state.tokens), paid=self.state.tokens - self._tokens_before)
+                result = RunResult(output=self.state.output, usage=usage, run_id=self.state.id, native=None)
                 yield (
                     "agent_end",
                     "",
                     {"usage": usage} | ({"error": entry.error} if entry.error else {"result": result}),
                 )
             case entries.Turn():
-                prefix, model = entry.path.in_generation(entry.generation), self._state.model_of(entry.path)
+                prefix, model = entry.path.in_generation(entry.generation), self.state.model_of(entry.path)
                 self._arguments |= {prefix.call(n): call.args for n, call in enumerate(answer_from(entry).calls, 1)}
                 yield "turn_start", entry.path, {"turn": entry.path.turn_number, "model": model}
                 yield event_from(entry, model)
             case entries.CallStarted():
                 args = self._arguments.get(entry.path) if entry.args is None else entry.args
                 yield "tool_start", entry.path, {"tool": entry.tool, "args": args}
-            case entries.ApprovalRequested() if (entry.id, self._state.attempts) not in self._requests:
-                self._requests.add((entry.id, self._state.attempts))
+            case entries.ApprovalRequested() if (entry.id, self.state.attempts) not in self._requests:
+                self._requests.add((entry.id, self.state.attempts))
                 yield event_from(entry)
             case entries.CallFinished() | entries.ApprovalDecided() | entries.Drifted():
                 yield event_from(entry)

@@ -2,14 +2,16 @@
 
 import asyncio
 import builtins
+import contextlib
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from .._codec import NotJsonError, TooBigError, serialise, to_json
 from .._errors import ConfigError
+from .._events import AgentEvent
 from .._job import Job
 from .._journal import questions
 from .._journal.choice import Stores, store_at
@@ -17,7 +19,7 @@ from .._records.labels import check_labels
 from .._records.waits import Wait
 from .._run.budget import Budget, check_budget
 from .._run.options import RunOptions
-from . import bundle, deletion, diff, ending, export, fork, jobs, listing, waits
+from . import bundle, deletion, diff, ending, export, fork, jobs, listing, waits, watch
 from .describe import describe, load_timeline
 from .info import ForkedRun, ImportedRun, Pruned, RunInfo, RunStatus
 from .tree import RunTree, load_tree, not_found
@@ -128,6 +130,33 @@ class Runs:
         """Return the status, totals, output and waits of the run with this id. Raises `NotFoundError`."""
         async with self._store.connected():
             return (await self._tree(run_id)).info()
+
+    async def watch(self, run_id: str, *, after: str | None = None) -> AsyncGenerator[AgentEvent, None]:
+        """Yield the events of a run and of its nested runs: the recorded ones, and then new ones as they happen.
+
+        It goes on through crashes, retries and suspensions, and gives each step and each request once. The last event
+        is the run's own `agent_end`, when it has finished, failed or been cancelled. A turn that was cut off and gets
+        another answer has a second `turn_start`, so start a turn's text anew at each.
+
+        Args:
+            run_id: Any recorded run.
+            after: The `cursor` of the last event that you have had.
+
+        Raises:
+            NotFoundError: No run has this id, or the run is deleted meanwhile.
+            ConfigError: `after` is not a cursor of this run.
+
+        Example:
+            ```py
+            async for event in runs.watch("t-42"):
+                if event.type == "text_delta":
+                    print(event.data["text"], end="")
+            ```
+        """
+        events = watch.watch(self._store, self._check_id(run_id), after)
+        async with self._store.connected(), contextlib.aclosing(events):
+            async for event in events:
+                yield event
 
     async def list(
         self,

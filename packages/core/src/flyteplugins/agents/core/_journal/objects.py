@@ -23,6 +23,7 @@ from .protocol import LAST_NAME, FoundRun, Index, StoredRun, added_meanwhile
 # The runs that this process is writing. Attempts of one task take over from each other, but not within a process.
 _live = PerProcess(dict[tuple[str, str], object])
 _format_checked = weakref.WeakSet[Bucket]()
+_RUNS_REMEMBERED = 10_000
 
 
 class ObjectJournal:
@@ -34,6 +35,7 @@ class ObjectJournal:
         self.location = bucket.url
         self.url: str | None = bucket.url
         self.records = _ObjectRecords(bucket)
+        self._last_read: dict[str, tuple[int, int, str]] = {}
 
     @contextlib.asynccontextmanager
     async def open(self, run_id: str, origin: str) -> AsyncIterator[Log]:
@@ -89,7 +91,13 @@ class ObjectJournal:
 
     async def read(self, run_id: str, *, after: int = 0) -> StoredRun:
         folder = await self._folder(run_id)
+        objects, entries, origin = self._last_read.get(run_id, (0, 0, ""))
+        if after and (objects, entries) == (folder.length, after):  # So a watcher's idle poll fetches no object.
+            return StoredRun(run_id, origin, [])
         batches = await folder.batches()
+        if len(self._last_read) >= _RUNS_REMEMBERED:
+            self._last_read.clear()
+        self._last_read[run_id] = folder.length, sum(len(batch.bodies) for batch in batches), origin_of(batches)
         return StoredRun(run_id, origin_of(batches), await folder.entries(batches, after=after))
 
     async def add(self, runs: Sequence[StoredRun]) -> None:

@@ -17,9 +17,12 @@ _REMOTE_POLL_SECONDS = 2
 Callback: TypeAlias = Callable[[Json | JournalError], None]
 
 
+def is_remote(store: Store) -> bool:
+    return bool(store.url and "://" in store.url and not store.url.startswith("file://"))
+
+
 def poll_seconds(store: Store) -> float:
-    is_remote = store.url and "://" in store.url and not store.url.startswith("file://")
-    return _REMOTE_POLL_SECONDS if is_remote else _LOCAL_POLL_SECONDS
+    return _REMOTE_POLL_SECONDS if is_remote(store) else _LOCAL_POLL_SECONDS
 
 
 class Bell:

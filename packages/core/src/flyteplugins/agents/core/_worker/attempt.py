@@ -19,6 +19,7 @@ from .._run.interruption import interruptible
 from .._run.scope import CallScope, current_call, holding
 from .._run.supervisor import Supervisor
 from .._usage import RunResult
+from .text import storing_text
 
 _CHECK_SECONDS = 0.02
 _UNWIND_SECONDS = 10
@@ -32,7 +33,7 @@ async def run_function(job: Job, attempt: Attempt, drain: float) -> Json:
     """
     state = attempt.state.job
     assert state is not None
-    async with watching(observability=True) as attempt.listeners:
+    async with watching(observability=True) as attempt.listeners, storing_text(attempt):
         await lifecycle.record_start(attempt, JOB, Caller(name=state.function, input_digests=[state.inputs_digest]))
         attempt.emit("agent_start", sdk=JOB, input=state.inputs, parent=None)
         try:
