@@ -101,6 +101,12 @@ async def test_token_limit_needs_reported_usage(jobs, desk, long):
     with pytest.raises(ConfigError, match="reports no usage"):
         await jobs.ask(long, run_id="r", budget=Budget(tokens=10**6))
     assert desk.asked == 1
+    with pytest.raises(ConfigError, match="reports no usage"):
+        await jobs.ask(long, run_id="r", budget=Budget(tokens=10**6))
+    assert desk.asked == 2
+    long.call_llm = answer
+    await jobs.ask(long, run_id="r", budget=Budget(tokens=10**6))
+    assert desk.asked == 5
 
 
 @pytest.mark.parametrize(

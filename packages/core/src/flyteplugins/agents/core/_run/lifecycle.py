@@ -94,6 +94,8 @@ async def start_meter(attempt: Attempt) -> None:
         stores=attempt.stores,
         activity=attempt.activity,
         is_stored=attempt.journal is not None,
+        # A job that has been queued again has no previous error.
+        expects_usage=attempt.state.attempts > 1 and attempt.previous_error in (None, ConfigError.__name__),
         record=attempt.write if attempt.journal else None,
         stop=None if attempt.state.job else attempt.stop,  # A job's own code may handle the error.
     )

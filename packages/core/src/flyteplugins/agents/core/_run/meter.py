@@ -27,6 +27,7 @@ class Meter:
         activity: The run's. Its running steps finish before the budget stops it.
         is_stored: Whether the run is, so that its spending can be read from the logs.
         is_shared: Other processes spend it too, so the logs are read before each turn.
+        expects_usage: The run has been retried, perhaps with usage reports turned on, so it may try a turn.
         record: Writes to the run's log, for a turn that has no log of its own.
         stop: Makes the run's attempt fail, whatever its tools do with the error.
     """
@@ -37,6 +38,7 @@ class Meter:
     activity: Activity
     is_stored: bool = True
     is_shared: bool = False
+    expects_usage: bool = False
     record: Callable[[UnstoredTurn], Awaitable[object]] | None = None
     stop: Callable[[BaseException], None] | None = None
     spent: Spent = field(default_factory=Spent)
@@ -90,10 +92,11 @@ class Meter:
                 + "Limit tokens= or turns= instead, or upgrade genai-prices."
             )
         # Most turns, since a provider may leave out the usage of an odd one.
-        if (budget.cost, budget.tokens) != (None, None) and self.spent.unreported * 2 > self.spent.turns:
+        is_unreported = self.spent.unreported * 2 > self.spent.turns and not self.expects_usage
+        if (budget.cost, budget.tokens) != (None, None) and is_unreported:
             raise ConfigError(
                 printable(f"Run {self.run_id!r} has a limit on cost or tokens, but its model reports no usage. ")
-                + "Turn on the provider's usage reports, or limit turns= instead."
+                + "Turn on the provider's usage reports and retry the run, or limit turns= instead."
             )
 
     def used_up(self) -> str | None:
@@ -154,6 +157,7 @@ class LiveTurn:
             amount, key = meter.amount(_spend(self._model, tokens), 1, time.time()), meter.budget.key
             with _lock:
                 meter.spent += amount
+                meter.expects_usage &= not amount.unreported
             if key is not None and key not in charged:
                 charged.add(key)
                 await ledger.add(meter.stores.shared, key, amount, uuid.uuid4().hex)
