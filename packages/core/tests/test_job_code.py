@@ -92,6 +92,17 @@ async def test_replayed_step_does_not_hand_its_runs_to_later_code(runs, jobs, de
     assert jobs.ran == ["remind", "remind"]
 
 
+async def test_fork_keeps_the_runs_of_two_steps_apart(runs, jobs, desk):
+    async def twice(text: str) -> None:
+        for key in "ab":
+            await durable_step(key, lambda: jobs.ask(desk(name="inner")))
+
+    async with jobs.worker():
+        await runs.result(await jobs.start(lambda: jobs.ask(desk(twice), run_id="r")))
+    await runs.fork("r", 2)
+    assert [run.agent for run in await runs.list(nested=True)].count("inner") == 4
+
+
 async def test_step_that_is_tried_again_asks_its_agent_again(runs, jobs, desk):
     async def draft():
         await jobs.ask(desk())

@@ -137,11 +137,15 @@ def _began_before(run: StoredRun, source: StoredRun, kept_calls: set[StepPath], 
 
 
 def _descendants(runs: Sequence[StoredRun], old_parent: str, new_parent: str) -> Iterator[StoredRun]:
+    taken = set[str]()
     for run in runs:
         first, parent, path = _first_attempt(run)
         if parent == old_parent:
             namespace = RunNamespace.key_of_call(new_parent, path)
             origin, new_id = derived_ids(namespace, first.agent, first.input_digest, first.occurrence)
+            if new_id in taken:  # In a job, each `durable_step` numbers its runs from 0.
+                origin, new_id = derived_ids((*namespace, run.id), first.agent, first.input_digest, first.occurrence)
+            taken.add(new_id)
             entries = (entry for entry in run.entries if not isinstance(entry, Cancelled))
             yield StoredRun(new_id, origin, [_reparented(entry, [new_parent, path]) for entry in entries])
             yield from _descendants(runs, run.id, new_id)
