@@ -2,6 +2,8 @@
 
 import asyncio
 import datetime
+import decimal
+import enum
 import time
 from typing import Annotated, Literal
 
@@ -160,10 +162,11 @@ async def test_answer_must_fit_its_type(runs, jobs):
         return (await ask_user("When?", answer_type=Slot)).at.year
 
     good = {"at": "2030-01-02T10:00:00", "size": "small"}
+    wrong = [{"at": "soon"}, {"at": "2030"}, {"size": "huge"}, {"seats": 0}]
     async with jobs.worker():
         run_id = await jobs.start(body)
         [wait] = await jobs.suspended(run_id)
-        for bad in ("soon", good | {"at": "soon"}, good | {"size": "huge"}, good | {"seats": 0}, object()):
+        for bad in ("soon", *(good | one for one in wrong), object()):
             with pytest.raises(ConfigError):
                 await runs.answer(wait.id, bad)
         with pytest.raises(ConfigError, match="answered with `answer`"):
@@ -177,7 +180,17 @@ async def test_answer_must_fit_its_type(runs, jobs):
 
 @pytest.mark.parametrize(
     ("answer_type", "typed", "expected"),
-    [(str, "42", "42"), (str, "null", "null"), (str, "two words", "two words"), (int, "-4", -4), (bool, "true", True)],
+    [
+        (str, "42", "42"),
+        (str, "null", "null"),
+        (str, "two words", "two words"),
+        (int, "-4", -4),
+        (int, "007", 7),
+        (bool, "true", True),
+        (bool, "No", False),
+        (decimal.Decimal, "12345678901234567.10", "12345678901234567.10"),
+        (enum.Enum("Floor", {"FIRST": "1", "ROOF": "roof"}) | None, "1", "1"),
+    ],
 )
 async def test_answer_from_the_command_line(runs, jobs, command, answer_type, typed, expected):
     run_id = await jobs.start(lambda: ask_user("Which\x1b[2J?", answer_type=answer_type), labels={"k": "v"})
@@ -245,6 +258,36 @@ async def test_wait_that_the_job_gives_up_is_withdrawn(runs, jobs):
 
     async with jobs.worker():
         assert [wait.prompt for wait in await jobs.suspended(await jobs.start(body))] == ["And now?"]
+
+
+async def test_question_that_a_wake_does_not_come_back_to_is_withdrawn(runs, jobs, caplog):
+    run_id = await jobs.start(lambda: asyncio.gather(ask_user("Ready?"), ask_user(f"Wording {jobs.attempts}?")))
+    await jobs.worker().run_due()
+    await runs.answer(next(wait.id for wait in await runs.waits() if wait.prompt == "Ready?"), "Yes.")
+    await jobs.worker().run_due()
+    assert [wait.prompt for wait in await runs.waits()] == ["Wording 2?"]
+    assert "has not come back to its question 'Wording 1?'" in caplog.text
+    assert (await runs.get(run_id)).status == "waiting"
+
+
+async def test_approval_that_an_attempt_did_not_reach_still_wakes_the_job(runs, jobs, desk):
+    async def refund():
+        if jobs.attempts == 2:
+            await asyncio.Event().wait()  # Slow code of the job's own, which the suspension cuts short.
+        await jobs.ask(desk(jobs.tool("refund", requires_approval=True)), labels={"team": "billing"})
+
+    async def chat():
+        await ask_user("One?")
+        await ask_user("Two?")
+
+    await jobs.start(lambda: asyncio.gather(refund(), chat()))
+    await jobs.worker().run_due()
+    await runs.answer(next(wait.id for wait in await runs.waits() if wait.prompt), "Yes.")
+    await jobs.worker().run_due()
+    [approval] = await runs.waits(labels={"team": "billing"})
+    await runs.approve(approval.id)
+    await jobs.worker().run_due()
+    assert jobs.ran == ["refund"]
 
 
 @pytest.mark.parametrize("in_a_task", [False, True], ids=["script", "task"])

@@ -1,6 +1,9 @@
 """The commands that answer a run's requests."""
 
+import contextlib
 import json
+import math
+from decimal import Decimal
 from typing import Any, NoReturn
 
 import rich_click as click
@@ -49,18 +52,11 @@ async def waits(store: str | None, run_id: str | None, labels: dict[str, str], a
 @click.argument("text", metavar="ANSWER")
 @on_store
 async def answer(store: str | None, request: str, text: str) -> None:
-    """Answer a question. ANSWER is JSON, or plain text where the question takes text."""
+    """Answer a question. ANSWER is JSON, or else plain text, yes or no, as the question needs."""
     runs = core.Runs(store)
     wait_id = await runs.find_wait(request)
     schema = next((wait.schema for wait in await runs.waits() if wait.id == wait_id), None) or {}
-    try:
-        value = _parse_json(text)
-    except (ValueError, RecursionError):
-        value = text
-    takes_only_text = all(one.get("type") in ("string", "null") for one in schema.get("anyOf", [schema]))
-    if takes_only_text and not (isinstance(value, str) or (value is None and "anyOf" in schema)):
-        value = text  # Such as an order's number.
-    wait = await runs.answer(wait_id, value)
+    wait = await runs.answer(wait_id, value := _parse_answer(text, schema))
     say(f"Answered {wait.prompt!r} with {compact(value)} in run {wait.run_id}.")
 
 
@@ -115,6 +111,32 @@ async def resolve(store: str | None, request: str, result: str | None, retry: bo
     runs = core.Runs(store)
     wait = await runs.resolve(await runs.find_wait(request), **answer)
     say(f"Resolved {_format_call(wait)}. Start run {wait.run_id} again to go on, unless it is a job.")
+
+
+def _parse_answer(text: str, schema: dict[str, Any]) -> Any:
+    """What a person means by `text`, given the types that the question takes."""
+    definitions = {f"#/$defs/{name}": one for name, one in schema.get("$defs", {}).items()}
+    choices = [definitions.get(one.get("$ref"), one) for one in schema.get("anyOf", [schema])]
+    types = [one.get("type") for one in choices]
+    try:
+        value = _parse_json(text)
+    except (ValueError, RecursionError):
+        for name, kind in (("integer", int), ("number", float), ("boolean", click.BOOL)):
+            if name in types and "string" not in types and text.strip():
+                with contextlib.suppress(ValueError, click.BadParameter):
+                    return _finite(kind(text), text)
+        return text
+    if isinstance(value, str) or (value is None and "null" in types):
+        return value
+    # A `Decimal` takes a number or a text, and only the text keeps all its digits.
+    loses_digits = "string" in types and isinstance(value, float) and Decimal(text) != Decimal(repr(value))
+    if loses_digits or all(name in ("string", "null") for name in types):  # Such as an order's number.
+        return text
+    return _finite(value, text)
+
+
+def _finite(value: Any, text: str) -> Any:
+    return text if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _parse_json(text: str) -> Any:

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import re
 import uuid
 
 import jsonschema
@@ -14,6 +15,7 @@ from .._errors import ConfigError
 from .._records.waits import Wait
 from .._text import printable, shorten
 
+_NUMBER = re.compile(r"[-+]?[\d.]+")
 # The formats that pydantic writes into a schema are checked as pydantic will read them.
 _FORMATS = {
     "date": datetime.date,
@@ -50,5 +52,7 @@ def check(wait: Wait, value: Json) -> None:
 
 def _has_format(kind: type, value: object) -> bool:
     if isinstance(value, str):
+        if kind in (datetime.date, datetime.datetime) and _NUMBER.fullmatch(value):
+            return False  # pydantic would read "2030" as that many seconds after 1970.
         pydantic.TypeAdapter(kind).validate_python(value)
     return True

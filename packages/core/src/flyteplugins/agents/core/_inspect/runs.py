@@ -249,7 +249,11 @@ class Runs:
             found = await waits.open_waits(self._store) if run_id is None else (await self._tree(run_id)).waits
             if not wanted:
                 return found
-            runs = {wait.id: await self._store.get(wait.run_id, summary=True) for wait in found}
+            runs = {  # The run that asks has its own labels and those of the runs around it, if it is stored here.
+                wait.id: await self._store.get(wait.asked_by, summary=True)
+                or await self._store.get(wait.run_id, summary=True)
+                for wait in found
+            }
             return [wait for wait in found if (run := runs[wait.id]) and wanted <= run.state.labels.items()]
 
     async def find_wait(self, prefix: str) -> str:

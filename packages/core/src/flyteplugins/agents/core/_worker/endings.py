@@ -23,9 +23,9 @@ _LONGEST_MESSAGE = 2000
 _PASSING_FAULTS = (JournalError, RunConflictError, ToolTaskError, flyte.errors.RuntimeSystemError)
 
 
-def after_suspension(suspension: RunSuspended, *, has_more_to_do: bool) -> AttemptEnded:
-    ended = _waiting_for(suspension.waits, type(suspension).__name__)
-    return replace(ended, due=ended.time) if has_more_to_do or not suspension.waits else ended
+def after_suspension(waits: list[Wait], *, has_more_to_do: bool) -> AttemptEnded:
+    ended = _waiting_for(waits, RunSuspended.__name__)
+    return replace(ended, due=ended.time) if has_more_to_do else ended
 
 
 def after_death(tree: RunTree, max_attempts: int) -> AttemptEnded:

@@ -15,6 +15,7 @@ from .._journal.choice import Stores
 from .._records.entries import AttemptEnded
 from .._records.job import JobState
 from .._records.state import JOB
+from .._records.waits import Wait
 from .._run import lifecycle
 from .._run.attempt import Attempt
 from .._run.budget import Budget
@@ -23,7 +24,7 @@ from .._run.interruption import record_cancellation
 from .._run.options import RunOptions
 from .._run.supervisor import Activity, RunSuspended, Supervisor
 from .._text import logger, printable
-from . import endings
+from . import endings, leftovers
 from .attempt import run_function
 from .suspicion import Suspicion
 
@@ -86,7 +87,7 @@ class Visit:
             if attempt.cancellation:
                 await record_cancellation(attempt, attempt.cancellation)
             elif isinstance(error, RunSuspended) and error.run_id == attempt.run_id:
-                await self._end(attempt, endings.after_suspension(error, has_more_to_do=self.supervisor.held_a_step))
+                await self._suspend(attempt, error.waits)
             else:
                 ended = endings.after_error(await _tree(attempt), error, self._settings.max_attempts)
                 await self._end(attempt, ended, error)
@@ -94,6 +95,12 @@ class Visit:
                     raise
         else:
             await lifecycle.record_success(attempt, output, None)
+
+    async def _suspend(self, attempt: Attempt, waits: list[Wait]) -> None:
+        has_more_to_do = self.supervisor.held_a_step or not waits
+        if not has_more_to_do and attempt.state.attempts > 1:
+            waits = await leftovers.settle(self._stores.shared, await _tree(attempt), waits)
+        await self._end(attempt, endings.after_suspension(waits, has_more_to_do=has_more_to_do))
 
     async def _end(self, attempt: Attempt, ended: AttemptEnded, error: BaseException | None = None) -> None:
         await attempt.write(ended)
