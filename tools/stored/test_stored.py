@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from flyteplugins.agents.core import DriftError, OutcomeUnknownError, S, read_memory
+from flyteplugins.agents.core import DriftError, OutcomeUnknownError, Runs, S, read_memory, tool
 from flyteplugins.agents.core.testing import World, replaying
 from stored import scenario
 from stored.cases import Programs, Quote
@@ -29,6 +29,31 @@ async def test_every_format_replays(package, tmp_path):
         # Import the exports that the release wrote, and then those that today's code made of its runs.
         await check_imports(package, unpacked, "sqlite", list((unpacked / "sqlite").glob("*.jsonl")))
         await check_imports(package, unpacked, "objects", exports, into="objects" if package == "core" else "sqlite")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("package", scenario.DRIVERS)
+async def test_erased_exchange_leaves_the_copies_of_format_1(package, tmp_path):
+    shutil.unpack_archive(scenario.FOLDER / "format-1" / f"{package}.zip", tmp_path)
+    store = "objects" if package in ("core", "claude") else "sqlite"
+    with World(scenario.driver(package), tmp_path / store / "world") as world:
+        os.environ[scenario.STORES[store]] = str(tmp_path / store / "store")
+        runs, prompt, labels = Runs(), scenario.PROMPTS["finished"], {"customer": "ann"}
+        world.script = scenario.script
+        tools = [scenario.read_terms, tool(scenario.refund, requires_approval=True)]
+        await world.run(prompt, tools=tools, memory_key="ann", run_id="finished", labels=labels)
+        assert prompt.encode() in await runs.export("interrupted")
+
+        erased = await runs.erase(labels=labels)
+        assert (erased.runs, erased.exchanges, erased.edited_runs) == (["finished"], 1, ["interrupted"])
+        left = [file.read_bytes() for file in (tmp_path / store / "store").rglob("*") if file.is_file()]
+        for content in (*left, await runs.export("interrupted")):
+            assert (prompt.encode() in content, b"Caveat" in content) == (False, False)
+
+        await scenario.run(world, "interrupted")
+        await scenario.run(world, "later")
+        assert list(world.last.prompts) == [scenario.PROMPTS["interrupted"], scenario.PROMPTS["later"]]
+        assert ([one.tool for one in world.executions], world.provider.refused) == (["refund"], [])
 
 
 async def check(world, folder):

@@ -6,11 +6,12 @@ import itertools
 import os
 import shutil
 import sqlite3
+import zlib
 from unittest import mock
 
 import pytest
 
-from flyteplugins.agents.core import Runs, delete_memory, tool
+from flyteplugins.agents.core import Runs, S, delete_memory, tool
 from flyteplugins.agents.core._journal.bucket_folder import FolderObjects
 from flyteplugins.agents.core._journal.database import Database
 
@@ -24,7 +25,8 @@ class KilledError(Exception):
 @contextlib.asynccontextmanager
 async def killed_at(number):
     """From this write on, none happens. Yields a list that then has an item."""
-    writes, killed, real = itertools.count(), [], (FolderObjects.put, FolderObjects.delete, Database.write)
+    writes, killed = itertools.count(), []
+    real = FolderObjects.put, FolderObjects.delete, Database.write, FolderObjects.replace
 
     def write():
         if next(writes) >= number:
@@ -39,6 +41,7 @@ async def killed_at(number):
     tasks = asyncio.all_tasks()
     with (
         mock.patch.multiple(FolderObjects, put=lambda *arguments: write() or real[0](*arguments), delete=delete),
+        mock.patch.object(FolderObjects, "replace", lambda *arguments: write() or real[3](*arguments)),
         mock.patch.object(Database, "write", lambda *arguments, **options: write() or real[2](*arguments, **options)),
     ):
         with contextlib.suppress(KilledError):
@@ -103,3 +106,38 @@ async def test_killed_deletion_is_finished_by_the_next(desk, command, tmp_path, 
         await delete()
         assert leftovers(kind, store) == leftovers(kind, whole), number
     assert number > 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "stride"),
+    [
+        ("sqlite", 5),
+        pytest.param("sqlite", 1, marks=pytest.mark.exhaustive),
+        pytest.param("objects", 7, marks=pytest.mark.exhaustive),
+        pytest.param("objects", 1, marks=pytest.mark.slow),
+    ],
+)
+async def test_killed_erasure_is_finished_by_the_next(tmp_path, kind, stride):
+    def contents(store):
+        files = [file for file in store.rglob("*") if file.is_file()]
+        return b"".join(zlib.decompress(f.read_bytes()) if "blob-" in f.name else f.read_bytes() for f in files)
+
+    os.environ[VARIABLES[kind]] = str(original := tmp_path / "original")
+    secret, labels = S.set(**{"user:card": "swordfish " * 4000}), {"customer": "ann"}
+    await secret.run(run_id="ann", memory_key="team")
+    await secret.run(run_id="ann", memory_key="team", labels=labels)  # So only its log leads to its exchange.
+    await S.set(**{"user:n": 1}).run(run_id="reader", memory_key="team")
+    exported = await Runs().export("reader")
+    await Runs().delete("reader")
+    await Runs().import_(exported)
+    for number in itertools.count(stride // 2, stride):
+        os.environ[VARIABLES[kind]] = str(store := shutil.copytree(original, tmp_path / str(number)))
+        async with killed_at(number) as killed:
+            await Runs().erase(labels=labels)
+        await Runs().erase(labels=labels)
+        assert b"swordfish" not in contents(store), number
+        assert [(run.id, run.output) for run in await Runs().list()] == [("reader", {"user:n": 1})]
+        assert not [name for name in map(str, leftovers(kind, store)) if "erasures" in name or "clean-ups" in name]
+        if not killed:
+            break
+    assert number > stride // 2

@@ -10,7 +10,7 @@ import rich_click as click
 
 from flyteplugins.agents import core
 
-from .common import json_option, on_store, output_option, print_json, say, write_file
+from .common import counted, json_option, label_option, on_store, output_option, print_json, say, write_file
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
@@ -110,4 +110,27 @@ async def prune(
     say(f"Runs to delete: {len(pruned.runs)}. Spared, as unfinished, running or recent: {pruned.spared}.")
 
 
-COMMANDS = (fork, export, import_runs, prune)
+@click.command()
+@label_option
+@click.option("--dry-run", is_flag=True, help="Only print what would be erased.")
+@json_option
+@on_store
+async def erase(store: str | None, labels: dict[str, str], dry_run: bool, as_json: bool) -> None:
+    """Remove the runs that have all these labels, with what they added to memory, and leave none of their text."""
+    if not labels:
+        raise core.ConfigError("erase needs at least one label, such as --label customer=c7.")
+    erased = await core.Runs(store).erase(labels=labels, dry_run=dry_run)
+    if as_json:
+        print_json(vars(erased) | {"dry_run": dry_run})
+        return
+    verb = "Would erase" if dry_run else "Erased"
+    for run_id in erased.runs:
+        say(f"{verb} run {run_id}")
+    for run_id in erased.edited_runs:
+        say(f"{verb} a copy of their memory in run {run_id}")
+    for run_id in erased.outer_runs:
+        say(f"Run {run_id} lacks the labels and is kept, but it started one of these runs and may quote it.")
+    say(f"{verb} {counted(len(erased.runs), 'run')} and {counted(erased.exchanges, 'exchange')} of memory.")
+
+
+COMMANDS = (fork, export, import_runs, prune, erase)

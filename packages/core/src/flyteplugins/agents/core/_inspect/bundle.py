@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 
 from .._codec import Json
 from .._errors import ConfigError
-from .._journal import conversations, questions, queue
+from .._journal import questions, queue
 from .._journal.choice import store_flag, store_or
 from .._journal.protocol import Store, StoredRun
 from .._records.entries import Entry, MemoryRead, Question, Value
-from .._run.memory import as_copy
+from . import copies
 from .listing import family_ids
 
 
@@ -68,9 +68,8 @@ async def _self_contained(store: Store, run: StoredRun) -> StoredRun:
 
     async def detached(entry: Entry) -> Entry:
         if isinstance(entry, MemoryRead):
-            source = store_or(entry.store, store)
-            read = await conversations.read(source, entry.conversation, window=entry.window, through=entry.through)
-            return Value(path=entry.path, generation=entry.generation, time=entry.time, value=as_copy(entry, read))
+            copy = await copies.make(store_or(entry.store, store), entry)
+            return Value(path=entry.path, generation=entry.generation, time=entry.time, value=copy)
         return replace(entry, store=None) if isinstance(entry, Question) else entry
 
     return replace(run, entries=[await detached(entry) for entry in run.entries])

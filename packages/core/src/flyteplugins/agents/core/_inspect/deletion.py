@@ -3,12 +3,13 @@
 That takes several writes. So what has to be cleaned up is stored first, and the next deletion finishes a killed one.
 """
 
+import asyncio
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from .._codec import Json
-from .._errors import UnreadableRunError
+from .._errors import RunConflictError, UnreadableRunError
 from .._journal import cancellations, conversations, questions, queue, watchers
 from .._journal.choice import store_or
 from .._journal.protocol import Index, Store
@@ -19,20 +20,63 @@ from .info import Pruned
 from .tree import RunTree, get_if_readable, load_tree, warn_unreadable
 
 _CLEAN_UPS = "clean-ups"
+_SECONDS_TO_LET_GO = 5
+_RETRY_SECONDS = 0.05
 
 
-async def delete_runs(store: Store, run_ids: Sequence[str]) -> None:
-    """Delete these runs and their descendants. If one is live, raise `RunConflictError` and delete nothing."""
+async def delete_runs(store: Store, run_ids: Sequence[str], *, missing_ok: bool = False) -> None:
+    """Delete these runs and their descendants. If one is running, raise `RunConflictError` and delete nothing."""
     finished = await finish_killed_deletions(store)
-    if not (run_ids := [run_id for run_id in run_ids if run_id not in finished]):
-        return
-    members = dict.fromkeys([member for run_id in run_ids for member in await listing.family_ids(store, run_id)])
+    run_ids = [one for one in run_ids if one not in finished and (not missing_ok or await is_stored(store, one))]
+    deadline = time.monotonic() + _SECONDS_TO_LET_GO
+    while run_ids:
+        members = await _members(store, run_ids)
+        try:
+            await _delete(store, run_ids, members)
+        except RunConflictError:
+            # A run that is between attempts is held only for a moment, as when a worker looks at it.
+            await refuse_running(store, members)
+            if time.monotonic() > deadline:
+                raise
+            await asyncio.sleep(_RETRY_SECONDS)
+            continue
+        # An attempt may have come between our reading the runs and their removal.
+        late = [child for member in members for child in await store.children(member)]
+        run_ids = [run_id for run_id in dict.fromkeys([*run_ids, *late]) if await is_stored(store, run_id)]
+        for run_id in run_ids:
+            if time.monotonic() > deadline or await _is_running(store, run_id):
+                raise RunConflictError(f"Run {run_id!r} started while it was being deleted. Stop it, and try again.")
+
+
+async def _members(store: Store, run_ids: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys([member for run_id in run_ids for member in await listing.family_ids(store, run_id)]))
+
+
+async def _delete(store: Store, run_ids: Sequence[str], members: list[str]) -> None:
     belongings = {member: found for member in members if (found := await _belongings(store, member))}
-    name, clean_up = uuid.uuid4().hex, {"runs": run_ids, "belongings": belongings, "conversations": []}
+    name = uuid.uuid4().hex
+    clean_up = {"runs": run_ids, "members": members, "belongings": belongings, "conversations": []}
     await store.records.create(_CLEAN_UPS, name, clean_up)
-    await store.remove(list(members))
-    await cancellations.remove_all(store.records, members)
+    try:
+        await store.remove(members)
+    except RunConflictError:
+        await store.records.delete(_CLEAN_UPS, [name])
+        raise
     await _clean_up(store, name, clean_up)
+
+
+async def refuse_running(store: Store, run_ids: Iterable[str]) -> None:
+    for run_id in run_ids:
+        if await _is_running(store, run_id):
+            raise RunConflictError(f"Run {run_id!r} is running, so nothing was deleted. Wait for it, or cancel it.")
+
+
+async def _is_running(store: Store, run_id: str) -> bool:
+    try:
+        found = await store.get(run_id, summary=True)
+    except UnreadableRunError:
+        return False
+    return bool(found and found.live and found.state.ending is None and not found.state.has_ended)
 
 
 async def delete_conversation(store: Store, key: str) -> int:
@@ -50,7 +94,7 @@ async def finish_killed_deletions(store: Store) -> list[str]:
     await store.finish_removals()
     run_ids: list[str] = []
     for name, clean_up in (await store.records.read(_CLEAN_UPS, await store.records.names(_CLEAN_UPS))).items():
-        run_ids += [run_id for run_id in clean_up["runs"] if not await _is_stored(store, run_id)]
+        run_ids += [run_id for run_id in clean_up["runs"] if not await is_stored(store, run_id)]
         await _clean_up(store, name, clean_up)
     return list(dict.fromkeys(run_ids))
 
@@ -82,7 +126,7 @@ async def _clean_up(store: Store, name: str, clean_up: Json) -> None:
     asked: dict[str | None, set[str]] = {}
     jobs = []
     for run_id, belongings in clean_up["belongings"].items():
-        if await _is_stored(store, run_id):
+        if await is_stored(store, run_id):
             continue  # It was live, or has been started again.
         jobs += [run_id] if belongings["job"] else []
         for url, id in belongings["asked"]:
@@ -92,6 +136,8 @@ async def _clean_up(store: Store, name: str, clean_up: Json) -> None:
             folders.add((url, folder))
     await queue.remove_all(store.records, jobs)
     await watchers.remove_all(store, clean_up["runs"])
+    asked_to_cancel = await cancellations.among(store.records, clean_up.get("members", ()))
+    await cancellations.remove(store.records, [one for one in asked_to_cancel if not await is_stored(store, one)])
     for url, ids in asked.items():
         await questions.withdraw(store_or(url, store).records, ids)
     for url, folder in folders:
@@ -99,7 +145,7 @@ async def _clean_up(store: Store, name: str, clean_up: Json) -> None:
     await store.records.delete(_CLEAN_UPS, [name])
 
 
-async def _is_stored(store: Store, run_id: str) -> bool:
+async def is_stored(store: Store, run_id: str) -> bool:
     try:
         return bool(await store.get(run_id, summary=True))
     except UnreadableRunError:
@@ -108,7 +154,7 @@ async def _is_stored(store: Store, run_id: str) -> bool:
 
 async def _remove_unused_exchanges(store: Store, folder: str) -> None:
     """Remove the exchanges of a deleted conversation that no stored run needs for its replay."""
-    await conversations.collect(store, folder, lambda one: _is_stored(store_or(one["store"], store), one["run"]))
+    await conversations.collect(store, folder, lambda one: is_stored(store_or(one["store"], store), one["run"]))
 
 
 async def prune(
@@ -144,7 +190,8 @@ async def prune(
     deleted = [run_id for run_id, deletable in verdicts if deletable]
     keys = await conversations.keys_before(store, before) if memory else []
     if not dry_run:
-        await delete_runs(store, deleted)
+        if deleted:
+            await _delete(store, deleted, await _members(store, deleted))
         for key in keys:
             await delete_conversation(store, key)
     return Pruned(runs=finished + deleted, memory=keys, spared=len(verdicts) - len(deleted))

@@ -52,6 +52,8 @@ def fork(bundle: Bundle, at: str | int) -> tuple[list[StoredRun], list[dict[str,
     kept += _standing_requests(source, comes_again, bundle.answers)
     if any(entry.path == path for entry in kept):  # An earlier generation of a turn that was redone.
         kept.append(Redo(path=path, generation=max(entry.generation for entry in source.entries) + 1))
+    if labels := source.state().labels:  # A later attempt may have added some, and an erasure must find the fork too.
+        kept = [replace(entry, labels=labels) if isinstance(entry, AttemptStarted) else entry for entry in kept]
     kept.append(Forked(path=path, source=source.id))
     new_id = f"{source.id[:24]}-fork-{uuid.uuid4().hex[:6]}"
     made = [StoredRun(new_id, "", [_reparented(entry, None) for entry in kept])]

@@ -98,3 +98,21 @@ class Pruned:
     runs: list[str]
     memory: list[str]
     spared: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Erased:
+    """What `Runs.erase` removed, or would remove in a dry run.
+
+    Attributes:
+        runs: The ids of the erased runs, without their descendants.
+        exchanges: How many exchanges were removed from memory.
+        edited_runs: The other runs whose logs had a copy of such an exchange, which was taken out.
+        outer_runs: The runs that started an erased run and lack the labels. They are kept, although their own inputs,
+            tool calls and answers may quote it. To remove one, `delete` it and erase again.
+    """
+
+    runs: list[str]
+    exchanges: int
+    edited_runs: list[str]
+    outer_runs: list[str]

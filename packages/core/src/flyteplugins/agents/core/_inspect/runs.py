@@ -19,9 +19,9 @@ from .._records.labels import check_labels
 from .._records.waits import Wait
 from .._run.budget import Budget, check_budget
 from .._run.options import RunOptions
-from . import bundle, deletion, diff, ending, export, fork, jobs, listing, waits, watch
+from . import bundle, deletion, diff, ending, erasure, export, fork, jobs, listing, waits, watch
 from .describe import describe, load_timeline
-from .info import ForkedRun, ImportedRun, Pruned, RunInfo, RunStatus
+from .info import Erased, ForkedRun, ImportedRun, Pruned, RunInfo, RunStatus
 from .tree import RunTree, load_tree, not_found
 
 _NOT_GIVEN: Any = object()
@@ -384,10 +384,32 @@ class Runs:
 
         Raises:
             NotFoundError: No run has this id.
-            RunConflictError: The run, or one that it started, is live. Nothing is deleted.
+            RunConflictError: The run, or one that it started, is running. Nothing is deleted.
         """
         async with self._store.connected():
             await deletion.delete_runs(self._store, [self._check_id(run_id)])
+
+    async def erase(self, *, labels: Mapping[str, str], dry_run: bool = False) -> Erased:
+        """Remove every run that has all these labels, and leave none of its text in the store's files.
+
+        Their nested runs, forks and waits go too. So do the exchanges that they added to memory, with the copies of
+        those in other runs' logs. This reads the whole store and rebuilds a SQLite file, while other runs' writes wait.
+        If it is killed or fails, call it again with the same labels.
+
+        Args:
+            labels: At least one label, such as `{"customer": "c7"}`.
+            dry_run: Change nothing, and only return what would be erased.
+
+        Raises:
+            ConfigError: `labels` is empty or invalid.
+            RunConflictError: One of the runs is running, or an unfinished run without the labels would repeat it.
+                Nothing is erased.
+            JournalError: Some text may be left, because a run is damaged or another program holds the SQLite file.
+        """
+        if not (wanted := check_labels(labels)):
+            raise ConfigError('erase needs at least one label, such as labels={"customer": "c7"}.')
+        async with self._store.connected():
+            return await erasure.erase(self._store, wanted, dry_run=dry_run)
 
     async def prune(
         self,

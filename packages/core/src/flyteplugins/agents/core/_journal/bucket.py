@@ -1,4 +1,4 @@
-"""A prefix in an object store, or a folder, in which objects are created and never changed."""
+"""A prefix in an object store, or a folder, whose objects only heartbeats and erasures ever change."""
 
 import asyncio
 import contextlib
@@ -33,6 +33,10 @@ class Objects(Protocol):
     async def delete(self, paths: Sequence[str]) -> None: ...
 
     def overwrite(self, path: str, content: bytes) -> None: ...
+
+    async def replace(self, path: str, content: bytes) -> None: ...
+
+    async def remove_unfinished(self) -> None: ...
 
 
 class Bucket:
@@ -103,9 +107,19 @@ class Bucket:
             await self._objects.stream(path, feed)
 
     def overwrite(self, path: str, content: bytes) -> None:
-        """Replace an object, and block until that is done. Only heartbeats are ever replaced."""
+        """Replace a heartbeat, and block until that is done. It need not survive a power cut."""
         with self._explaining(path):
             self._objects.overwrite(path, content)
+
+    async def replace(self, path: str, content: bytes) -> None:
+        """Replace an object durably. A reader gets either the old content or the new."""
+        with self._explaining(path):
+            await self._objects.replace(path, content)
+
+    async def remove_unfinished(self) -> None:
+        """Remove what killed writers have left of objects that they never finished."""
+        with self._explaining(""):
+            await self._objects.remove_unfinished()
 
     async def delete(self, folder: str, names: Iterable[str]) -> None:
         """Remove objects, in the order given."""

@@ -110,6 +110,12 @@ class CloudObjects:
     def overwrite(self, path: str, content: bytes) -> None:
         obstore.put(self._store, self._key(path), content)
 
+    async def replace(self, path: str, content: bytes) -> None:
+        await _retrying(lambda: obstore.put_async(self._store, self._key(path), content))
+
+    async def remove_unfinished(self) -> None:
+        """An object is stored whole or not at all."""
+
 
 def _with_plain_deletes(store: obstore.store.ObjectStore) -> obstore.store.ObjectStore:
     """Some S3-compatible servers lack the bulk delete that obstore prefers, and it would retry that for minutes."""

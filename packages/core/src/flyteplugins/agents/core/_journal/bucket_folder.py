@@ -14,6 +14,7 @@ from . import disk
 
 # A file has this ending while it is being written. obstore, which earlier releases used, hides the same ones.
 _UNFINISHED = re.compile(r"#\d+$")
+_UNFINISHED_RECORD = re.compile(r"(blob-)?[0-9a-f][0-9a-fv-]{8,}#\d+")
 _REMEMBERED_FOLDERS = 4096
 _TRIES = 20
 
@@ -51,8 +52,24 @@ class FolderObjects:
         await run_in_thread(lambda: self._delete([self._root / path for path in paths]))
 
     def overwrite(self, path: str, content: bytes) -> None:
-        with _written_beside(file := self._root / path, content, synced=False) as unfinished:
-            unfinished.replace(file)
+        _replace(self._root / path, content, synced=False)
+
+    async def replace(self, path: str, content: bytes) -> None:
+        def replace() -> None:
+            _replace(file := self._root / path, content, synced=True)
+            disk.sync_folder(file.parent)
+
+        await run_in_thread(replace)
+
+    async def remove_unfinished(self) -> None:
+        """A live writer whose file goes starts again. Only our own files are touched, and never a heartbeat."""
+
+        def remove() -> None:
+            for folder, _, names in os.walk(self._root):
+                for name in filter(_UNFINISHED_RECORD.fullmatch, names):
+                    Path(folder, name).unlink(missing_ok=True)
+
+        await run_in_thread(remove)
 
     def _create(self, file: Path, content: bytes) -> bool:
         """A file gets its name only once its content is durable, so a power cut never leaves half an object."""
@@ -103,6 +120,11 @@ class FolderObjects:
                 leftover.unlink()
             folder.rmdir()
             self._durable_folders.discard(folder)
+
+
+def _replace(file: Path, content: bytes, *, synced: bool) -> None:
+    with _written_beside(file, content, synced=synced) as unfinished:
+        unfinished.replace(file)
 
 
 def _link_new(file: Path, content: bytes) -> bool:

@@ -29,9 +29,10 @@ async def remove(records: Records, run_ids: Iterable[str]) -> None:
     await records.delete(_FOLDER, map(_name, run_ids))
 
 
-async def remove_all(records: Records, run_ids: Iterable[str]) -> None:
-    """As `remove`, for many runs of which few have a request."""
-    await records.delete(_FOLDER, set(await records.names(_FOLDER)).intersection(map(_name, run_ids)))
+async def among(records: Records, run_ids: Iterable[str]) -> list[str]:
+    """Those of the runs that have a request."""
+    names = set(await records.names(_FOLDER))
+    return [run_id for run_id in run_ids if _name(run_id) in names]
 
 
 def _name(run_id: str) -> str:

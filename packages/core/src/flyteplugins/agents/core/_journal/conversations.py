@@ -2,9 +2,11 @@
 
 A run does not copy what it reads. It notes the last record that it saw, and registers as a reader. Deleting a
 conversation adds a record that hides all before it; those are removed as soon as no stored run has read them.
+Erasing an exchange empties its record, which keeps its place, since runs refer to records by their names.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -110,12 +112,7 @@ async def _read(store: Store, folder: str, names: Sequence[str], window: int | N
     records = records[max((at + 1 for at, record in enumerate(records) if "deleted" in record), default=0) :]
     summed = max((at + 1 for at, record in enumerate(records) if "all_state" in record), default=0)
 
-    # Of the records with one id, the newest revision takes the place of the first.
-    latest: dict[str, Json] = {}
-    for record in records:
-        if record["id"] not in latest or record["revision"] > latest[record["id"]]["revision"]:
-            latest[record["id"]] = record
-    exchanges = list(latest.values())
+    exchanges = exchanges_in(records)
     state = dict(records[summed - 1]["all_state"]) if summed else {}
     for record in records[summed:] if summed else exchanges:
         state |= record["state"]
@@ -123,6 +120,17 @@ async def _read(store: Store, folder: str, names: Sequence[str], window: int | N
         spoken = [exchange for exchange in exchanges if exchange["messages"]]  # A pipeline's have only state.
         exchanges = spoken[max(len(spoken) - window, 0) :]
     return Conversation(exchanges, state, len(records) - summed)
+
+
+def exchanges_in(records: Iterable[Json]) -> list[Json]:
+    """The exchanges since the last deletion. Of those with one id, the newest revision takes the place of the first."""
+    latest: dict[str, Json] = {}
+    for record in records:
+        if "deleted" in record:
+            latest.clear()
+        elif record["id"] not in latest or record["revision"] > latest[record["id"]]["revision"]:
+            latest[record["id"]] = record
+    return [record for record in latest.values() if "erased" not in record]
 
 
 def _suffice(records: Sequence[Json], window: int | None) -> bool:
@@ -191,6 +199,46 @@ async def delete(store: Store, key: str) -> int:
     return count
 
 
+async def every(store: Store) -> AsyncIterator[tuple[str, dict[str, Json]]]:
+    """Yield each conversation's folder with all its records by name, also those that a deletion hides."""
+    for folder in await store.records.folders(_ROOT):
+        yield folder, await _all_records(store, folder, {})
+
+
+async def _all_records(store: Store, folder: str, known: dict[str, Json]) -> dict[str, Json]:
+    async def fetch(names: Sequence[str]) -> dict[str, Json]:
+        new = [name for name in names if name not in known]
+        found = known | dict(zip(new, await _fetch(store, folder, new), strict=True))
+        return {name: found[name] for name in names}
+
+    return await _with_names(store, folder, fetch)
+
+
+async def erase(store: Store, folder: str, exchange_ids: Collection[str]) -> None:
+    """Empty the records of these exchanges, and take their state out of every stored sum."""
+    fence = _emptied({"format": FORMAT, "id": uuid.uuid4().hex, "revision": 0})
+    records: dict[str, Json] = {}
+    while records := await _all_records(store, folder, records):
+        earlier, state = list[Json](), dict[str, Json]()
+        for name, stored in list(records.items()):
+            earlier.append(record := _emptied(stored) if stored.get("id") in exchange_ids else stored)
+            if "deleted" in record or record.get("replaces") or (record["format"] == 1 and record["revision"]):
+                state = {key: value for one in exchanges_in(earlier) for key, value in one["state"].items()}
+            else:
+                state = state | record["state"]
+            records[name] = record | {"all_state": state} if "all_state" in stored else record
+            if records[name] != stored:
+                await store.records.replace(folder, name, records[name])
+        # A writer may have summed the old state. Either it loses the next position and sums again, or we do.
+        if await store.records.create(folder, _next_name(list(records)), fence) == fence:
+            return
+
+
+def _emptied(record: Json) -> Json:
+    kept = {name: record[name] for name in ("format", "id", "revision", "replaces") if name in record}
+    return kept | {"erased": True, "messages": [], "state": {}, "references": {}}
+
+
 async def remove_reader(store: Store, folder: str, through: str, run_id: str) -> None:
     await store.records.delete(_readers_folder(folder), [_reader_name(through, run_id)])
 
@@ -232,5 +280,8 @@ async def keys_before(store: Store, moment: float) -> list[str]:
     """The keys of the conversations that nothing has been added to since then."""
     latest: list[Json] = []
     for folder in await store.records.folders(_ROOT):
-        latest += (await store.records.read(folder, (await store.records.names(folder))[-1:])).values()
+        for name in reversed(await store.records.names(folder)):
+            if found := [one for one in (await store.records.read(folder, [name])).values() if "erased" not in one]:
+                latest += found
+                break
     return sorted(record["key"] for record in latest if "deleted" not in record and record["time"] <= moment)

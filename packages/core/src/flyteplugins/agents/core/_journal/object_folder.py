@@ -27,6 +27,7 @@ class Batch:
 
     A head with "run" is a claim: its writer holds the run from there on. With "ended", its writer has let go, and may
     have left a "summary". With "deleted", the run is being deleted, along with the index markers that it lists.
+    "dropped" names the blobs that its entries had before an erasure replaced them.
     """
 
     head: dict[str, Json]
@@ -120,6 +121,12 @@ class RunFolder:
     async def create(self, number: int, content: bytes) -> bool:
         """Create a numbered object. Return `False` if another writer has."""
         return await self.bucket.create(self._numbered(number), content) == content
+
+    async def replace(self, number: int, content: bytes) -> None:
+        await self.bucket.replace(self._numbered(number), content)
+
+    async def delete_blobs(self, digests: Iterable[str]) -> None:
+        await self.bucket.delete(self.path, {f"blob-{blob}" for blob in digests}.intersection(self.names))
 
     async def store_blobs(self, blobs: Iterable[Blob | None]) -> None:
         await asyncio.gather(*(self.bucket.create(f"{self.path}/blob-{b.digest}", b.content) for b in blobs if b))

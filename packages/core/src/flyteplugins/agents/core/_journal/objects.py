@@ -11,14 +11,14 @@ from .._process import PerProcess
 from .._records import encoding
 from .._records.entries import FORMAT
 from .._records.state import RunState
-from . import object_index, object_removal
+from . import object_index, object_removal, object_rewrite
 from .bucket import Bucket
 from .lease import is_alive
 from .log import Listing, Log, state_from
 from .object_folder import Batch, RunFolder, holding_claim, origin_of, seal, unseal
 from .object_index import Markers
 from .object_log import ClusterTask, ObjectLog
-from .protocol import LAST_NAME, FoundRun, Index, StoredRun, added_meanwhile
+from .protocol import LAST_NAME, Edit, FoundRun, Index, StoredRun, added_meanwhile
 
 # The runs that this process is writing. Attempts of one task take over from each other, but not within a process.
 _live = PerProcess(dict[tuple[str, str], object])
@@ -126,6 +126,12 @@ class ObjectJournal:
     async def finish_removals(self) -> None:
         await object_removal.finish_removals(self._bucket)
 
+    async def rewrite(self, run_id: str, edit: Edit) -> bool:
+        return await object_rewrite.rewrite(await self._folder(run_id), edit)
+
+    async def wipe(self) -> None:
+        await self._bucket.remove_unfinished()
+
     async def _folder(self, run_id: str) -> RunFolder:
         folder = RunFolder(self._bucket, run_id)
         await folder.refresh()
@@ -142,6 +148,9 @@ class _ObjectRecords:
 
     async def create(self, folder: str, name: str, value: Json) -> Json:
         return self._parse(folder, name, await self._bucket.create(f"{folder}/{name}", seal(value)))
+
+    async def replace(self, folder: str, name: str, value: Json) -> None:
+        await self._bucket.replace(f"{folder}/{name}", seal(value))
 
     async def names(self, folder: str, *, after: str = "", before: str = LAST_NAME) -> list[str]:
         if not after and before == LAST_NAME:

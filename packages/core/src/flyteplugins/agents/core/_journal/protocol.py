@@ -1,10 +1,10 @@
 """What every store offers."""
 
 import enum
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from .._codec import Json
 from .._errors import RunConflictError
@@ -13,6 +13,9 @@ from .._records.state import RunState
 from .log import Log
 
 LAST_NAME = "~"  # Sorts after the name of any record.
+
+# Given a run's entries, returns those to put in the place of some of them, by their index.
+Edit: TypeAlias = Callable[[Sequence[Entry]], dict[int, Entry]]
 
 
 @dataclass(frozen=True)
@@ -44,13 +47,16 @@ class Index(enum.StrEnum):
 
 
 class Records(Protocol):
-    """Named values that belong to no log, and that any process may add to. A value is never changed.
+    """Named values that belong to no log, and that any process may add to. Only an erasure changes a value.
 
     A folder or a name has only lower-case letters, digits and `-`; folders nest with `/`.
     """
 
     async def create(self, folder: str, name: str, value: Json) -> Json:
         """Store `value` unless the name is taken. Return the value that is stored there, once it is durable."""
+
+    async def replace(self, folder: str, name: str, value: Json) -> None:
+        """Change a stored value, durably. A reader gets either the old value or the new one."""
 
     async def names(self, folder: str, *, after: str = "", before: str = LAST_NAME) -> list[str]:
         """The names in a folder that sort between `after` and `before`, in order."""
@@ -113,6 +119,15 @@ class Store(Protocol):
 
     async def finish_removals(self) -> None:
         """Finish the calls of `remove` that were killed half way."""
+
+    async def rewrite(self, run_id: str, edit: Edit) -> bool:
+        """Replace some of a run's entries, even if it is live, and return whether there were any.
+
+        Only one caller at a time may do this. If it is killed, calling it again finishes the work.
+        """
+
+    async def wipe(self) -> None:
+        """Remove what the store's files still hold of the data that has been deleted or replaced."""
 
 
 def added_meanwhile(run_id: str) -> RunConflictError:

@@ -12,12 +12,12 @@ from pathlib import Path
 from .._errors import RunConflictError
 from .._records import encoding
 from .._records.state import RunState
-from . import sqlite_index
+from . import sqlite_index, sqlite_wipe
 from .database import Database, database
 from .log import Append, Listing, Log
-from .protocol import FoundRun, Index, StoredRun, added_meanwhile
+from .protocol import Edit, FoundRun, Index, StoredRun, added_meanwhile
 from .schema import UnusableRunError
-from .sqlite_entries import insert_entry, read_entries, run_key
+from .sqlite_entries import delete_unused_blobs, insert_entry, read_entries, replace_entry, run_key
 from .sqlite_records import SqliteRecords
 
 
@@ -124,10 +124,7 @@ class SqliteJournal:
             for key in map(run_key, run_ids):
                 blobs = db.execute("DELETE FROM entries WHERE run = ? RETURNING blob", (key,)).fetchall()
                 db.execute("DELETE FROM runs WHERE key = ?", (key,))
-                db.executemany(
-                    "DELETE FROM blobs WHERE digest = ? AND NOT EXISTS (SELECT 1 FROM entries WHERE blob = digest)",
-                    set(blobs) - {(None,)},
-                )
+                delete_unused_blobs(db, blobs)
 
         if run_ids:
             async with self._db.using():
@@ -135,6 +132,22 @@ class SqliteJournal:
 
     async def finish_removals(self) -> None:
         """A removal is one transaction, so none is ever left half done."""
+
+    async def rewrite(self, run_id: str, edit: Edit) -> bool:
+        def replace(db: sqlite3.Connection) -> bool:
+            if not (changes := edit(read_entries(db, run_id))):
+                return False
+            for index, entry in changes.items():
+                replace_entry(db, run_key(run_id), index + 1, encoding.encode(entry)[0])
+            state = _read(db, run_id, results=False).state()
+            sqlite_index.update(db, run_key(run_id), state.length, Listing.of(state))
+            return True
+
+        async with self._db.using():
+            return await self._db.write(replace)
+
+    async def wipe(self) -> None:
+        await sqlite_wipe.wipe(self._db)
 
 
 class _SqliteLog(Log):

@@ -4,6 +4,7 @@ import hashlib
 import shlex
 import sqlite3
 import zlib
+from collections.abc import Iterable
 
 from .._codec import Json
 from .._records import encoding
@@ -30,11 +31,26 @@ def insert_entry(db: sqlite3.Connection, key: int, run_id: str, origin: str, ent
             "RETURNING length",
             (key, run_id, origin),
         ).fetchall()
+    _insert_row(db, key, position, entry)
+    return int(position)
+
+
+def _insert_row(db: sqlite3.Connection, key: int, position: int, entry: encoding.Encoded) -> None:
     if blob := entry.blob:
         db.execute("INSERT OR IGNORE INTO blobs VALUES (?, ?)", (blob.digest, blob.content))
     row = key, position, entry.body, checksum(key, position, entry.body.encode()), blob and blob.digest
     db.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", row)
-    return int(position)
+
+
+def replace_entry(db: sqlite3.Connection, key: int, position: int, entry: encoding.Encoded) -> None:
+    old = db.execute("DELETE FROM entries WHERE run = ? AND position = ? RETURNING blob", (key, position)).fetchall()
+    _insert_row(db, key, position, entry)
+    delete_unused_blobs(db, old)
+
+
+def delete_unused_blobs(db: sqlite3.Connection, digests: Iterable[tuple[str | None]]) -> None:
+    query = "DELETE FROM blobs WHERE digest = ? AND NOT EXISTS (SELECT 1 FROM entries WHERE blob = digest)"
+    db.executemany(query, set(digests) - {(None,)})
 
 
 def read_entries(db: sqlite3.Connection, run_id: str, *, after: int = 0, results: bool = True) -> list[Entry]:

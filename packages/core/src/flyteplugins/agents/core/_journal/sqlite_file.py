@@ -40,10 +40,10 @@ def explained(path: Path, error: Exception) -> Exception:
 
 
 @contextlib.contextmanager
-def without_waiting(db: sqlite3.Connection) -> Iterator[None]:
-    """Within this, a write fails if another process is writing, and leaves any checkpoint to a later write."""
+def without_waiting(db: sqlite3.Connection, *, milliseconds: int = 0) -> Iterator[None]:
+    """Within this, a write fails if another process writes for that long, and leaves any checkpoint to a later one."""
     try:
-        db.execute("PRAGMA busy_timeout = 0")
+        db.execute(f"PRAGMA busy_timeout = {milliseconds}")
         db.execute("PRAGMA wal_autocheckpoint = 0")
         yield
     finally:

@@ -32,6 +32,13 @@ class SqliteRecords:
         async with self._db.using():
             return await self._db.write(insert)
 
+    async def replace(self, folder: str, name: str, value: Json) -> None:
+        body = dumps(value)
+        query = "UPDATE records SET body = ?, checksum = ? WHERE folder = ? AND name = ?"
+        row = body, _checksum(folder, name, body.encode()), folder, name
+        async with self._db.using():
+            await self._db.write(lambda db: db.execute(query, row).rowcount)
+
     async def names(self, folder: str, *, after: str = "", before: str = LAST_NAME) -> list[str]:
         query = "SELECT name FROM records WHERE folder = ? AND name > ? AND name < ? ORDER BY name"
         return await self._db.peek(lambda db: [name for (name,) in db.execute(query, (folder, after, before))], [])

@@ -36,6 +36,8 @@ from .paths import ROOT, StepPath
 DURABLE_STEP = "step"
 PIPELINE = "pipeline"
 JOB = "job"
+# Where a run notes the conversations that it read: its own, and a pipeline's `app:` state.
+MEMORY_PATHS = (ROOT.note("memory"), ROOT.note("app"))
 
 
 class Ending(enum.StrEnum):
@@ -82,6 +84,7 @@ class RunState:
         length: How many entries there are.
         ending: `None` if the latest attempt has not recorded its end, because it is live or has died.
         finished: The run has an output. Only redoing one of its steps makes it unfinished again.
+        copies_memory: Its log has a copy of a conversation, as in format 1, a fork or an import.
         tokens: What its turns and its finished calls have used, in all attempts.
         spend: The tokens of its own `turns`, by model.
         steps: How many turns and calls it has recorded.
@@ -110,6 +113,7 @@ class RunState:
     finished: bool = False
     output: Json = None
     forked: bool = False
+    copies_memory: bool = False
     cancelled: Cancelled | None = None
     job: JobState | None = None
     labels: dict[str, str] = field(default_factory=dict)
@@ -205,6 +209,7 @@ class RunState:
                 self._end_attempt(AttemptEnded(time=entry.time, after=entry.after, output=entry.value))
             case Value() | MemoryRead():
                 self._keep(entry)
+                self.copies_memory |= isinstance(entry, Value) and entry.path in MEMORY_PATHS
             case Redo():
                 self._redo(entry)
             case Queued():

@@ -107,6 +107,8 @@ async def remember(attempt: Attempt, recalled: Recalled, added: Memory) -> None:
             "messages": list(added.messages),
             "state": added.state,
         }
+        if attempt.state.labels:  # The exchange may outlive its run, and an erasure must still find it.
+            exchange["labels"] = attempt.state.labels
         if (added.messages or added.state) and not attempt.forked:
             await conversations.add(attempt.stores.shared, recalled.key, exchange, after=recalled.through)
 
