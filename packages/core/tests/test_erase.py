@@ -8,6 +8,7 @@ import sqlite3
 import subprocess
 import sys
 import zlib
+from unittest import mock
 
 import pytest
 
@@ -377,6 +378,27 @@ async def test_damaged_run_is_named_and_the_rest_is_erased(runs, desk, jobs, fol
     assert holding(folder) == []
     await runs.delete("damaged")
     assert (await runs.erase(labels=ANN)).runs == []
+
+
+@on_sqlite
+async def test_page_by_label_reads_only_the_runs_that_have_it(runs, desk, jobs, monkeypatch):
+    shop = {"shop": "x"}
+    await jobs.ask(desk(), run_id="late")
+    for run_id, labels in {"a": ANN | shop, "bob": BOB | shop, "b": ANN, "gone": ANN}.items():
+        await jobs.start(None, run_id=run_id, labels=labels)
+    await jobs.ask(desk(), run_id="late", labels=ANN)
+    fork = await runs.fork("late", 1)
+    await runs.delete("gone")
+    await jobs.start(None, run_id="gone")
+    monkeypatch.setattr(runs._store, "get", get := mock.AsyncMock(wraps=runs._store.get))
+
+    async def page(**keywords):
+        return [run.id for run in await runs.list(**keywords)]
+
+    assert await page(labels=ANN) == [fork.id, "b", "a", "late"]
+    assert await page(labels=ANN, after="b", limit=1) == await page(labels=shop | ANN) == ["a"]
+    assert await page(labels=ANN, status="queued") == ["b", "a"]
+    assert {call.args[0] for call in get.await_args_list} == {fork.id, "b", "a", "late"}
 
 
 @on_sqlite

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Awaitable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from .._codec import Json
@@ -32,6 +32,7 @@ class Listing:
     asking: bool = False
     ended: bool = False
     summary: Json = None
+    labels: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, state: RunState) -> "Listing":
@@ -42,6 +43,7 @@ class Listing:
             asking=bool(state.questions),
             ended=state.ending is not None,
             summary=summary_of(state),
+            labels=dict(state.labels),
         )
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import uuid
 import weakref
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 
 from .._codec import Json
 from .._errors import RunConflictError, UnreadableRunError
@@ -80,7 +80,9 @@ class ObjectJournal:
             return await self.get(run_id, summary=summary)  # Its attempt ended while we were reading.
         return FoundRun(state, live, await object_index.children(folder))
 
-    def query(self, index: Index, *, after: RunState | None = None) -> AsyncIterator[list[str]]:
+    def query(
+        self, index: Index, *, after: RunState | None = None, labels: Mapping[str, str] | None = None
+    ) -> AsyncIterator[list[str]]:
         return object_index.query(self._bucket, index, after)
 
     async def ids_starting(self, prefix: str) -> list[str]:

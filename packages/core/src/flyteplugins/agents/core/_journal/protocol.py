@@ -1,7 +1,7 @@
 """What every store offers."""
 
 import enum
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
@@ -99,8 +99,13 @@ class Store(Protocol):
     async def get(self, run_id: str, *, summary: bool = False) -> FoundRun | None:
         """A run's state. With `summary`, it may come from the index, so damage to the log can go unnoticed."""
 
-    def query(self, index: Index, *, after: RunState | None = None) -> AsyncIterator[list[str]]:
-        """The ids in an index, newest first and in batches, starting after a given run."""
+    def query(
+        self, index: Index, *, after: RunState | None = None, labels: Mapping[str, str] | None = None
+    ) -> AsyncIterator[list[str]]:
+        """The ids in an index, newest first and in batches, starting after a given run.
+
+        A store may leave out the runs that lack one of `labels`. The caller must still check the others.
+        """
 
     async def ids_starting(self, prefix: str) -> list[str]:
         """The ids that start with `prefix`."""

@@ -54,6 +54,14 @@ MIGRATIONS = (
         "CREATE INDEX listed_unfinished ON listings (started) WHERE unfinished",
         "CREATE INDEX listed_asking ON listings (started) WHERE asking",
         "CREATE INDEX listed_children ON listings (parent, started) WHERE parent IS NOT NULL",
+        # A label is stored as a hash of its key and value.
+        """CREATE TABLE labels (
+            run INTEGER NOT NULL REFERENCES runs ON DELETE CASCADE,
+            label INTEGER NOT NULL,
+            started REAL NOT NULL,
+            PRIMARY KEY (run, label)
+        ) WITHOUT ROWID""",
+        "CREATE INDEX labelled ON labels (label, started, run)",
         "CREATE TRIGGER list_run AFTER INSERT ON runs BEGIN INSERT OR IGNORE INTO listings (run) VALUES (new.key); END",
         "INSERT INTO listings (run) SELECT key FROM runs",
     ),

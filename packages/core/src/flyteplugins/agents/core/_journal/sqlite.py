@@ -6,7 +6,7 @@ import functools
 import math
 import os
 import sqlite3
-from collections.abc import AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
 from pathlib import Path
 
 from .._errors import RunConflictError
@@ -83,10 +83,13 @@ class SqliteJournal:
 
         return await self._db.peek(find, None)
 
-    async def query(self, index: Index, *, after: RunState | None = None) -> AsyncIterator[list[str]]:
+    async def query(
+        self, index: Index, *, after: RunState | None = None, labels: Mapping[str, str] | None = None
+    ) -> AsyncIterator[list[str]]:
         before = (after.started, run_key(after.id)) if after else (math.inf, 0)
         no_rows: list[tuple[float, int, str]] = []
-        while rows := await self._db.peek(functools.partial(sqlite_index.page, index=index, before=before), no_rows):
+        page = functools.partial(sqlite_index.page, index=index, labels=labels or {})
+        while rows := await self._db.peek(functools.partial(page, before=before), no_rows):
             yield [run_id for _, _, run_id in rows]
             before = rows[-1][:2]
 

@@ -1,7 +1,8 @@
-"""The local journal's index of runs: the table `listings`."""
+"""The local journal's index of runs: the tables `listings` and `labels`."""
 
 import json
 import sqlite3
+from collections.abc import Mapping
 
 from .._codec import dumps
 from .._records.state import RunState
@@ -24,6 +25,13 @@ def update(db: sqlite3.Connection, key: int, length: int, listing: Listing) -> N
         "WHERE run = :key",
         vars(listing) | {"key": key, "text": text, "checksum": text and checksum(key, length, text.encode())},
     )
+    if listing.labels:  # A run never loses or changes a label.
+        rows = [(key, label, listing.started) for label in _hashes(listing.labels)]
+        db.executemany("INSERT OR IGNORE INTO labels VALUES (?, ?, ?)", rows)
+
+
+def _hashes(labels: Mapping[str, str]) -> list[int]:
+    return [run_key(json.dumps(label)) for label in labels.items()]
 
 
 def has_unindexed_runs(db: sqlite3.Connection) -> bool:
@@ -51,13 +59,20 @@ def summarised_state(db: sqlite3.Connection, run_id: str) -> RunState | None:
     return None
 
 
-def page(db: sqlite3.Connection, index: Index, before: tuple[float, int]) -> list[tuple[float, int, str]]:
-    """The start time, key and id of the next runs in an index, newest first."""
-    condition = "started IS NOT NULL" if index is Index.ALL else index.value
+def page(
+    db: sqlite3.Connection, index: Index, labels: Mapping[str, str], before: tuple[float, int]
+) -> list[tuple[float, int, str]]:
+    """The start time, key and id of the next runs in an index that have these labels, newest first."""
+    condition = "listings.started IS NOT NULL" if index is Index.ALL else index.value
+    source, tables, hashes = "listings", "listings", _hashes(labels)
+    if hashes:  # CROSS JOIN makes SQLite walk the first label's runs, and look up the rest for each.
+        source, tables = "labels", "labels CROSS JOIN listings USING (run)"
+        has_another = " AND EXISTS (SELECT 1 FROM labels AS other WHERE other.run = labels.run AND other.label = ?)"
+        condition += " AND label = ?" + has_another * (len(hashes) - 1)
     return db.execute(
-        f"SELECT started, run, id FROM listings JOIN runs ON key = run WHERE {condition} "
-        "AND (started, run) < (?, ?) ORDER BY started DESC, run DESC LIMIT ?",
-        (*before, _PAGE),
+        f"SELECT {source}.started, run, id FROM {tables} CROSS JOIN runs ON key = run WHERE {condition} "
+        f"AND ({source}.started, {source}.run) < (?, ?) ORDER BY {source}.started DESC, {source}.run DESC LIMIT ?",
+        (*hashes, *before, _PAGE),
     ).fetchall()
 
 
