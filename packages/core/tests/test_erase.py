@@ -28,7 +28,7 @@ from flyteplugins.agents.core import (
     tool,
 )
 from flyteplugins.agents.core._inspect import deletion
-from flyteplugins.agents.core._journal import cancellations, conversations, sqlite_file, sqlite_wipe
+from flyteplugins.agents.core._journal import cancellations, conversations, sqlite_file, sqlite_wipe, watchers
 from flyteplugins.agents.core._journal.choice import Stores
 from flyteplugins.agents.core._records.entries import Value
 from flyteplugins.agents.core.testing import clean_environment
@@ -78,6 +78,12 @@ def echo(text: str) -> str:
     return text
 
 
+async def leave_live_text(job_id, run_id):
+    """Store what a process that dies in a turn leaves behind."""
+    piece = watchers.TextPiece(run_id=run_id, attempt=1, path="turn-1", model="m", offset=0, text=SECRET)
+    await Stores().shared.records.create(watchers.text_folder(job_id), "0", vars(piece))
+
+
 async def prompts(key):
     return [exchange["messages"][0]["content"] for exchange in await read_memory(key)]
 
@@ -102,6 +108,7 @@ async def test_nothing_of_a_customer_is_left_while_others_stay_live(runs, desk, 
         await jobs.suspended(f"job-{SECRET}")
     await jobs.start(waiting, run_id="queued", labels=labels)
     await cancellations.request(Stores().shared.records, "queued", {"by": "me", "reason": SECRET})
+    await leave_live_text("queued", "queued")
     for number, size in enumerate(random.Random(1).choices([1, 30, 300, 900], k=6)):
         await jobs.ask(desk(echo), f"{SECRET} " * size, run_id=f"ann-{number}", labels=ANN)
         await jobs.ask(desk(), "hello " * size, run_id=f"bob-{number}", labels=BOB)
@@ -337,6 +344,7 @@ async def test_outer_run_without_the_labels_is_kept_and_never_repeats_the_erased
             await runs.erase(labels=ANN)
         await runs.answer(wait.id, "yes")
         await runs.result("batch")
+        await leave_live_text("batch", (await runs.list(labels=ANN, nested=True))[0].id)
         erased = await runs.erase(labels=ANN)
     assert (len(erased.runs), erased.outer_runs, jobs.ran, holding(folder)) == (1, ["batch"], ["pay"], [])
     assert len(await runs.list(labels=BOB, nested=True)) == 1
@@ -364,6 +372,17 @@ async def test_shared_budget_keeps_its_total(runs, desk, jobs):
     await runs.delete("b")
     with pytest.raises(BudgetExceededError):
         await jobs.ask(desk(), run_id="c", budget=budget)
+
+
+@on_objects
+async def test_bucket_has_its_objects_replaced(desk, jobs, object_store, monkeypatch):
+    """With `--weed`, this replaces objects on an S3 server."""
+    monkeypatch.setenv("FLYTE_AGENTS_STORE", object_store)
+    await jobs.ask(desk(), LARGE, run_id="ann", memory_key="team", labels=ANN)
+    await jobs.ask(desk(), "Hi.", run_id="bob", memory_key="team")
+    fork = await Runs().fork("bob", 1)
+    assert (await Runs().erase(labels=ANN)).edited_runs == [fork.id]
+    assert (SECRET.encode() in await Runs().export(fork.id), await prompts("team")) == (False, ["Hi."])
 
 
 @on_objects

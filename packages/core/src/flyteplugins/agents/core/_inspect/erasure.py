@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from .._codec import Json, digest
 from .._errors import NotFoundError, RunConflictError, UnreadableRunError
-from .._journal import conversations, questions
+from .._journal import conversations, questions, watchers
 from .._journal.choice import store_flag, store_or
 from .._journal.protocol import Index, Store
 from .._records.entries import Forked, MemoryRead, Value
@@ -111,6 +111,7 @@ async def _erase(store: Store, labels: dict[str, str], *, dry_run: bool) -> tupl
         except UnreadableRunError as error:
             survey.unreadable[run_id] = error
     if not dry_run:
+        await _remove_live_text(store, notes)
         await _finish(memories, exchanges, notes)
     erased = Erased(
         runs=notes.all("runs"),
@@ -127,6 +128,14 @@ async def _delete(store: Store, run_ids: Sequence[str], notes: "_Notes", name: s
     except RunConflictError:
         await notes.drop_if_unused(name)
         raise
+
+
+async def _remove_live_text(store: Store, notes: "_Notes") -> None:
+    """A job whose process died in a nested run's turn still has the start of that turn's answer."""
+    gone = set(notes.all("members"))
+    for folder in map(watchers.text_folder, notes.all("outer")):
+        pieces = await store.records.read(folder, await store.records.names(folder))
+        await store.records.delete(folder, [name for name, piece in pieces.items() if piece["run_id"] in gone])
 
 
 async def _finish(memories: Sequence[Store], exchanges: ErasedExchanges, notes: "_Notes") -> None:
