@@ -19,7 +19,10 @@ from flyteplugins.agents.core import (
     ConfigError,
     DriftError,
     JournalError,
+    NotFoundError,
+    RunCancelledError,
     RunConflictError,
+    RunFailedError,
     Runs,
     S,
     ask_user,
@@ -28,8 +31,16 @@ from flyteplugins.agents.core import (
     tool,
 )
 from flyteplugins.agents.core._inspect import deletion
-from flyteplugins.agents.core._journal import cancellations, conversations, sqlite_file, sqlite_wipe, watchers
+from flyteplugins.agents.core._journal import (
+    cancellations,
+    conversations,
+    object_removal,
+    sqlite_file,
+    sqlite_wipe,
+    watchers,
+)
 from flyteplugins.agents.core._journal.choice import Stores
+from flyteplugins.agents.core._journal.object_folder import RunFolder
 from flyteplugins.agents.core._records.entries import Value
 from flyteplugins.agents.core.testing import clean_environment
 
@@ -383,6 +394,43 @@ async def test_bucket_has_its_objects_replaced(desk, jobs, object_store, monkeyp
     fork = await Runs().fork("bob", 1)
     assert (await Runs().erase(labels=ANN)).edited_runs == [fork.id]
     assert (SECRET.encode() in await Runs().export(fork.id), await prompts("team")) == (False, ["Hi."])
+
+
+@on_objects
+async def test_job_whose_erasure_was_killed_does_not_repeat_its_nested_runs(runs, desk, jobs, monkeypatch):
+    async def paying():
+        await jobs.ask(desk(jobs.tool("pay")))
+        raise ValueError
+
+    async def killed_at_the_job(folder, updated, delete=object_removal._delete_run):
+        if folder.run_id == "job":
+            raise OSError
+        await delete(folder, updated)
+
+    async with jobs.worker():
+        with pytest.raises(RunFailedError):
+            await runs.result(await jobs.start(paying, run_id="job", labels=ANN))
+    await runs.retry("job")
+    with monkeypatch.context() as patch, pytest.raises(OSError):  # noqa: PT011, PT012
+        patch.setattr(object_removal, "_delete_run", killed_at_the_job)
+        await runs.erase(labels=ANN)
+    async with jobs.worker():
+        with pytest.raises(RunCancelledError, match="being deleted"):
+            await runs.result("job")
+    assert ((await runs.erase(labels=ANN)).runs, await ids(runs), jobs.ran) == (["job"], [], ["pay"])
+
+
+@on_objects
+async def test_run_that_is_erased_while_it_is_read_is_gone_and_not_damaged(runs, desk, jobs, monkeypatch):
+    async def erased_first(folder, batches=RunFolder.batches):
+        monkeypatch.setattr(RunFolder, "batches", batches)
+        await runs.erase(labels=ANN)
+        return await batches(folder)
+
+    await jobs.ask(desk(), run_id="a", labels=ANN)
+    monkeypatch.setattr(RunFolder, "batches", erased_first)
+    with pytest.raises(NotFoundError):
+        await runs.get("a")
 
 
 @on_objects

@@ -4,6 +4,7 @@ That takes several writes. So what has to be cleaned up is stored first, and the
 """
 
 import asyncio
+import contextlib
 import time
 import uuid
 from collections.abc import Iterable, Sequence
@@ -12,9 +13,9 @@ from .._codec import Json
 from .._errors import RunConflictError, UnreadableRunError
 from .._journal import cancellations, conversations, questions, queue, watchers
 from .._journal.choice import store_or
-from .._journal.protocol import Index, Store
+from .._journal.protocol import FoundRun, Index, Store
 from .._records.encoding import NewerFormatError
-from .._records.entries import MemoryRead, Question, Queued
+from .._records.entries import Cancelled, MemoryRead, Question, Queued
 from . import listing
 from .info import Pruned
 from .tree import RunTree, get_if_readable, load_tree, warn_unreadable
@@ -32,6 +33,8 @@ async def delete_runs(store: Store, run_ids: Sequence[str], *, missing_ok: bool 
     while run_ids:
         members = await _members(store, run_ids)
         try:
+            if store.url and await _cancel_jobs(store, run_ids, members):
+                members = await _members(store, run_ids)
             await _delete(store, run_ids, members)
         except RunConflictError:
             # A run that is between attempts is held only for a moment, as when a worker looks at it.
@@ -46,6 +49,22 @@ async def delete_runs(store: Store, run_ids: Sequence[str], *, missing_ok: bool 
         for run_id in run_ids:
             if time.monotonic() > deadline or await _is_running(store, run_id):
                 raise RunConflictError(f"Run {run_id!r} started while it was being deleted. Stop it, and try again.")
+
+
+async def _cancel_jobs(store: Store, run_ids: Sequence[str], members: Sequence[str]) -> bool:
+    """Cancel the unfinished jobs among these runs, all or none, and return whether there were any.
+
+    An object store removes a job's nested runs before the job. A worker that took it up in between would repeat them.
+    """
+    found = [await _get(store, run_id) for run_id in run_ids]
+    if not (jobs := [one.state for one in found if one and one.state.job and not one.state.has_ended]):
+        return False
+    await refuse_running(store, members)
+    async with contextlib.AsyncExitStack() as stack:
+        for log in [await stack.enter_async_context(store.open(job.id, job.origin)) for job in jobs]:
+            if log.state.length and not log.state.has_ended:
+                await log.append(Cancelled(by=questions.operator(), reason="it is being deleted"))
+    return True
 
 
 async def _members(store: Store, run_ids: Sequence[str]) -> list[str]:
@@ -72,11 +91,15 @@ async def refuse_running(store: Store, run_ids: Iterable[str]) -> None:
 
 
 async def _is_running(store: Store, run_id: str) -> bool:
-    try:
-        found = await store.get(run_id, summary=True)
-    except UnreadableRunError:
-        return False
+    found = await _get(store, run_id)
     return bool(found and found.live and found.state.ending is None and not found.state.has_ended)
+
+
+async def _get(store: Store, run_id: str) -> FoundRun | None:
+    """A damaged run can be deleted too, so it gives `None`."""
+    with contextlib.suppress(UnreadableRunError):
+        return await store.get(run_id, summary=True)
+    return None
 
 
 async def delete_conversation(store: Store, key: str) -> int:

@@ -3,7 +3,8 @@
 import contextlib
 import uuid
 import weakref
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from .._codec import Json
 from .._errors import RunConflictError, UnreadableRunError
@@ -24,6 +25,8 @@ from .protocol import LAST_NAME, Edit, FoundRun, Index, StoredRun, added_meanwhi
 _live = PerProcess(dict[tuple[str, str], object])
 _format_checked = weakref.WeakSet[Bucket]()
 _RUNS_REMEMBERED = 10_000
+
+T = TypeVar("T")
 
 
 class ObjectJournal:
@@ -68,7 +71,21 @@ class ObjectJournal:
         yield
 
     async def get(self, run_id: str, *, summary: bool = False) -> FoundRun | None:
+        return await self._reading(run_id, lambda folder: self._get(folder, summary=summary))
+
+    async def _reading(self, run_id: str, read: Callable[[RunFolder], Awaitable[T]]) -> T:
+        """Read a run, and again if a deletion or an erasure has removed objects since they were listed."""
         folder = await self._folder(run_id)
+        while True:
+            try:
+                return await read(folder)
+            except UnreadableRunError:
+                listed, folder = folder.names, await self._folder(run_id)
+                if set(listed) <= set(folder.names):
+                    raise
+
+    async def _get(self, folder: RunFolder, *, summary: bool) -> FoundRun | None:
+        run_id = folder.run_id
         if summary and (state := state_from((await folder.last_head()).get("summary"))):
             return FoundRun(state, False, await object_index.children(folder))
         batches = await folder.batches()
@@ -92,7 +109,10 @@ class ObjectJournal:
         return await object_index.children(await self._folder(run_id))
 
     async def read(self, run_id: str, *, after: int = 0) -> StoredRun:
-        folder = await self._folder(run_id)
+        return await self._reading(run_id, lambda folder: self._read(folder, after))
+
+    async def _read(self, folder: RunFolder, after: int) -> StoredRun:
+        run_id = folder.run_id
         objects, entries, origin = self._last_read.get(run_id, (0, 0, ""))
         if after and (objects, entries) == (folder.length, after):  # So a watcher's idle poll fetches no object.
             return StoredRun(run_id, origin, [])
