@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import time
 
 import pytest
 
@@ -120,7 +121,9 @@ async def test_step_that_is_tried_again_asks_its_agent_again(runs, jobs, desk):
     assert desk.asked == 2
 
 
-async def test_replayed_step_in_a_task_does_not_hand_on_its_answer_or_its_sleep(runs, jobs, in_task):
+async def test_replayed_step_in_a_task_does_not_hand_on_its_answer_or_its_sleep(runs, jobs, in_task, monkeypatch):
+    monkeypatch.setattr("flyteplugins.agents.core._run.order._START_SECONDS", 0.05)
+
     async def confirm():
         await durable_sleep(0)
         asking = asyncio.ensure_future(ask_user("Sure?"))
@@ -172,3 +175,42 @@ async def test_job_cannot_await_its_own_result(runs, jobs):
     async with jobs.worker():
         with pytest.raises(RunFailedError, match="its own result"):
             await runs.result(await jobs.start(lambda: runs.result("a"), run_id="a"), timeout=60)
+
+
+@pytest.mark.parametrize("wait", [lambda: durable_sleep(3600), lambda: ask_user("Sure?")], ids=["sleep", "question"])
+async def test_branch_does_not_take_the_wait_of_a_slower_one(runs, jobs, monkeypatch, wait):
+    async def handle(customer, seconds):
+        await asyncio.sleep(seconds)  # Code of the job's own, which is not replayed.
+        await ask_user(f"Write to {customer}?")
+        await wait()
+        jobs.ran.append(customer)
+
+    async def answer(prompt):
+        for one in await runs.waits():
+            if one.prompt == prompt:
+                await runs.answer(one.id, "Yes.")
+
+    await jobs.start(lambda: asyncio.gather(handle("Ann", 0), handle("Bob", 0.3 if jobs.attempts > 2 else 0)))
+    await jobs.worker().run_due()
+    await answer("Write to Bob?")
+    await jobs.worker().run_due()
+    clock = time.time
+    monkeypatch.setattr(time, "time", lambda: clock() + 3601)
+    await answer("Sure?")
+    await answer("Write to Ann?")
+    await jobs.worker().run_due()
+    assert jobs.ran == ["Bob"]
+
+
+async def test_sleep_keeps_its_deadline_when_a_deploy_puts_a_step_before_it(runs, jobs, monkeypatch):
+    async def body():
+        if jobs.attempts > 1:
+            await durable_step("new", lambda: asyncio.sleep(0))
+        await durable_sleep(3600)
+
+    monkeypatch.setattr("flyteplugins.agents.core._run.identity.OTHER_BRANCH_SECONDS", 0.05)
+    run_id, clock = await jobs.start(body), time.time
+    await jobs.worker().run_due()
+    monkeypatch.setattr(time, "time", lambda: clock() + 3601)
+    await jobs.worker().run_due()
+    assert (await runs.get(run_id)).status == "finished"

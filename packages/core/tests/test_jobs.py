@@ -265,7 +265,7 @@ async def test_unknown_outcome_is_a_wait_and_resolving_it_wakes_the_job(runs, jo
 
 
 async def test_timestamp_in_a_prompt_stops_the_job(runs, jobs, desk, monkeypatch):
-    monkeypatch.setattr("flyteplugins.agents.core._run.notices._OTHER_BRANCH_SECONDS", 0.05)
+    monkeypatch.setattr("flyteplugins.agents.core._run.notices.OTHER_BRANCH_SECONDS", 0.05)
     agent = desk(jobs.tool("lookup"), jobs.tool("refund", requires_approval=True))
     async with jobs.worker():
         run_id = await jobs.start(lambda: jobs.ask(agent, f"It is {jobs.attempts} o'clock."))

@@ -23,7 +23,7 @@ from . import asking, waiting
 from .attempt import Attempt
 from .identity import Caller
 from .notices import warn_unstored
-from .scope import current_call, step_around
+from .scope import current_call, last_run, step_around
 from .single import SingleStep, single_step
 from .step import Step, run_step
 
@@ -79,8 +79,7 @@ async def ask_user(prompt: str, *, answer_type: Any = str, timeout: float | time
             attempt.emit("answer", id=question.id, **answer)
             return await step.finish(answer)
 
-    caller = Caller(name="ask_user", input_digests=[digest(["ask", prompt, *step_around()], 20)])
-    async with single_step(caller) as step:
+    async with single_step(_caller("ask_user", ["ask", prompt])) as step:
         entry, _ = await run_step(step.attempt, Step(path=VALUE, action="ask_user", execute=execute))
     if "value" not in entry.value:
         raise TimeoutError(printable(f"Nobody answered in time: {prompt}"))
@@ -113,9 +112,14 @@ async def durable_sleep(seconds: float | timedelta) -> None:
             return await step.finish(None)
 
     # The length is only a hint, since a program may compute it from the clock or at random.
-    caller = Caller(name="durable_sleep", input_digests=[digest(["sleep", *step_around()], 20)], hint=digest(length))
-    async with single_step(caller) as step:
+    async with single_step(_caller("durable_sleep", ["sleep"], digest(length))) as step:
         await run_step(step.attempt, Step(path=VALUE, action="durable_sleep", execute=execute))
+
+
+def _caller(name: str, key: list[str], hint: str = "") -> Caller:
+    """Branches that run side by side may wait alike, so each wait is also known by the run that it follows."""
+    follows, input_digest = last_run(), digest([*key, *step_around()], 20)
+    return Caller(name=name, input_digests=[input_digest], hint=f"{follows}:{hint}", follows=follows)
 
 
 def _as_seconds(name: str, given: object) -> float:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import threading
+import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -22,6 +23,7 @@ from .order import FinishOrder
 
 FOR_ANOTHER_CALLER = 'Give each caller its own run_id= or name=. If this is the same work, pass on_drift="continue".'
 USE_A_SECRET = "A value that may change between attempts, such as a token, must be a pydantic.SecretStr from the start."
+OTHER_BRANCH_SECONDS = 3  # How long another branch of a job or a task may take to come back to its own run.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,7 @@ class Caller:
         context: The digests of its `deps=` or `context=`.
         tool_context: A digest of each value, to name the one that has changed the input's digest.
         hint: Prefers one of several records that fit, and rules out none.
+        follows: For a wait, the run that its branch of the code finished last. Its `hint` starts with this and a colon.
     """
 
     name: str
@@ -42,6 +45,10 @@ class Caller:
     context: Fields = field(default_factory=dict)
     tool_context: Fields = field(default_factory=dict)
     hint: str | None = None
+    follows: str | None = None
+
+    def is_of_another_branch(self, recorded: AttemptStarted) -> bool:
+        return self.follows is not None and not (recorded.hint or "").startswith(f"{self.follows}:")
 
     def differences(self, recorded: AttemptStarted) -> list[str]:
         """The fields of the context that differ. Format 1 recorded none, so there any context fits."""
@@ -84,6 +91,7 @@ class _Occurrences:
     starts: dict[int, AttemptStarted | None] = field(default_factory=dict)
     live: list[RunClaim] = field(default_factory=list)
     last_in_line: Future[None] | None = None
+    branches_due: float | None = None
 
 
 @dataclass
@@ -200,13 +208,29 @@ class _Search:
             return former
         others, fitting = await self._unclaimed()
         if fitting is None and others and self.known.last_in_line is not self.claim.recorded:
-            self.claim.let_next_choose()  # The calls behind this one may be those that the records belong to.
-            self.claim.recorded = Future()
-            await self._wait_in_line()
+            await self._let_others_choose(0)  # The calls behind this one may be those that the records belong to.
+            others, fitting = await self._unclaimed()
+        while self._is_kept_for_its_branch(fitting):
+            await self._let_others_choose(0.02)
             others, fitting = await self._unclaimed()
         if fitting is None and others:
             fitting = await self._without_match(others)
         return self._take(fitting, caller.input_digests[0])
+
+    def _is_kept_for_its_branch(self, occurrence: int | None) -> bool:
+        """Another branch's record is taken only if nobody comes for it, as when a deploy has put a step before it."""
+        start = None if occurrence is None else self.known.starts.get(occurrence)
+        if not (start and self._caller.is_of_another_branch(start)):
+            return False
+        self.known.branches_due = self.known.branches_due or time.monotonic() + OTHER_BRANCH_SECONDS
+        return time.monotonic() < self.known.branches_due
+
+    async def _let_others_choose(self, seconds: float) -> None:
+        self.claim.let_next_choose()
+        self.claim.recorded = Future()
+        if seconds:
+            await asyncio.sleep(seconds)
+        await self._wait_in_line()
 
     async def _wait_in_line(self) -> None:
         """Calls choose one at a time, and each records its start first. So the recorded occurrences have no gaps."""
@@ -228,7 +252,7 @@ class _Search:
 
     async def _unclaimed(self) -> tuple[dict[int, AttemptStarted], int | None]:
         """The recorded runs that belong to other callers, and the one that fits this caller best, if any does."""
-        others, fitting, starts = {}, None, self.known.starts
+        others, fitting, starts = {}, list[tuple[bool, int]](), self.known.starts
         for number in itertools.count():
             if number in self.known.claims:
                 continue
@@ -240,9 +264,9 @@ class _Search:
                 others[number] = start
             elif start.hint == self._caller.hint:
                 return others, number
-            elif fitting is None:
-                fitting = number
-        return others, fitting
+            else:
+                fitting.append((self._caller.is_of_another_branch(start), number))
+        return others, min(fitting)[1] if fitting else None
 
     async def _read_start(self, input_digest: str, occurrence: int) -> AttemptStarted | None:
         _, run_id = derived_ids(self._namespace.key, self._caller.name, input_digest, occurrence)

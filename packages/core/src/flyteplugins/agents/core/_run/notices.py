@@ -12,10 +12,8 @@ from .._flyte.context import current_task
 from .._journal.protocol import Store
 from .._text import logger, printable
 from .attempt import Attempt
-from .identity import USE_A_SECRET, Caller, RunNamespace
+from .identity import OTHER_BRANCH_SECONDS, USE_A_SECRET, Caller, RunNamespace
 from .scope import current_call
-
-_OTHER_BRANCH_SECONDS = 3  # How long another branch of the job may take to come to its own run.
 
 
 async def explain_start(attempt: Attempt, caller: Caller) -> None:
@@ -46,7 +44,7 @@ async def _check_none_left_unfinished(
     """A job runs again at every wake, so an input that changes would repeat work without any crash."""
     found = [await journal.get(run_id, summary=True) for run_id in earlier if run_id not in namespace.opened]
     unfinished = {one.state.id for one in found if one and not one.state.has_ended}
-    deadline = time.monotonic() + _OTHER_BRANCH_SECONDS
+    deadline = time.monotonic() + OTHER_BRANCH_SECONDS
     while unfinished := unfinished - namespace.opened:
         if time.monotonic() > deadline:
             raise drift_error(

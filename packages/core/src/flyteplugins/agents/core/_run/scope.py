@@ -113,6 +113,9 @@ current_call: ContextVar[CallScope | None] = ContextVar("flyteplugins.agents.cal
 current_stream: ContextVar[Listener | None] = ContextVar("flyteplugins.agents.stream", default=None)
 _current_place: ContextVar[Place | None] = ContextVar("flyteplugins.agents.place", default=None)
 _current_step: ContextVar[tuple[RunNamespace | None, str]] = ContextVar("flyteplugins.agents.step", default=(None, ""))
+_last_run: ContextVar[tuple[weakref.ref[FinishOrder], str] | None] = ContextVar(
+    "flyteplugins.agents.last_run", default=None
+)
 _orders_by_loop = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, FinishOrder]()
 
 
@@ -193,6 +196,14 @@ async def in_finish_order(*, for_run: bool = True) -> AsyncIterator[Place]:
         with contextlib.nullcontext() if for_run else holding(_current_place, place):
             yield place
         await place.wait_for_turn()
+    if namespace and place.run_id:
+        _last_run.set((weakref.ref(order), place.run_id))
+
+
+def last_run() -> str:
+    """The id of the run that this branch of the code finished last. Each asyncio task is a branch of its own."""
+    last, namespace = _last_run.get(), current_namespace()
+    return last[1] if last and namespace and last[0]() is namespace.order else ""
 
 
 def _attempt_of(task: TaskAttempt | None) -> dict[str, Any] | None:
