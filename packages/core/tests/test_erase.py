@@ -65,6 +65,9 @@ def folder(request, tmp_path, monkeypatch):
 
 on_sqlite = pytest.mark.parametrize("folder", ["sqlite"], indirect=True)
 on_objects = pytest.mark.parametrize("folder", ["objects"], indirect=True)
+mostly_on_sqlite = pytest.mark.parametrize(
+    "folder", ["sqlite", pytest.param("objects", marks=pytest.mark.exhaustive)], indirect=True
+)
 
 
 def holding(folder, text=SECRET):
@@ -103,6 +106,7 @@ async def ids(runs):
     return sorted(run.id for run in await runs.list(nested=True))
 
 
+@mostly_on_sqlite
 async def test_nothing_of_a_customer_is_left_while_others_stay_live(runs, desk, jobs, folder):
     async def waiting():
         await jobs.ask(desk(echo), LARGE, memory_key=f"key of {SECRET}")
@@ -189,7 +193,7 @@ async def test_reader_that_keeps_the_wal_is_an_error_until_it_has_gone(runs, des
         assert holding(folder) == []
 
 
-@pytest.mark.parametrize("text", [SECRET, LARGE], ids=["small", "large"])
+@pytest.mark.parametrize("text", [pytest.param(SECRET, marks=pytest.mark.exhaustive), LARGE], ids=["small", "large"])
 async def test_exchanges_leave_memory_forks_and_imports(runs, desk, jobs, folder, text):
     broken = [True]
 
@@ -233,6 +237,7 @@ async def test_exchanges_leave_memory_forks_and_imports(runs, desk, jobs, folder
     assert await delete_memory("team") == 4
 
 
+@mostly_on_sqlite
 async def test_exchange_is_erased_after_its_run_and_its_conversation_have_gone(runs, desk, jobs, folder):
     await jobs.ask(desk(), SECRET, run_id="reused", memory_key="team", labels=ANN)
     await jobs.ask(desk(), SECRET, durable=False, memory_key="team", labels=ANN)
@@ -253,6 +258,7 @@ async def test_exchange_is_erased_after_its_run_and_its_conversation_have_gone(r
     assert (await runs.prune(memory=True, dry_run=True)).memory == ["team"]
 
 
+@mostly_on_sqlite
 async def test_labels_given_later_cover_earlier_exchanges_and_forks(runs, desk, jobs, folder):
     await jobs.ask(desk(), "Hi.", run_id="a", memory_key="team")
     await runs.delete("a")
@@ -342,6 +348,7 @@ async def test_run_that_is_held_between_attempts_is_waited_for(runs, desk, jobs,
     assert await ids(runs) == []
 
 
+@mostly_on_sqlite
 async def test_outer_run_without_the_labels_is_kept_and_never_repeats_the_erased_one(runs, desk, jobs, folder):
     async def batch():
         await jobs.ask(desk(jobs.tool("pay")), SECRET, labels=ANN)
@@ -361,6 +368,7 @@ async def test_outer_run_without_the_labels_is_kept_and_never_repeats_the_erased
     assert len(await runs.list(labels=BOB, nested=True)) == 1
 
 
+@mostly_on_sqlite
 async def test_unfinished_outer_run_goes_on_from_the_call_that_it_recorded(runs, desk, jobs):
     async def delegate(text: str) -> str:
         return await jobs.ask(desk(jobs.tool("pay")), SECRET, labels=ANN)
@@ -375,6 +383,7 @@ async def test_unfinished_outer_run_goes_on_from_the_call_that_it_recorded(runs,
     assert jobs.ran == ["pay", "ship"]
 
 
+@mostly_on_sqlite
 async def test_shared_budget_keeps_its_total(runs, desk, jobs):
     budget = Budget(turns=2, key="tenant")
     await jobs.ask(desk(), run_id="a", labels=ANN, budget=budget)
@@ -383,17 +392,6 @@ async def test_shared_budget_keeps_its_total(runs, desk, jobs):
     await runs.delete("b")
     with pytest.raises(BudgetExceededError):
         await jobs.ask(desk(), run_id="c", budget=budget)
-
-
-@on_objects
-async def test_bucket_has_its_objects_replaced(desk, jobs, object_store, monkeypatch):
-    """With `--weed`, this replaces objects on an S3 server."""
-    monkeypatch.setenv("FLYTE_AGENTS_STORE", object_store)
-    await jobs.ask(desk(), LARGE, run_id="ann", memory_key="team", labels=ANN)
-    await jobs.ask(desk(), "Hi.", run_id="bob", memory_key="team")
-    fork = await Runs().fork("bob", 1)
-    assert (await Runs().erase(labels=ANN)).edited_runs == [fork.id]
-    assert (SECRET.encode() in await Runs().export(fork.id), await prompts("team")) == (False, ["Hi."])
 
 
 @on_objects

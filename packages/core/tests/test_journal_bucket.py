@@ -3,6 +3,7 @@
 import http.server
 import itertools
 import os
+import re
 import socket
 import struct
 import threading
@@ -38,7 +39,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
-    do_GET = do_PUT = do_DELETE = serve  # noqa: N815
+    do_GET = do_PUT = do_POST = do_DELETE = serve  # noqa: N815
 
     def act(self, content):
         url, stored = urlsplit(self.path), self.server.stored
@@ -49,6 +50,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
             stored[key] = content
         elif self.command == "DELETE":
             stored.pop(key, None)
+        elif self.command == "POST":  # How obstore deletes.
+            (key,) = re.findall("<Key>(.*?)</Key>", content.decode())
+            stored.pop(key, None)
+            return 200, f"<DeleteResult><Deleted><Key>{key}</Key></Deleted></DeleteResult>".encode()
         elif prefix := parse_qs(url.query).get("prefix"):
             keys = sorted(key for key in stored if key.startswith(prefix[0]))
             items = "".join(f"<Contents><Key>{key}</Key><Size>1</Size>{MODIFIED}</Contents>" for key in keys)
@@ -126,3 +131,12 @@ async def test_store_that_is_down_or_refuses_fails_the_attempt(server, call_tool
             await work()
     assert len(requests) == tries
     assert not objects._live()
+
+
+async def test_erasure_replaces_the_objects_that_hold_a_copy(server, desk):
+    await desk().run.aio("swordfish", run_id="ann", memory_key="team", labels={"customer": "ann"})
+    await desk().run.aio("Hi.", run_id="bob", memory_key="team")
+    fork = await Runs().fork("bob", 1)
+    assert (await Runs().erase(labels={"customer": "ann"})).edited_runs == [fork.id]
+    assert [key for key, content in server.stored.items() if b"swordfish" in content] == []
+    assert [exchange["run"] for exchange in await read_memory("team")] == ["bob"]
