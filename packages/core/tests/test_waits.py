@@ -19,6 +19,7 @@ from flyteplugins.agents.core import (
     durable_sleep,
     durable_step,
     fan_out,
+    native,
     step,
     tool,
 )
@@ -70,6 +71,49 @@ async def test_work_beside_a_wait_finishes_first(runs, jobs, desk):
         charge.may_end.set()
         await jobs.suspended(run_id)
     assert (jobs.ran, charge.cancelled, desk.asked) == (["charge"], [], 2)
+
+
+async def by_gather(*branches):
+    await asyncio.gather(*branches)
+
+
+async def by_task_group(*branches):
+    async with asyncio.TaskGroup() as group:
+        for branch in branches:
+            group.create_task(branch)
+
+
+async def by_wait(*branches):
+    await asyncio.wait_for(asyncio.wait(map(asyncio.ensure_future, branches)), 3600)
+
+
+async def in_turn(question, mail):
+    asking = asyncio.ensure_future(question)
+    await mail
+    await asking
+
+
+@pytest.mark.parametrize("together", [by_gather, by_task_group, by_wait, in_turn])
+async def test_jobs_own_code_beside_a_wait_is_not_cut_off(runs, jobs, together):
+    async def send_mail():
+        await asyncio.sleep(0.2)
+        jobs.ran.append("mail")
+
+    run_id = await jobs.start(lambda: together(ask_user("Which?"), send_mail()))
+    await jobs.worker().run_due()
+    assert (jobs.ran, (await runs.get(run_id)).status) == (["mail"], "waiting")
+
+
+async def test_job_that_streams_or_queues_its_runs_is_suspended(runs, jobs, desk):
+    agent, one_at_a_time = desk(jobs.tool("refund", requires_approval=True)), asyncio.Semaphore()
+
+    async def stream(prompt):
+        async with one_at_a_time:
+            return [event async for event in native.stream_agent(prompt, agent=agent)]
+
+    run_id = await jobs.start(lambda: asyncio.gather(stream("A"), stream("B")))
+    await jobs.worker().run_due()
+    assert (await runs.get(run_id)).status == "waiting"
 
 
 @pytest.mark.parametrize("holder", ["unsafe tool", "durable_step", "durable=False"])

@@ -10,7 +10,7 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -20,6 +20,7 @@ from .._records.waits import Wait
 # How long everything must stay idle to count, since an SDK needs a moment between one step and the next.
 _SETTLE_SECONDS = 0.1
 _CHECK_SECONDS = 0.02
+_OWN_CODE_SECONDS = 0.25
 _LONGEST_WAIT_FOR_OTHERS = 60
 
 _must_finish: ContextVar[bool] = ContextVar("flyteplugins.agents.must_finish", default=False)
@@ -62,6 +63,7 @@ class Supervisor:
     Attributes:
         suspend_after: For a job, how long it may be idle. Any other run is suspended only if a wait asks for that.
         suspend: Ends the attempt, given its waits. It is set only while the attempt can be ended.
+        runs_own_code: For a job, whether it is busy outside its runs, given the tasks that are inside them.
         open_runs: For each nested run, a function that cancels it from any thread.
         steps: How many steps this attempt has recorded.
         held_a_step: Whether a step was ready to start, but was held back.
@@ -70,6 +72,7 @@ class Supervisor:
     def __init__(self, suspend_after: float | None = None) -> None:
         self.suspend_after = suspend_after
         self.suspend: Callable[[list[Wait]], None] | None = None
+        self.runs_own_code: Callable[[Collection[object]], bool] | None = None
         self.open_runs: set[Callable[[], object]] = set()
         self.steps = 0
         self.held_a_step = False
@@ -77,7 +80,7 @@ class Supervisor:
         self.is_stopped = False
         self._loop = asyncio.get_running_loop()
         self._lock = threading.RLock()
-        self._work: dict[object, str] = {}
+        self._work: dict[tuple[object, asyncio.Task[object] | None], str] = {}
         self._pauses: set[_Pause] = set()
         self._unstoppable = 0
         self._is_hurried = False
@@ -141,6 +144,9 @@ class Supervisor:
         with self._lock:
             if not self.suspend or self._unstoppable or not self.is_idle():
                 return
+            if self._is_busy_outside_runs():  # Nothing tells us when that ends.
+                self._review_in(_OWN_CODE_SECONDS, time.monotonic())
+                return
             at_once = self.is_draining or (self._is_hurried and self.can_be_suspended)
             patience = 0 if at_once else max(pause.patience for pause in self._pauses)
             if (left := changed_at + patience - time.monotonic()) <= 0:
@@ -149,6 +155,12 @@ class Supervisor:
                 self.suspend(sorted(waits, key=lambda wait: (wait.since, wait.id)))
             elif left < math.inf:
                 self._review_in(left, changed_at)
+
+    def _is_busy_outside_runs(self) -> bool:
+        tasks = {task for (_, task), place in self._work.items() if task and place}
+        # A job that waits for a thread may only be waiting for the run on that thread.
+        on_this_loop = all(task.get_loop() is self._loop for task in tasks)
+        return on_this_loop and self.runs_own_code is not None and self.runs_own_code(tasks)
 
     @contextlib.contextmanager
     def _paused(self, pause: _Pause) -> Iterator[None]:
@@ -179,7 +191,7 @@ class Activity:
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        supervisor, token = self.supervisor, object()
+        supervisor, token = self.supervisor, (object(), asyncio.current_task())
         with supervisor._lock:
             supervisor._work[token] = self.place
         supervisor._changed()

@@ -1,6 +1,7 @@
 """One attempt of a job's function."""
 
 import asyncio
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from .._run.interruption import interruptible
 from .._run.scope import CallScope, current_call, holding
 from .._run.supervisor import Supervisor
 from .._usage import RunResult
+from .branches import runs_own_code
 from .text import storing_text
 
 _CHECK_SECONDS = 0.02
@@ -68,6 +70,7 @@ async def _call(job: Job, arguments: dict[str, Any], attempt: Attempt, drain: fl
             raise AgentError(f"The job called sys.exit({exit.code!r}). Have it return or raise instead.") from exit
 
     body = asyncio.ensure_future(call())
+    supervisor.runs_own_code = functools.partial(runs_own_code, body)
     try:
         await asyncio.wait([body])
     except asyncio.CancelledError:
