@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from variants import OTHER_TESTS, is_exhaustive
+from variants import OTHER_TESTS, SLOW_FOR, is_exhaustive
 
 from flyteplugins.agents.core.testing import clean_environment, loopback_only
 
@@ -55,6 +55,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("second_wire"):
             item.add_marker("exhaustive" if "crash_at_every_step" in item.name else "slow")
+        elif item.path.parents[1].name in SLOW_FOR.get(item.name, ()):
+            item.add_marker("slow")
         elif item.name in OTHER_TESTS or _is_exhaustive_scenario(item):
             item.add_marker("exhaustive")
 

@@ -12,6 +12,8 @@ DEFAULT_FOR = {
     "test_crash_at_every_step[prebuilt]": {"adk", "core", "openai", "pydanticai"},
     "test_delegating_crash_at_every_step[handoff]": {"openai"},  # Core's agent has no handoffs.
     "test_delegating_crash_at_every_step[sub_agent]": {"adk", "core", "openai", "pydanticai"},
+    "test_job_goes_on_if_its_provider_refuses_to_stream": {"adk", "core", "openai", "pydanticai"},
+    "test_job_suspends_at_an_approval[in_a_sub_agent]": {"adk", "claude", "openai", "pydanticai"},
     "test_mcp_crash_at_every_step[http]": {"adk", "core", "openai", "pydanticai"},
     "test_mcp_crash_at_every_step[stdio]": set(),  # It starts seven servers. The next scenario uses stdio too.
     "test_one_connection_and_one_listing": {"openai"},
@@ -20,6 +22,25 @@ DEFAULT_FOR = {
     "test_sigkill_of_flyte_run[twice]": {"openai"},
     "test_storage_grows_linearly": {"core"},
     "test_streamed_crash_at_every_step": {"adk", "core", "openai", "pydanticai"},  # Claude's CLI always streams.
+    "test_suspension_is_no_error[job]": {"adk", "pydanticai"},  # These two SDKs tell error hooks of a cancellation.
+    "test_usage_has_cache_and_reasoning_tokens[run]": {"adk", "core", "openai", "pydanticai"},
+}
+# Core's own tests cover the rules of these modules with the native agent, and `DEFAULT_FOR` picks a few for the SDKs.
+NOT_BY_DEFAULT = {"jobs", "spending", "suspension"}
+# The packages for which a scenario runs only weekly.
+SLOW_FOR = {
+    "test_budget_stops_a_sub_agent[job]": {"claude"},
+    "test_cancel_stops_a_live_run[tool]": {"claude"},
+    "test_job_gives_the_same_results": {"claude"},
+    "test_job_sleeps_without_a_process": {"claude", "core"},
+    "test_job_suspends_at_an_approval[in_a_tool]": {"claude"},
+    "test_job_suspends_at_an_approval[in_code_mode]": {"claude"},
+    "test_job_suspends_at_the_sdks_own_flag": {"core"},
+    "test_suspension_is_no_error[on_wait]": {"claude"},
+    "test_other_entry_points_suspend[stream]": {"claude"},
+    "test_other_entry_points_suspend[sync]": {"claude"},
+    "test_suspended_job_holds_nothing": {"adk", "claude", "core", "pydanticai"},
+    "test_usage_has_cache_and_reasoning_tokens[job]": {"claude"},
 }
 
 # Each Claude run starts the CLI, which is slow. These modules of the suite mostly test rules that live in core.
@@ -49,7 +70,7 @@ def is_exhaustive(*, package: str, module: str, name: str, first_variant: bool) 
         return package not in QUICK_SEEDS.get(name, ())
     if name in DEFAULT_FOR:
         return package not in DEFAULT_FOR[name]
-    if package == "claude" and module in NOT_FOR_CLAUDE:
+    if module in NOT_BY_DEFAULT or (package == "claude" and module in NOT_FOR_CLAUDE):
         return True
     return package != "core" and not first_variant
 

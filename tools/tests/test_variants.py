@@ -2,14 +2,14 @@
 
 import pytest
 from release import NAMES
-from variants import DEFAULT_FOR, is_exhaustive
+from variants import DEFAULT_FOR, SLOW_FOR, is_exhaustive
 
 from flyteplugins.agents.core.testing import ConformanceSuite
 
 
 def test_table_names_real_scenarios_and_packages():
-    assert [name for name in DEFAULT_FOR if not hasattr(ConformanceSuite, name.partition("[")[0])] == []
-    assert set().union(*DEFAULT_FOR.values()) <= set(NAMES)
+    assert [name for name in DEFAULT_FOR | SLOW_FOR if not hasattr(ConformanceSuite, name.partition("[")[0])] == []
+    assert set().union(*DEFAULT_FOR.values(), *SLOW_FOR.values()) <= set(NAMES)
 
 
 def test_no_scenario_is_left_out_for_every_package():

@@ -4,7 +4,8 @@ import os
 
 import pytest
 from google.adk.agents import BaseAgent, LlmAgent, SequentialAgent
-from google.adk.models import Gemini
+from google.adk.models import BaseLlm, Gemini, LlmResponse
+from google.adk.plugins import BasePlugin
 from google.adk.runners import InMemoryRunner
 from google.adk.tools import AgentTool, BaseTool, FunctionTool
 from google.adk.tools.base_toolset import BaseToolset
@@ -110,6 +111,25 @@ class GeminiApi(Driver):
             "mcp": mcp_tool.McpToolset(connection_params=connection, require_confirmation=True),
         }
         yield {"agent": self.agent("a", tools=[tools[route]])}
+
+    def with_error_hooks(self, func, on_error):
+        async def hook(*_, error, **__):
+            on_error(error)
+
+        names = [name for name in vars(BasePlugin) if name.endswith("_error_callback")]
+        plugin = type("Watching", (BasePlugin,), dict.fromkeys(names, hook))("watching")
+        agent = self.agent("a", tools=[func], on_tool_error_callback=hook, on_model_error_callback=hook)
+        return {"agent": agent, "plugins": [plugin]}
+
+    def plain_models(self, answer):
+        class Own(BaseLlm):
+            async def generate_content_async(self, llm_request, stream=False):
+                if stream and self.model == "raises":
+                    raise ValueError("Streaming is not supported.")
+                if not (stream and self.model == "yields nothing"):
+                    yield LlmResponse(content=types.ModelContent(answer))
+
+        return {name: Own(model=name) for name in ("raises", "ignores it", "yields nothing")}
 
     def media_input(self, text, *, png, pdf):
         image = types.Part.from_bytes(data=png, mime_type="image/png")

@@ -25,6 +25,10 @@ class Claude(Driver):
     model_names = ("claude-sonnet-4-6", "claude-opus-5-5")
     unsupported: ClassVar = {
         "test_delegating_crash_at_every_step[handoff]": "The SDK has no handoffs: a sub-agent always reports back.",
+        "test_job_goes_on_if_its_provider_refuses_to_stream": "The CLI always streams, in a job or not.",
+        "test_job_suspends_at_the_sdks_own_flag": (
+            "The SDK has no flag, only `can_use_tool`. A job is suspended if that function awaits `ask_user`."
+        ),
     }
 
     def built(self, model):
@@ -72,7 +76,7 @@ class Claude(Driver):
             config = {"type": "http", "url": server.url, "headers": dict(server.headers)}
         yield {"options": self.options(mcp_servers={"own": config})}
 
-    approval_routes = ("in-process server", "tools=", "mcp")
+    approval_routes = routes_with_an_approver = ("in-process server", "tools=", "mcp")
 
     @contextlib.asynccontextmanager
     async def flagged(self, route, func, server, approver):
@@ -84,6 +88,14 @@ class Claude(Driver):
         if route != "in-process server":
             options.mcp_servers = {"own": {"type": "http", "url": server.url}} if route == "mcp" else {}
         yield {"options": options, "tools": [func] if route == "tools=" else []}
+
+    def with_error_hooks(self, func, on_error):
+        async def hook(event, *_):
+            on_error(event)
+            return {}
+
+        hooks = {"PostToolUseFailure": [sdk.HookMatcher(hooks=[hook])]}
+        return {"options": self.options([self.native_tool(func)], hooks=hooks)}
 
     def time_limit(self, seconds):
         async def watch(*_):

@@ -4,9 +4,11 @@ import asyncio
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import flyte
 import pytest
+from flyte.ai.agents import LLMMessage
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
@@ -88,6 +90,17 @@ async def test_spans_nest_mark_replays_and_hold_no_content_by_default(spans, des
     turn, call, *_ = spans.get_finished_spans()
     assert (turn.attributes["flyte.agents.replayed"], "gen_ai.usage.input_tokens" in turn.attributes) == (True, False)
     assert call.attributes["gen_ai.tool.call.arguments"] == '{"text":"swordfish"}'
+
+
+async def test_span_has_cache_writes_and_reasoning_tokens(spans, desk):
+    async def call_llm(*_):
+        usage = {"cache_creation_input_tokens": 30, "completion_tokens_details": SimpleNamespace(reasoning_tokens=4)}
+        return LLMMessage(content="Done.", raw=SimpleNamespace(usage=SimpleNamespace(**usage)))
+
+    await desk(call_llm=call_llm).run.aio("Go.", run_id="r")
+    attributes = spans.get_finished_spans()[0].attributes
+    assert attributes["gen_ai.usage.cache_creation.input_tokens"] == 30
+    assert attributes["gen_ai.usage.reasoning.output_tokens"] == 4
 
 
 async def test_failed_run_ends_its_open_spans(spans, desk):

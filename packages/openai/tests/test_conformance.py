@@ -6,6 +6,7 @@ import agents
 import agents.mcp
 import openai
 import pytest
+from openai.types.responses import ResponseOutputMessage
 
 from flyteplugins.agents import openai as adapter
 from flyteplugins.agents.core.testing import Call, ConformanceSuite, Driver
@@ -90,6 +91,32 @@ class Responses(Driver):
         else:
             rule = always if route == "predicate" else True
             yield {"agent": self.agent("a", tools=[agents.function_tool(func, needs_approval=rule)])}
+
+    def with_error_hooks(self, func, on_error):
+        made = agents.function_tool(func, failure_error_function=lambda _, error: str(on_error(error)))
+        return {"agent": self.agent("a", tools=[made])}
+
+    def plain_models(self, answer):
+        async def get_response(self, *args, **kwargs):
+            text = {"type": "output_text", "text": answer, "annotations": []}
+            message = ResponseOutputMessage(
+                id="1", type="message", role="assistant", status="completed", content=[text]
+            )
+            return agents.ModelResponse([message], agents.Usage(), None)
+
+        def raises(self, *args, **kwargs):
+            raise NotImplementedError
+
+        async def is_no_generator(self, *args, **kwargs): ...
+
+        async def yields_nothing(self, *args, **kwargs):
+            for event in ():
+                yield event
+
+        own = {"get_response": get_response}
+        stubs = (raises, is_no_generator, yields_nothing)
+        models = {stub.__name__: type("Own", (agents.Model,), {**own, "stream_response": stub})() for stub in stubs}
+        return {**models, "subclass": type("Own", (agents.OpenAIResponsesModel,), own)("gpt-5", new_client())}
 
     def time_limit(self, seconds):
         return {"timeout": seconds}, {}

@@ -1,3 +1,5 @@
+import dataclasses
+
 import agents
 import pytest
 
@@ -53,6 +55,16 @@ async def test_agent_tool_keeps_its_options_and_is_recorded(world, streamed):
     assert [exchange.conversation.model for exchange in world.provider.answered] == ["gpt-5", "gpt-4.1", "gpt-5"]
     assert (world.last.results[0].text[:7], bool(events)) == ("<Answer", streamed)
     assert result.native.context_wrapper.usage.total_tokens == result.usage.total_tokens == 330
+
+
+async def test_replayed_agent_tool_restores_the_parts_of_its_usage(world):
+    script = outer_then_inner(Call("ask", {"input": "Well?"}))
+    world.script = lambda asked: dataclasses.replace(script(asked), cache_write_tokens=30, reasoning_tokens=4)
+    tool = world.driver.agent("specialist", instructions="Specialist").as_tool("ask", "Ask.")
+    for _ in range(2):
+        result = await world.run_with({"agent": world.driver.agent("support", tools=[tool]), "run_id": "r"})
+        usage = result.native.context_wrapper.usage
+        assert (usage.input_tokens_details.cache_write_tokens, usage.output_tokens_details.reasoning_tokens) == (90, 12)
 
 
 async def test_realtime_agent_is_refused_by_name(world):

@@ -7,6 +7,10 @@ import pydantic_ai
 import pytest
 from pydantic_ai import Agent, BinaryContent, RunContext
 from pydantic_ai.capabilities import AbstractCapability, HandleDeferredToolCalls, Toolset
+from pydantic_ai.models import Model
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.toolsets import AbstractToolset, CombinedToolset, FunctionToolset
 
 from flyteplugins.agents import pydanticai as adapter
@@ -110,6 +114,7 @@ class Responses(Driver):
         yield {"agent": self.agent(toolsets=[toolset])}
 
     approval_routes = ("flag", "toolset", "body", "validator", "handler", "mcp")
+    routes_with_an_approver = ("handler",)
 
     @contextlib.asynccontextmanager
     async def flagged(self, route, func, server, approver):
@@ -141,6 +146,36 @@ class Responses(Driver):
             "mcp": {"toolsets": [MCPToolset(server.url).approval_required()]},
         }
         yield {"agent": self.agent(**options[route])} | ({"approval_callback": None} if route == "handler" else {})
+
+    def with_error_hooks(self, func, on_error):
+        async def hook(self, ctx, *, error, **_):
+            on_error(error)
+            raise error
+
+        names = [name for name in vars(AbstractCapability) if re.fullmatch(r"on_\w+_error", name)]
+        watching = type("Watching", (AbstractCapability,), dict.fromkeys(names, hook))
+        return {"agent": self.agent(tools=[func], capabilities=[watching()])}
+
+    def plain_models(self, answer):
+        def respond(*_, text=answer):
+            return pydantic_ai.ModelResponse([pydantic_ai.TextPart(text)])
+
+        async def request(self, *_):
+            return respond()
+
+        async def stream(*_):
+            yield "Rejected."
+
+        def is_rejected(response: pydantic_ai.ModelResponse):
+            return response.text == "Rejected."
+
+        first = FunctionModel(lambda *_: respond(text="Rejected."), stream_function=stream)
+        return {
+            "FunctionModel": FunctionModel(respond),
+            "Model": type("Own", (Model,), {"request": request, "model_name": "own", "system": "own"})(),
+            "WrapperModel": type("Own", (WrapperModel,), {"request": request})(self.model_names[0]),
+            "FallbackModel": FallbackModel(first, FunctionModel(respond), fallback_on=is_rejected),
+        }
 
     def time_limit(self, seconds):
         return {"timeout": seconds}, {}

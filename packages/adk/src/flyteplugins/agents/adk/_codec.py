@@ -60,7 +60,28 @@ def to_answer(responses: Sequence[LlmResponse], *, paid: bool = True) -> Answer:
 
 
 def from_answer(answer: Answer) -> list[LlmResponse]:
-    return [load(LlmResponse, response) for response in answer.payload]
+    responses = [load(LlmResponse, response) for response in answer.payload]
+    for response in responses:
+        if response.usage_metadata and (written := response.cache_creation_token_count) is not None:
+            # ADK's models add this undeclared attribute for its telemetry, and JSON drops it.
+            object.__setattr__(response.usage_metadata, "cache_creation_input_tokens", written)
+    return responses
+
+
+def joined(responses: Sequence[LlmResponse]) -> LlmResponse:
+    """Make one response of the complete ones of a stream, which may give the text and the calls separately."""
+    parts: list[types.Part] = []
+    for part in (part for one in responses for part in (one.content and one.content.parts) or ()):
+        # A stream ends its text with an empty part for the signature, which a plain answer has on the text itself.
+        is_signature = not part.text and dump(part).keys() <= {"text", "thought_signature"}
+        if is_signature and parts and parts[-1].text and not parts[-1].thought_signature:
+            parts[-1] = parts[-1].model_copy(update={"thought_signature": part.thought_signature})
+        else:
+            parts.append(part)
+    fields = {name: value for one in responses for name, value in one if value is not None}
+    if parts:
+        fields["content"] = fields["content"].model_copy(update={"parts": parts})
+    return responses[-1].model_copy(update=fields)
 
 
 def _tokens(responses: Sequence[LlmResponse]) -> Tokens:
@@ -75,6 +96,8 @@ def _tokens(responses: Sequence[LlmResponse]) -> Tokens:
         input_tokens=sent,
         output_tokens=usage.total_token_count - sent if usage.total_token_count else received,
         cached_tokens=usage.cached_content_token_count or 0,
+        cache_write_tokens=max(response.cache_creation_token_count or 0 for response in responses),
+        reasoning_tokens=usage.thoughts_token_count or 0,
     )
 
 

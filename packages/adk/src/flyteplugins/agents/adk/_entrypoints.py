@@ -36,14 +36,18 @@ async def run_agent(
         input: The user's message, as text, a `types.Content` or a list of parts.
         agent: An ADK agent, workflow or `App` that you built. It is never changed.
         output_type: The type of a structured output, when no `agent` is given.
-        **keywords: `model`, `instructions` and `tools` build an agent. `run_id`, `on_drift`, `memory_key` and the
-            other `AgentKeywords` control the run. The rest, such as `session_service`, go to ADK's `Runner`.
+        **keywords: `model`, `instructions` and `tools` build an agent. `run_id`, `on_drift`, `memory_key`, `labels`,
+            `budget`, `on_wait` and the other `AgentKeywords` control the run. The rest, such as `session_service`, go
+            to ADK's `Runner`.
 
     Raises:
         ConfigError: An argument is invalid, or the run uses something that cannot be recorded.
         DriftError: This attempt differs from the recorded one, and `on_drift` does not allow that.
         OutcomeUnknownError: A tool with `retry_safe=False` was running when an earlier attempt died.
         RunConflictError: Another process is working on the same run.
+        BudgetExceededError: The run has used up its `budget`. It goes on if you call it again with a larger one.
+        RunCancelledError: `Runs.cancel` has ended the run.
+        RunSuspended: With `on_wait="suspend"`, the run has to wait. Call it again once the wait has ended.
 
     Example:
         ```python

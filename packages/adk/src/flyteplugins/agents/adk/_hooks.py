@@ -40,12 +40,21 @@ def in_snippet(tool: BaseTool) -> BaseTool:
     return tool
 
 
+def skip_error_callbacks_if_suspending(context: Context) -> None:
+    """ADK tells the error callbacks of a cancellation, one after the other. Call this from the first of them."""
+    invocation = _sdk.invocation(context)
+    if current_scope().run.suspending and isinstance(manager := invocation.plugin_manager, Callbacks):
+        manager.plugins.clear()
+        if isinstance(agent := invocation.agent, LlmAgent) and _MOVED in vars(agent):
+            agent.on_model_error_callback = agent.on_tool_error_callback = None
+
+
 class Callbacks(PluginManager):
     """Runs the plug-ins and then the agent's own callbacks, as ADK does, and records what they decide together."""
 
     def __init__(self, manager: PluginManager, own: BasePlugin) -> None:
         super().__init__()
-        self.plugins = manager.plugins
+        self.plugins = list(manager.plugins)
         self._own = own
 
     async def run_before_run_callback(self, *, invocation_context: InvocationContext) -> Any:
@@ -59,6 +68,8 @@ class Callbacks(PluginManager):
         return await self._around_agent("before_agent", agent, callback_context)
 
     async def run_after_agent_callback(self, *, agent: BaseAgent, callback_context: Context) -> Any:
+        if current_scope().run.suspending:  # The agent has not ended, and a later attempt goes on with it.
+            return _sdk.SkipAgentCallbacks()
         if (task := asyncio.current_task()) and task.cancelling():  # ADK calls back for a cancelled agent too.
             return await super().run_after_agent_callback(agent=agent, callback_context=callback_context)
         return await self._around_agent("after_agent", agent, callback_context)

@@ -36,8 +36,7 @@ class RecordedModel(BaseLlm):
         """Yield partial responses as they arrive. ADK starts tools on a complete one, so that is recorded first."""
         self.before(llm_request)
         if not stream:
-            wanted = self.may_stream and self.agent_turns.scope.run.streaming
-            responses = await self._turn(llm_request, (lambda _: None) if wanted else None)
+            responses = await self._turn(llm_request, None)
         else:
             async with Relay[LlmResponse, list[LlmResponse]](lambda emit: self._turn(llm_request, emit)) as partials:
                 async for partial in partials:
@@ -53,9 +52,14 @@ class RecordedModel(BaseLlm):
                 "An agent that runs twice at once on one branch", "Give each run an agent with a name of its own."
             )
 
+        async def send(sent: LlmRequest) -> list[LlmResponse]:
+            if on_partial or not self.may_stream:
+                return await self._ask(sent, on_partial)
+            return await agent_turns.branch.stream_or(lambda: self._ask_streamed(sent), lambda: self._ask(sent, None))
+
         async def ask() -> Answer:
             try:
-                return _codec.to_answer(await self.stale.send(request, lambda sent: self._ask(sent, on_partial)))
+                return _codec.to_answer(await self.stale.send(request, send))
             except Exception:
                 agent_turns.failed_turn = prompt
                 raise
@@ -79,21 +83,27 @@ class RecordedModel(BaseLlm):
             )
         return _codec.from_answer(answer)
 
+    async def _ask_streamed(self, request: LlmRequest) -> list[LlmResponse]:
+        """Stream a request that ADK did not ask to stream, and return what a plain request would have."""
+        partials: list[LlmResponse] = []
+        whole = await self._ask(request, partials.append)
+        return [_codec.joined(whole)] if partials else whole
+
     async def _ask(self, request: LlmRequest, on_partial: Callable[[LlmResponse], None] | None) -> list[LlmResponse]:
-        whole, shown, request = [], False, sendable(request, self.inner)
+        whole, is_silent, request = [], True, sendable(request, self.inner)
         async with contextlib.aclosing(self.inner.generate_content_async(request, bool(on_partial))) as responses:
             async for response in responses:
+                is_silent = False
                 if not response.partial:
                     whole.append(response)
                 elif on_partial:
                     if text := _codec.text(response.content):
                         self.agent_turns.branch.text(text)
-                        shown = True
                     on_partial(response)
+        if is_silent:  # A model of the user's own may do nothing when it is asked to stream.
+            raise NoAnswerError(f"{self.model} gave no answer. Try again.") from NotImplementedError()
         if not whole or (on_partial and self._was_cut_off(whole[-1])):
             raise NoAnswerError(f"The stream from {self.model} ended before its answer was complete. Try again.")
-        if on_partial and not shown and (text := "".join(_codec.text(response.content) for response in whole)):
-            self.agent_turns.branch.text(text)
         return whole
 
     def _was_cut_off(self, last: LlmResponse) -> bool:

@@ -84,6 +84,16 @@ class Recording(BasePlugin):
         if isinstance(agent, LlmAgent):
             current_scope().agent_turns(callback_context).branch.blame(error)
 
+    async def on_model_error_callback(
+        self, *, callback_context: Context, llm_request: LlmRequest, error: BaseException
+    ) -> None:
+        _hooks.skip_error_callbacks_if_suspending(callback_context)
+
+    async def on_tool_error_callback(
+        self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: Context, error: BaseException
+    ) -> None:
+        _hooks.skip_error_callbacks_if_suspending(tool_context)
+
     async def before_model_callback(self, *, callback_context: Context, llm_request: LlmRequest) -> None:
         # `RecordedModel` does this too, but a callback may answer in the model's place, with tool calls.
         record_tools(llm_request, current_scope().agent_turns(callback_context), self)

@@ -80,7 +80,14 @@ def to_answer(message: Json, sent: Json = None) -> Answer:
 def to_tokens(usage: Mapping[str, Json], requests: int = 1) -> Tokens:
     kinds = ("input", "cache_creation_input", "cache_read_input", "output")
     fresh, written, read, output = (usage.get(f"{kind}_tokens") or 0 for kind in kinds)
-    return Tokens(requests=requests, input_tokens=fresh + written + read, output_tokens=output, cached_tokens=read)
+    return Tokens(
+        requests=requests,
+        input_tokens=fresh + written + read,
+        output_tokens=output,
+        cached_tokens=read,
+        cache_write_tokens=written,
+        reasoning_tokens=(usage.get("output_tokens_details") or {}).get("thinking_tokens") or 0,
+    )
 
 
 def from_events(events: list[Json]) -> Json:

@@ -173,7 +173,11 @@ class Conversation:
                 async with self._locks[""]:
                     await self._turn(exchange)
             else:
-                await self._side_request(exchange, purpose)
+                callers = [
+                    step.call for step in self.steps if step.running and step.call.name in _cli.MODEL_CALLING_TOOLS
+                ]
+                with self.run.branch().on_behalf_of(callers):
+                    await self._side_request(exchange, purpose)
         except ProviderError as error:
             exchange.fail(error)
 

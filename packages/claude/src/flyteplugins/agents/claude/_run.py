@@ -38,6 +38,11 @@ async def run_request(request: Request[Input, sdk.ClaudeAgentOptions]) -> RunRes
 
     identity = request.input if isinstance(request.input, str | list) else None
     async with contextlib.AsyncExitStack() as stack, SDK.open_run(request, input=identity) as run:
+        if refusal and run._attempt.meters:  # The budget may be that of a job or a run around this one.
+            raise ConfigError(
+                f"budget= works only for a run whose turns can be counted. {refusal[0]} bypasses the gateway that "
+                f"counts them. {refusal[1]} Or drop the budget, and use the SDK's max_budget_usd=."
+            )
         for core_tool in filter(None, map(core_tool_of, tools)):
             core_tool.check(run.options)
         if run.options.code_mode:
@@ -83,9 +88,13 @@ async def _unrecorded(run: Run, session: Session, input: Input, options: sdk.Cla
         )
         tokens = Tokens(requests=len(answers))
         for used in (result.model_usage or {}).values():
-            read = used["cacheReadInputTokens"]
-            whole = used["inputTokens"] + used["cacheCreationInputTokens"] + read
-            tokens += Tokens(input_tokens=whole, output_tokens=used["outputTokens"], cached_tokens=read)
+            read, written = used["cacheReadInputTokens"], used["cacheCreationInputTokens"]
+            tokens += Tokens(
+                input_tokens=used["inputTokens"] + read + written,
+                output_tokens=used["outputTokens"],
+                cached_tokens=read,
+                cache_write_tokens=written,
+            )
         return Answer(payload=None, text=result.result or "", tokens=tokens)
 
     await branch.turn(Prompt(model=options.model or "default"), ask)

@@ -44,6 +44,7 @@ class Session:
         self._grants = Grants(options, self.control)
         self._callers: dict[Conversation, Step] = {}
         self._durable = run.options.durable
+        self._needs_gateway = run.options.durable or bool(run._attempt.meters)  # It also counts a budget's turns.
         self._options = options
         self._core_tools = core_tools
         self._shell = Shell(options)
@@ -190,14 +191,17 @@ class Session:
             if message.task_type == "local_agent" and not announced.done():
                 announced.set_result(message.task_id)
         elif (
-            isinstance(message, sdk.AssistantMessage) and not message.error and self._durable and not self._got_request
+            isinstance(message, sdk.AssistantMessage)
+            and not message.error
+            and self._needs_gateway
+            and not self._got_request
         ):
             self._stop(_gateway_bypassed_error())
 
     async def check_result(self, result: sdk.ResultMessage) -> sdk.ResultMessage:
         """Check a run that the CLI reports as a success, and return its result without the traces of a replay."""
         # A hook can reject the prompt, and the CLI then sends no request at all.
-        if self._durable and not self._got_request and result.model_usage:
+        if self._needs_gateway and not self._got_request and result.model_usage:
             raise _gateway_bypassed_error()
         if self._durable and result.deferred_tool_use:
             raise unrecordable(f"The deferred call of `{result.deferred_tool_use.name}`", "Allow or deny it.")

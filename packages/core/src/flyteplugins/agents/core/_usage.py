@@ -12,12 +12,20 @@ _PRICE_BAND = 4000
 
 @dataclass(frozen=True, kw_only=True)
 class Tokens:
-    """Model requests and their tokens. `cached_tokens` is the part of `input_tokens` read from a prompt cache."""
+    """Model requests and their tokens. A part that the provider does not report is 0.
+
+    Attributes:
+        cached_tokens: The part of `input_tokens` that was read from a prompt cache.
+        cache_write_tokens: The part of `input_tokens` that was written to a prompt cache.
+        reasoning_tokens: The part of `output_tokens` that the model spent on thinking.
+    """
 
     requests: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
 
     @property
     def total_tokens(self) -> int:
@@ -31,6 +39,8 @@ class Tokens:
             input_tokens=self.input_tokens + other.input_tokens,
             output_tokens=self.output_tokens + other.output_tokens,
             cached_tokens=self.cached_tokens + other.cached_tokens,
+            cache_write_tokens=self.cache_write_tokens + other.cache_write_tokens,
+            reasoning_tokens=self.reasoning_tokens + other.reasoning_tokens,
         )
 
     def __sub__(self, other: "Tokens") -> "Tokens":

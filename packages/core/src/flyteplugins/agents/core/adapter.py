@@ -17,6 +17,7 @@ from ._run.options import RunOptions
 from ._run.outcome import Outcome
 from ._run.run import Run, open_run
 from ._run.steps import Answer, Call, Prompt
+from ._run.streams import can_stream
 from ._run.verdict import Verdict
 from ._sdk import Sdk, ToolFactory
 from ._tools.function import Function, schema_of
@@ -52,6 +53,7 @@ __all__ = [
     "apply_transform",
     "approve",
     "as_shown",
+    "can_stream",
     "check_names",
     "code_tool",
     "in_thread",

@@ -19,6 +19,8 @@ from openai.types.responses import (
 from flyteplugins.agents.core import Tokens, fingerprint
 from flyteplugins.agents.core.adapter import Answer, Call, Json, Prompt, to_json
 
+from . import _sdk
+
 # These settings affect only how a request is sent, and may hold credentials, so drift checks ignore them.
 _TRANSPORT = {"extra_headers", "extra_query", "retry", "timeout", "preserve_raw_usage"}
 _IGNORED_KEYS = {"prompt_cache_key", "api_key", "headers", "authorization", "server_url"}
@@ -77,6 +79,8 @@ def to_answer(response: ModelResponse) -> Answer:
             input_tokens=usage.input_tokens or 0,
             output_tokens=usage.output_tokens or 0,
             cached_tokens=usage.input_tokens_details.cached_tokens or 0,
+            cache_write_tokens=getattr(usage.input_tokens_details, "cache_write_tokens", None) or 0,
+            reasoning_tokens=usage.output_tokens_details.reasoning_tokens or 0,
         ),
     )
 
@@ -110,9 +114,7 @@ def from_answer(answer: Answer) -> ModelResponse:
 def from_stream(response: Response, finished: Sequence[ResponseOutputItem]) -> ModelResponse:
     """Assemble a stream's complete response. `finished` are the items of its `output_item.done` events."""
     reasoning = {item.id: item for item in finished if item.type == "reasoning" and item.encrypted_content}
-    usage = Usage(requests=1)
-    if response.usage:
-        usage = deserialize_usage({"requests": 1, **response.usage.model_dump(warnings=False)})
+    usage = _sdk.stream_usage(response) if response.usage else Usage(requests=1)
     whole = ModelResponse(output=[], usage=usage, response_id=response.id)
     whole.request_id = getattr(response, "_request_id", None)
     # The last event may lack the encrypted reasoning, or every item.
@@ -144,8 +146,12 @@ def to_sdk_usage(tokens: Tokens) -> Usage:
         {
             "requests": tokens.requests,
             "input_tokens": tokens.input_tokens,
-            "input_tokens_details": {"cached_tokens": tokens.cached_tokens},
+            "input_tokens_details": {
+                "cached_tokens": tokens.cached_tokens,
+                "cache_write_tokens": tokens.cache_write_tokens,
+            },
             "output_tokens": tokens.output_tokens,
+            "output_tokens_details": {"reasoning_tokens": tokens.reasoning_tokens},
             "total_tokens": tokens.total_tokens,
         }
     )

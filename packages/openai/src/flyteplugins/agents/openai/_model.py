@@ -1,14 +1,15 @@
 """Record model calls as steps."""
 
 import dataclasses
-from collections.abc import AsyncIterator, Callable
+import inspect
+from collections.abc import AsyncIterable, AsyncIterator, Callable
 from typing import Any
 
 from agents import Model, ModelBehaviorError, ModelProvider, ModelResponse, ModelSettings
 from agents.items import TResponseStreamEvent
 from agents.retry import ModelRetryAdvice, ModelRetryAdviceRequest
 
-from flyteplugins.agents.core.adapter import Answer, Relay
+from flyteplugins.agents.core.adapter import Answer, Relay, can_stream
 
 from . import _codec, _sdk
 from ._turns import Turns
@@ -34,7 +35,7 @@ class RecordedModel(Model):
 
     async def get_response(self, *args: Any, **kwargs: Any) -> ModelResponse:
         request = dict(zip(_POSITIONAL, args, strict=False), **kwargs)
-        return await self._turn(request, (lambda _: None) if self.run.streaming else None)
+        return await self._turn(request, None)
 
     async def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[TResponseStreamEvent]:
         """Yield events as they arrive. The SDK starts tools on the last one, so it waits until the turn is recorded."""
@@ -52,7 +53,7 @@ class RecordedModel(Model):
 
         async def send(items: str | list[Any]) -> ModelResponse:
             sent = {**request, "input": items}
-            return await (self._stream(sent, on_event) if on_event else self._inner.get_response(**sent))
+            return await (self._stream(sent, on_event) if on_event else self._whole(sent))
 
         async def ask() -> Answer:
             return _codec.to_answer(await self._turns.stale.send(request["input"], send))
@@ -61,9 +62,22 @@ class RecordedModel(Model):
         name = name if isinstance(name, str) else type(self._inner).__name__
         return _codec.from_answer(await self._turns.take(name, request, ask))
 
+    async def _whole(self, request: dict[str, Any]) -> ModelResponse:
+        """Make a request of which the SDK wants only the whole answer. It is streamed if somebody wants its text."""
+
+        async def streamed() -> ModelResponse:
+            settings = request["model_settings"]
+            if settings.include_usage is None:  # Otherwise only OpenAI's own server is asked for a stream's usage.
+                settings = dataclasses.replace(settings, include_usage=True)
+            return await self._stream({**request, "model_settings": settings}, lambda _: None)
+
+        if not can_stream(self._inner, plain="get_response", streamed="stream_response"):
+            return await self._inner.get_response(**request)
+        return await self.run.branch().stream_or(streamed, lambda: self._inner.get_response(**request))
+
     async def _stream(self, request: dict[str, Any], on_event: Callable[[TResponseStreamEvent], None]) -> ModelResponse:
         finished, response = [], None
-        async for event in self._inner.stream_response(**request):
+        async for event in _events(self._inner, request):
             if event.type == "response.completed":
                 response = event.response
                 continue
@@ -74,7 +88,10 @@ class RecordedModel(Model):
             on_event(event)
         if response is None:
             raise ModelBehaviorError("The model's stream ended before its answer was complete.")
-        return _codec.from_stream(response, finished)
+        whole = _codec.from_stream(response, finished)
+        if request["model_settings"].preserve_raw_usage:
+            whole.raw_usage = _sdk.raw_stream_usage(response)
+        return whole
 
     def _with_stable_cache_key(self, settings: ModelSettings) -> ModelSettings:
         """Replace the SDK's random prompt cache key, with which a retry would miss the provider's cache."""
@@ -105,3 +122,17 @@ class RecordedModel(Model):
         if name == "_inner":  # `copy` looks up attributes before it has set any.
             raise AttributeError(name)
         return getattr(self._inner, name)
+
+
+async def _events(model: Model, request: dict[str, Any]) -> AsyncIterator[TResponseStreamEvent]:
+    """Yield a stream's events. `stream_response` is abstract, so a model that cannot stream has a stub for it."""
+    stream: object = model.stream_response(**request)
+    is_stub = True
+    if inspect.iscoroutine(stream):
+        stream.close()
+    elif isinstance(stream, AsyncIterable):
+        async for event in stream:
+            is_stub = False
+            yield event
+    if is_stub:
+        raise ModelBehaviorError(f"The stream of {type(model).__name__} had no events.") from NotImplementedError()

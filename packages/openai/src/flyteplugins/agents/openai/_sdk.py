@@ -9,13 +9,15 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
 import httpx2
-from agents import Agent, FunctionTool, Handoff, Model, OpenAIResponsesWSModel, RunConfig, RunResult
+from agents import Agent, FunctionTool, Handoff, Model, OpenAIResponsesWSModel, RunConfig, RunResult, Usage
 from agents.models import openai_provider
 from agents.run_internal import guardrails
 from agents.tool import _DEFAULT_FAILURE_HANDLED_ATTR, _SYNC_FUNCTION_TOOL_MARKER, _invoke_function_tool_with_metadata
 from agents.tool_context import ToolContext
+from agents.usage import _extract_raw_usage_snapshot, _response_usage_to_usage
 from agents.util._approvals import evaluate_function_tool_approval
 from openai import AsyncOpenAI, DefaultAsyncHttpx2Client
+from openai.types.responses import Response
 
 from flyteplugins.agents.core.adapter import in_thread
 
@@ -42,6 +44,14 @@ def with_pool_for_this_loop(model: Model) -> Model:
     copied = copy.copy(model)
     vars(copied)["_client"] = client.with_options(http_client=_pools[loop])
     return copied
+
+
+def stream_usage(response: Response) -> Usage:
+    return _response_usage_to_usage(response.usage)
+
+
+def raw_stream_usage(response: Response) -> dict[str, Any] | None:
+    return _extract_raw_usage_snapshot(response)
 
 
 async def invoke(tool: FunctionTool, context: ToolContext[Any], arguments: str) -> tuple[Any, bool]:

@@ -159,6 +159,8 @@ def to_tokens(usage: RunUsage | RequestUsage) -> Tokens:
         input_tokens=usage.input_tokens,
         output_tokens=usage.output_tokens,
         cached_tokens=usage.cache_read_tokens,
+        cache_write_tokens=usage.cache_write_tokens,
+        reasoning_tokens=usage.output_reasoning_tokens,
     )
 
 

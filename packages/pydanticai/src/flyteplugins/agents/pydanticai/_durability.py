@@ -14,8 +14,9 @@ from flyteplugins.agents.core import ConfigError
 from flyteplugins.agents.core.adapter import RecordingKeywords, RunOptions
 
 from ._calls import ToolCall, dispatch_toolset
+from ._live import emit_text_deltas, with_live_text
 from ._model import Backend
-from ._recording import Engine, Recording, emit_text_deltas, find, recording_of, steps_of
+from ._recording import Engine, Recording, find, recording_of, steps_of
 from ._sdk import InProcessDurability
 
 
@@ -28,8 +29,9 @@ class FlyteDurability(InProcessDurability, Engine):
     Args:
         name: By default, the agent's. It is part of the run's identity.
         event_stream_handler: Gets a model's events as they arrive. Other handlers get them once the turn is recorded.
-        **options: `run_id`, `on_drift`, `durable`, `observability`, `approval_callback`, `approval_timeout` and
-            `tool_context`, as in `run_agent`. An option that is passed to `run_agent` wins over the one given here.
+        **options: `run_id`, `on_drift`, `durable`, `observability`, `approval_callback`, `approval_timeout`,
+            `tool_context`, `labels`, `budget` and `on_wait`, as in `run_agent`. An option that is passed to
+            `run_agent` wins over the one given here.
     """
 
     engine_spec = DurabilityEngineSpec(
@@ -92,6 +94,10 @@ class FlyteDurability(InProcessDurability, Engine):
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> None:
         """Do not wrap the toolset: `Recording` wraps the tools, and sends each call through `_dispatch`."""
+
+    async def _resolve_model_for_request(self, model_id: str | None, run_context: RunContext[Any]) -> Model:
+        model = await super()._resolve_model_for_request(model_id, run_context)
+        return with_live_text(model, steps_of(run_context).run)
 
     async def _dispatch(self, ctx: RunContext[Any], call: ToolCall) -> object:
         if self._dispatch_target is None:

@@ -15,11 +15,7 @@ from pydantic_ai import (
     DeferredToolRequests,
     DeferredToolResults,
     ModelResponse,
-    PartDeltaEvent,
-    PartStartEvent,
     RunContext,
-    TextPart,
-    TextPartDelta,
     ToolCallPart,
     ToolDefinition,
     UserPromptNode,
@@ -39,7 +35,7 @@ from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
 from flyteplugins.agents.core.adapter import Answer, Call, Run, RunOptions, Sdk, as_shown, open_run
 
-from . import _approval, _calls, _codec, _refusals, _sdk
+from . import _approval, _calls, _codec, _ending, _live, _refusals, _sdk
 from ._hooks import HookDecisions
 from ._output import record_output
 from ._requests import with_requests
@@ -102,6 +98,11 @@ class Recording(_sdk.NodeWrapper):
         return Recording(self.options, self.name)
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
+        caller = _sdk.Caller()
+        with _ending.raising_in(caller):
+            return await self._run(ctx, caller, handler)
+
+    async def _run(self, ctx: RunContext[Any], caller: _sdk.Caller, handler: WrapRunHandler) -> AgentRunResult[Any]:
         given = opened_run.get()
         opened_run.set(None)  # An agent that a tool starts must open its own run.
         async with _sdk.model_scope(ctx), contextlib.nullcontext(given) if given else self._open(ctx) as run:
@@ -112,7 +113,7 @@ class Recording(_sdk.NodeWrapper):
             self.decisions = HookDecisions(self.steps, ctx.root_capability)
             self.wraps_nodes = bool(self._engine) and self.decisions.has("after_node_run", "wrap_node_run")
             with _sdk.outside_any_step() if self._engine else contextlib.nullcontext():
-                result = await handler()
+                result = await _ending.run_to_end(run, ctx, caller, handler)
             if self._engine:
                 result.output = await self.decisions.run_output(result.output)
             if not given:
@@ -250,24 +251,18 @@ class Recording(_sdk.NodeWrapper):
 
     @property
     def has_wrap_run_event_stream(self) -> bool:
-        """Whether this capability needs streaming. The SDK streams its requests if any capability does."""
-        return hasattr(self, "steps") and self.steps.run.streaming
+        """Whether this capability needs streaming. The SDK streams its requests if any capability does.
+
+        In a job it must not, since hooks and models behave differently then. The engine streams them unseen.
+        """
+        return hasattr(self, "steps") and self.steps.run.streaming and not _live.in_job(self.steps.run)
 
     def wrap_run_event_stream(
         self, ctx: RunContext[Any], *, stream: AsyncIterable[AgentStreamEvent]
     ) -> AsyncIterable[AgentStreamEvent]:
         # An engine sees the live stream, and passes on the text itself.
-        return stream if self._engine else emit_text_deltas(self.steps.run, stream)
+        return stream if self._engine else _live.emit_text_deltas(self.steps.run, stream)
 
 
 def _to_call(part: ToolCallPart) -> Call:
     return Call(part.tool_call_id, part.tool_name, part.args or {})
-
-
-async def emit_text_deltas(run: Run, events: AsyncIterable[AgentStreamEvent]) -> AsyncIterable[AgentStreamEvent]:
-    async for event in events:
-        if isinstance(event, PartStartEvent) and isinstance(event.part, TextPart) and event.part.content:
-            run.branch().text(event.part.content)
-        elif isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta):
-            run.branch().text(event.delta.content_delta)
-        yield event

@@ -1,13 +1,15 @@
 """Every use of the SDK's private API. Check this file first when the SDK is upgraded."""
 
 import contextlib
+import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pydantic
 from pydantic_ai import RunContext, ToolDefinition
 from pydantic_ai._run_context import _IN_DURABLE_UNIT
+from pydantic_ai.agent import _WrapRunHandoff
 from pydantic_ai.capabilities import AbstractCapability, Hooks
 from pydantic_ai.durable_exec import BaseDurabilityCapability
 from pydantic_ai.models import Model, ModelRequestContext
@@ -36,6 +38,48 @@ class InProcessDurability(BaseDurabilityCapability[Any]):
         if model_id in self._extra_models:
             return self._extra_models[model_id]
         return await super()._resolve_model_for_request(model_id, run_context)
+
+
+class Caller:
+    """The task in which the SDK runs the agent, as seen from `wrap_run`. Make this before `wrap_run` awaits."""
+
+    def __init__(self) -> None:
+        # The SDK gives the state that the two tasks share only to the root capability, as the owner of its handler.
+        self._handoff: _WrapRunHandoff | None = None
+        frame = inspect.currentframe()
+        while frame and not self._handoff:
+            owner = getattr(frame.f_locals.get("handler"), "__self__", None)
+            frame, self._handoff = frame.f_back, owner if isinstance(owner, _WrapRunHandoff) else None
+
+    async def stop(self, ctx: RunContext[Any]) -> None:
+        """If the agent is still running, cancel it and wait until it has unwound."""
+        if self._handoff and self._handoff.run_ready.is_set() and not self._handoff.run_done.is_set():
+            ctx.cancel()
+            await self._handoff.run_done.wait()
+
+    def raise_instead(self, error: BaseException) -> None:
+        """Have the caller get an error that `wrap_run` is about to raise, in place of its own."""
+        if self._handoff:
+            self._handoff.handler_errors.append(error)
+
+    def skip_error_hooks(self, *, when: Callable[[], bool]) -> None:
+        if self._handoff:
+            hooks: Any = _RunHooks(self._handoff.run_capability, when)
+            self._handoff.run_capability = hooks
+
+
+class _RunHooks:
+    def __init__(self, root: AbstractCapability[Any], skips_errors: Callable[[], bool]) -> None:
+        self._root = root
+        self._skips_errors = skips_errors
+
+    async def on_run_error(self, ctx: RunContext[Any], *, error: BaseException) -> object:
+        if self._skips_errors():
+            raise error
+        return await self._root.on_run_error(ctx, error=error)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._root, name)
 
 
 def is_sync(tool: ToolsetTool[Any]) -> bool:

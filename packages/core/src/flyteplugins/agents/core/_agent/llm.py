@@ -39,8 +39,6 @@ async def ask(
     if call_llm is call_litellm:
         return _from_response(await _complete(model, system, messages, tools, on_text))
     said = await call_llm(model, system, jsonable(messages), tools)
-    if on_text and said.content:
-        on_text(said.content)
     calls = [
         Call(call.get("id") or f"call_{len(messages)}_{place}", call["name"], jsonable(call.get("arguments") or {}))
         for place, call in enumerate(said.tool_calls)
@@ -113,7 +111,17 @@ def _present(fields: dict[str, Json], names: tuple[str, ...]) -> dict[str, Json]
 
 
 def _tokens(response: object) -> Tokens:
-    usage = getattr(response, "usage", None)
-    sent, received = (getattr(usage, name, None) or 0 for name in ("prompt_tokens", "completion_tokens"))
-    cached = getattr(getattr(usage, "prompt_tokens_details", None), "cached_tokens", None) or 0
-    return Tokens(requests=1, input_tokens=sent, output_tokens=received, cached_tokens=cached)
+    def count(*names: str) -> int:
+        found: Any = response
+        for name in ("usage", *names):
+            found = getattr(found, name, None)
+        return found or 0
+
+    return Tokens(
+        requests=1,
+        input_tokens=count("prompt_tokens"),
+        output_tokens=count("completion_tokens"),
+        cached_tokens=count("prompt_tokens_details", "cached_tokens"),
+        cache_write_tokens=count("prompt_tokens_details", "cache_write_tokens") or count("cache_creation_input_tokens"),
+        reasoning_tokens=count("completion_tokens_details", "reasoning_tokens"),
+    )

@@ -146,10 +146,12 @@ class _Loop:
     async def _ask(self, messages: list[Json]) -> Answer:
         """Call the model. If it refuses the thinking blocks of earlier turns, go on without them."""
         offered = [{"type": "function", "function": {"name": name, **schema}} for name, schema in self._schemas.items()]
-        on_text = self._run.branch().text if self._run.streaming else None
         sent = [*map(llm.without_thinking, messages[: self._stale]), *messages[self._stale :]]
+        ask = functools.partial(llm.ask, self._agent.call_llm, self._agent.model, self._system, sent, offered or None)
         try:
-            return await llm.ask(self._agent.call_llm, self._agent.model, self._system, sent, offered or None, on_text)
+            if self._agent.call_llm is not llm.call_litellm:  # The user's own function cannot stream.
+                return await ask(None)
+            return await self._run.branch().stream_or(lambda: ask(self._run.branch().text), lambda: ask(None))
         except Exception as error:
             if self._stale == len(messages) or not llm.is_stale_thinking(error):
                 raise

@@ -58,8 +58,10 @@ class _Spans:
                     attributes |= {
                         "usage.input_tokens": tokens.input_tokens,
                         "usage.output_tokens": tokens.output_tokens,
+                        "usage.cache_read.input_tokens": tokens.cached_tokens,
+                        "usage.cache_creation.input_tokens": tokens.cache_write_tokens,
+                        "usage.reasoning.output_tokens": tokens.reasoning_tokens,
                     }
-                    attributes["usage.cache_read.input_tokens"] = tokens.cached_tokens
                 self._end((event.run_id, event.path), attributes)
             case "tool_end":
                 self._end((event.run_id, event.path), self._content_attribute("tool.call.result", data["result"]))

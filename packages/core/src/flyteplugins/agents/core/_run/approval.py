@@ -15,7 +15,7 @@ from .approvers import Subject
 from .attempt import Attempt
 from .branch import Branch, scope_of
 from .failure import blame_provider
-from .scope import CallScope, current_call
+from .scope import CallScope, current_call, holding
 from .steps import Call
 from .verdict import Ask, Verdict
 
@@ -226,14 +226,23 @@ async def _ask(use: ToolUse, request: ApprovalRequested, subject: Subject, ask: 
     try:
         request = await _open(attempt, replace(request, by_callback=by_callback, by_sdk=ask is not None))
         attempt.report(request)  # Only now, so that whoever hears of the request can answer it.
-        if by_callback and not (verdict := await approvers.ask_program(attempt, request, subject, ask)):
-            request = await _open(attempt, replace(request, by_callback=False))
+        if by_callback:
+            with holding(current_call, _approvers_scope(use)):
+                verdict = await approvers.ask_program(attempt, request, subject, ask)
+            if not verdict:
+                request = await _open(attempt, replace(request, by_callback=False))
         verdict = verdict or await approvers.ask_people(attempt, request)
     except Exception as error:  # Not a tool error: the model would take that for a denial, and go on.
         blame_provider(error)
         attempt.stop(error)
         raise
     return await _record(use, request, verdict)
+
+
+def _approvers_scope(use: ToolUse) -> CallScope:
+    """Number an approver's questions and runs by its request, since a retry skips the approvers that have decided."""
+    own = CallScope.of(use.attempt, use.path)
+    return replace(current_call.get() or use.scope, namespace=own.namespace, activity=own.activity)
 
 
 async def _open(attempt: Attempt, request: ApprovalRequested) -> ApprovalRequested:

@@ -1,8 +1,10 @@
 """A sequence of model turns."""
 
+import contextlib
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
+from typing import TypeVar
 
 from .._codec import Json, digest, dumps
 from .._errors import AgentError
@@ -10,7 +12,7 @@ from .._flyte.trace import traced
 from .._records import encoding
 from .._records.entries import Turn
 from .._records.paths import StepPath
-from . import drift, meter
+from . import drift, meter, streams
 from .attempt import Attempt
 from .call import Execute
 from .calls import TurnCalls, is_settled
@@ -22,6 +24,8 @@ from .results import answer_from
 from .scope import CallScope
 from .step import Drift, Step, run_step
 from .steps import Answer, Call, Prompt
+
+T = TypeVar("T")
 
 
 class Branch:
@@ -39,6 +43,7 @@ class Branch:
         self._calls = TurnCalls(attempt, prefix.turn(0), self._generation, Answer(payload=None), (), [])
         self._decisions: Counter[str] = Counter()
         self._answered_at = 0.0
+        self._has_text = False
         self._blamed_for: BaseException | None = None
 
     async def turn(self, prompt: Prompt, ask: Callable[[], Awaitable[Answer]]) -> Answer:
@@ -82,7 +87,32 @@ class Branch:
 
     def text(self, delta: str) -> None:
         """Pass on a piece of the answer that `ask` is receiving."""
+        self._has_text = True
         self._attempt.emit("text_delta", self._path.turn(self._turns + 1), turn=self._turns + 1, text=delta)
+
+    async def stream_or(self, streamed: Callable[[], Awaitable[T]], plain: Callable[[], Awaitable[T]]) -> T:
+        """Within `ask`, make a request that the SDK did not ask to stream.
+
+        This awaits `streamed` if the run is streaming, and `plain` if it is not or if the model refuses a stream.
+        """
+        if self._attempt.streaming:
+            try:
+                return await streamed()
+            except Exception as error:
+                if self._has_text or not streams.is_refusal(error):
+                    raise
+        return await plain()
+
+    @contextlib.contextmanager
+    def on_behalf_of(self, calls: Iterable[Call]) -> Iterator[None]:
+        """Say that running calls of the latest turn only wait for this block, which is outside their `execute`.
+
+        A drain or a budget that holds back a step in the block then does not wait for those calls to end.
+        """
+        with contextlib.ExitStack() as stack:
+            for call in calls:
+                stack.enter_context(self._calls.scope(call).activity.enclosing())
+            yield
 
     def asked_for(self, call_id: str) -> Call | None:
         """The call with this id in the latest turn, if there is one."""
@@ -153,13 +183,15 @@ class Branch:
         attempt = self._attempt
 
         async def record() -> Turn:
-            began = time.monotonic()
+            began, self._has_text = time.monotonic(), False
             try:
                 answer = await ask()
             except Exception as error:
                 blame_provider(error)
                 self.blame(error)
                 raise
+            if attempt.streaming and answer.text and not self._has_text:
+                self.text(answer.text)
             attempt.paid += answer.tokens
             await live.charge(answer.tokens)
             turn = Turn(

@@ -79,6 +79,12 @@ class Run:
         return self._attempt.streaming
 
     @property
+    def suspending(self) -> bool:
+        """Whether the cancellation that is passing through the SDK only ends this attempt, which is no error."""
+        attempt = self._attempt
+        return attempt.activity.supervisor.is_stopped and not any(one.cancellation for one in attempt.with_outer())
+
+    @property
     def forked(self) -> bool:
         """Whether this run is a fork, or is within one. It must then write to no session of the user's."""
         return self._attempt.forked

@@ -24,6 +24,7 @@ _OWN_CODE_SECONDS = 0.25
 _LONGEST_WAIT_FOR_OTHERS = 60
 
 _must_finish: ContextVar[bool] = ContextVar("flyteplugins.agents.must_finish", default=False)
+_enclosing: ContextVar[tuple["Activity", ...]] = ContextVar("flyteplugins.agents.enclosing", default=())
 _numbers = itertools.count()
 
 
@@ -49,12 +50,17 @@ class RunSuspended(BaseException):
 
 @dataclass(eq=False)
 class _Pause:
-    """Work that stands still. Without a `wait`, no answer wakes it after a suspension. `patience` is in seconds."""
+    """Work that stands still. Without a `wait`, no answer wakes it after a suspension. `patience` is in seconds.
+
+    `enclosing` is the work whose code has come to this pause. Most of it is above `place`, but a tool may also take
+    turns on a branch of its own run.
+    """
 
     place: str
     wait: Wait | None = None
     patience: float = math.inf
     is_for_another_run: bool = False
+    enclosing: tuple["Activity", ...] = field(default_factory=_enclosing.get)
 
 
 class Supervisor:
@@ -93,7 +99,9 @@ class Supervisor:
     def is_idle(self, within: str = "") -> bool:
         """Whether all the work at or below a place is only waiting."""
         with self._lock:
-            waiting = {above for pause in self._pauses for above in _with_ancestors(pause.place)}
+            paused = {pause.place for pause in self._pauses}
+            paused.update(one.place for pause in self._pauses for one in pause.enclosing if one.supervisor is self)
+            waiting = {above for place in paused for above in _with_ancestors(place)}
             work = (place for place in self._work.values() if f"{place}/".startswith(f"{within}/"))
             return within in waiting and waiting.issuperset(work)
 
@@ -196,11 +204,21 @@ class Activity:
             supervisor._work[token] = self.place
         supervisor._changed()
         try:
-            yield
+            with self.enclosing():
+                yield
         finally:
             with supervisor._lock:
                 del supervisor._work[token]
             supervisor._changed()
+
+    @contextlib.contextmanager
+    def enclosing(self) -> Iterator[None]:
+        """Say that the work at this place stands still whenever the block does."""
+        token = _enclosing.set((*_enclosing.get(), self))
+        try:
+            yield
+        finally:
+            _enclosing.reset(token)
 
     @contextlib.contextmanager
     def unstoppable(self) -> Iterator[None]:

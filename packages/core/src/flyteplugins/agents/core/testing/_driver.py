@@ -32,14 +32,26 @@ class Driver(ABC):
     approval_routes: ClassVar[Sequence[str]] = ()
     """The SDK's own ways to have a call approved. `flagged` builds each."""
 
+    routes_with_an_approver: ClassVar[Collection[str]] = ()
+    """Those of `approval_routes` on which the SDK always asks a function of the user's, so that no run waits."""
+
     def flagged(
-        self, route: str, func: Callable[..., Any], server: McpServer, approver: Callable[..., bool]
+        self, route: str, func: Callable[..., Any], server: McpServer, approver: Callable[..., bool] | None
     ) -> AbstractAsyncContextManager[Keywords]:
         """An agent whose tool `ship`, which is `func` or that of `server`, needs approval by one of the SDK's routes.
 
-        Where the SDK has an approver of its own, that one asks `approver(tool, args)`.
+        Where the SDK has an approver of its own, that one asks `approver(tool, args)`. It is `None` only for a route
+        that is not in `routes_with_an_approver`.
         """
         raise NotImplementedError
+
+    def with_error_hooks(self, func: Callable[..., Any], on_error: Callable[[object], None]) -> Keywords:
+        """An agent with `func` as a tool. Each of the SDK's hooks for errors passes what it is told to `on_error`."""
+        return self.prebuilt(name="support", instructions="Help.", tools=[self.native_tool(func)])
+
+    def plain_models(self, answer: str) -> Mapping[str, Any]:
+        """Models of the user's own that cannot stream, by name. Each gives `answer` without asking the provider."""
+        return {}
 
     def time_limit(self, seconds: float) -> tuple[Keywords, Keywords]:
         """The options of `tool`, and the keywords of a run, with which the SDK limits the time of a call."""

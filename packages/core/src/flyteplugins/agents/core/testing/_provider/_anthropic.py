@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ._signatures import sign, verify
 from ._transcript import media_type, parse_object
-from ._types import Failure, Json
+from ._types import Failure, Json, Reply
 from ._wire import INPUT_TOKENS, OUTPUT_TOKENS, Answer, Event, Wire, pieces
 
 _ERROR_TYPES = {
@@ -68,12 +68,12 @@ class Anthropic(Wire):
             "content": content,
             "stop_reason": "tool_use" if answer.calls else "end_turn",
             "stop_sequence": None,
-            "usage": {"input_tokens": INPUT_TOKENS, "output_tokens": OUTPUT_TOKENS},
+            "usage": _usage(answer.reply),
         }
 
     def events(self, answer: Answer) -> Iterator[Event]:
         message = self.whole(answer)
-        usage = {**message["usage"], "output_tokens": 1}
+        usage = {name: count for name, count in message["usage"].items() if "input" in name} | {"output_tokens": 1}
         yield _event("message_start", message={**message, "content": [], "stop_reason": None, "usage": usage})
         yield _event("ping")
         raw_args = (args for _, args in answer.calls)
@@ -93,12 +93,24 @@ class Anthropic(Wire):
                 yield _event("content_block_delta", is_text=block["type"] == "text", index=index, delta=delta)
             yield _event("content_block_stop", index=index)
         stop = {"stop_reason": message["stop_reason"], "stop_sequence": None}
-        yield _event("message_delta", delta=stop, usage={"output_tokens": OUTPUT_TOKENS})
+        usage = {name: count for name, count in message["usage"].items() if "output" in name}
+        yield _event("message_delta", delta=stop, usage=usage)
         yield _event("message_stop")
 
     def error(self, failure: Failure) -> Json:
         kind = _ERROR_TYPES.get(failure.status, "api_error" if failure.status >= 500 else "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": failure.message}}
+
+
+def _usage(reply: Reply) -> Json:
+    """Anthropic leaves cache reads and writes out of `input_tokens`."""
+    return {
+        "input_tokens": INPUT_TOKENS - reply.cached_tokens - reply.cache_write_tokens,
+        "cache_read_input_tokens": reply.cached_tokens,
+        "cache_creation_input_tokens": reply.cache_write_tokens,
+        "output_tokens": OUTPUT_TOKENS,
+        "output_tokens_details": {"thinking_tokens": reply.reasoning_tokens},
+    }
 
 
 def _event(name: str, *, is_text: bool = False, **fields: object) -> Event:

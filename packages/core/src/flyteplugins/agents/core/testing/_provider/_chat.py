@@ -8,12 +8,6 @@ from ._transcript import media_type, parse_object, result_text
 from ._types import Json
 from ._wire import INPUT_TOKENS, OUTPUT_TOKENS, Answer, Event, pieces
 
-_USAGE = {
-    "prompt_tokens": INPUT_TOKENS,
-    "completion_tokens": OUTPUT_TOKENS,
-    "total_tokens": INPUT_TOKENS + OUTPUT_TOKENS,
-}
-
 
 class Chat(OpenAIWire):
     name = "chat"
@@ -56,7 +50,7 @@ class Chat(OpenAIWire):
         if answer.calls:
             message["tool_calls"] = self._calls(answer)
         choice = {"index": 0, "message": message, "finish_reason": _finish_reason(answer)}
-        return {**self._envelope(answer, "chat.completion"), "choices": [choice], "usage": _USAGE}
+        return {**self._envelope(answer, "chat.completion"), "choices": [choice], "usage": _usage(answer)}
 
     def events(self, answer: Answer) -> Iterator[Event]:
         envelope = self._envelope(answer, "chat.completion.chunk")
@@ -73,7 +67,8 @@ class Chat(OpenAIWire):
             for piece in pieces(call["function"]["arguments"]):
                 yield Event(chunk({"tool_calls": [{"index": index, "function": {"arguments": piece}}]}))
         yield Event(chunk({}, _finish_reason(answer)))
-        yield Event({**envelope, "choices": [], "usage": _USAGE})
+        if (self.body.get("stream_options") or {}).get("include_usage"):
+            yield Event({**envelope, "choices": [], "usage": _usage(answer)})
         yield Event("[DONE]")
 
     def _envelope(self, answer: Answer, kind: str) -> Json:
@@ -108,3 +103,13 @@ def _content(content: str | list[Json]) -> tuple[list[str], list[str]]:
             case "input_audio":
                 media.append(f"audio/{part['input_audio']['format']}")
     return texts, media
+
+
+def _usage(answer: Answer) -> Json:
+    return {
+        "prompt_tokens": INPUT_TOKENS,
+        "prompt_tokens_details": {"cached_tokens": answer.reply.cached_tokens},
+        "completion_tokens": OUTPUT_TOKENS,
+        "completion_tokens_details": {"reasoning_tokens": answer.reply.reasoning_tokens},
+        "total_tokens": INPUT_TOKENS + OUTPUT_TOKENS,
+    }

@@ -19,11 +19,6 @@ _STATUSES = {
     503: "UNAVAILABLE",
     504: "DEADLINE_EXCEEDED",
 }
-_USAGE = {
-    "promptTokenCount": INPUT_TOKENS,
-    "candidatesTokenCount": OUTPUT_TOKENS,
-    "totalTokenCount": INPUT_TOKENS + OUTPUT_TOKENS,
-}
 # A function response must be an object, so SDKs wrap any other value under one of these keys.
 
 
@@ -90,7 +85,7 @@ class Gemini(Wire):
         response: Json = {"responseId": answer.nonce, "modelVersion": self.model, "candidates": [candidate]}
         if last:
             candidate["finishReason"] = "STOP"
-            response["usageMetadata"] = _USAGE
+            response["usageMetadata"] = _usage(answer)
         return response
 
 
@@ -113,3 +108,15 @@ def _texts(parts: list[Json]) -> list[str]:
 def _media(parts: list[Json]) -> list[str]:
     blobs = filter(None, (_field(part, "inlineData") or _field(part, "fileData") for part in parts))
     return [_field(blob, "mimeType") or media_type(_field(blob, "fileUri")) for blob in blobs]
+
+
+def _usage(answer: Answer) -> Json:
+    """Gemini leaves thoughts out of the candidates' count, and omits a count that is 0."""
+    counts = {
+        "promptTokenCount": INPUT_TOKENS,
+        "cachedContentTokenCount": answer.reply.cached_tokens,
+        "candidatesTokenCount": OUTPUT_TOKENS - answer.reply.reasoning_tokens,
+        "thoughtsTokenCount": answer.reply.reasoning_tokens,
+        "totalTokenCount": INPUT_TOKENS + OUTPUT_TOKENS,
+    }
+    return {name: count for name, count in counts.items() if count}

@@ -118,9 +118,12 @@ class Responses(OpenAIWire):
             "tools": self.body.get("tools") or [],
             "usage": {
                 "input_tokens": INPUT_TOKENS,
-                "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+                "input_tokens_details": {
+                    "cached_tokens": answer.reply.cached_tokens,
+                    "cache_write_tokens": answer.reply.cache_write_tokens,
+                },
                 "output_tokens": OUTPUT_TOKENS,
-                "output_tokens_details": {"reasoning_tokens": 0},
+                "output_tokens_details": {"reasoning_tokens": answer.reply.reasoning_tokens},
                 "total_tokens": INPUT_TOKENS + OUTPUT_TOKENS,
             },
         }

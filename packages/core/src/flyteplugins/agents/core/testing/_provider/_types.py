@@ -24,6 +24,9 @@ class Reply:
         output: Structured output: a call to the SDK's output tool if one is offered, else JSON in place of `text`.
         cut: Close the connection half way through the text of a stream, or the body of any other answer.
         after_first_delta: Called once the first text of a stream is sent. It may block, or raise `Hangup`.
+        cached_tokens: How many of the 100 input tokens are reported as read from a cache.
+        cache_write_tokens: How many are reported as written to one. Only Responses and Anthropic have that count.
+        reasoning_tokens: How many of the 10 output tokens are reported as reasoning.
     """
 
     text: str = ""
@@ -31,6 +34,9 @@ class Reply:
     output: Mapping[str, Any] | None = None
     cut: bool = False
     after_first_delta: Callable[[], None] | None = None
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True)

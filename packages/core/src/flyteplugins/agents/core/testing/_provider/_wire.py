@@ -22,6 +22,7 @@ class Answer:
     nonce: str
     text: str
     calls: Sequence[tuple[str, str]]
+    reply: Reply
 
     @classmethod
     def of(cls, reply: Reply, nonce: str, full_names: Mapping[str, str]) -> Self:
@@ -31,7 +32,8 @@ class Answer:
                 calls.append(Call(tool, reply.output))
             else:
                 text = json.dumps(dict(reply.output))
-        return cls(nonce=nonce, text=text, calls=[(full_names.get(c.name, c.name), _raw_args(c)) for c in calls])
+        sent = [(full_names.get(call.name, call.name), _raw_args(call)) for call in calls]
+        return cls(nonce=nonce, text=text, calls=sent, reply=reply)
 
     @property
     def reasoning(self) -> str:

@@ -11,11 +11,14 @@ from .errors import Errors
 from .forking import Forking
 from .generated import Generated
 from .identity import Identity
+from .jobs import Jobs
 from .mcp import Mcp
 from .media import Media
 from .memory import Memories
 from .running import Running
+from .spending import Spending
 from .streaming import Streaming
+from .suspension import Suspension
 from .timeouts import Timeouts
 from .tools import Tools
 
@@ -35,6 +38,9 @@ class ConformanceSuite(
     Media,
     Binding,
     Approval,
+    Jobs,
+    Suspension,
+    Spending,
     Memories,
     Code,
     Forking,

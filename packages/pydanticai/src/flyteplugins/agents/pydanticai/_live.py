@@ -1,0 +1,66 @@
+"""Stream a job's model requests for those who watch it, while the SDK itself makes plain requests."""
+
+from collections.abc import AsyncIterable
+
+from pydantic_ai import (
+    AgentStreamEvent,
+    ModelMessage,
+    ModelResponse,
+    PartDeltaEvent,
+    PartStartEvent,
+    TextPart,
+    TextPartDelta,
+)
+from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.settings import ModelSettings
+
+from flyteplugins.agents.core.adapter import Run, can_stream
+
+
+def in_job(run: Run) -> bool:
+    return run._attempt.is_in_job
+
+
+def with_live_text(model: Model, run: Run) -> Model:
+    return _LiveText(model, run) if run.streaming and in_job(run) and _can_stream(model) else model
+
+
+def _can_stream(model: Model) -> bool:
+    if isinstance(model, FallbackModel):  # In a stream, it cannot judge an answer before it has passed it on.
+        return False
+    if not can_stream(model, plain="request", streamed="request_stream"):
+        return False
+    return not isinstance(model, WrapperModel) or _can_stream(model.wrapped)
+
+
+class _LiveText(WrapperModel):
+    def __init__(self, wrapped: Model, run: Run) -> None:
+        super().__init__(wrapped)
+        self._run = run
+
+    async def request(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> ModelResponse:
+        request = messages, model_settings, model_request_parameters
+
+        async def streamed() -> ModelResponse:
+            async with self.wrapped.request_stream(*request) as stream:
+                async for _ in emit_text_deltas(self._run, stream):
+                    pass
+            return stream.get()
+
+        return await self._run.branch().stream_or(streamed, lambda: self.wrapped.request(*request))
+
+
+async def emit_text_deltas(run: Run, events: AsyncIterable[AgentStreamEvent]) -> AsyncIterable[AgentStreamEvent]:
+    async for event in events:
+        if isinstance(event, PartStartEvent) and isinstance(event.part, TextPart) and event.part.content:
+            run.branch().text(event.part.content)
+        elif isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta):
+            run.branch().text(event.delta.content_delta)
+        yield event
