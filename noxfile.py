@@ -139,13 +139,16 @@ def slow(session: nox.Session, package: str) -> None:
 
 @nox.session(venv_backend="none")
 def soak(session: nox.Session) -> None:
-    """A seeded storm of kills, and more generated agents and deploys than `exhaustive` has. Options follow `--`."""
+    """Storms of kills and of restarts, and more generated agents than `exhaustive` has. Options follow `--`."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--agents", type=int, default=24)
     parser.add_argument("--deploys", type=int, default=4)
     parser.add_argument("--first-seed", type=int, default=100)
     options, session.posargs[:] = parser.parse_known_args(session.posargs)
     tool(session, "soak")
+    if not session.posargs:  # They are options of the first storm.
+        # With so few jobs, the ten kills come so fast that a slow starter could use up five attempts.
+        tool(session, "soak.restarts", "--max-attempts=11")
     suites = [f"packages/{name}/tests/test_conformance.py" for name in NAMES]
     for count, tests in ((options.agents, "generated_agent"), (options.deploys, "generated and not generated_agent")):
         if count:

@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace, folder: Path) -> Soak:
     kinds = sorted(set(arguments.kinds), key=lambda kind: (kind != "claude", kind))
     with contextlib.ExitStack() as stack:
         pool = stack.enter_context(ThreadPoolExecutor(arguments.jobs))
-        forks = {kind: stack.enter_context(serving(kind, folder / f"server-{kind}")) for kind in kinds}
+        forks = {kind: stack.enter_context(serving([kind], folder / f"server-{kind}")) for kind in kinds}
         soak = Soak(arguments.seed, forks, folder)
 
         def alone(index: int, kind: str) -> None:

@@ -1,28 +1,33 @@
 """What runs in a process that is to be killed: the agent, its tools and its approvers. Each reports as it acts."""
 
 import asyncio
+import contextlib
 import hashlib
 import json
 import random
 import socket
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
 import flyte
 
 from flyteplugins.agents.core import ExecutionContext, Runs, ToolError
+from flyteplugins.agents.core._cli import agents
 from flyteplugins.agents.core.testing import Driver, loopback_only
 
-from .job import DENIED, GATED, SPECIALIST, Job
+from .job import DENIED, GATED, SPECIALIST, UNSAFE, Job
 
-_LONGEST_TOOL = 0.03
 _BLOB_BYTES = 20_000
 
 env = flyte.TaskEnvironment("soak")
 
+drivers: dict[str, Driver] = {}
+
 _ledger: socket.socket
 _attempt: int
+_in_worker = False
 
 
 def _report(event: str, **facts: str) -> None:
@@ -30,14 +35,21 @@ def _report(event: str, **facts: str) -> None:
     _ledger.send(json.dumps({"event": event, **facts}).encode())
 
 
-def _act(order: str, context: ExecutionContext) -> str:
+def _pause() -> float:
+    return random.uniform(0, 0.3 if _in_worker else 0.03)
+
+
+@contextlib.contextmanager
+def _acting(order: str, context: ExecutionContext) -> Iterator[str]:
     _report("ran", order=order, key=context.idempotency_key)
-    return f"<{order}#{_attempt}>"
+    yield f"<{order}#{_attempt}>"
+    if _in_worker:
+        _report("returned", order=order)
 
 
 async def _act_slowly(order: str, context: ExecutionContext) -> str:
-    receipt = _act(order, context)
-    await asyncio.sleep(random.uniform(0, _LONGEST_TOOL))
+    with _acting(order, context) as receipt:
+        await asyncio.sleep(_pause())
     return receipt
 
 
@@ -48,8 +60,8 @@ async def lookup(order: str, context: ExecutionContext) -> str:
 
 def reserve(order: str, context: ExecutionContext) -> str:
     """Reserve the money for an order."""
-    receipt = _act(order, context)
-    time.sleep(random.uniform(0, _LONGEST_TOOL))
+    with _acting(order, context) as receipt:
+        time.sleep(_pause())
     return receipt
 
 
@@ -76,7 +88,7 @@ async def cancel(order: str, context: ExecutionContext) -> str:
 
 async def _decide(tool: str, order: str) -> bool:
     _report("asked", order=order)
-    await asyncio.sleep(random.uniform(0, _LONGEST_TOOL))
+    await asyncio.sleep(_pause())
     return not tool.endswith(DENIED)
 
 
@@ -97,7 +109,12 @@ async def _operate(job: Job) -> NoReturn:
 def _keywords(driver: Driver, job: Job) -> dict[str, Any]:
     targets: dict[str, Any] = {"refund": refund} | {f.__name__: f for f in (lookup, reserve, fetch, decline, cancel)}
     tools = [
-        driver.adapter.tool(target, requires_approval=name in GATED, **driver.side_by_side())
+        driver.adapter.tool(
+            target,
+            requires_approval=name in GATED,
+            retry_safe=not (_in_worker and name in UNSAFE),
+            **driver.side_by_side(),
+        )
         for name, target in targets.items()
     ]
     if job.code_mode:
@@ -108,7 +125,7 @@ def _keywords(driver: Driver, job: Job) -> dict[str, Any]:
             tools=[] if job.kind == "claude" else tools, instructions=SPECIALIST, its_tools=tools
         )
     return agent | {
-        "run_id": None if job.in_task else job.name,
+        "run_id": None if job.in_task or _in_worker else job.name,
         "memory_key": job.memory_key,
         "approval_callback": _callback if job.callback else None,
         "on_drift": "raise",
@@ -139,13 +156,29 @@ async def _main(driver: Driver, job: Job) -> str:
     return done.pop().result()
 
 
-def attempt(driver: Driver, job: Job, number: int, ledger: socket.socket) -> None:
+def attempt(job: Job, number: int, ledger: socket.socket) -> None:
     global _ledger, _attempt
     _ledger, _attempt = ledger, number
     try:
         with loopback_only():
-            output = asyncio.run(_main(driver, job))
+            output = asyncio.run(_main(drivers[job.kind], job))
     except BaseException as error:
         _report("failed", text=f"{type(error).__name__}: {error}"[:5000])
         raise
     _report("finished", text=output)
+
+
+async def settle(job: Job) -> str:
+    """The function that workers run."""
+    _report("entered", job=job.name)
+    try:
+        return await _answer(drivers[job.kind], job)
+    finally:
+        _report("left", job=job.name)
+
+
+def work(flags: list[str], number: int, ledger: socket.socket) -> None:
+    global _ledger, _attempt, _in_worker
+    _ledger, _attempt, _in_worker = ledger, number, True
+    with loopback_only():
+        agents.main(["work", f"{__name__}:{settle.__name__}", *flags], standalone_mode=False)

@@ -1,4 +1,4 @@
-"""A fork server for one kind of agent: it imports the SDK once, and each attempt is a process forked from it."""
+"""A fork server: it imports the SDKs once, and each attempt or worker is a process forked from it."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -54,7 +54,18 @@ class Forks:
         self._lock = threading.Lock()
 
     def fork(self, job: Job, number: int, folder: Path, environment: Mapping[str, str], ledger: socket.socket) -> int:
-        order = {"job": dataclasses.asdict(job), "number": number, "folder": str(folder), "environment": environment}
+        return self._fork(dataclasses.asdict(job), number, folder, environment, ledger)
+
+    def fork_worker(
+        self, flags: Sequence[str], number: int, folder: Path, environment: Mapping[str, str], ledger: socket.socket
+    ) -> int:
+        """Run `flyte agents work` with these flags."""
+        return self._fork(list(flags), number, folder, environment, ledger)
+
+    def _fork(
+        self, work: object, number: int, folder: Path, environment: Mapping[str, str], ledger: socket.socket
+    ) -> int:
+        order = {"work": work, "number": number, "folder": str(folder), "environment": environment}
         return int(self._ask("fork", order, ledger.fileno()))
 
     def reap(self, pid: int) -> int:
@@ -65,9 +76,9 @@ class Forks:
         """Import what the attempt that finished in `folder` imported on its way."""
         self._ask("preload", str(folder / MODULES))
 
-    def delegation(self) -> tuple[str, dict[str, str]]:
-        """The name and arguments of this SDK's call to the specialist, with `{}` for the request."""
-        name, args = self._ask("delegation", None)
+    def delegation(self, kind: str) -> tuple[str, dict[str, str]]:
+        """The name and arguments of an SDK's call to the specialist, with `{}` for the request."""
+        name, args = self._ask("delegation", kind)
         return name, args
 
     def _ask(self, verb: str, argument: object, *descriptors: int) -> Any:
@@ -79,10 +90,10 @@ class Forks:
 
 
 @contextlib.contextmanager
-def serving(kind: str, home: Path) -> Iterator[Forks]:
+def serving(kinds: Sequence[str], home: Path) -> Iterator[Forks]:
     home.mkdir(parents=True)
     ours, theirs = channel()
-    command = [sys.executable, "-m", __name__, kind]
+    command = [sys.executable, "-m", __name__, *kinds]
     environment = clean_environment(home) | {"PYTHONPATH": os.pathsep.join([str(_TOOLS), *sys.path])}
     # In a session of its own, so that Ctrl-C leaves it alive to kill its children.
     with subprocess.Popen(command, cwd=home, env=environment, stdin=theirs.fileno(), start_new_session=True), ours:
@@ -90,9 +101,14 @@ def serving(kind: str, home: Path) -> Iterator[Forks]:
         yield Forks(ours)
 
 
-def _serve(kind: str) -> None:
-    control, children = socket.socket(fileno=os.dup(0)), set[int]()
+def _driver(kind: str) -> Driver:
     driver: Driver = runpy.run_path(str(_TOOLS.parent / f"packages/{kind}/tests/test_conformance.py"))[_DRIVERS[kind]]()
+    return driver
+
+
+def _serve(kinds: Sequence[str]) -> None:
+    control, children = socket.socket(fileno=os.dup(0)), set[int]()
+    agent.drivers.update({kind: _driver(kind) for kind in kinds})
     # Flyte starts this thread at import, and a fork would keep its loop without it. Each child starts its own.
     syncify._bg_loop.stop()
     syncify._bg_loop.thread.join()
@@ -109,7 +125,7 @@ def _serve(kind: str) -> None:
                     ledger.set_inheritable(False)
                     if not (answer := os.fork()):
                         control.close()
-                        _attempt(driver, ledger, **argument)
+                        _attempt(ledger, **argument)
                 os.setpgid(answer, answer)
                 children.add(answer)
             elif verb == "reap":
@@ -118,7 +134,7 @@ def _serve(kind: str) -> None:
             elif verb == "preload":
                 _preload(Path(argument))
             else:
-                answer = dataclasses.astuple(driver.ask_specialist("{}"))
+                answer = dataclasses.astuple(agent.drivers[argument].ask_specialist("{}"))
             control.send(json.dumps(answer).encode())
     finally:
         for pid in children:
@@ -137,8 +153,9 @@ def _preload(listing: Path) -> None:
 
 
 def _attempt(
-    driver: Driver, ledger: socket.socket, job: dict[str, Any], number: int, folder: str, environment: dict[str, str]
+    ledger: socket.socket, work: dict[str, Any] | list[str], number: int, folder: str, environment: dict[str, str]
 ) -> NoReturn:
+    status = 1
     try:
         os.setpgid(0, 0)
         os.chdir(folder)
@@ -148,14 +165,18 @@ def _attempt(
             os.dup2(os.open(f"attempt-{number}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
         type(syncify._bg_loop).__init__(syncify._bg_loop, "flyte_syncify")
         before = set(sys.modules)
-        agent.attempt(driver, Job(**job), number, ledger)
+        if isinstance(work, dict):
+            agent.attempt(Job(**work), number, ledger)
+        else:
+            agent.work(work, number, ledger)
         Path(MODULES).write_text("\n".join(name for name in list(sys.modules) if name not in before))
+        status = 0
     except BaseException:  # noqa: BLE001 - nothing may unwind into the server's loop
         traceback.print_exc()
     finally:
-        os._exit(0)
+        os._exit(status)
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1])
+    _serve(sys.argv[1:])
     os._exit(0)

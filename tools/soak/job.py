@@ -17,6 +17,7 @@ KINDS = ("core", "openai", "claude", "pydanticai", "adk")
 SPECIALIST = "You are the specialist for refunds."
 TOOLS = ("lookup", "reserve", "fetch", "decline", "refund", "cancel")
 GATED, DENIED = ("refund", "cancel"), "cancel"
+UNSAFE = ("reserve", "refund")  # Under a worker, these are not retry-safe.
 
 TURN = re.compile(r"\(turn ([\w/-]+)~\w+\)")
 RECEIPT = re.compile(r"<([\w/-]+~\w+)#\d+>")

@@ -61,7 +61,7 @@ class Journal:
             return None if recovering else writing
         return None
 
-    def read(self, job: Job) -> Recorded:
+    def read(self, job: Job, *, check_file: bool = True) -> Recorded:
         with self.looking, tempfile.TemporaryDirectory() as copy:
             for file in () if self._shared else self.home.glob(f"{FILE_NAME}*"):
                 if not file.name.endswith("-shm"):
@@ -71,7 +71,7 @@ class Journal:
             try:
                 with contextlib.closing(sqlite3.connect(path, timeout=60, isolation_level=None)) as db:
                     db.execute("BEGIN")
-                    return _recorded(db, job) if schema.version(db) else Recorded()
+                    return _recorded(db, job, check_file) if schema.version(db) else Recorded()
             except (sqlite3.Error, schema.UnusableError) as error:
                 return Recorded(damage=[str(error)])
 
@@ -82,10 +82,11 @@ def _holder(descriptor: int, byte: int) -> int | None:
     return int(pid) if kind == fcntl.F_WRLCK else None
 
 
-def _recorded(db: sqlite3.Connection, job: Job) -> Recorded:
+def _recorded(db: sqlite3.Connection, job: Job, check_file: bool) -> Recorded:
     found = Recorded()
-    found.damage += [problem for (problem,) in db.execute("PRAGMA integrity_check") if problem != "ok"]
-    found.damage += [f"a row of {row[0]} refers to nothing" for row in db.execute("PRAGMA foreign_key_check")]
+    if check_file:
+        found.damage += [problem for (problem,) in db.execute("PRAGMA integrity_check") if problem != "ok"]
+        found.damage += [f"a row of {row[0]} refers to nothing" for row in db.execute("PRAGMA foreign_key_check")]
     its_runs = "SELECT id FROM runs JOIN entries ON run = key AND position = 1 WHERE instr(body, ?)"
     answered = {name for (name,) in db.execute("SELECT name FROM records WHERE folder = 'answers'")}
     for (run_id,) in db.execute(its_runs, (f"[{job.name}]",)).fetchall():

@@ -53,7 +53,7 @@ class Trial:
         self.on_fork: Callable[[int], object] = lambda _: None
         self.on_request: Callable[[], object] = lambda: None
         self._forks = forks
-        self._delegation = forks.delegation()
+        self._delegation = forks.delegation(job.kind)
         self._provider = ScriptedProvider(self._answer)
         self._steps = queue.SimpleQueue[_Step]()
         self._judging = threading.Lock()

@@ -11,11 +11,13 @@ import pytest
 if sys.platform != "linux":
     pytest.skip("The soak needs Linux.", allow_module_level=True)
 
+from soak import restarts
 from soak.forks import serving
 from soak.job import Job
 from soak.journal import Journal, Recorded
 from soak.oracle import Oracle
 from soak.trial import Trial
+from soak.witness import Witness
 
 JOB = Job(
     name=f"test-{uuid.uuid4().hex[:6]}",
@@ -51,7 +53,7 @@ TAMPERING = {
 
 @pytest.mark.exhaustive
 def test_tampering_between_attempts_is_reported(tmp_path):
-    with serving(JOB.kind, tmp_path / "server") as forks:
+    with serving([JOB.kind], tmp_path / "server") as forks:
         for number, (script, expected) in enumerate(TAMPERING.items()):
             journal = Journal(tmp_path / f"journal-{number}")
             with Trial(JOB, forks, journal, tmp_path / str(number)) as trial:
@@ -96,3 +98,32 @@ def test_answer_with_a_stale_receipt_is_wrong():
     assert oracle.violations == []
     oracle.finished(f"(turn {JOB.last_turn}~b) <{ORDER}#1> <{other}#1>")
     assert [violation[:13] for violation in oracle.violations] == ["the answer is"]
+
+
+@pytest.mark.exhaustive
+def test_restarts_without_a_drain_are_reported(tmp_path):
+    options = restarts.parse(["--kinds=openai", "--jobs=4", "--rounds=2", "--signals=SIGTERM", "--drain=0", "--seed=1"])
+    reported = "\n".join(restarts.run(options, tmp_path))
+    assert "was repeated with no kill" in reported or "a person had to resolve" in reported
+
+
+def test_only_a_call_that_a_kill_cut_short_may_repeat():
+    witness = Witness(JOB)
+    witness.ran(ORDER, "key", 1)
+    witness.killed()
+    witness.ran(ORDER, "key", 2)
+    assert witness.oracle.violations == []
+    witness.ran(ORDER, "key", 3)
+    assert witness.oracle.violations == [f"{JOB.name}/support/1/0 was repeated with no kill"]
+
+
+def test_unsafe_call_may_wait_for_a_person_only_after_a_kill_and_never_repeats():
+    witness, refund = Witness(JOB), f"{JOB.name}/support/1/1~a"
+    witness.ran(refund, "key", 1)
+    witness.unknown_outcome(refund)
+    assert witness.oracle.violations == [f"a person had to resolve {refund}, which no kill had cut short"]
+    witness.oracle.violations.clear()
+    witness.killed()
+    assert witness.unknown_outcome(refund) == f"<{refund}#1>"
+    witness.ran(refund, "key", 2)
+    assert witness.oracle.violations == [f"the unsafe call {refund} ran again"]
