@@ -23,7 +23,7 @@ from .contender import Contender, Sample, started
 from .tables import row, spread, table
 from .workloads import DONE
 
-SECTIONS = ("engines", "adapters", "long", "store", "memory", "imports", "scale")
+SECTIONS = ("engines", "adapters", "long", "store", "memory", "imports", "scale", "jobs")
 ROOT = Path(__file__).parents[2]
 SDKS = ("pydanticai", "openai", "adk", "claude", "core")
 
@@ -139,7 +139,20 @@ class Bench:
                 row(f"`{before}`", f"`{ours}`", spread((1000 * float(printed) for printed in runs), 0))
 
     def scale(self, _: contextlib.ExitStack) -> None:
-        command = [sys.executable, "-W", "ignore", "-m", "bench.scale", tempfile.mkdtemp(dir=self._folder)]
+        self._in_own_process("bench.scale")
+
+    def jobs(self, _: contextlib.ExitStack) -> None:
+        table("Queue", "Job", "Jobs a second", "CPU, ms a job")
+        with contextlib.ExitStack() as stack:
+            queues = {"Ours": self._start(stack, "our_queue"), "DBOS": self._start(stack, "dbos_queue")}
+            for label, turns, runs in (("Empty", 0, 200), ("An agent, 2 turns", 2, 100)):
+                for name, own in interleaved(queues, self._arguments.rounds, turns, runs=runs).items():
+                    rates, cpu = [runs / one.wall for one in own], [1000 * one.cpu / runs for one in own]
+                    row(name, label, spread(rates, 0), spread(cpu))
+        self._in_own_process("bench.waiting")
+
+    def _in_own_process(self, module: str) -> None:
+        command = [sys.executable, "-W", "ignore", "-m", module, tempfile.mkdtemp(dir=self._folder)]
         subprocess.run(command, env=self._environment | {"PYTHONPATH": str(ROOT / "tools")}, check=True)
 
     def against(self, _: contextlib.ExitStack) -> None:

@@ -88,6 +88,18 @@ async def dbos(_: bool) -> Job:
     return job
 
 
+async def our_queue(_: bool) -> Job:
+    from . import queues
+
+    return await queues.ours()
+
+
+async def dbos_queue(_: bool) -> Job:
+    from . import queues
+
+    return await queues.dbos()
+
+
 async def temporal(_: bool) -> Job:
     from .temporal import start
 
