@@ -13,7 +13,7 @@ DEFAULT_FOR = {
     "test_delegating_crash_at_every_step[handoff]": {"openai"},  # Core's agent has no handoffs.
     "test_delegating_crash_at_every_step[sub_agent]": {"adk", "core", "openai", "pydanticai"},
     "test_job_goes_on_if_its_provider_refuses_to_stream": {"adk", "core", "openai", "pydanticai"},
-    "test_job_suspends_at_an_approval[in_a_sub_agent]": {"adk", "claude", "openai", "pydanticai"},
+    "test_job_suspends_at_an_approval[in_a_sub_agent]": {"claude", "openai"},
     "test_mcp_crash_at_every_step[http]": {"adk", "core", "openai", "pydanticai"},
     "test_mcp_crash_at_every_step[stdio]": set(),  # It starts seven servers. The next scenario uses stdio too.
     "test_one_connection_and_one_listing": {"openai"},
@@ -23,7 +23,7 @@ DEFAULT_FOR = {
     "test_storage_grows_linearly": {"core"},
     "test_streamed_crash_at_every_step": {"adk", "core", "openai", "pydanticai"},  # Claude's CLI always streams.
     "test_suspension_is_no_error[job]": {"adk", "pydanticai"},  # These two SDKs tell error hooks of a cancellation.
-    "test_usage_has_cache_and_reasoning_tokens[run]": {"adk", "core", "openai", "pydanticai"},
+    "test_usage_has_cache_and_reasoning_tokens[run]": {"openai"},
 }
 # Core's own tests cover the rules of these modules with the native agent, and `DEFAULT_FOR` picks a few for the SDKs.
 NOT_BY_DEFAULT = {"jobs", "spending", "suspension"}

@@ -30,7 +30,9 @@ def within_a_tool(world, payer):
     return world.driver.agent("support", tools=[delegate])
 
 
-@pytest.mark.parametrize(("team", "turns"), [(side_by_side, 4), (within_a_tool, 6)])
+@pytest.mark.parametrize(
+    ("team", "turns"), [pytest.param(side_by_side, 4, marks=pytest.mark.exhaustive), (within_a_tool, 6)]
+)
 async def test_job_is_suspended_once_every_branch_waits_or_has_ended(world, team, turns):
     ended = []
     payer = world.driver.agent("payer", tools=[gated(world)])

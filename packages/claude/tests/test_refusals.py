@@ -1,4 +1,6 @@
+import dataclasses
 import re
+import uuid
 
 import claude_agent_sdk as sdk
 import pytest
@@ -30,11 +32,14 @@ async def test_what_cannot_be_recorded_is_refused_by_name(world, named):
 
 
 async def test_refused_run_goes_ahead_without_recording(world):
-    world.script = echo
+    world.script = lambda asked: dataclasses.replace(echo(asked), cache_write_tokens=30, reasoning_tokens=4)
     first = await world.run("One.", durable=False)
     second = await world.run("Two.", durable=False, resume=first.native.session_id)
     assert world.last.prompts == ["One.", "Two."]
     assert (second.output, second.usage.requests) == (world.provider.answered[-1].reply.text, 1)
+    third = await world.run("Three.", durable=False, session_id=str(uuid.uuid4()))
+    for usage in (second.usage, third.usage):
+        assert (usage.total_tokens, usage.cache_write_tokens, usage.reasoning_tokens) == (110, 30, 4)
 
 
 async def test_snippets_get_only_what_the_cli_would_allow(world):

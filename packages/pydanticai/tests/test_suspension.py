@@ -36,7 +36,8 @@ async def run_stream_events(agent):
         return [event async for event in events][-1].result.output
 
 
-every_entry_point = pytest.mark.parametrize("start", [run, run_sync, iterate, run_stream, run_stream_events])
+others = [pytest.param(one, marks=pytest.mark.exhaustive) for one in (run_sync, iterate, run_stream, run_stream_events)]
+every_entry_point = pytest.mark.parametrize("start", [run, *others])
 
 
 def agent_with(tool, errors, **options):

@@ -13,7 +13,7 @@ import claude_agent_sdk as sdk
 from flyteplugins.agents.core import ConfigError, RunResult, Tokens
 from flyteplugins.agents.core.adapter import Answer, Json, Prompt, Request, Run, unrecordable
 
-from . import _code, _gateway, _options, _provider, _refusals, _sdk, _settings
+from . import _code, _codec, _gateway, _options, _provider, _refusals, _sdk, _settings
 from ._errors import classify_error
 from ._hooks import Hooks
 from ._output import Output
@@ -74,10 +74,13 @@ async def _recorded(session: Session, input: Input, options: sdk.ClaudeAgentOpti
 async def _unrecorded(run: Run, session: Session, input: Input, options: sdk.ClaudeAgentOptions) -> sdk.ResultMessage:
     """Run without the gateway. Single turns cannot be seen then, so the whole query counts as one turn."""
     branch, answers, results = run.branch(), set[str | None](), list[sdk.ResultMessage]()
+    per_prompt: list[Tokens] = []
 
     def on_message(message: sdk.Message) -> None:
         if isinstance(message, sdk.AssistantMessage):
             answers.add(message.message_id)
+        elif isinstance(message, sdk.ResultMessage):
+            per_prompt.append(_codec.to_tokens(message.usage or {}, requests=0))
         elif isinstance(message, sdk.StreamEvent) and (text := message.event.get("delta", {}).get("text")):
             branch.text(text)
 
@@ -86,19 +89,28 @@ async def _unrecorded(run: Run, session: Session, input: Input, options: sdk.Cla
         results.append(
             result := await _query(session, input, replace(options, include_partial_messages=partial), on_message)
         )
-        tokens = Tokens(requests=len(answers))
-        for used in (result.model_usage or {}).values():
-            read, written = used["cacheReadInputTokens"], used["cacheCreationInputTokens"]
-            tokens += Tokens(
-                input_tokens=used["inputTokens"] + read + written,
-                output_tokens=used["outputTokens"],
-                cached_tokens=read,
-                cache_write_tokens=written,
-            )
+        # `model_usage` has the sub-agents' tokens too, but also those of the earlier queries of a resumed session.
+        used = per_prompt if _resumes(options) else map(_model_tokens, (result.model_usage or {}).values())
+        tokens = sum(used, Tokens(requests=len(answers)))
         return Answer(payload=None, text=result.result or "", tokens=tokens)
 
     await branch.turn(Prompt(model=options.model or "default"), ask)
     return results[0]
+
+
+def _resumes(options: sdk.ClaudeAgentOptions) -> bool:
+    return bool(options.resume or options.continue_conversation or options.extra_args.keys() & {"resume", "continue"})
+
+
+def _model_tokens(used: Json) -> Tokens:
+    read, written = used["cacheReadInputTokens"], used["cacheCreationInputTokens"]
+    return Tokens(
+        input_tokens=used["inputTokens"] + read + written,
+        output_tokens=used["outputTokens"],
+        cached_tokens=read,
+        cache_write_tokens=written,
+        reasoning_tokens=used.get("thinkingTokens") or 0,
+    )
 
 
 async def _query(
