@@ -85,7 +85,8 @@ def lint(session: nox.Session) -> None:
 def tests(session: nox.Session, package: str) -> None:
     """One package's tests, in an environment with no other SDK. An adapter's include the conformance suite."""
     sync(session, f"--package={Package(package).distribution}", "--group=test")
-    pytest_package(session, package, workers=CORES // 2)
+    # Core has the most tests and no SDK to import, so it uses every core that the other sessions leave idle.
+    pytest_package(session, package, workers=CORES if package == "core" else CORES // 2)
 
 
 @nox.session(venv_backend="none", allow_parallel=True)

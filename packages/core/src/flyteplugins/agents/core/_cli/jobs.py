@@ -60,7 +60,7 @@ async def _work(worker: "core.Worker", count: int, *, once: bool) -> None:
 
 def _load(name: str) -> Any:
     where, _, attribute = name.rpartition(":")
-    if not (where and attribute) or (where.startswith(".") and not where.endswith(".py")):
+    if not (where and attribute):
         raise core.ConfigError(f"Name a job as FILE:NAME, such as app.py:support, not {name!r}.")
     folder, module_name = _locate(Path(where)) if where.endswith(".py") else (Path.cwd(), where)
     if module_name.startswith("."):

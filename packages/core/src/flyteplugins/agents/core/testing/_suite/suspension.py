@@ -157,7 +157,7 @@ class Suspension(Scenarios):
         await start_job(world, world.built(tools=[_ledger.lookup, remind]))
         assert ((await _jobs.suspended()).kind, world.ran) == ("sleep", ["lookup"])
         now = time.time
-        with mock.patch("time.time", lambda: now() + 3601):
+        with mock.patch("time.time", side_effect=lambda: now() + 3601):
             await _jobs.finished()
         assert (world.ran, len(world.provider.exchanges)) == (["lookup", "remind"], 3)
 
