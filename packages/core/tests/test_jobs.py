@@ -168,7 +168,7 @@ async def test_job_fails_after_attempts_without_a_step_and_can_be_retried(runs, 
     agent.call_llm = down
     async with jobs.worker(max_attempts=3):
         run_id = await jobs.start(lambda: jobs.ask(agent))
-        with pytest.raises(RunFailedError, match=r"ConnectionError\n.*flyte agents retry"):
+        with pytest.raises(RunFailedError, match=r"ConnectionError\. To go on: flyte agents retry"):
             await runs.result(run_id)
         assert (len(tries), (await runs.get(run_id)).status) == (3, "failed")
         assert b"sk-123" not in await runs.export(run_id)

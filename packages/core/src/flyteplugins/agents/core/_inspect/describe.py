@@ -14,20 +14,29 @@ from .._report.totals import Account, Totals, duration
 from .._text import format_time
 from .._usage import counts
 from .bundle import read_family
+from .ending import retry_command, what_failed
 from .events import timeline_of
 from .info import RunStatus
 from .tree import RunTree, get_if_readable, will_resume
+
+# What the attempts of a suspended run and of its nested runs end with. Nothing has gone wrong in them.
+_SUSPENSIONS = ("RunSuspended", "CancelledError")
 
 
 async def load_timeline(store: Store, tree: RunTree) -> Timeline:
     """Build a run's timeline, and add what its log cannot know: which runs are live, and which requests are open."""
     timeline = timeline_of(await read_family(store, tree.state.id))
+    if not timeline.run_id and (job := tree.state.job):  # No attempt has begun, so there is no event yet.
+        timeline.run_id, timeline.sdk, timeline.attempts = tree.state.id, tree.state.sdk, 0
+        timeline.root.title, timeline.root.start = job.function, tree.state.updated
     for _, row in timeline.rows():
         if row.status == "waiting":  # Until it turns out below that the run still has this request.
             row.status = "unfinished"
     for run in tree.members():
         if row_of_run := timeline.find(run.state.id):
             row_of_run.status = "" if run.status is RunStatus.FINISHED else run.status.value
+            if tree.status in (RunStatus.WAITING, RunStatus.QUEUED) and row_of_run.note in _SUSPENSIONS:
+                row_of_run.note = ""
         for request in run.state.questions.values():
             if not (isinstance(request, ApprovalRequested) and (asked := timeline.find(run.state.id, request.id))):
                 continue
@@ -94,9 +103,9 @@ async def _how_to_resume(store: Store, tree: RunTree) -> str | None:
 def _how_job_goes_on(store: Store, state: RunState, status: RunStatus | None) -> str:
     job, flag = state.job, store_flag(store)
     assert job is not None
-    why = f"Its last attempt ended with {state.error}{f': {job.message}' if job.message else '.'} "
+    why = f"Its last attempt ended with {what_failed(state)} "
     if state.ending is Ending.RAISED and job.due is None:
-        return f"{why}Queue it again with: flyte agents retry {shlex.quote(state.id)}{flag}"
+        return f"{why}Queue it again with: {retry_command(store, state)}"
     if status is not RunStatus.QUEUED:
         return f"A worker that has the job `{job.name}` goes on with it as soon as it can."
     if state.ending is Ending.RAISED and job.due and job.due > time.time():

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import shlex
 import time
 
 from .._codec import Json
@@ -55,10 +56,23 @@ def _output(state: RunState) -> Json:
 
 def _failure(store: Store, state: RunState) -> AgentError:
     """An exceeded budget keeps its class, so that a caller can tell it from a bug."""
-    message = f": {state.job.message}" if state.job and state.job.message else ""
-    way_on = f"flyte agents retry {state.id}{store_flag(store)}" if state.job else "call it again"
+    way_on = retry_command(store, state) if state.job else "call it again"
     cls = BudgetExceededError if state.error == BudgetExceededError.__name__ else RunFailedError
-    return cls(printable(f"Run {state.id!r} failed with {state.error}{message}") + f"\nTo go on: {printable(way_on)}")
+    return cls(printable(f"Run {state.id!r} failed with {what_failed(state)} To go on: {way_on}"))
+
+
+def what_failed(state: RunState) -> str:
+    """The last attempt's error, written as the end of a sentence."""
+    text = f"{state.error}: {state.job.message}" if state.job and state.job.message else str(state.error)
+    return text if text.endswith((".", "?", "!")) else f"{text}."
+
+
+def retry_command(store: Store, state: RunState) -> str:
+    """The command that queues a failed job again. Under the same budget, one that used it up would fail again."""
+    budget = state.job.budget if state.job and state.error == BudgetExceededError.__name__ else None
+    limits = [name for name in ("cost", "tokens", "turns") if budget and budget.get(name) is not None]
+    flags = "".join(f" --{name} LIMIT" for name in limits)
+    return f"flyte agents retry {shlex.quote(state.id)}{flags}{store_flag(store)}"
 
 
 async def cancel(store: Store, run_id: str, reason: str | None, by: str | None) -> None:
