@@ -7,11 +7,15 @@ import enum
 import time
 from typing import Annotated, Literal
 
+import anyio
+import httpx
 import pydantic
 import pytest
 
 from flyteplugins.agents.core import (
     AlreadyDecidedError,
+    Budget,
+    BudgetExceededError,
     ConfigError,
     Decision,
     RunSuspended,
@@ -87,13 +91,33 @@ async def by_wait(*branches):
     await asyncio.wait_for(asyncio.wait(map(asyncio.ensure_future, branches)), 3600)
 
 
+async def by_anyio(*branches):
+    async with anyio.create_task_group() as group:
+        for branch in branches:
+            group.start_soon(lambda branch=branch: branch)
+
+
+async def by_as_completed(*branches):
+    for branch in asyncio.as_completed(branches):
+        await branch
+
+
+async def in_a_generator(*branches):
+    async def results():
+        yield await asyncio.gather(*branches)
+
+    return [result async for result in results()]
+
+
 async def in_turn(question, mail):
     asking = asyncio.ensure_future(question)
     await mail
     await asking
 
 
-@pytest.mark.parametrize("together", [by_gather, by_task_group, by_wait, in_turn])
+@pytest.mark.parametrize(
+    "together", [by_gather, by_task_group, by_wait, by_anyio, by_as_completed, in_a_generator, in_turn]
+)
 async def test_jobs_own_code_beside_a_wait_is_not_cut_off(runs, jobs, together):
     async def send_mail():
         await asyncio.sleep(0.2)
@@ -102,6 +126,66 @@ async def test_jobs_own_code_beside_a_wait_is_not_cut_off(runs, jobs, together):
     run_id = await jobs.start(lambda: together(ask_user("Which?"), send_mail()))
     await jobs.worker().run_due()
     assert (jobs.ran, (await runs.get(run_id)).status) == (["mail"], "waiting")
+
+
+@pytest.mark.parametrize("together", [by_gather, by_task_group, in_turn])
+async def test_tools_own_code_beside_its_wait_is_not_cut_off(runs, jobs, desk, together):
+    async def send_mail():
+        await asyncio.sleep(0.3)
+        jobs.ran.append("mail")
+
+    async def consult(text: str = "") -> None:
+        await together(ask_user("Which?"), send_mail())
+
+    run_id = await jobs.start(lambda: jobs.ask(desk(tool(consult))))
+    await jobs.worker().run_due()
+    assert (jobs.ran, (await runs.get(run_id)).status) == (["mail"], "waiting")
+
+
+@pytest.mark.parametrize("slow", ["connection", "headers", "body"])
+async def test_http_request_beside_a_wait_is_not_cut_off(runs, jobs, monkeypatch, slow):
+    loop = asyncio.get_running_loop()
+    create_connection = loop.create_connection
+
+    async def connect(*args, **options):
+        await asyncio.sleep(0.3 * (slow == "connection"))
+        return await create_connection(*args, **options)
+
+    async def respond(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        for name, part in {"headers": b"HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\n", "body": b"sent"}.items():
+            await asyncio.sleep(0.3 * (slow == name))
+            writer.write(part)
+        writer.close()
+
+    async def send_mail():
+        jobs.ran.append((await client.get(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")).text)
+
+    monkeypatch.setattr(loop, "create_connection", connect)
+    async with await asyncio.start_server(respond, "127.0.0.1") as server, httpx.AsyncClient(trust_env=False) as client:
+        run_id = await jobs.start(lambda: asyncio.gather(ask_user("Which?"), send_mail()))
+        await jobs.worker().run_due()
+    assert (jobs.ran, (await runs.get(run_id)).status) == (["sent"], "waiting")
+
+
+async def test_waiting_job_is_described_without_an_error(runs, jobs, desk):
+    agent = desk(jobs.tool("refund", requires_approval=True))
+    run_id = await jobs.start(lambda: native.run_agent("Go.", agent=agent))
+    queued = await runs.report(run_id)
+    assert f"<code>{run_id}</code>" in queued
+    assert f"{(await runs.get(run_id)).started:%Y-%m-%d %H:%M} UTC · 0 attempts" in queued
+    await jobs.worker().run_due()
+    shown = await runs.report(run_id) + str(await runs.describe(run_id))
+    assert [word for word in ("waiting", "RunSuspended", "CancelledError") if word in shown] == ["waiting"]
+
+
+async def test_job_over_its_budget_names_the_limit_to_raise(runs, jobs, desk):
+    agent = desk(jobs.tool("refund"))
+    await jobs.start(lambda: native.run_agent("Go.", agent=agent), run_id="a b", budget=Budget(turns=1))
+    await jobs.worker().run_due()
+    with pytest.raises(BudgetExceededError, match=r"budget\. To go on: flyte agents retry 'a b' --turns LIMIT"):
+        await runs.result("a b")
+    assert "retry 'a b' --turns LIMIT" in (await runs.describe("a b"))["resume"]
 
 
 async def test_job_that_streams_or_queues_its_runs_is_suspended(runs, jobs, desk):

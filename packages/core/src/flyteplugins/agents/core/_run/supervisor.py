@@ -28,6 +28,10 @@ _enclosing: ContextVar[tuple["Activity", ...]] = ContextVar("flyteplugins.agents
 _numbers = itertools.count()
 
 
+class _ToolCode:
+    """Marks the work that is a tool's own code."""
+
+
 class RunSuspended(BaseException):
     """A run with `on_wait="suspend"` has to wait. Call it again once a wait has ended, and it goes on from there.
 
@@ -69,7 +73,7 @@ class Supervisor:
     Attributes:
         suspend_after: For a job, how long it may be idle. Any other run is suspended only if a wait asks for that.
         suspend: Ends the attempt, given its waits. It is set only while the attempt can be ended.
-        runs_own_code: For a job, whether it is busy outside its runs, given the tasks that are inside them.
+        runs_own_code: For a job, whether its own code is busy, given the tasks that are in its tools' code and in ours.
         open_runs: For each nested run, a function that cancels it from any thread.
         steps: How many steps this attempt has recorded.
         held_a_step: Whether a step was ready to start, but was held back.
@@ -78,7 +82,7 @@ class Supervisor:
     def __init__(self, suspend_after: float | None = None) -> None:
         self.suspend_after = suspend_after
         self.suspend: Callable[[list[Wait]], None] | None = None
-        self.runs_own_code: Callable[[Collection[object]], bool] | None = None
+        self.runs_own_code: Callable[[Collection[asyncio.Task[object]], Collection[object]], bool] | None = None
         self.open_runs: set[Callable[[], object]] = set()
         self.steps = 0
         self.held_a_step = False
@@ -168,7 +172,9 @@ class Supervisor:
         tasks = {task for (_, task), place in self._work.items() if task and place}
         # A job that waits for a thread may only be waiting for the run on that thread.
         on_this_loop = all(task.get_loop() is self._loop for task in tasks)
-        return on_this_loop and self.runs_own_code is not None and self.runs_own_code(tasks)
+        innermost = {task: token for token, task in self._work if task}
+        in_tools = {task for task in tasks if isinstance(innermost[task], _ToolCode)}
+        return on_this_loop and self.runs_own_code is not None and self.runs_own_code(in_tools, tasks - in_tools)
 
     @contextlib.contextmanager
     def _paused(self, pause: _Pause) -> Iterator[None]:
@@ -210,6 +216,18 @@ class Activity:
             with supervisor._lock:
                 del supervisor._work[token]
             supervisor._changed()
+
+    @contextlib.contextmanager
+    def in_tool(self) -> Iterator[None]:
+        """Mark a tool's own code, which may be busy beside a wait of its own, as a job's may."""
+        supervisor, token = self.supervisor, (_ToolCode(), asyncio.current_task())
+        with supervisor._lock:
+            supervisor._work[token] = self.place
+        try:
+            yield
+        finally:
+            with supervisor._lock:
+                del supervisor._work[token]
 
     @contextlib.contextmanager
     def enclosing(self) -> Iterator[None]:

@@ -212,7 +212,9 @@ class Tool:
         with contextlib.nullcontext() if can_be_stopped(self) else in_thread():
             if self._child and flyte.ctx():
                 return await run_task(self._body, self._child, kwargs, whole)
-            return await self._body.run(kwargs, whole)
+            call = current_call.get()
+            with call.activity.in_tool() if call and can_be_stopped(self) else contextlib.nullcontext():
+                return await self._body.run(kwargs, whole)
 
     @functools.cached_property
     def _child(self) -> FunctionTask | None:
