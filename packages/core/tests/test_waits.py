@@ -109,6 +109,10 @@ async def in_a_generator(*branches):
     return [result async for result in results()]
 
 
+async def shielded(*branches):
+    await asyncio.shield(asyncio.gather(*branches))
+
+
 async def in_turn(question, mail):
     asking = asyncio.ensure_future(question)
     await mail
@@ -116,7 +120,7 @@ async def in_turn(question, mail):
 
 
 @pytest.mark.parametrize(
-    "together", [by_gather, by_task_group, by_wait, by_anyio, by_as_completed, in_a_generator, in_turn]
+    "together", [by_gather, by_task_group, by_wait, by_anyio, by_as_completed, in_a_generator, shielded, in_turn]
 )
 async def test_jobs_own_code_beside_a_wait_is_not_cut_off(runs, jobs, together):
     async def send_mail():
@@ -128,7 +132,7 @@ async def test_jobs_own_code_beside_a_wait_is_not_cut_off(runs, jobs, together):
     assert (jobs.ran, (await runs.get(run_id)).status) == (["mail"], "waiting")
 
 
-@pytest.mark.parametrize("together", [by_gather, by_task_group, in_turn])
+@pytest.mark.parametrize("together", [by_gather, by_task_group, shielded, in_turn])
 async def test_tools_own_code_beside_its_wait_is_not_cut_off(runs, jobs, desk, together):
     async def send_mail():
         await asyncio.sleep(0.3)

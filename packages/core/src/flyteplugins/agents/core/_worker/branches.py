@@ -6,6 +6,7 @@ debuggers read. A branch that waits for a lock, an event or a queue is taken to 
 
 import asyncio
 import gc
+import inspect
 from collections.abc import Collection, Iterable
 from types import FrameType, GeneratorType
 from typing import Any, TypeAlias
@@ -33,7 +34,7 @@ def _awaited_by(future: Awaited) -> Iterable[Awaited] | None:
     """The futures that this one waits for, or `None` if it waits for something outside the event loop."""
     if not isinstance(future, asyncio.Task):
         children: list[Awaited] | None = getattr(future, "_children", None)  # Of `asyncio.gather`.
-        return children
+        return _shielded_by(future) if children is None else children
     if (waiter := getattr(future, "_fut_waiter", None)) is None:  # It is about to run.
         return None
     if not (paused := _paused_in(future)):
@@ -53,6 +54,14 @@ def _awaited_by(future: Awaited) -> Iterable[Awaited] | None:
             # Only another task can end such a wait, unless anyio or httpx is using it to wait for the network.
             return None if any(map(_is_networking, frames)) else ()
     return [waiter]
+
+
+def _shielded_by(future: Awaited) -> list[Awaited] | None:
+    """If `asyncio.shield` made this future, the one that it protects. Only a callback of the first refers to that."""
+    for callback, _ in getattr(future, "_callbacks", None) or ():
+        if inspect.isfunction(callback) and callback.__qualname__ == "shield.<locals>._outer_done_callback":
+            return [inspect.getclosurevars(callback).nonlocals["inner"]]
+    return None
 
 
 def _name(frame: FrameType) -> tuple[str, str]:
