@@ -38,7 +38,7 @@ nav:
   - index.md
   - guarantees.md
   - SDKs: [openai.md, claude.md, pydanticai.md, adk.md, native.md, support.md]
-  - Building: [running.md, tools.md, approval.md, memory.md, code-mode.md, pipelines.md, state.md, testing.md]
+  - Building: [running.md, tools.md, approval.md, memory.md, folders.md, code-mode.md, pipelines.md, state.md, testing.md]
   - Operating: [production.md, cluster.md, observing.md, runs.md, cli.md, journal.md, performance.md, crash-testing.md]
   - Reference: [api.md, migrating.md]
   - Maintaining: [architecture.md, adapters.md, checks.md, releasing.md]

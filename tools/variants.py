@@ -26,7 +26,7 @@ DEFAULT_FOR = {
     "test_usage_has_cache_and_reasoning_tokens[run]": {"openai"},
 }
 # Core's own tests cover the rules of these modules with the native agent, and `DEFAULT_FOR` picks a few for the SDKs.
-NOT_BY_DEFAULT = {"jobs", "spending", "suspension"}
+NOT_BY_DEFAULT = {"folders", "jobs", "spending", "suspension"}
 # The packages for which a scenario runs only weekly.
 SLOW_FOR = {
     "test_budget_stops_a_sub_agent[job]": {"claude"},

@@ -23,7 +23,7 @@ from .contender import Contender, Sample, started
 from .tables import row, spread, table
 from .workloads import DONE
 
-SECTIONS = ("engines", "adapters", "long", "store", "memory", "imports", "scale", "jobs")
+SECTIONS = ("engines", "adapters", "long", "store", "memory", "imports", "scale", "jobs", "folders")
 ROOT = Path(__file__).parents[2]
 SDKS = ("pydanticai", "openai", "adk", "claude", "core")
 
@@ -150,6 +150,9 @@ class Bench:
                     rates, cpu = [runs / one.wall for one in own], [1000 * one.cpu / runs for one in own]
                     row(name, label, spread(rates, 0), spread(cpu))
         self._in_own_process("bench.waiting")
+
+    def folders(self, _: contextlib.ExitStack) -> None:
+        self._in_own_process("bench.folders")
 
     def _in_own_process(self, module: str) -> None:
         command = [sys.executable, "-W", "ignore", "-m", module, tempfile.mkdtemp(dir=self._folder)]

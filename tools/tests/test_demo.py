@@ -28,6 +28,16 @@ def test_killed_agent_repeats_nothing(sdk, tmp_path):
     assert re.findall(r": +(\d+)$", done.stdout, re.MULTILINE) == ["4", "4", "1", "1"]
 
 
+@pytest.mark.exhaustive
+def test_killed_coding_agent_finishes_in_a_fresh_clone(tmp_path):
+    done = demo(clean_environment(tmp_path), "--coding")
+    assert done.returncode == 0, done.stdout + done.stderr
+    steps = re.findall(r"^  (live|replayed|killed)", done.stdout, re.MULTILINE)
+    assert steps == ["live"] * 6 + ["killed"] + ["replayed"] * 6 + ["live"] * 3
+    assert "Multiply the price by the count\nAdd the shop\n" in done.stdout
+    assert "-    return price + count\n+    return price * count\n" in done.stdout
+
+
 def test_named_model_is_called_at_the_users_endpoint(tmp_path):
     with ScriptedProvider(lambda _: Failure(401, "That key is wrong.")) as provider:
         done = demo(clean_environment(tmp_path, provider.url), "--model", "gpt-of-mine")

@@ -1,6 +1,7 @@
 import asyncio
 import inspect
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -116,6 +117,68 @@ def desk():
 @pytest.fixture
 def runs():
     return Runs()
+
+
+@pytest.fixture(params=["sqlite", "objects"])
+def either_store(request, object_store, monkeypatch):
+    if request.param == "objects":
+        monkeypatch.setenv("FLYTE_AGENTS_STORE", object_store)
+
+
+class Coder:
+    """Runs the agent of `folder_app.py`, whose calls are shell commands. `ran` lists those that really ran."""
+
+    PROGRAM = Path(__file__).with_name("folder_app.py")
+    _app = runpy.run_path(str(PROGRAM))
+    Crash, sh, _code = _app["Crash"], staticmethod(_app["sh"]), staticmethod(_app["code"])
+
+    def __init__(self, top):
+        self.top, self.ran = top, []
+
+    def folder(self, name="repo", command="echo one > a.txt; echo two > b.txt"):
+        (folder := self.top / name).mkdir()
+        self.sh(folder, command)
+        return folder
+
+    def repository(self):
+        """A clone of the repository `origin`."""
+        self.folder("origin", "git init -qb main; echo one > a.txt; echo two > b.txt; git add .; git commit -qm one")
+        return self.clone("repo")
+
+    def clone(self, name):
+        self.sh(self.top, f"git clone -q --no-local origin {name}")
+        return self.top / name
+
+    async def run(self, folder, *turns, **options):
+        return await self._code(folder, *turns, ran=self.ran, **options)
+
+    async def crash(self, folder, *turns, at=None, **options):
+        """Run these turns, and crash before the model answers for the turn `at`, which by default is the next."""
+        with pytest.raises(self.Crash):
+            await self.run(folder, *turns, crash_at=at or len(turns) + 1, **options)
+
+    async def interrupt(self, folder, *turns, doing, **options):
+        """Run these turns, and cancel the run in one more call, once that has run the command `doing`."""
+        started = asyncio.Event()
+
+        async def last():
+            self.sh(folder, doing)
+            started.set()
+            await asyncio.Event().wait()
+
+        unsafe = [last] if options.pop("unsafe", False) else []
+        run = asyncio.ensure_future(self._code(folder, *turns, last, unsafe=unsafe, ran=[], **options))
+        await asyncio.wait([run, asyncio.ensure_future(started.wait())], return_when=asyncio.FIRST_COMPLETED)
+        run.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await run
+        await asyncio.sleep(0.03)  # File times are coarse, and whatever the test does next must come after the run.
+
+
+@pytest.fixture
+def coder(tmp_path):
+    (top := tmp_path / "work").mkdir()
+    return Coder(top)
 
 
 class Jobs:

@@ -1,7 +1,7 @@
 """Record tool calls as steps, whether they run in this process or in the CLI."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
@@ -69,6 +69,7 @@ class Step:
         start_folder: Where a replay must have put the shell before this call runs.
         grants: The permission updates that came of the call, or of the calls of its sub-agent.
         notices: What the hooks that ran after the call told the model.
+        over: The CLI's tool has returned, or the CLI has reported that it did not run.
         move: What the call did to the shell's folder, in the form that is recorded.
     """
 
@@ -88,6 +89,7 @@ class Step:
         self.after_hooks = AfterHooks()
         self.task: asyncio.Task[Outcome] | None = None
         self.result: asyncio.Future[Json] = loop.create_future()
+        self.over: asyncio.Future[None] = loop.create_future()
         self.sub_agent: asyncio.Future[str] = loop.create_future()
         self._branch = branch
         self._runs_in_process = False
@@ -119,7 +121,7 @@ class Step:
 
     async def run(self, execute: Execute) -> Outcome:
         self._runs_in_process = True
-        return await self._start(execute)
+        return await self._start(execute, writes=True)
 
     async def replay(self) -> Outcome:
         """Return the outcome of a call that `was_finished`."""
@@ -130,7 +132,7 @@ class Step:
         self._denied = True
         await self._start(lambda: asyncio.sleep(0, outcome))
 
-    async def open(self, execute: Execute) -> bool:
+    async def open(self, execute: Execute, writes: bool | Sequence[Path]) -> bool:
         """Start the step, and return whether the CLI may run the tool. If it may, `execute` waits for `result`."""
         live = asyncio.get_running_loop().create_future()
 
@@ -138,7 +140,7 @@ class Step:
             live.set_result(None)
             return await execute()
 
-        task = self.task if self.task and self.was_finished else self._start(started)
+        task = self.task if self.task and self.was_finished else self._start(started, writes=writes)
         await asyncio.wait([task, live], return_when=asyncio.FIRST_COMPLETED)
         if live.done():
             return True
@@ -158,10 +160,12 @@ class Step:
     def end(self) -> None:
         """Note that the CLI's tool has returned."""
         self._ended = True
+        self._note_over()
 
     def report(self, block: Json) -> None:
         """Take the result block that the CLI reported for the call."""
         self._reported = block
+        self._note_over()
         if self._ended:
             self._accept(block)
         elif self.task and not self.task.done():
@@ -202,12 +206,16 @@ class Step:
             extra["hooks"] = hooks
         return Outcome(value=block.get("content") or "", failed=bool(block.get("is_error")), extra=extra)
 
+    def _note_over(self) -> None:
+        if not self.over.done():
+            self.over.set_result(None)
+
     def _accept(self, block: Json) -> None:
         if not self.result.done():
             self.result.set_result(block)
 
-    def _start(self, execute: Execute) -> asyncio.Task[Outcome]:
-        self.task = asyncio.ensure_future(self._branch.call(self.call, execute))
+    def _start(self, execute: Execute, *, writes: bool | Sequence[Path] = False) -> asyncio.Task[Outcome]:
+        self.task = asyncio.ensure_future(self._branch.call(self.call, execute, writes=writes))
         return self.task
 
 

@@ -29,6 +29,9 @@ MODEL_CALLING_TOOLS = ("WebFetch", "WebSearch")
 CLI_STATE_TOOLS = ("Read", "Skill", "TaskCreate", "TaskUpdate", "TodoWrite", "ToolSearch")
 # The CLI runs each of these alone, and finds it invalid once it has been made.
 WRITING_TOOLS = ("Edit", "NotebookEdit", "Write")
+# The argument in which each of those names its file.
+EDITED_FILE = ("file_path", "notebook_path")
+READING_TOOLS = ("Glob", "Grep", "Read", "TaskCreate", "TaskUpdate", "TodoWrite", "ToolSearch", *MODEL_CALLING_TOOLS)
 # Where the CLI makes a new Git worktree each time that it starts an isolated sub-agent.
 AGENT_WORKTREES = "/.claude/worktrees/agent-"
 # These tools keep working after their call ends, or put the session in a state that a new CLI would not have.

@@ -44,6 +44,7 @@ class Conversation:
         self.stopping = False
         self._placeholders: dict[str, list[str]] = {}
         self._replaced_inputs: dict[str, Json] = {}
+        self._before_move: dict[str, Json] = {}
         self._instructions = instructions
         self._settings = settings
         self._on_step = on_step
@@ -114,11 +115,11 @@ class Conversation:
 
         def original(block: Json) -> Json:
             command = str(block["input"].get("command")) if block.get("name") == _cli.SHELL_TOOL else ""
-            given = self._replaced_inputs.get(command.rpartition(" ")[2])
+            given = self._replaced_inputs.get(command.rpartition(" ")[2]) or self._before_move.get(block.get("id"))
             return {**block, "input": given} if given else block
 
         messages = _codec.map_text(body["messages"], fill) if self._placeholders else body["messages"]
-        if self._replaced_inputs:
+        if self._replaced_inputs or self._before_move:
             messages = [
                 m if isinstance(m["content"], str) else m | {"content": list(map(original, m["content"]))}
                 for m in messages
@@ -143,6 +144,14 @@ class Conversation:
                 step.stand_in, self._replaced_inputs[mark := secrets.token_hex(16)] = True, block["input"]
                 # The CLI runs commands that it knows to be harmless side by side, and the next one must wait for this.
                 content[place] = {**block, "input": {"command": f"{command} && wait && : {mark}"}}
+        return {**message, "content": content}
+
+    def _relocated(self, message: Json) -> Json:
+        """Return an answer whose calls name the folder's new path, if it has moved. The model knows the old one."""
+        content = list(message["content"])
+        for place, block in enumerate(content):
+            if _codec.is_call(block) and (moved := self.run.relocated(block["input"])) != block["input"]:
+                self._before_move[block["id"]], content[place] = block["input"], {**block, "input": moved}
         return {**message, "content": content}
 
     async def _record_stop_feedback(self, messages: list[Json]) -> None:
@@ -185,7 +194,7 @@ class Conversation:
         # A CLI that gave up waiting asks again, for an answer that has been recorded in the meantime.
         if self._delivered:
             self._latest = await self._next_message(exchange)
-            self._latest_for_cli = await self._with_stand_ins(self._latest)
+            self._latest_for_cli = self._relocated(await self._with_stand_ins(self._latest))
         await exchange.finish(self._latest_for_cli)
         self._delivered = not exchange.abandoned
 

@@ -5,11 +5,13 @@ import collections
 import contextlib
 import dataclasses
 from collections.abc import AsyncIterator, Collection, Iterator
+from pathlib import Path
+from typing import Any
 
 import claude_agent_sdk as sdk
 
 from flyteplugins.agents.core import AgentError
-from flyteplugins.agents.core.adapter import Call, Json, Memory, Outcome, Run, Sdk, unrecordable
+from flyteplugins.agents.core.adapter import Call, Json, Memory, Outcome, Run, Sdk, not_writing, unrecordable
 
 from . import _cli, _hook_output, _options, _permissions
 from ._calls import Execute, Step
@@ -25,6 +27,8 @@ SDK = Sdk(name="claude", bad_answer=(BadAnswerError,), no_answer=(NoAnswerError,
 _ANNOUNCEMENT_WAIT = 60
 # The CLI also starts agents for its own purposes, and announces none of those.
 _START_WAIT = 5
+# How long a call keeps the run's folder after its tool has returned, for hooks such as a formatter.
+_RESULT_WAIT = 0.5
 # The parts of a result that depend on how hooks ended the run.
 _ENDING = ("result", "structured_output", "terminal_reason", "stop_reason", "num_turns")
 _FINISHED = "This call finished in an earlier attempt of the run."
@@ -109,7 +113,7 @@ class Session:
             await step.deny(_permissions.denial(verdict, step.call.name))
             return _hook_output.deny("This call was denied.")
         in_process = event.get("mcp_server", {}).get("source") == "sdk"
-        if not (in_process or await step.open(lambda: self._await_cli_call(conversation, step))):
+        if not (in_process or await step.open(lambda: self._await_cli_call(conversation, step), _writes(event))):
             await self.restore_grants(conversation, step)
             return (
                 _hook_output.before_call(permissionDecision="allow") if step.stand_in else _hook_output.deny(_FINISHED)
@@ -229,6 +233,7 @@ class Session:
     def _conversation(
         self, run: Run, instructions: object, settings: object = None, shell: Shell | None = None
     ) -> Conversation:
+        run.works_in(self._shell.root)
         made: Conversation = Conversation(
             run, instructions, settings, lambda step: self._steps.update({step.call.id: (made, step)}), shell
         )
@@ -266,7 +271,13 @@ class Session:
 
     async def _await_cli_call(self, conversation: Conversation, step: Step) -> Outcome:
         """Wait for a call that the CLI runs. A provider's error is raised; the CLI would show it to the model."""
-        await asyncio.wait([step.result, step.sub_agent], return_when=asyncio.FIRST_COMPLETED)
+        ends: list[asyncio.Future[Any]] = [step.result, step.sub_agent]
+        await asyncio.wait([*ends, step.over], return_when=asyncio.FIRST_COMPLETED)
+        if not (await asyncio.wait(ends, timeout=_RESULT_WAIT, return_when=asyncio.FIRST_COMPLETED))[0]:
+            async with (
+                not_writing()
+            ):  # The CLI may hold this result back until a call has run that waits for the folder.
+                await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         if step.sub_agent.done():
             return await self._await_sub_agent(conversation.run, step)
         if step.call.name in _cli.MODEL_CALLING_TOOLS and conversation.side_failures:
@@ -303,6 +314,14 @@ class Session:
     def _stop(self, error: Exception) -> None:
         if not self.stopped.done():
             self.stopped.set_result(error)
+
+
+def _writes(event: Json) -> bool | list[Path]:
+    """Return the file that the call in a `PreToolUse` event edits, or else whether it may write at all."""
+    if event["tool_name"] in _cli.WRITING_TOOLS:
+        names = (event["tool_input"].get(argument) for argument in _cli.EDITED_FILE)
+        return [Path(event["cwd"], name).resolve() for name in names if isinstance(name, str)]
+    return event["tool_name"] not in _cli.READING_TOOLS
 
 
 def _gateway_bypassed_error() -> AgentError:

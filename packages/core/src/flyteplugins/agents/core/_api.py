@@ -9,6 +9,7 @@ from ._errors import (
     BudgetExceededError,
     ConfigError,
     DriftError,
+    FolderError,
     JournalError,
     NotFoundError,
     OutcomeUnknownError,
@@ -23,6 +24,7 @@ from ._errors import (
 from ._events import AgentEvent
 from ._flyte.image import agents_image
 from ._flyte.sync import run_coro_sync, sync_variant
+from ._folder.settings import Folder
 from ._helpers import ReportTimeline, abbrev, duration_ms, resolve_memory
 from ._inspect.info import RunInfo, RunStatus
 from ._inspect.memory import delete_memory, read_memory
@@ -68,6 +70,8 @@ __all__ = [
     "Decision",
     "DriftError",
     "ExecutionContext",
+    "Folder",
+    "FolderError",
     "Input",
     "JournalError",
     "NotFoundError",

@@ -53,6 +53,10 @@ class BudgetExceededError(AgentError):
     """The run has used up its `Budget`. Its steps are kept, and it goes on under a larger one."""
 
 
+class FolderError(AgentError):
+    """A file in a run's folder cannot be read or restored. The message names it."""
+
+
 class UnstorableResultError(AgentError):
     """A step finished, but its result has no JSON form."""
 

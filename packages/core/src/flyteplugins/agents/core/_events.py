@@ -20,6 +20,7 @@ EventType: TypeAlias = Literal[
     "approval_decision",
     "question",
     "answer",
+    "files",
     "drift",
     "ui_update",
 ]

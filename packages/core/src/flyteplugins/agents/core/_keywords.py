@@ -1,11 +1,13 @@
 """The types of the keywords that every adapter's entry points share."""
 
 import inspect
+import os
 import typing
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import Any, TypedDict
 
+from ._folder.settings import Folder
 from ._run.budget import Budget
 from ._run.limits import CodeLimits
 from ._run.options import ApprovalCallback, OnDrift, OnWait
@@ -25,6 +27,7 @@ class RecordingKeywords(TypedDict, total=False):
         labels: Texts by which `Runs` finds the run, such as `{"customer": "c7"}`. Nested runs get them too.
         budget: The most that the run and its nested runs may spend, over all attempts.
         on_wait: "block" (the default) waits for a person in this process. "suspend" raises `RunSuspended` instead.
+        folder: A folder that the tools work in. Its files are recorded, and a resume puts them back.
     """
 
     durable: bool
@@ -37,6 +40,7 @@ class RecordingKeywords(TypedDict, total=False):
     labels: Mapping[str, str] | None
     budget: Budget | None
     on_wait: OnWait
+    folder: Folder | str | os.PathLike[str] | None
 
 
 class AgentKeywords(RecordingKeywords, total=False):

@@ -4,6 +4,7 @@ from ._codec import Json, to_json
 from ._codemode.tool import code_tool
 from ._entrypoints import Entrypoints, Request
 from ._errors import unrecordable
+from ._folder.hold import not_writing
 from ._keywords import AgentKeywords, RecordingKeywords
 from ._pipeline.transform import apply_transform
 from ._relay import Relay
@@ -58,6 +59,7 @@ __all__ = [
     "code_tool",
     "in_thread",
     "mcp_functions",
+    "not_writing",
     "open_run",
     "pack",
     "return_type",

@@ -30,8 +30,8 @@ class FlyteDurability(InProcessDurability, Engine):
         name: By default, the agent's. It is part of the run's identity.
         event_stream_handler: Gets a model's events as they arrive. Other handlers get them once the turn is recorded.
         **options: `run_id`, `on_drift`, `durable`, `observability`, `approval_callback`, `approval_timeout`,
-            `tool_context`, `labels`, `budget` and `on_wait`, as in `run_agent`. An option that is passed to
-            `run_agent` wins over the one given here.
+            `tool_context`, `labels`, `budget`, `on_wait` and `folder`, as in `run_agent`. An option that is passed
+            to `run_agent` wins over the one given here.
     """
 
     engine_spec = DurabilityEngineSpec(

@@ -2,7 +2,7 @@
 
 import rich_click as click
 
-from . import jobs, manage, memory, questions, runs, watch
+from . import files, jobs, manage, memory, questions, runs, watch
 
 
 @click.group()
@@ -14,6 +14,7 @@ for _command in (
     *runs.COMMANDS,
     *watch.COMMANDS,
     *jobs.COMMANDS,
+    *files.COMMANDS,
     *manage.COMMANDS,
     *questions.COMMANDS,
     *memory.COMMANDS,

@@ -66,6 +66,7 @@ async def import_runs(store: str | None, file: BinaryIO, as_json: bool) -> None:
 @click.argument("run_ids", metavar="[ID]...", nargs=-1)
 @click.option("--older-than", metavar="AGE", default="0s", help="Only what has not changed for this long: 12h, 30d.")
 @click.option("--unfinished", is_flag=True, help="Also delete runs that could still be resumed.")
+@click.option("--rescued", is_flag=True, help="Also delete runs that hold files which a restore has rescued.")
 @click.option("--memory", is_flag=True, help="Also delete all conversations.")
 @click.option("--dry-run", is_flag=True, help="Only print what would be deleted.")
 @json_option
@@ -75,6 +76,7 @@ async def prune(
     run_ids: tuple[str, ...],
     older_than: str,
     unfinished: bool,
+    rescued: bool,
     memory: bool,
     dry_run: bool,
     as_json: bool,
@@ -98,6 +100,7 @@ async def prune(
         named if run_ids else None,
         older_than=timedelta(seconds=float(age[1]) * _UNITS[age[2]]),
         unfinished=unfinished,
+        rescued=rescued,
         memory=memory,
         dry_run=dry_run,
     )
@@ -107,7 +110,8 @@ async def prune(
         return
     for name in (*(f"run {run_id}" for run_id in pruned.runs), *(f"memory {key!r}" for key in pruned.memory)):
         say(f"{'Would delete' if dry_run else 'Deleted'} {name}")
-    say(f"Runs to delete: {len(pruned.runs)}. Spared, as unfinished, running or recent: {pruned.spared}.")
+    reasons = "unfinished, running, recent or holding rescued files"
+    say(f"Runs to delete: {len(pruned.runs)}. Spared, as {reasons}: {pruned.spared}.")
 
 
 @click.command()

@@ -1,15 +1,18 @@
 """Gathers a run and everything that it needs from its store, so that it can be forked or exported."""
 
 import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from .._codec import Json
-from .._errors import ConfigError
-from .._journal import questions, queue
+from .._errors import ConfigError, UnreadableRunError
+from .._journal import chunks, questions, queue
 from .._journal.choice import store_flag, store_or
 from .._journal.protocol import Store, StoredRun
+from .._records.blobs import Blob
 from .._records.entries import Entry, MemoryRead, Question, Value
 from . import copies
+from .files import history_of
 from .listing import family_ids
 
 
@@ -20,10 +23,12 @@ class Bundle:
     Attributes:
         runs: The run and its descendants, each after its parent.
         answers: The answers that have been given but that no attempt has recorded yet, by question id.
+        chunks: The compressed content of their files, by digest. Only an export needs it.
     """
 
     runs: list[StoredRun]
     answers: dict[str, Json] = field(default_factory=dict)
+    chunks: dict[str, bytes] = field(default_factory=dict)
 
 
 async def read_family(store: Store, run_id: str) -> list[StoredRun]:
@@ -38,6 +43,31 @@ async def load(store: Store, run_id: str) -> Bundle:
             records = store_or(question.store, store).records
             answers |= await questions.answers_to(records, [question.id])
     return Bundle([await _self_contained(store, run) for run in runs], answers)
+
+
+async def with_chunks(store: Store, bundle: Bundle) -> Bundle:
+    wanted = {digest for run in bundle.runs for digest in history_of(run).chunks()}
+    found = await store.chunks.get(wanted)
+    if missing := wanted - found.keys():
+        raise _lost_chunk(store, bundle.runs[0], min(missing))
+    return replace(bundle, chunks=dict(sorted(found.items())))
+
+
+async def add_runs(store: Store, runs: Sequence[StoredRun], content: Mapping[str, bytes]) -> None:
+    """Store new runs, after the chunks of their files. `content` has those that the store may lack."""
+    for run in runs:
+        missing = await chunks.claim(store, run.id, history_of(run).chunks())
+        if lost := missing - content.keys():
+            raise _lost_chunk(store, run, min(lost))
+        if missing:
+            await store.chunks.put([Blob(digest, content[digest]) for digest in missing])
+    await store.add(runs)
+
+
+def _lost_chunk(store: Store, run: StoredRun, digest: str) -> UnreadableRunError:
+    return UnreadableRunError(
+        f"{store.location} lacks a part of the files of run {run.id!r} (chunk {digest}). Restore it from a backup."
+    )
 
 
 async def add(store: Store, bundle: Bundle) -> bool:
@@ -56,7 +86,7 @@ async def add(store: Store, bundle: Bundle) -> bool:
     # Store the answers first. Otherwise a crash could leave a run whose denied request is open again.
     for question_id, answer in bundle.answers.items():
         await questions.answer(store.records, question_id, answer)
-    await store.add(new)
+    await add_runs(store, new, bundle.chunks)
     for state in (run.state() for run in bundle.runs):  # Importing again makes up for a crash just here.
         if state.job and not state.has_ended:
             await queue.add(store.records, state.id, state.job.name)

@@ -5,17 +5,18 @@ That takes several writes. So what has to be cleaned up is stored first, and the
 
 import asyncio
 import contextlib
+import functools
 import time
 import uuid
 from collections.abc import Iterable, Sequence
 
 from .._codec import Json
 from .._errors import RunConflictError, UnreadableRunError
-from .._journal import cancellations, conversations, questions, queue, watchers
+from .._journal import cancellations, chunks, conversations, questions, queue, watchers
 from .._journal.choice import store_or
 from .._journal.protocol import FoundRun, Index, Store
 from .._records.encoding import NewerFormatError
-from .._records.entries import Cancelled, MemoryRead, Question, Queued
+from .._records.entries import AttemptEnded, Cancelled, Captured, MemoryRead, Question, Queued
 from . import listing
 from .info import Pruned
 from .tree import RunTree, get_if_readable, load_tree, warn_unreadable
@@ -123,7 +124,7 @@ async def finish_killed_deletions(store: Store) -> list[str]:
 
 
 async def _belongings(store: Store, run_id: str) -> Json:
-    """The questions that a run posted, the conversations that it read and whether it is a job; or `None`."""
+    """The questions that a run posted, the conversations that it read, and whether it is a job or has files."""
     try:
         entries = (await store.read(run_id)).entries
     except UnreadableRunError as error:
@@ -131,13 +132,18 @@ async def _belongings(store: Store, run_id: str) -> Json:
             raise
         # Its log cannot tell us what it asked, so search the posted questions.
         posted = await questions.unanswered(store.records)
-        return {"asked": [[None, one["id"]] for one in posted if one["run"] == run_id], "read": [], "job": True}
+        asked = [[None, one["id"]] for one in posted if one["run"] == run_id]
+        return {"asked": asked, "read": [], "job": True, "files": True}
     asked = [[one.store, one.id] for one in entries if isinstance(one, Question)]
     read = [
         [one.store, one.conversation, one.through] for one in entries if isinstance(one, MemoryRead) and one.through
     ]
     is_job = any(isinstance(one, Queued) for one in entries)
-    return {"asked": asked, "read": read, "job": is_job} if asked or read or is_job else None
+    has_files = any(isinstance(one, Captured) for one in entries)
+    if not (has_files or any(isinstance(one, AttemptEnded) and not one.error for one in entries)):
+        has_files = await chunks.has_claims(store, run_id)  # It may have died during its first capture.
+    belongings = {"asked": asked, "read": read, "job": is_job, "files": has_files}
+    return belongings if any(belongings.values()) else None
 
 
 def _is_newer(error: BaseException | None) -> bool:
@@ -147,17 +153,19 @@ def _is_newer(error: BaseException | None) -> bool:
 async def _clean_up(store: Store, name: str, clean_up: Json) -> None:
     folders: set[tuple[str | None, str]] = {(None, folder) for folder in clean_up["conversations"]}
     asked: dict[str | None, set[str]] = {}
-    jobs = []
+    jobs, with_files = [], []
     for run_id, belongings in clean_up["belongings"].items():
         if await is_stored(store, run_id):
             continue  # It was live, or has been started again.
         jobs += [run_id] if belongings["job"] else []
+        with_files += [run_id] if belongings["files"] else []
         for url, id in belongings["asked"]:
             asked.setdefault(url, set()).add(id)
         for url, folder, through in belongings["read"]:
             await conversations.remove_reader(store_or(url, store), folder, through, run_id)
             folders.add((url, folder))
     await queue.remove_all(store.records, jobs)
+    await chunks.release(store, with_files, functools.partial(is_stored, store))
     await watchers.remove_all(store, clean_up["runs"])
     asked_to_cancel = await cancellations.among(store.records, clean_up.get("members", ()))
     await cancellations.remove(store.records, [one for one in asked_to_cancel if not await is_stored(store, one)])
@@ -181,7 +189,14 @@ async def _remove_unused_exchanges(store: Store, folder: str) -> None:
 
 
 async def prune(
-    store: Store, run_ids: Sequence[str] | None, *, seconds: float, unfinished: bool, memory: bool, dry_run: bool
+    store: Store,
+    run_ids: Sequence[str] | None,
+    *,
+    seconds: float,
+    unfinished: bool,
+    rescued: bool,
+    memory: bool,
+    dry_run: bool,
 ) -> Pruned:
     before = time.time() + 0.001 - seconds  # Entries' times are rounded to a millisecond.
     finished = [] if dry_run else await finish_killed_deletions(store)
@@ -189,6 +204,8 @@ async def prune(
 
     async def can_delete(tree: RunTree) -> bool:
         if any(member.live or member.state.updated > before for member in tree.members()):
+            return False
+        if not rescued and any(member.state.has_rescued_files for member in tree.members()):
             return False
         # A nested run that has its own `run_id` can be resumed even after the run around it has finished.
         if not unfinished and any(not (member.state.origin or member.state.has_ended) for member in tree.members()):

@@ -16,6 +16,7 @@ from .._usage import counts
 from .bundle import read_family
 from .ending import retry_command, what_failed
 from .events import timeline_of
+from .files import add_diffs
 from .info import RunStatus
 from .tree import RunTree, get_if_readable, will_resume
 
@@ -25,7 +26,8 @@ _SUSPENSIONS = ("RunSuspended", "CancelledError")
 
 async def load_timeline(store: Store, tree: RunTree) -> Timeline:
     """Build a run's timeline, and add what its log cannot know: which runs are live, and which requests are open."""
-    timeline = timeline_of(await read_family(store, tree.state.id))
+    timeline = timeline_of(runs := await read_family(store, tree.state.id))
+    await add_diffs(store, timeline, runs)
     if not timeline.run_id and (job := tree.state.job):  # No attempt has begun, so there is no event yet.
         timeline.run_id, timeline.sdk, timeline.attempts = tree.state.id, tree.state.sdk, 0
         timeline.root.title, timeline.root.start = job.function, tree.state.updated

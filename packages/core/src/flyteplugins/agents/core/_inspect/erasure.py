@@ -7,13 +7,14 @@ as a note, and the next erasure with the same labels finishes a killed one from 
 import asyncio
 import contextlib
 import uuid
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from .._codec import Json, digest
 from .._errors import NotFoundError, RunConflictError, UnreadableRunError
 from .._journal import conversations, questions, watchers
 from .._journal.choice import store_flag, store_or
+from .._journal.exclusive import exclusively
 from .._journal.protocol import Index, Store
 from .._records.entries import Forked, MemoryRead, Value
 from .._records.state import PIPELINE, RunState
@@ -24,8 +25,7 @@ from .info import Erased
 from .tree import get_if_readable, warn_unreadable
 
 _NOTES = "erasures"
-_LOCK = "\terasure"  # No run can have this id.
-_LOCK_RETRY_SECONDS = 0.1
+_LOCK = "\terasure"
 
 
 @dataclass
@@ -49,7 +49,8 @@ async def erase(store: Store, labels: dict[str, str], *, dry_run: bool) -> Erase
         for error in unreadable:
             warn_unreadable(error)
         return erased
-    async with _one_at_a_time(store):
+    # Two erasures that rewrite one record could each put back what the other took out.
+    async with exclusively(store, _LOCK):
         erased, unreadable = await _erase(store, labels, dry_run=False)
     for run_id in erased.outer_runs:
         logger.warning("Run %r started an erased run, and may quote it. It lacks the labels, so it is kept.", run_id)
@@ -59,20 +60,6 @@ async def erase(store: Store, labels: dict[str, str], *, dry_run: bool) -> Erase
             f"them, and erase again. {unreadable[0]}"
         )
     return erased
-
-
-@contextlib.asynccontextmanager
-async def _one_at_a_time(store: Store) -> AsyncIterator[None]:
-    """Two erasures that rewrite one record could each put back what the other took out. A run's claim is the lock."""
-    async with contextlib.AsyncExitStack() as stack:
-        while True:
-            with contextlib.suppress(RunConflictError):
-                await stack.enter_async_context(store.open(_LOCK, ""))
-                break
-            await asyncio.sleep(_LOCK_RETRY_SECONDS)
-        yield
-    with contextlib.suppress(RunConflictError):
-        await store.remove([_LOCK])
 
 
 async def _erase(store: Store, labels: dict[str, str], *, dry_run: bool) -> tuple[Erased, list[UnreadableRunError]]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from .._errors import RunCancelledError
 from .._events import AgentEvent, EventType
+from .._folder import git, tree
 from .._journal.protocol import StoredRun
 from .._records import entries
 from .._records.entries import Entry
@@ -109,5 +110,13 @@ class EventReader:
             case entries.UnsafeResolved():
                 facts = {"id": entry.id, "tool": entry.tool, "by": entry.by, "at": entry.at}
                 yield "approval_decision", entry.path.parent, facts
+            case entries.Captured() if entry.path:
+                # Without the earlier captures, a deleted folder cannot be told from a deleted file.
+                kinds = {path: node and node[0] for path, node in entry.changes.items() if not git.is_own_file(path)}
+                folders = {folder for path in kinds for folder in tree.ancestors(path)}
+                if files := [
+                    path for path, kind in kinds.items() if kind in ("file", "link", None) and path not in folders
+                ]:
+                    yield "files", entry.path, {"files": [path for path in files if path != tree.HEAD], "diff": None}
             case entries.Forked():
                 yield "drift", entry.path, {"changes": [f"forked from {entry.source}"], "policy": "fork"}

@@ -1,5 +1,6 @@
-"""The export format, in JSON lines: a header, each run followed by its entries, any answers, and a checksum."""
+"""The export format, in JSON lines: a header, each run followed by its entries, answers, files, and a checksum."""
 
+import base64
 import functools
 import io
 import json
@@ -10,13 +11,20 @@ import pydantic
 
 from .._codec import Json, digest
 from .._errors import ConfigError
+from .._folder.content import unpack
+from .._folder.history import History
 from .._journal.protocol import StoredRun
 from .._records import encoding
 from .._records.entries import FORMAT, AttemptStarted, MemoryRead, Queued
+from .._text import printable
 from .bundle import Bundle
 
 _HEADER_KEY = "flyte_agents_export"
 _STRICT = pydantic.ConfigDict(arbitrary_types_allowed=True, revalidate_instances="always", strict=True)
+
+
+class _BadFilesError(Exception):
+    """A line describes files that no folder can have had."""
 
 
 def lines(bundle: Bundle) -> Iterator[str]:
@@ -25,6 +33,7 @@ def lines(bundle: Bundle) -> Iterator[str]:
     for run in bundle.runs:
         records += [{"run": run.id, "origin": run.origin}, *map(encoding.to_record, run.entries)]
     records += [{"answer": question_id, "given": answer} for question_id, answer in bundle.answers.items()]
+    records += [{"chunk": name, "content": base64.b64encode(packed).decode()} for name, packed in bundle.chunks.items()]
     for record in ({_HEADER_KEY: FORMAT}, *records, {"end": digest(records, 16)}):
         yield json.dumps(record, separators=(",", ":")) + "\n"
 
@@ -46,12 +55,16 @@ def parse(content: bytes, name: str) -> Bundle:
                 )
             for number, _ in records:
                 raise _import_error(name, number, "There is more after the export's end")
+            if any(History.of(run.entries).chunks() - bundle.chunks.keys() for run in bundle.runs):
+                raise _import_error(name, number, "The export lacks the content of a file")
             return bundle
         seen.append(record)
         try:
             _add(bundle, record)
         except encoding.NewerFormatError as error:
             raise _import_error(name, number, f"This entry {error}") from error
+        except _BadFilesError as error:
+            raise _import_error(name, number, f"This line has a bad record of files: {error}") from error
         except (LookupError, TypeError, ValueError) as error:
             raise _import_error(name, number, "This line is not an entry of a run") from error
     raise _import_error(name, number, "The file is cut off here. Export the run again")
@@ -66,6 +79,10 @@ def _add(bundle: Bundle, record: dict[str, Json]) -> None:
         if not any(record["answer"] in run.state().questions for run in bundle.runs):
             raise ValueError("none of these runs asked that")
         bundle.answers[record["answer"]] = dict(record["given"])
+    elif "chunk" in record:
+        bundle.chunks[record["chunk"]] = packed = base64.b64decode(record["content"], validate=True)
+        if unpack(record["chunk"], packed) is None:
+            raise _BadFilesError("the content does not match its digest")
     else:
         entry, entries = encoding.from_record(record), bundle.runs[-1].entries
         _validator(entry.kind).validate_python((entry,))
@@ -73,6 +90,10 @@ def _add(bundle: Bundle, record: dict[str, Json]) -> None:
             raise ValueError("an export never refers to a store")
         if not entries and not isinstance(entry, AttemptStarted | Queued):
             raise ValueError("a run begins with an attempt, or as a queued job")
+        try:
+            History().add(entry)
+        except ValueError as error:
+            raise _BadFilesError(printable(str(error))) from error
         entries.append(entry)
 
 

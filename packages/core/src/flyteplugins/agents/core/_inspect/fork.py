@@ -16,9 +16,11 @@ from .._records.entries import (
     CallFinished,
     CallStarted,
     Cancelled,
+    Captured,
     Entry,
     Forked,
     Redo,
+    RestoreStarted,
     Turn,
     UnsafeResolved,
     UnsafeStarted,
@@ -54,6 +56,7 @@ def fork(bundle: Bundle, at: str | int) -> tuple[list[StoredRun], list[dict[str,
         kept.append(Redo(path=path, generation=max(entry.generation for entry in source.entries) + 1))
     if labels := source.state().labels:  # A later attempt may have added some, and an erasure must find the fork too.
         kept = [replace(entry, labels=labels) if isinstance(entry, AttemptStarted) else entry for entry in kept]
+    kept += _later_captures(source.entries, cut, finished)
     kept.append(Forked(path=path, source=source.id))
     new_id = f"{source.id[:24]}-fork-{uuid.uuid4().hex[:6]}"
     made = [StoredRun(new_id, "", [_reparented(entry, None) for entry in kept])]
@@ -98,9 +101,23 @@ def _settled(entries: Sequence[Entry]) -> list[Entry]:
                 return entry.path.parent in finished
             case Value():
                 return not entry.path.startswith((ROOT.note("memory-saved-"), ROOT.note("app-saved-")))
-        return not isinstance(entry, AttemptEnded | Cancelled)
+        return not isinstance(entry, AttemptEnded | Cancelled | RestoreStarted)
 
     return list(filter(stays, entries))
+
+
+def _later_captures(entries: Sequence[Entry], cut: int, finished: set[StepPath]) -> list[Entry]:
+    """The captures after the cut, and one that drops them along with those of the calls that were open.
+
+    So the fork has the files of its step, and yet knows the folder that its source has left.
+    """
+    earlier = [entry for entry in entries[:cut] if isinstance(entry, Captured)]
+    later = [replace(entry, postponed=None) for entry in entries[cut:] if isinstance(entry, Captured)]
+    dropped = [*(entry for entry in earlier if entry.path and entry.path not in finished), *later]
+    if not (earlier and dropped):
+        return []
+    numbers, generation = [entry.number for entry in dropped], earlier[-1].generation
+    return [*later, Captured(generation=generation, number=len(earlier + later) + 1, dropped=numbers, changes={})]
 
 
 def _standing_requests(

@@ -21,6 +21,7 @@ from .._run.budget import Budget, check_budget
 from .._run.options import RunOptions
 from . import bundle, deletion, diff, ending, erasure, export, fork, jobs, listing, waits, watch
 from .describe import describe, load_timeline
+from .files import Captures
 from .info import Erased, ForkedRun, ImportedRun, Pruned, RunInfo, RunStatus
 from .tree import RunTree, load_tree, not_found
 
@@ -232,6 +233,53 @@ class Runs:
             raise not_found(self._store, missing[0])
         return [*diff.differences(*runs)]
 
+    # Files
+
+    async def files(self, run_id: str) -> dict[str, dict[str, str]]:
+        """Return, by step and path, whether a file was "added", "changed" or "deleted", or "rescued" by a restore.
+
+        Raises:
+            NotFoundError: No run has this id.
+            ConfigError: The run had no `folder=`.
+        """
+        async with self._store.connected():
+            return (await self._captures(run_id)).listing()
+
+    async def write_files(self, run_id: str, output: str | os.PathLike[str], *, at: str | int | None = None) -> None:
+        """Write a run's folder as it was at a step.
+
+        Args:
+            run_id: A run that had a `folder=`.
+            output: A folder that is missing or empty.
+            at: A call such as `"turn-3/call-1"`, for the files after it, or a turn such as `3`, for those before its
+                calls. `"start"` is the first capture, and `"rescue-1"` has only the files that a restore rescued. By
+                default, the latest capture.
+
+        Raises:
+            NotFoundError: No run has this id.
+            ConfigError: The run has no files or no such step, or `output` is not empty.
+            FolderError: A file cannot be written.
+        """
+        if not (isinstance(output, str | os.PathLike) and os.fspath(output)):
+            raise ConfigError(f"write_files takes the path of a new folder, not {output!r}.")
+        async with self._store.connected():
+            await (await self._captures(run_id)).write(at, Path(output))
+
+    async def diff_files(self, run_id: str, *, at: str | int | None = None) -> str:
+        """Return a unified diff of what a call changed, or a turn's calls or, by default, the whole run.
+
+        Raises:
+            NotFoundError: No run has this id.
+            ConfigError: The run has no files, or no such step.
+        """
+        async with self._store.connected():
+            return await (await self._captures(run_id)).diff(at)
+
+    async def _captures(self, run_id: str) -> Captures:
+        if not (run := await self._store.read(self._check_id(run_id))).entries:
+            raise not_found(self._store, run_id)
+        return Captures(self._store, run)
+
     # Answering
 
     async def waits(self, *, run_id: str | None = None, labels: Mapping[str, str] | None = None) -> builtins.list[Wait]:
@@ -353,7 +401,7 @@ class Runs:
         """
         async with self._store.connected():
             made, again = fork.fork(await bundle.load(self._store, self._check_id(run_id)), at)
-            await self._store.add(made)
+            await bundle.add_runs(self._store, made, {})
             return ForkedRun(**vars((await self._tree(made[0].id)).info()), may_run_again=again)
 
     async def export(self, run_id: str) -> bytes:
@@ -363,7 +411,8 @@ class Runs:
             NotFoundError: No run has this id.
         """
         async with self._store.connected():
-            return "".join(export.lines(await bundle.load(self._store, self._check_id(run_id)))).encode()
+            loaded = await bundle.load(self._store, self._check_id(run_id))
+            return "".join(export.lines(await bundle.with_chunks(self._store, loaded))).encode()
 
     async def import_(self, source: bytes | str | os.PathLike[str] | BinaryIO) -> ImportedRun:
         """Add an exported run to the store, whole or not at all.
@@ -417,6 +466,7 @@ class Runs:
         *,
         older_than: timedelta = timedelta(0),
         unfinished: bool = False,
+        rescued: bool = False,
         memory: bool = False,
         dry_run: bool = False,
     ) -> Pruned:
@@ -428,6 +478,7 @@ class Runs:
             run_ids: Consider only these runs, so an empty list deletes none. By default, all runs.
             older_than: Spare what has changed within this time.
             unfinished: Also delete runs that could be resumed, and damaged runs that `run_ids` names.
+            rescued: Also delete runs that hold files which a restore has overwritten or deleted.
             memory: Also delete all conversations. To delete one, use `delete_memory`.
             dry_run: Delete nothing, and only return what would be deleted.
 
@@ -445,7 +496,13 @@ class Runs:
         seconds = older_than.total_seconds()
         async with self._store.connected():
             return await deletion.prune(
-                self._store, ids, seconds=seconds, unfinished=unfinished, memory=memory, dry_run=dry_run
+                self._store,
+                ids,
+                seconds=seconds,
+                unfinished=unfinished,
+                rescued=rescued,
+                memory=memory,
+                dry_run=dry_run,
             )
 
     async def _tree(self, run_id: str) -> RunTree:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
@@ -24,6 +25,8 @@ class Objects(Protocol):
 
     async def get(self, paths: Sequence[str]) -> list[bytes | None]: ...
 
+    async def exist(self, paths: Sequence[str]) -> list[bool]: ...
+
     async def stream(self, path: str, feed: Callable[[bytes], None]) -> None: ...
 
     async def names(self, folder: str) -> list[str]: ...
@@ -39,16 +42,21 @@ class Objects(Protocol):
     async def remove_unfinished(self) -> None: ...
 
 
+def folder_at(url: str) -> Path | None:
+    """The folder that a store's URL names, unless it names a bucket."""
+    return Path(url.removeprefix("file://")).expanduser().absolute() if urlsplit(url).scheme in ("", "file") else None
+
+
 class Bucket:
     """`url` is one that Flyte's storage takes, such as `s3://bucket/prefix`, or a folder."""
 
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
         self._objects: Objects
-        parts = urlsplit(self.url)
-        self._conditions_checked = parts.scheme in ("", "file")
-        if self._conditions_checked:
-            self._objects = FolderObjects(Path(self.url.removeprefix("file://")).expanduser().absolute())
+        parts, folder = urlsplit(self.url), folder_at(self.url)
+        self._conditions_checked = folder is not None
+        if folder is not None:
+            self._objects = FolderObjects(folder)
             return
         from .bucket_cloud import CloudObjects  # obstore is slow to import.
 
@@ -96,6 +104,12 @@ class Bucket:
         with self._explaining(folder):
             contents = await self._objects.get([f"{folder}/{name}" for name in names])
         return {name: content for name, content in zip(names, contents, strict=True) if content is not None}
+
+    async def existing(self, folder: str, names: Iterable[str]) -> set[str]:
+        """Those of these objects that exist. Their content is not fetched."""
+        names = list(names)
+        with self._explaining(folder):
+            return set(itertools.compress(names, await self._objects.exist([f"{folder}/{name}" for name in names])))
 
     async def get(self, path: str) -> bytes | None:
         with self._explaining(path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import math
 import re
 import time
@@ -54,17 +55,24 @@ class CloudObjects:
         return True
 
     async def get(self, paths: Sequence[str]) -> list[bytes | None]:
-        pending, found = iter(paths), dict[str, bytes]()
+        async def get_one(key: str) -> bytes:
+            return bytes(await (await obstore.get_async(self._store, key)).bytes_async())
 
-        async def get_one(path: str) -> None:
-            with contextlib.suppress(FileNotFoundError):
-                found[path] = bytes(await (await obstore.get_async(self._store, self._key(path))).bytes_async())
+        return await self._for_each(paths, get_one)
 
-        async def get_pending() -> None:
+    async def exist(self, paths: Sequence[str]) -> list[bool]:
+        return list(map(bool, await self._for_each(paths, functools.partial(obstore.head_async, self._store))))
+
+    async def _for_each(self, paths: Sequence[str], request: Callable[[str], Awaitable[T]]) -> list[T | None]:
+        """Make a request for each object, several at a time. A missing object gives `None`."""
+        pending, found = iter(paths), dict[str, T]()
+
+        async def work() -> None:
             for path in pending:
-                await _retrying(lambda: get_one(path))  # noqa: B023 - awaited before the loop goes on
+                with contextlib.suppress(FileNotFoundError):
+                    found[path] = await _retrying(functools.partial(request, self._key(path)))
 
-        await asyncio.gather(*(get_pending() for _ in paths[:_AT_ONCE]))
+        await asyncio.gather(*(work() for _ in paths[:_AT_ONCE]))
         return [found.get(path) for path in paths]
 
     async def stream(self, path: str, feed: Callable[[bytes], None]) -> None:

@@ -34,6 +34,9 @@ class FolderObjects:
     async def get(self, paths: Sequence[str]) -> list[bytes | None]:
         return await run_in_thread(lambda: [_read(self._root / path) for path in paths])
 
+    async def exist(self, paths: Sequence[str]) -> list[bool]:
+        return await run_in_thread(lambda: [(self._root / path).exists() for path in paths])
+
     async def stream(self, path: str, feed: Callable[[bytes], None]) -> None:
         def read() -> None:
             with contextlib.suppress(FileNotFoundError), (self._root / path).open("rb") as file:

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from .._flyte.context import TaskAttempt, current_task
 from . import replay
-from .bucket import Bucket
+from .bucket import Bucket, folder_at
 from .object_log import ClusterTask
 from .objects import ObjectJournal
 from .protocol import Store
@@ -47,6 +47,12 @@ class Stores:
     @property
     def replay(self) -> replay.ReplayJournal | None:
         return replay_store(self._url) if self._url and self._url.startswith(replay.SCHEME) else None
+
+
+def store_folders(stores: Stores) -> set[Path]:
+    """The folders on this machine in which these stores may keep their files."""
+    urls = (store.url for store in (stores.shared, stores.of_flyte_run) if store.url)
+    return {folder.expanduser().resolve() for folder in (stores._home, *map(folder_at, urls)) if folder}
 
 
 def store_at(url: str, task: TaskAttempt | None = None) -> Store:

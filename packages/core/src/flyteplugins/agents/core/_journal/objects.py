@@ -16,6 +16,7 @@ from . import object_index, object_removal, object_rewrite
 from .bucket import Bucket
 from .lease import is_alive
 from .log import Listing, Log, state_from
+from .object_chunks import ObjectChunks
 from .object_folder import Batch, RunFolder, holding_claim, origin_of, seal, unseal
 from .object_index import Markers
 from .object_log import ClusterTask, ObjectLog
@@ -38,6 +39,7 @@ class ObjectJournal:
         self.location = bucket.url
         self.url: str | None = bucket.url
         self.records = _ObjectRecords(bucket)
+        self.chunks = ObjectChunks(bucket)
         self._last_read: dict[str, tuple[int, int, str]] = {}
 
     @contextlib.asynccontextmanager

@@ -1,13 +1,14 @@
 """What every store offers."""
 
 import enum
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from .._codec import Json
 from .._errors import RunConflictError
+from .._records.blobs import Blob
 from .._records.entries import Entry
 from .._records.state import RunState
 from .log import Log
@@ -71,6 +72,33 @@ class Records(Protocol):
         """Remove those names that exist."""
 
 
+class Chunks(Protocol):
+    """The content of captured files, by digest, and each run's heartbeat for its folder. See `chunks.py`."""
+
+    async def missing(self, digests: Collection[str]) -> set[str]:
+        """Those of these chunks that are not stored."""
+
+    async def put(self, chunks: Sequence[Blob]) -> None:
+        """Store chunks durably, unless they are there already."""
+
+    async def get(self, digests: Collection[str]) -> dict[str, bytes]:
+        """The compressed content of those chunks that exist."""
+
+    async def names(self) -> list[str]:
+        """The digests of all chunks."""
+
+    async def delete(self, digests: Collection[str]) -> None:
+        """Remove those chunks that exist."""
+
+    def beat(self, run_id: str, content: bytes) -> None:
+        """Replace the heartbeat of a stored run, and block until that is done. It need not survive a power cut."""
+
+    async def last_beat(self, run_id: str) -> bytes | None: ...
+
+    async def delete_beat(self, run_id: str) -> None:
+        """Remove the heartbeat of a run that has been deleted."""
+
+
 class Store(Protocol):
     """A journal of runs. Every method raises `JournalError` if the store, or a run that it reads, cannot be used."""
 
@@ -82,6 +110,9 @@ class Store(Protocol):
 
     @property
     def records(self) -> Records: ...
+
+    @property
+    def chunks(self) -> Chunks: ...
 
     # For the attempt that runs a run
 

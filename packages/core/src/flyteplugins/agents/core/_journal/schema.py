@@ -64,6 +64,7 @@ MIGRATIONS = (
         "CREATE INDEX labelled ON labels (label, started, run)",
         "CREATE TRIGGER list_run AFTER INSERT ON runs BEGIN INSERT OR IGNORE INTO listings (run) VALUES (new.key); END",
         "INSERT INTO listings (run) SELECT key FROM runs",
+        "CREATE TABLE chunks (digest TEXT PRIMARY KEY, content BLOB NOT NULL)",
     ),
 )
 

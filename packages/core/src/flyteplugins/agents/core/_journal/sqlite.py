@@ -17,6 +17,7 @@ from .database import Database, database
 from .log import Append, Listing, Log
 from .protocol import Edit, FoundRun, Index, StoredRun, added_meanwhile
 from .schema import UnusableRunError
+from .sqlite_chunks import SqliteChunks
 from .sqlite_entries import delete_unused_blobs, insert_entry, read_entries, replace_entry, run_key
 from .sqlite_records import SqliteRecords
 
@@ -34,6 +35,7 @@ class SqliteJournal:
         self._home = (home or default_home()).expanduser().resolve()
         self.location = str(self._db.path)
         self.records = SqliteRecords(self._home)
+        self.chunks = SqliteChunks(self._home)
 
     @property
     def _db(self) -> Database:

@@ -129,7 +129,7 @@ def _check_same_work(attempt: Attempt, path: StepPath, before: Note, now: Note, 
             printable(f"Run {attempt.run_id!r} has a result for {path}, but that element had other values."),
             'For other work, pass another name= or run_id=; to redo the element, on_drift="rerun".',
         )
-    if other_work and not (attempt.options.on_drift == "continue" and attempt.options._was_given("on_drift")):
+    if other_work and not attempt.options._accepts_drift:
         raise drift_error(
             printable(f"Run {attempt.run_id!r} has a result for {path}, but it was recorded with {other_work}."),
             'For other work, use another name or run_id=. Pass on_drift="rerun" to run this step, or '

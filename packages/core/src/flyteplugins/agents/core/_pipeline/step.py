@@ -96,9 +96,8 @@ class AgentStep(Step):
         agent = self._keywords.get("agent")
         told = [getattr(agent, name, None) for name in ("model", "instructions", "instruction")]
         texts = [text for text in told if isinstance(text, str)]
-        steering = {
-            name: value for name, value in self._keywords.items() if name not in ("budget", "labels", "on_wait")
-        }
+        not_steering = ("budget", "folder", "labels", "on_wait")
+        steering = {name: value for name, value in self._keywords.items() if name not in not_steering}
         return digest_of({**steering, "agent": texts, "prompt": self._prompt})
 
     async def execute(self, state: State, message: str | None) -> object:

@@ -18,7 +18,7 @@ CLASSES: dict[str, type[Entry]] = {cls.kind: cls for cls in typing.get_args(Entr
 _COMMON_FIELDS = ("path", "generation", "time")
 _STORED_NAMES = {"input_digest": "input"}
 _INLINE_LIMIT = 32_768
-_NOT_FOR_STATUS = ("queued", "attempt", "turn", "start", "outcome")
+_NOT_FOR_STATUS = ("queued", "attempt", "turn", "start", "outcome", "files", "restore")
 # Format 1 told an interrupted attempt from a failed one only by the exception's name.
 _INTERRUPTIONS = ("CancelledError", "GeneratorExit", "KeyboardInterrupt", "OutcomeUnknownError", "SystemExit")
 

@@ -173,6 +173,7 @@ class CallFinished(_Entry):
         unstorable: The tool returned, but its result could not be stored. `result` says why.
         references: The Flyte files that the tool returned, which the model may pass to later calls.
         tokens: What the call used, including the runs that it started.
+        edits: Without a folder, the old and the new digest of each file that the call is known to have changed.
         exact: The result with its Python types, if `result` alone would not give back an equal value.
     """
 
@@ -184,6 +185,7 @@ class CallFinished(_Entry):
     media_type: str | None = None
     unstorable: bool = False
     references: dict[str, Json] | None = None
+    edits: dict[str, list[str]] | None = None
     tokens: Tokens = NO_TOKENS
     ms: int = 0
     result: Json = None
@@ -319,6 +321,51 @@ class Asked(_Entry):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Captured(_Entry):
+    """The run's folder was scanned. `path` is the run's own call within which that happened, if there is one.
+
+    Attributes:
+        number: Counts the run's captures, from 1.
+        steps: The step that made the changes, after those that it is within. Each is a run's id, which is empty for
+            this run, a path and a generation.
+        root: The folder's path, if that is new.
+        dropped: The numbers of earlier captures that no longer count.
+        postponed: Those of them whose changes are to be made again when their steps are replayed.
+        repeats: The postponed captures whose changes these are.
+        changes: For each path that differs from the earlier captures, its kind, mode, size and content; or `None`.
+    """
+
+    kind = "files"
+    large = "changes"
+
+    number: int
+    steps: list[list[Json]] | None = None
+    root: str | None = None
+    dropped: list[int] | None = None
+    postponed: list[int] | None = None
+    repeats: list[int] | None = None
+    changes: Json = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RestoreStarted(_Entry):
+    """Files in the run's folder are about to be written and deleted. The next capture says that this has ended.
+
+    Attributes:
+        spares_run: Somebody may want a rescued file back, so `prune` keeps the run.
+        replaced: What is there now at the paths that will change, as in `Captured.changes`.
+        rescued: Those of them that no capture has. Their content has been stored.
+    """
+
+    kind = "restore"
+    large = ("replaced", "rescued")
+
+    spares_run: bool = False
+    replaced: Json = None
+    rescued: list[str] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Drifted(_Entry):
     """A retry differed from the record."""
 
@@ -358,4 +405,4 @@ class Redo(_Entry):
 Question: TypeAlias = ApprovalRequested | UnsafeStarted | Asked
 StepResult: TypeAlias = Turn | CallFinished | Value | MemoryRead | Question | ApprovalDecided | UnsafeResolved
 RunChange: TypeAlias = Queued | AttemptStarted | AttemptEnded | Cancelled | Forked
-Entry: TypeAlias = RunChange | CallStarted | Drifted | Redo | UnstoredTurn | StepResult
+Entry: TypeAlias = RunChange | CallStarted | Captured | RestoreStarted | Drifted | Redo | UnstoredTurn | StepResult

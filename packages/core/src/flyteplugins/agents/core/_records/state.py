@@ -16,12 +16,14 @@ from .entries import (
     CallFinished,
     CallStarted,
     Cancelled,
+    Captured,
     Entry,
     Forked,
     MemoryRead,
     Question,
     Queued,
     Redo,
+    RestoreStarted,
     StepResult,
     Turn,
     UnsafeResolved,
@@ -85,6 +87,7 @@ class RunState:
         ending: `None` if the latest attempt has not recorded its end, because it is live or has died.
         finished: The run has an output. Only redoing one of its steps makes it unfinished again.
         copies_memory: Its log has a copy of a conversation, as in format 1, a fork or an import.
+        edits: Every version that its calls have recorded of each file that they edited, oldest first.
         tokens: What its turns and its finished calls have used, in all attempts.
         spend: The tokens of its own `turns`, by model.
         steps: How many turns and calls it has recorded.
@@ -114,6 +117,9 @@ class RunState:
     output: Json = None
     forked: bool = False
     copies_memory: bool = False
+    has_folder: bool = False
+    has_rescued_files: bool = False
+    edits: dict[str, list[str]] = field(default_factory=dict)
     cancelled: Cancelled | None = None
     job: JobState | None = None
     labels: dict[str, str] = field(default_factory=dict)
@@ -210,6 +216,10 @@ class RunState:
             case Value() | MemoryRead():
                 self._keep(entry)
                 self.copies_memory |= isinstance(entry, Value) and entry.path in MEMORY_PATHS
+            case Captured():
+                self.has_folder = True
+            case RestoreStarted():
+                self.has_rescued_files |= entry.spares_run
             case Redo():
                 self._redo(entry)
             case Queued():
@@ -313,6 +323,8 @@ class RunState:
     def _finish_call(self, entry: CallFinished) -> None:
         self._keep(entry)
         self.tokens, self.steps = self.tokens + entry.tokens, self.steps + 1
+        for name, versions in (entry.edits or {}).items():
+            self.edits.setdefault(name, []).extend(versions)
         self.open_calls.pop(entry.path, None)
         self.executing.discard(entry.path)
         self._abandon(entry.path.contains)

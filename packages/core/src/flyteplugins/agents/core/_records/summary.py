@@ -16,7 +16,7 @@ from .state import Ending, RunState
 _LIMIT = 16_384
 _PLAIN_FIELDS = (
     *("id", "origin", "length", "started", "updated", "attempts", "error", "finished", "output", "forked"),
-    *("labels", "turns", "steps", "copies_memory"),
+    *("labels", "turns", "steps", "copies_memory", "has_folder", "has_rescued_files"),
 )
 
 

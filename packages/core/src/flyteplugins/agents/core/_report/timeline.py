@@ -1,14 +1,14 @@
 """Arranges a run's events as a tree of rows, for the report and for `flyte agents show`."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from .._codec import jsonable
 from .._errors import OutcomeUnknownError
 from .._events import AgentEvent
-from .._text import shorten
+from .._text import printable, shorten
 from .._usage import Tokens
 
 _MAX_TEXT_LENGTH = 10_000
@@ -37,6 +37,13 @@ class Row:
         self.status = "denied" if verb == "denied" else ""
         self.seconds = max(decision["at"] - self.start, 0)
         self.note = f"{verb} by {decision['by']}" + (f": {decision['reason']}" if decision.get("reason") else "")
+
+    def add_files(self, paths: Iterable[str], diff: str | None = None) -> None:
+        """Show which files this row's step has changed, and how."""
+        listed = dict.fromkeys([*self.parts.get("Files", "").splitlines(), *map(printable, paths)])
+        self.parts["Files"] = _text("\n".join(listed))
+        if diff:
+            self.parts["Diff"] = _text(self.parts.get("Diff", "") + diff)
 
     @property
     def is_waiting(self) -> bool:
@@ -94,6 +101,8 @@ class Timeline:
                 self._rows_by_step[event.run_id, ""].note = _one_line(data["prompt"])
             case "answer" if "value" in data:
                 self._rows_by_step[event.run_id, ""].parts["Answer"] = _text(data["value"])
+            case "files" if key in self._rows_by_step:
+                self._rows_by_step[key].add_files(data["files"], data["diff"])
             case "drift":
                 self._add_row(event, "drift", data["policy"], note=", ".join(data["changes"]))
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from .._codec import Json, digest, jsonable
 from .._errors import ConfigError
+from .._folder.hold import pausing
 from .._journal import questions
 from .._records.entries import ApprovalDecided, ApprovalRequested
 from .._records.paths import StepPath
@@ -227,8 +228,9 @@ async def _ask(use: ToolUse, request: ApprovalRequested, subject: Subject, ask: 
         request = await _open(attempt, replace(request, by_callback=by_callback, by_sdk=ask is not None))
         attempt.report(request)  # Only now, so that whoever hears of the request can answer it.
         if by_callback:
-            with holding(current_call, _approvers_scope(use)):
-                verdict = await approvers.ask_program(attempt, request, subject, ask)
+            async with pausing(attempt.holds.get(use.scope.address.path), is_wait=True):
+                with holding(current_call, _approvers_scope(use)):
+                    verdict = await approvers.ask_program(attempt, request, subject, ask)
             if not verdict:
                 request = await _open(attempt, replace(request, by_callback=False))
         verdict = verdict or await approvers.ask_people(attempt, request)

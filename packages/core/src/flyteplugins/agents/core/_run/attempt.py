@@ -1,6 +1,7 @@
 """One attempt of a run: what its steps share."""
 
 import asyncio
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -9,6 +10,8 @@ from .._codec import TooBigError
 from .._errors import JournalError
 from .._events import AgentEvent, EventType, Listener, publish
 from .._flyte.references import References
+from .._folder.hold import Hold
+from .._folder.recorder import Recorder
 from .._journal import signals
 from .._journal.choice import Stores
 from .._journal.log import Log
@@ -17,6 +20,7 @@ from .._records.entries import ApprovalDecided, ApprovalRequested, CallFinished,
 from .._records.state import RunState
 from .._text import printable
 from .._usage import NO_TOKENS, Tokens, Usage, counts
+from .edits import EditedFiles
 from .failure import Failure, classify
 from .identity import Identity
 from .lingering import RunningCalls
@@ -51,6 +55,10 @@ class Attempt:
         contexts: The run's `deps=` or `context=`.
         unsafe_tools: The names of the tools on offer that are not retry-safe.
         tool_params: Digests of the `params` of the tools on offer, by name. Two agents may have a tool of one name.
+        resources: What is closed with the log, which may be after the caller has had its cancellation.
+        folder: The folder of this run, or of one around it.
+        holds: The hold on that folder of each step that is executing. `outer_hold` is that of the step around the run.
+        relocates: The adapter puts the folder's new path in each call, if the folder has moved.
     """
 
     name: str
@@ -61,6 +69,7 @@ class Attempt:
     journal: Store | None
     activity: Activity
     outermost_id: str
+    resources: contextlib.AsyncExitStack
     meters: tuple[Meter, ...] = ()
     listeners: tuple[Listener, ...] = ()
     depth: int = 0
@@ -82,6 +91,11 @@ class Attempt:
     contexts: tuple[object, ...] = ()
     unsafe_tools: set[str] = field(default_factory=set)
     tool_params: dict[str, set[str]] = field(default_factory=dict)
+    folder: Recorder | None = None
+    holds: dict[str, Hold] = field(default_factory=dict)
+    outer_hold: Hold | None = None
+    relocates: bool = False
+    edits: EditedFiles = field(default_factory=EditedFiles)
     decisions_reported: set[str] = field(default_factory=set)
     drift_reported: set[tuple[str, str]] = field(default_factory=set)
 

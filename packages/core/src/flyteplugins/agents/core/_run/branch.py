@@ -14,7 +14,7 @@ from .._records.entries import Turn
 from .._records.paths import StepPath
 from . import drift, meter, streams
 from .attempt import Attempt
-from .call import Execute
+from .call import Execute, Writes
 from .calls import TurnCalls, is_settled
 from .decision import DecisionPoint
 from .failure import blame_provider
@@ -157,12 +157,14 @@ class Branch:
         """Say that an exception arose in this conversation. If it is due to an answer, it is this branch's latest."""
         self._blamed_for = error
 
-    async def call(self, call: Call, execute: Execute) -> Outcome:
+    async def call(self, call: Call, execute: Execute, *, writes: Writes = True) -> Outcome:
         """Run a tool call of the latest turn: return its recorded outcome, or else that of `execute`, once durable.
 
-        An exception from `execute` is not recorded.
+        An exception from `execute` is not recorded. `writes=False` says that the call changes no file, so it need not
+        wait for its turn at the run's folder. A list of paths names the files that it edits: unless `folder=` covers
+        them, a retry stops if the edits are missing.
         """
-        return await self._calls.run(call, execute)
+        return await self._calls.run(call, execute, writes)
 
     async def step(self, call: Call, execute: Execute) -> Outcome:
         """As `call`, for work that the SDK started itself, such as a function that makes the run's output.

@@ -1,13 +1,16 @@
 """One call as a step: a tool's, a snippet's or a pipeline's."""
 
+import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
 from typing import TypeAlias
 
 from .._codec import TooBigError
 from .._errors import JournalError, UnstorableResultError
 from .._records.entries import CallFinished, CallStarted, Redo
 from .._records.paths import StepPath
+from . import files, moved
 from .attempt import Attempt
 from .failure import needs_new_action
 from .outcome import Outcome, unstorable
@@ -17,6 +20,8 @@ from .step import Step, run_step
 from .steps import Call
 
 Execute: TypeAlias = Callable[[], Awaitable[Outcome]]
+# Whether a call may write to files, or else the files that it is known to edit.
+Writes: TypeAlias = bool | Sequence[Path]
 
 
 async def run_call(
@@ -28,6 +33,7 @@ async def run_call(
     in_turn: bool = False,
     key_path: str = "",
     redo_if_incomplete: bool = False,
+    writes: Writes = True,
 ) -> Outcome:
     """Return the outcome recorded at `path`, or else that of `execute`, once it is durable.
 
@@ -36,12 +42,17 @@ async def run_call(
     """
     live: Outcome | None = None
 
-    async def execute_and_keep() -> Outcome:
-        nonlocal live
-        live = await execute()
-        return live
-
     async def run_live(generation: int) -> CallFinished:
+        async def execute_and_keep() -> Outcome:
+            nonlocal live
+            is_captured = attempt.folder and writes is not False
+            async with files.changing_files(attempt, path, generation) if is_captured else contextlib.nullcontext():
+                live = await execute()
+            return live
+
+        moved.check_not_misdirected(attempt, call.name, call.args)
+        if attempt.journal and not isinstance(writes, bool):
+            await attempt.edits.watch(file for file in writes if not files.is_captured(attempt, file))
         args, unsafe = None if in_turn else call.args, sorted(attempt.unsafe_tools) or None
         await attempt.write(
             CallStarted(path=path, generation=generation, tool=call.name, unsafe_tools=unsafe, args=args)
@@ -72,6 +83,7 @@ async def run_call(
 
 async def _execute(attempt: Attempt, scope: CallScope, tool: str, execute: Execute) -> CallFinished:
     address, totals, began = scope.address, scope.totals, time.monotonic()
+    edits = None
 
     def finished(outcome: Outcome, *, unstorable: bool = False) -> CallFinished:
         return CallFinished(
@@ -82,6 +94,7 @@ async def _execute(attempt: Attempt, scope: CallScope, tool: str, execute: Execu
             media_type=outcome.media_type,
             unstorable=unstorable,
             references=totals.references or None,
+            edits=edits,
             tokens=outcome.tokens + totals.tokens,
             ms=round((time.monotonic() - began) * 1000),
             result=outcome.value,
@@ -92,6 +105,7 @@ async def _execute(attempt: Attempt, scope: CallScope, tool: str, execute: Execu
     try:
         with holding(current_call, scope):
             outcome = await execute()
+        edits = await attempt.edits.changes() if attempt.edits.versions else None
         if totals.faults:  # The SDK's error handler has turned a nested run's fault into this tool's result.
             raise next(iter(totals.faults.values()))
     except UnstorableResultError as error:

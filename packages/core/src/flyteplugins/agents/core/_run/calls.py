@@ -10,7 +10,7 @@ from .._errors import AgentError
 from .._records.entries import CallFinished
 from .._records.paths import StepPath
 from .attempt import Attempt
-from .call import Execute, run_call
+from .call import Execute, Writes, run_call
 from .decision import DecisionPoint
 from .outcome import Outcome
 from .scope import CallScope
@@ -122,12 +122,12 @@ class TurnCalls:
         self._calls.append(replace(call, id=self._paths[-1]))
         return self._calls[-1]
 
-    async def run(self, call: Call, execute: Execute) -> Outcome:
+    async def run(self, call: Call, execute: Execute, writes: Writes = True) -> Outcome:
         running = asyncio.get_running_loop().create_future()
         self._running.add(running)
         try:
             try:
-                return await self._run(call, execute)
+                return await self._run(call, execute, writes)
             finally:
                 self._running.remove(running)
                 running.set_result(None)
@@ -138,13 +138,15 @@ class TurnCalls:
                 await asyncio.wait(self._running)
             raise
 
-    async def _run(self, call: Call, execute: Execute) -> Outcome:
+    async def _run(self, call: Call, execute: Execute, writes: Writes) -> Outcome:
         self._attempt.check()
         index = self._take(call)
         path, asked = self._paths[index], index < self._asked
         key_path = self._key_paths.get(path, "")
         try:
-            outcome = await run_call(self._attempt, path, call, execute, in_turn=asked, key_path=key_path)
+            outcome = await run_call(
+                self._attempt, path, call, execute, in_turn=asked, key_path=key_path, writes=writes
+            )
         except BaseException:
             self._taken.remove(index)
             raise

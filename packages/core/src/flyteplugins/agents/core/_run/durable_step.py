@@ -14,6 +14,7 @@ from .._records.paths import VALUE
 from .._text import logger, printable
 from .._values.packed import is_packed, pack, unpack, without_types
 from .._values.shape import excluded_fields, whole_shape
+from .files import changing_files
 from .identity import Caller
 from .scope import within_step
 from .single import single_step
@@ -56,8 +57,9 @@ async def durable_step(
     unrecorded: list[Any] = []  # The result, where the record may lack a part of it.
 
     async def record() -> Value:
-        with within_step(step.attempt):
-            result = dumps(await run())
+        async with changing_files(step.attempt, VALUE, 0):
+            with within_step(step.attempt):
+                result = dumps(await run())
         try:
             shape = result if _is_own_model(result, loads) else _json_of(name, result)
             packed = pack(shape, f"the result of the step `{name}`")

@@ -8,6 +8,7 @@ from .._codec import Json, TooBigError
 from .._errors import AgentError, ConfigError, drift_error
 from .._flyte import references
 from .._flyte.context import current_task
+from .._folder.hold import current_hold
 from .._journal import signals
 from .._journal.choice import Stores
 from .._journal.log import Log
@@ -45,6 +46,7 @@ async def opening(
             log = await stack.enter_async_context(journal.open(identity.run_id, identity.origin))
         if identity.namespace:
             identity.namespace.check_not_a_workers(name, log.state)
+        outer, hold = parent.attempt if parent else None, current_hold.get() if parent else None
         attempt = Attempt(
             name=name,
             options=options,
@@ -56,7 +58,10 @@ async def opening(
             outermost_id=(parent and parent.address.outermost) or identity.run_id,
             meters=parent.meters if parent else (),
             depth=parent.address.depth + 1 if parent else 0,
-            outer=parent.attempt if parent else None,
+            outer=outer,
+            resources=stack,
+            folder=hold.folder if hold else outer.folder if outer else None,
+            outer_hold=hold,
             forked=log.state.forked or bool(parent and parent.address.forked),
             posted=set(log.state.questions),
             previous_error=log.state.error,
@@ -72,7 +77,9 @@ async def opening(
             if identity.claim:
                 identity.claim.on_conflict = None  # The namespace keeps the claim, and need not keep the attempt.
             if journal and not attempt.state.finished:
-                attempt.running.close_later(journal.location, identity.run_id, stack)
+                ends = attempt.running.close_later(journal.location, identity.run_id, stack)
+                if outer and attempt.folder and attempt.folder is outer.folder:  # Their captures go to an outer log.
+                    outer.running.nested += ends
             else:
                 attempt.running.abandon()
 

@@ -94,9 +94,14 @@ def watched(func: Callable[..., T]) -> Callable[..., T]:
 
 
 class RunningCalls:
-    """The calls of one attempt that have started and have no outcome."""
+    """The calls of one attempt that have started and have no outcome.
+
+    Attributes:
+        nested: The ends of what nested runs have left running, and that still needs this attempt's log.
+    """
 
     def __init__(self) -> None:
+        self.nested: list[Future[None]] = []
         self._calls: dict[_Task[Any], _Threads] = {}
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
@@ -120,17 +125,21 @@ class RunningCalls:
         for task in self._calls:
             task.cancel()
 
-    def close_later(self, location: str, run_id: str, resources: contextlib.AsyncExitStack) -> None:
-        """If any of the calls' threads are still running, take over `resources` and close them after those."""
+    def close_later(self, location: str, run_id: str, resources: contextlib.AsyncExitStack) -> list[Future[None]]:
+        """If any of the calls' threads are still running, take over `resources` and close them after those.
+
+        Returns the ends of all that goes on in the background.
+        """
         calls = list(self._calls.items())
         running = [end for _, threads in calls for end in threads.ends if not end.done()]
+        running += [end for end in self.nested if not end.done()]
         running += [
             _let_finish(task)
             for task, threads in calls
             if (threads.unstoppable or threads.left_running) and not task.done()
         ]
         if not running:
-            return
+            return []
         key, taken = _key(location, run_id), resources.pop_all()
 
         async def wait_and_close() -> None:
@@ -144,6 +153,7 @@ class RunningCalls:
         _left_running[key] = ends = [*running, _let_finish(_Task(wait_and_close()))]
         for end in ends:
             end.add_done_callback(lambda _: all(end.done() for end in ends) and _left_running.pop(key, None))
+        return ends
 
 
 async def wait_for_earlier_attempt(location: str, run_id: str) -> None:

@@ -1,12 +1,14 @@
 """The keywords that mean the same under every SDK."""
 
 import math
+import os
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import InitVar, dataclass, field, fields
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeAlias, get_args
 
 from .._errors import ConfigError, require_extra
+from .._folder.settings import Folder, as_folder
 from .._records.labels import check_labels
 from .._records.waits import Wait
 from .budget import Budget, check_budget
@@ -61,6 +63,7 @@ class RunOptions:
     labels: Mapping[str, str] | None = None
     budget: Budget | None = None
     on_wait: OnWait = "block"
+    folder: Folder | str | os.PathLike[str] | None = None
     # The names of the options that were given. It is an argument so that `dataclasses.replace` copies it.
     _given: InitVar[frozenset[str] | None] = None
 
@@ -83,6 +86,8 @@ class RunOptions:
         self._require("on_wait", self.on_wait in get_args(OnWait), '"block" or "suspend"')
         check_labels(self.labels)
         check_budget(self.budget)
+        if self.folder is not None:
+            as_folder(self.folder)
         run_id, window, seconds = self.run_id, self.memory_window, self._approval_seconds
         if run_id is not None:
             fits = isinstance(run_id, str) and run_id.strip() and run_id.isprintable()
@@ -115,6 +120,11 @@ class RunOptions:
         timeout = self.approval_timeout
         return timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
 
+    @property
+    def _accepts_drift(self) -> bool:
+        """Whether the caller has asked for `on_drift="continue"`, which then also settles what the default refuses."""
+        return self.on_drift == "continue" and self._was_given("on_drift")
+
     def _was_given(self, name: str) -> bool:
         """Whether the caller set this option, on this run or on one that it inherits the option from."""
         return name in vars(self)["_given"]
@@ -142,7 +152,8 @@ class RunOptions:
 
     def for_sub_agent(self) -> "RunOptions":
         """Return the options for a run that the SDK starts inside one of this run's tool calls."""
-        not_inherited = ("run_id", "memory_key", "memory_window", "code_mode", "budget")  # Its meter is shared.
+        # It shares this run's meter and folder.
+        not_inherited = ("run_id", "memory_key", "memory_window", "code_mode", "budget", "folder")
         return self._only(*(option.name for option in fields(self) if option.name not in not_inherited))
 
     def within(self, outer: "RunOptions") -> "RunOptions":

@@ -4,18 +4,20 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 from .._codec import TOO_DEEP, Json, digest, jsonable, snapshot
 from .._digests import Digest, in_each_format, steady, values_digest
 from .._errors import AgentError, ConfigError, DriftError, JournalError
+from .._folder.hold import current_hold
 from .._journal.choice import Stores
 from .._records.paths import ROOT, StepPath
 from .._records.state import PIPELINE
 from .._report.watching import watching
 from .._usage import RunResult
-from . import lifecycle
+from . import files, files_resume, lifecycle, moved
 from .attempt import Attempt
 from .branch import Branch
 from .context import using
@@ -98,6 +100,18 @@ class Run:
         """Return what `read` returned the first time that this run asked for `name`, so that every retry sees it."""
         return await record_once(self._attempt, ROOT.note(quote(name, safe="")), read, generation=self._generation)
 
+    def works_in(self, folder: Path) -> None:
+        """Say where the run's tools work, which is where a retry looks for the files that `Branch.call` was told of."""
+        self._attempt.edits.base = folder
+
+    def relocated(self, args: Json) -> Json:
+        """Return a call's arguments with the path that the run's folder has now, in place of any that it had before.
+
+        An adapter that calls this must do so for every call. Under any other, a call that names an old path is refused.
+        """
+        self._attempt.relocates = True
+        return moved.relocated(self._attempt, args)
+
     def branch(self, *names: str) -> Branch:
         """The run's main conversation or, with names that are the same in every attempt, one that runs beside it."""
         if names not in self._branches:
@@ -128,6 +142,9 @@ class Run:
     async def _record_result(self, place: Place) -> None:
         if self._result is None:
             raise AgentError("The adapter left `open_run` without calling `finish`.")
+        await files_resume.capture_at_end(self._attempt)
+        if (call := current_call.get()) and call.address.path:
+            await files.hand_edits_to_outer_call(self._attempt)
         if self._recalled:
             if self._added is None:
                 raise ConfigError(f"The {self._sdk} adapter keeps no memory. Leave out memory_key=.")
@@ -176,6 +193,8 @@ async def open_run(
     try:
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context((activity := new_activity()).working())
+            if parent and (hold := current_hold.get()):  # The call that starts a run only waits for it.
+                await stack.enter_async_context(hold.paused())
             place = await stack.enter_async_context(in_finish_order())
             namespace = current_namespace()
             if not (options.durable and (options.run_id or namespace)):
@@ -255,6 +274,7 @@ async def _attempting(
         if drift:
             await should_replay(attempt, drift)
         await lifecycle.start_meter(attempt)
+        await files_resume.open_folder(attempt)
         await run._recall()
         try:
             with interruptible(attempt):

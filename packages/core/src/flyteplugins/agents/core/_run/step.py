@@ -11,6 +11,7 @@ from .._records.entries import CallFinished, Drifted, StepResult, Value
 from .._records.paths import ROOT, VALUE, StepPath
 from .._records.state import PIPELINE, RecordedStep
 from .._text import logger, printable
+from . import files
 from .attempt import Attempt
 
 E = TypeVar("E", bound=StepResult)
@@ -33,6 +34,12 @@ class Drift:
     changes: list[str]
     affects: StepPath = ROOT
     obstacle: tuple[str, str] | None = None
+
+    def redoes(self, path: StepPath) -> bool:
+        """Whether `on_drift="rerun"` makes the step at `path`, which has no generations, out of date."""
+        if (first := self.path.turn_number) is None:
+            return self.affects.without_generations().contains(path)
+        return (path.turn_within(self.affects) or 0) >= first
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,14 +70,18 @@ async def run_step(attempt: Attempt, step: Step[E]) -> tuple[E, bool]:
     entry = cast("E | None", recorded.result if recorded.generation == generation else None)
     if entry and step.compare and (drift := step.compare(entry)) and not await should_replay(attempt, drift):
         entry, generation = None, attempt.state.newest_generation + 1
+        await files.before_redo(attempt, drift.redoes)
     if step.announce:
         step.announce(entry is not None)
     if entry is not None:
+        if attempt.folder:
+            await files.after_replay(attempt, step.path, entry.generation)
         return entry, True
     if not step.action:
         return await step.execute(generation), False
     check_may_act(attempt, step.action)
     await _check_not_finished(attempt, step.path, recorded)
+    await files.before_live_step(attempt)
     # A run of one step is its own place, so that the step's wait is below it.
     activity = attempt.activity.at("" if step.path == VALUE else step.path)
     await activity.admit()

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any, TypeVar
 
+from .._folder.hold import current_hold, pausing
 from .._journal import signals
 from .._records.entries import Question
 from .._records.waits import Wait, as_wait
@@ -36,7 +37,10 @@ async def suspendable(attempt: Attempt, question: Question, *, at_once: bool = F
         patience = 0
     else:
         patience = math.inf if after is None else after
-    async with attempt.activity.at(question.path).waiting(wait_for(attempt, question), patience):
+    async with (
+        pausing(attempt.holds.get(question.path.parent) or current_hold.get(), is_wait=True),
+        attempt.activity.at(question.path).waiting(wait_for(attempt, question), patience),
+    ):
         yield
     await interruption.check_not_being_cancelled(attempt)
 

@@ -27,6 +27,7 @@ from .._cli.common import wait_as_json
 from .._events import AgentEvent
 from .._inspect.runs import Runs
 from .._journal.database import FILE_NAME
+from .._journal.sqlite_chunks import HEARTBEATS
 from .._usage import RunResult
 from . import _command, _ledger, _mcp
 from ._driver import Driver
@@ -252,6 +253,9 @@ class World:
             if self.journal.exists():
                 with _connect(self.journal) as source, _connect(kept / FILE_NAME) as target:
                     source.backup(target)
+            for heartbeat in self.journal.parent.glob(f"{HEARTBEATS}/*[0-9a-f]"):
+                (kept / HEARTBEATS).mkdir(exist_ok=True)
+                shutil.copy(heartbeat, kept / HEARTBEATS)
             loop.call_soon_threadsafe(task.cancel)
 
         self._kill = kill

@@ -8,6 +8,7 @@ from .delegation import Delegation
 from .deploys import Deploys
 from .drift import Drift
 from .errors import Errors
+from .folders import Folders
 from .forking import Forking
 from .generated import Generated
 from .identity import Identity
@@ -44,6 +45,7 @@ class ConformanceSuite(
     Memories,
     Code,
     Forking,
+    Folders,
     Generated,
 ):
     """Subclass this as `Test...` in an adapter's tests, and set `driver`."""

@@ -1,0 +1,197 @@
+"""The start of an attempt that has a folder: claim it, judge it, and bring it to where the recorded steps left it."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+from .._errors import FolderError, UnreadableRunError, drift_error
+from .._flyte.private import run_in_thread
+from .._folder import git, tree
+from .._folder.heartbeat import last_writing
+from .._folder.history import Capture, History, call_of
+from .._folder.judge import Comparison, Verdict
+from .._folder.locks import claiming
+from .._folder.recorder import Recorder
+from .._folder.settings import as_folder, root_of
+from .._journal.choice import store_folders
+from .._records.entries import Drifted
+from .._text import logger, printable
+from .attempt import Attempt
+from .files_unfinished import Unfinished, mixed_files, starts_anew
+
+_AS_IT_IS = 'pass on_drift="continue" to go on with the folder as it is'
+
+
+async def open_folder(attempt: Attempt) -> None:
+    """Take the run's first capture, or put the folder right for a resume. Call this before any step."""
+    given, journal = attempt.options.folder, attempt.journal
+    if given is None or journal is None or attempt.stores.replay:
+        _check_none_recorded(attempt)
+        return
+    settings = as_folder(given)
+    if attempt.folder and root_of(settings).is_relative_to(attempt.folder.root):  # An outer run captures it already.
+        return
+    attempt.folder = folder = Recorder(
+        settings,
+        await _read_history(attempt) if attempt.state.has_folder else History(),
+        store=journal,
+        run_id=attempt.run_id,
+        generation=attempt.generation,
+        write=attempt.write,
+        store_folders=store_folders(attempt.stores),
+    )
+    was_missing = _make(folder.root)
+    attempt.resources.enter_context(claiming(folder.root))
+    attempt.resources.push_async_callback(folder.heartbeat.close)
+    if not folder.history.captures:
+        await _start(attempt, folder, was_missing=was_missing)
+    elif attempt.state.finished:
+        folder.when_live.append(functools.partial(_resume, attempt, folder))
+        await _replay_finished(attempt, folder)
+    else:
+        await _resume(attempt, folder)
+
+
+async def capture_at_end(attempt: Attempt) -> None:
+    """Capture what has changed outside any step since the last one, such as by a hook."""
+    folder = attempt.folder
+    if folder and folder.run_id == attempt.run_id and not folder.when_live and folder.writers.is_free:
+        async with folder.alone():
+            await folder.capture()
+
+
+def _check_none_recorded(attempt: Attempt) -> None:
+    state = attempt.state
+    if state.has_folder and not (state.finished or attempt.stores.replay or attempt.options._accepts_drift):
+        raise drift_error(
+            f"Run {attempt.run_id!r} was recorded with folder=, and has none now, so its files would not be restored.",
+            'Pass folder= again, or pass on_drift="continue" to go on without.',
+        )
+
+
+async def _read_history(attempt: Attempt) -> History:
+    assert attempt.journal
+    try:
+        return History.of((await attempt.journal.read(attempt.run_id)).entries)
+    except ValueError as error:
+        raise UnreadableRunError(printable(f"A capture of run {attempt.run_id!r} is damaged: {error}.")) from error
+
+
+def _make(root: Path) -> bool:
+    if root.is_dir():
+        return False
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise FolderError(
+            printable(f"folder= names {root}, which is not a folder and cannot be made: {error}")
+        ) from error
+    return True
+
+
+async def _start(attempt: Attempt, folder: Recorder, *, was_missing: bool) -> None:
+    await attempt.edits.check(attempt.run_id, attempt.state, attempt.options)  # Its first attempts may have had none.
+    await folder.capture()
+    if was_missing:
+        logger.warning("The folder %s did not exist, so it was made.", printable(str(folder.root)))
+    if tree.HEAD in folder.tree and folder.tree.get(git.FOLDER) == tree.IGNORED:
+        logger.warning(
+            "%s is a git worktree or a submodule, so its commits lie outside it and are not captured.",
+            printable(str(folder.root)),
+        )
+
+
+async def _replay_finished(attempt: Attempt, folder: Recorder) -> None:
+    """A later run, or a person, may have gone on in the folder of a finished run. That is nobody's fault."""
+    comparison = await folder.compare()
+    verdict = await run_in_thread(lambda: comparison.judge(set()))
+    if not verdict.conflicts and (verdict.is_fresh or folder.history.unfinished):
+        await folder.restore(comparison, verdict.restore)
+        await folder.capture(only=())
+        _warn_of_ignored(attempt, comparison)
+    elif verdict.conflicts and not attempt.is_in_job:
+        logger.warning(
+            "Run %r has finished, and its folder has changed since, so it is left as it is: %s.",
+            *(attempt.run_id, tree.named(verdict.conflicts)),
+        )
+
+
+async def _resume(attempt: Attempt, folder: Recorder) -> None:
+    unfinished, writing = Unfinished(attempt), await last_writing(folder.store, folder.run_id)
+    if writing and not (await unfinished.runs_again(writing.steps) or unfinished.is_unsafe(writing.steps)):
+        writing = None
+    await unfinished.find(folder.history)
+    dropped = [one.number for one in unfinished.dropped]
+    comparison = await folder.compare(dropped)
+
+    def judge() -> Verdict:
+        changed = writing.changed(folder.root, comparison.found, comparison.differing) if writing else set()
+        if not unfinished.unsafe:
+            return comparison.judge(changed)
+        captured = {
+            path for one in folder.history.standing() if unfinished.is_unsafe(one.steps) for path in one.changes
+        }
+        if writing and unfinished.is_unsafe(writing.steps):
+            return comparison.judge(set(), unsafe=changed | captured)
+        return comparison.judge(changed, unsafe=captured)
+
+    verdict, is_redone = await run_in_thread(judge), starts_anew(attempt, folder.history)
+    mixed = set() if is_redone else mixed_files(folder.history, unfinished.dropped)
+    if mixed and not attempt.options._accepts_drift:
+        raise drift_error(
+            f"Run {attempt.run_id!r} was interrupted in a call that had changed {tree.named(mixed)}. That was changed "
+            "again while the call waited, so the call's part cannot be undone. Nothing was touched.",
+            'To let the call run again on top of those changes, pass on_drift="continue".',
+        )
+    if verdict.conflicts:
+        await _report_conflicts(attempt, folder, verdict, is_redone=is_redone)
+    elif verdict.edited:
+        await _report_edits(attempt, verdict)
+    postponed: Sequence[Capture] = ()
+    if not verdict.conflicts:
+        await folder.restore(comparison, verdict.restore)
+        postponed = unfinished.postponed
+    if verdict.kept:
+        await folder.capture(unfinished.unsafe, only=verdict.kept)
+    await folder.capture(dropped=dropped, postponed=[one.number for one in postponed])
+    if verdict.is_fresh:
+        _warn_of_ignored(attempt, comparison)
+        if writing and unfinished.is_unsafe(writing.steps):
+            logger.warning(
+                "Run %r was interrupted in %s, which is not retry-safe. This folder may lack what that call changed.",
+                *(attempt.run_id, printable(call_of(writing.steps))),
+            )
+
+
+async def _report_conflicts(attempt: Attempt, folder: Recorder, verdict: Verdict, *, is_redone: bool) -> None:
+    """Raise, unless the caller has said to take the folder as it is."""
+    if is_redone:  # The new start needs none of the old files.
+        return
+    names = tree.named(verdict.conflicts | verdict.edited)
+    await _record_drift(attempt, names)
+    summary = printable(f"The folder {folder.root} is not as run {attempt.run_id!r} left it, nor as it was before")
+    if not attempt.options._accepts_drift:
+        raise drift_error(
+            f"{summary}. It differs in {names}. Nothing was touched.",
+            f"Resume in an empty folder to get the run's own files, or {_AS_IT_IS}.",
+        )
+    logger.warning("%s. It differs in %s, and is taken as it is.", summary, names)
+
+
+async def _report_edits(attempt: Attempt, verdict: Verdict) -> None:
+    await _record_drift(attempt, names := tree.named(verdict.edited))
+    summary = f"Somebody has changed {names} in the folder of run {attempt.run_id!r}, which never changed these itself."
+    if attempt.options.on_drift == "raise":
+        raise drift_error(summary, f"Undo that, resume in an empty folder, or {_AS_IT_IS}.")
+    logger.warning("%s The changes are kept.", summary)
+
+
+async def _record_drift(attempt: Attempt, names: str) -> None:
+    attempt.report(await attempt.write(Drifted(changes=[f"the files {names}"], policy=attempt.options.on_drift)))
+
+
+def _warn_of_ignored(attempt: Attempt, comparison: Comparison) -> None:
+    if lost := comparison.ignored_and_lost():
+        logger.warning(
+            "Run %r had made %s. These are ignored, so they were not restored.", attempt.run_id, tree.named(lost)
+        )
