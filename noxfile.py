@@ -122,12 +122,13 @@ def browser(session: nox.Session) -> None:
 
 @nox.session(venv_backend="none")
 def cluster(session: nox.Session) -> None:
-    """Flyte's real workers against a stand-in backend, and the journal's contract, on an S3 server on loopback."""
+    """Flyte's real workers against a stand-in backend, and the journal and folders, on an S3 server on loopback."""
     if not (weed := from_conda_forge(session, "seaweedfs", "weed")):
         session.warn("SeaweedFS could not be installed (that needs micromamba), so a folder stands in for S3.")
-    journal = ("packages/core/tests/test_journal_contract.py", "packages/core/tests/test_journal_objects.py")
+    names = ("journal_contract", "journal_objects", "folder_resume", "folder_history")
+    on_a_store = [f"packages/core/tests/test_{name}.py" for name in names]
     store = [f"--weed={weed}"] if weed else []
-    pytest(session, "tools/cluster", *journal, *store, *WITH_EXHAUSTIVE, *session.posargs)
+    pytest(session, "tools/cluster", *on_a_store, *store, *WITH_EXHAUSTIVE, *session.posargs)
 
 
 @nox.session

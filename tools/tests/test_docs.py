@@ -31,7 +31,7 @@ def script(conversation):
     if conversation.results or not conversation.tools:
         return Reply(text="Done.")
     name, schema = next(iter(conversation.tools.items()))
-    values = {"order": "42", "amount": 500, "code": "await refund('42')"}
+    values = {"order": "42", "amount": 500, "code": "await refund('42')", "command": "touch fixed"}
     return Reply(calls=[Call(name, {key: values[key] for key in schema["properties"] if key in values})])
 
 
@@ -77,7 +77,8 @@ async def approve_everything(world):
         for number, code in enumerate(examples(page), 1)
     ],
 )
-async def test_example_runs(page, code, tmp_path):
+async def test_example_runs(page, code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with World(None, tmp_path) as world:
         world.script, handles_its_waits = script, page.stem == "production"
         if "__main__" in code:
