@@ -121,6 +121,49 @@ async def test_edit_after_the_crash_is_kept_beside_a_rollback(coder, runs):
     assert await drift_of(runs) == ["the files `notes.txt`"]
 
 
+@pytest.mark.parametrize(
+    ("call", "later", "files"),
+    [
+        ("mv src lib", ":", ["a.txt", "b.txt", "lib", "lib/c.txt"]),
+        ("mv src lib", "touch lib/mine", None),
+        ("mv a.txt src", "touch .env", [".env", "b.txt", "src", "src/a.txt", "src/c.txt"]),
+        ("rm a.txt", "touch .env", [".env", "b.txt", "src", "src/c.txt"]),
+        (LOG, "mv a.txt mine.txt", ["b.txt", "log", "mine.txt", "src", "src/c.txt"]),
+        (LOG, "rm a.txt", ["b.txt", "log", "src", "src/c.txt"]),
+    ],
+)
+async def test_moves_and_deletions_go_to_whoever_made_them(coder, caplog, call, later, files):
+    folder = coder.folder(command="echo one > a.txt; echo two > b.txt; mkdir src; echo three > src/c.txt; sleep 0.03")
+    await coder.interrupt(folder, doing=call)
+    coder.sh(folder, later)
+    await coder.run(folder, call if files else "test -f src/c.txt -a -f lib/mine -a ! -e lib/c.txt")
+    assert not files or sorted(files_in(folder)) == files
+    assert ("had deleted `a.txt`. These were put back" in caplog.text) == (call == "rm a.txt")
+
+
+async def test_file_that_an_interrupted_call_began_to_ignore_is_rolled_back(coder):
+    call = f"{LOG}; mkdir built; printf 'log\\nbuilt\\n' > .gitignore"
+    await coder.interrupt(folder := coder.folder(command="echo first > log"), doing=call)
+    await coder.run(folder, f"set -e; {call}")
+    assert (folder / "log").read_text() == "first\nx\n"
+
+
+async def test_unsafe_call_that_undid_an_earlier_one_is_not_rolled_back(coder, runs):
+    await coder.interrupt(folder := coder.folder(), LOG, doing="rm log", unsafe=True)
+    with pytest.raises(OutcomeUnknownError):
+        await coder.run(folder, LOG, EDIT, unsafe=[EDIT])
+    assert sorted(files_in(folder)) == ["a.txt", "b.txt"]
+
+
+async def test_ignored_file_that_the_run_has_changed_is_named(coder, caplog):
+    start, call = "echo one > a.txt; echo PORT=1 > .env.example; sleep 0.03", "echo PORT=2 > .env.example"
+    await coder.crash(folder := coder.folder(command=start), call)
+    await coder.crash(folder, call)
+    assert caplog.text == ""
+    await coder.run(coder.folder("fresh", start), call)
+    assert "had made or changed `.env.example`. These are ignored" in caplog.text
+
+
 async def test_copy_of_a_crashed_folder_is_rolled_back_too(coder):
     folder = coder.folder()
     await asyncio.sleep(0.03)
@@ -186,7 +229,7 @@ async def test_ignored_files_are_left_alone_and_named(coder, caplog):
     fresh = coder.folder("fresh", "echo 'venv/' > .gitignore; echo one > a.txt; echo KEY=second > .env.local")
     await coder.run(fresh, *turns)
     assert sorted(files_in(fresh)) == [".env.local", ".gitignore", "a.txt"]
-    assert "had made `venv`. These are ignored" in caplog.text
+    assert "had made or changed `venv`. These are ignored" in caplog.text
 
 
 async def test_file_that_the_run_has_begun_to_ignore_is_not_deleted(coder):

@@ -8,7 +8,7 @@ from .._flyte.private import run_in_thread
 from .._journal.protocol import Store
 from .._text import printable
 from . import content, git
-from .tree import HEAD, Changes, Node, essence
+from .tree import HEAD, Changes, Node, essence, is_ignored, is_pointer
 
 _LARGEST_TEXT = 256 * 1024
 
@@ -19,7 +19,7 @@ def summary(before: Changes, after: Changes) -> dict[str, str]:
     return {
         path: "added" if old is None else "deleted" if new is None else "changed"
         for path, old, new in pairs
-        if old != new and path != HEAD and not git.is_own_file(path) and (new or after[path] != Node("ignored"))
+        if old != new and not (is_pointer(path) or git.is_own_file(path) or is_ignored(after[path]))
     }
 
 

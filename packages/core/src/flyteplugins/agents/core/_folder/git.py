@@ -1,12 +1,21 @@
-"""What we need to know about git's own files. They are read directly, so git need not be installed."""
+"""What the paths of git's own files tell. A repository is named by the path of its own folder, such as `.git`."""
 
-import os
-from dataclasses import dataclass
-from pathlib import Path
+import itertools
+import re
+from collections.abc import Collection, Container, Iterable
 
 FOLDER = ".git"
-_SETTINGS = ("config", "config.lock", "config.worktree", "hooks")
-_BOOKKEEPING = ("index", "index.lock", "logs", "objects", "COMMIT_EDITMSG", "FETCH_HEAD", "HEAD", "ORIG_HEAD")
+PACKED_REFS = "packed-refs"
+REF_TABLES = "reftable/tables.list"  # Where a repository has this, it stands for all the refs.
+
+_SETTINGS = ("config", "config.lock", "config.worktree")
+_BOOKKEEPING = re.compile(
+    r"(modules/.+/)?((logs|objects|refs|reftable)/.*|.*\.lock"
+    r"|index|packed-refs|info/refs|gc\.(log|pid)|COMMIT_EDITMSG|AUTO_MERGE|(FETCH_|ORIG_)?HEAD)",
+    re.DOTALL,
+)
+_REFS = re.compile(r"(^|/)refs/(heads|tags|remotes|notes)/.*", re.DOTALL)
+_SHA256_NAME = re.compile(r"[/-][0-9a-f]{62}[^/]*$")
 
 
 def _inside(path: str) -> list[str] | None:
@@ -19,56 +28,34 @@ def is_own_file(path: str) -> bool:
     return _inside(path) is not None
 
 
-def is_private(path: str) -> bool:
+def is_private(path: str, *, is_folder: bool) -> bool:
     """Whether a path is a repository's settings or hooks, which may hold tokens and code. Submodules have their own."""
-    for part in _inside(path) or ():
-        if part in ("refs", "logs"):  # A branch may have any name.
-            return False
-        if part.lower() in _SETTINGS:
-            return True
-    return False
-
-
-def is_object(path: str) -> bool:
-    return "objects" in (_inside(path) or ())
-
-
-def is_ref(path: str) -> bool:
-    return (_inside(path) or [])[:1] in (["refs"], ["HEAD"])
+    parts = _REFS.sub(r"\1refs", "/".join(_inside(path) or ())).lower().split("/")  # A branch may have any name.
+    if parts[0] != "modules":
+        return any(part == "hooks" or part in _SETTINGS for part in parts)
+    hooks = any(part == "hooks" and above != "modules" for above, part in itertools.pairwise(parts))
+    return hooks or (parts[-1] in _SETTINGS and not is_folder)  # So may a submodule.
 
 
 def is_bookkeeping(path: str) -> bool:
     """Whether git rewrites this file by itself, so that it differs between any two clones."""
-    return (_inside(path) or [""])[0] in _BOOKKEEPING
+    return bool(_BOOKKEEPING.fullmatch("/".join(_inside(path) or ())))
 
 
-@dataclass(frozen=True)
-class Head:
-    """The commit that is checked out, the files that say so, and the path that its branch has in a tree."""
-
-    commit: str
-    files: list[Path]
-    ref: str = ""
+def is_ref(name: str) -> bool:
+    """Whether a path within a repository is a branch, a tag, the stash or the like."""
+    return (name.startswith("refs/") and not name.endswith(".lock")) or name == REF_TABLES
 
 
-def read_head(root: Path) -> Head | None:
-    """Return `None` unless `root` is the top of a repository that has a commit."""
-    own = root / FOLDER
-    if pointer := _text(own):  # A worktree or a submodule.
-        own = root / pointer.removeprefix("gitdir: ")
-    head = _text(own / "HEAD")
-    if not head.startswith("ref: "):
-        return Head(head, [own / "HEAD"]) if head else None
-    shared, ref = own / _text(own / "commondir"), head.removeprefix("ref: ")
-    if commit := _text(shared / ref):
-        return Head(commit, [own / "HEAD", shared / ref], f"{FOLDER}/{ref}")
-    packed = (line.partition(" ") for line in _text(shared / "packed-refs").splitlines())
-    commit = next((commit for commit, _, name in packed if name == ref), "")
-    return Head(commit, [own / "HEAD", shared / "packed-refs"]) if commit else None
+def repositories(folders: Iterable[str], tree: Container[str]) -> set[str]:
+    """Find the repositories among some paths of a tree."""
+    found = (path.removesuffix("/objects") for path in folders if path.endswith("/objects"))
+    return {path for path in found if is_own_file(path) and f"{path}/HEAD" in tree}
 
 
-def _text(path: Path) -> str:
-    try:
-        return os.fsdecode(path.read_bytes()).replace("\0", "").strip() if path.is_file() else ""
-    except OSError:  # If the file is in the folder, the scan reports it.
-        return ""
+def needed_settings(repository: str, tree: Collection[str]) -> bytes:
+    """The `config` without which git cannot read a repository. It is empty for the oldest format."""
+    objects = (path for path in tree if path.startswith(f"{repository}/objects/"))
+    lines = b"\tobjectFormat = sha256\n" if any(map(_SHA256_NAME.search, objects)) else b""
+    lines += b"\trefStorage = reftable\n" if f"{repository}/{REF_TABLES}" in tree else b""
+    return lines and b"[core]\n\trepositoryFormatVersion = 1\n[extensions]\n" + lines

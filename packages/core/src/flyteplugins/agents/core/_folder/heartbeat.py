@@ -1,24 +1,16 @@
-"""Tells the changes of a call that was running at a crash from those that somebody made afterwards.
-
-While a call may write, a heartbeat in the store says so. A file that changed while the heartbeat lasted is the call's.
-"""
+"""While a call may write, a heartbeat in the store says so. After a crash, `blame` goes by its last beat."""
 
 import contextlib
 import json
 import threading
 import time
-from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 
 from .._errors import JournalError
 from .._flyte.private import run_in_thread
 from .._journal.protocol import Store
 from .._text import logger
-from . import git
 from .history import Steps, decode_steps
-from .scan import Snapshot, Stamp, stamp_of, tick_of
-from .tree import HEAD, ancestors
 
 
 @dataclass(frozen=True)
@@ -29,33 +21,6 @@ class Writing:
     inode: int
     since: float
     until: float
-
-    def changed(self, root: Path, found: Snapshot, paths: Collection[str]) -> set[str]:
-        """Return those of `paths` that last changed within this time."""
-        top = stamp_of(root.stat())
-        is_copy = top[2] != self.inode  # A copy keeps only the modification times.
-        stamps = filter(None, map(found.stamp, found.tree))
-        if (is_copy or found.head) and all(stamp[3] / 1e9 >= self.since for stamp in stamps):
-            return set()  # All its files are new, so this is another checkout.
-
-        def is_within(stamp: Stamp | None) -> bool:
-            times = stamp[3 : 4 if is_copy else 5] if stamp else ()
-            return any(self.since - tick_of(moment) <= moment / 1e9 <= self.until for moment in times)
-
-        # A file that has gone has no time, but its folder has. A later change beside it hides that time.
-        later = {path.rpartition("/")[0] for path in paths if (stamp := found.stamp(path)) and not is_within(stamp)}
-
-        def is_the_calls(path: str) -> bool:
-            if path == HEAD:
-                files = found.head.files if found.head else []
-                return is_within(max((stamp_of(file.stat()) for file in files), key=lambda s: s[4], default=None))
-            if path in found.tree:
-                return is_within(found.stamp(path))
-            folder = next((above for above in ancestors(path) if above in found.tree), "")
-            stamp = found.stamp(folder) if folder else top
-            return is_within(stamp) or (folder in later and not is_copy and not git.is_own_file(path))
-
-        return set(filter(is_the_calls, paths))
 
 
 async def last_writing(store: Store, run_id: str) -> Writing | None:

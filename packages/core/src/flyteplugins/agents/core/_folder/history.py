@@ -11,7 +11,7 @@ from typing import NamedTuple
 from .._records.entries import Captured, Entry, RestoreStarted
 from .._records.paths import ROOT, StepPath
 from . import git
-from .tree import Changes, Essence, Tree, apply, chunks_of, decode, essence, with_parents
+from .tree import OUTER_HEAD, Changes, Essence, Tree, apply, chunks_of, decode, essence, with_parents
 
 
 class StepKey(NamedTuple):
@@ -148,4 +148,4 @@ def versions(captures: Iterable[Capture]) -> set[tuple[str, Essence]]:
 
 def work_of(captures: Iterable[Capture]) -> set[str]:
     """The paths that these captures change, without git's own files."""
-    return {path for one in captures for path in one.changes if not git.is_own_file(path)}
+    return {path for one in captures for path in one.changes if not git.is_own_file(path) and path != OUTER_HEAD}

@@ -55,6 +55,10 @@ class Patterns:
                 lines += _compile(os.fsdecode(line))
         return cls(prefix, tuple(lines))
 
+    @classmethod
+    def everything(cls) -> "Patterns":
+        return cls.of_file("", b"*")
+
     def verdict(self, path: str, *, is_folder: bool) -> bool | None:
         """Whether the last line that matches ignores the path, or `None` if no line matches."""
         name = path.removeprefix(self.prefix)
@@ -92,7 +96,7 @@ class Rules:
             return True
         if git.is_own_file(path):  # Patterns such as `logs/` and `*.pack` are not meant for these.
             if path.rpartition("/")[2] != git.FOLDER:
-                return git.is_private(path)
+                return git.is_private(path, is_folder=is_folder)
             if path == git.FOLDER and not is_folder:  # It points to a place on this machine.
                 return True
             found = ()

@@ -7,9 +7,23 @@ from dataclasses import dataclass, field
 from . import git
 from .history import History, versions
 from .ignore import Rules
+from .judge_git import Plan, Repository, by_repository
 from .restore import UNFINISHED
 from .scan import Snapshot
-from .tree import HEAD, IGNORED, Changes, Tree, ancestors, changes_between, essence
+from .tree import (
+    HEAD,
+    IGNORED,
+    OUTER_HEAD,
+    PLAIN_FOLDER,
+    Changes,
+    Tree,
+    ancestors,
+    changes_between,
+    essence,
+    file_of,
+    is_ignored,
+    is_pointer,
+)
 
 _INDEX = f"{git.FOLDER}/index"
 _PERMISSIONS = stat.S_IWUSR | stat.S_IXUSR  # The others differ with each machine's umask.
@@ -53,6 +67,10 @@ class Comparison:
         self._changed_by_run = {path for one in self._standing if one.steps for path in one.changes}
         changed = changes_between(self._now, self.target)
         self.differing = {path for path in changed if self._differs(path) and not self._is_ignored(path, self.target)}
+        self._repositories = [
+            Repository(path, differing, found, self.target, self._standing)
+            for path, differing in by_repository(self.differing, git.repositories(self.target, self.target)).items()
+        ]
 
     def _differs(self, path: str) -> bool:
         now, wanted = self._now.get(path), self.target.get(path)
@@ -63,40 +81,54 @@ class Comparison:
     def _is_ignored(self, path: str, then: Tree) -> bool:
         if path == HEAD:
             return self._rules.forbids(git.FOLDER, is_folder=True)
-        if any(IGNORED in (self._now.get(one), then.get(one)) for one in (path, *ancestors(path))):
+        if path == OUTER_HEAD:
             return True
-        return path not in self._now and self._rules.forbids(path, is_folder=then.get(path, IGNORED).kind == "folder")
+        file = file_of(path)
+        if any(is_ignored(self._now.get(one)) or is_ignored(then.get(one)) for one in (file, *ancestors(file))):
+            return True
+        return path not in self._now and self._rules.forbids(file, is_folder=then.get(path, IGNORED).kind == "folder")
 
     def _mismatches(self, then: Tree, paths: Iterable[str]) -> set[str]:
         """Those of `paths` that count, and in which the folder differs from a tree."""
         unequal = (path for path in paths if essence(self._now.get(path)) != essence(then.get(path)))
         return {path for path in unequal if not (git.is_own_file(path) or self._is_ignored(path, then))}
 
-    def judge(self, interrupted: set[str], *, unsafe: set[str] | None = None) -> Verdict:
+    def judge(
+        self, interrupted: set[str], *, unsafe: Collection[str] = (), unsafe_before: Collection[str] = ()
+    ) -> Verdict:
         """Decide what the folder is.
 
         Args:
             interrupted: The paths that changed while a call was running that never finished, and that may be undone.
-            unsafe: If a call that is not retry-safe was interrupted, the paths that it has changed.
+            unsafe: The same, if that call is not retry-safe.
+            unsafe_before: The paths that such a call had changed by the last capture.
         """
         mismatches = self._mismatches(self.target, self.differing)
-        kept = self.differing & (unsafe or set())
-        uncaptured = kept - self._changed_by_run
-        if not (uncaptured and mismatches <= kept) and self._is_fresh(mismatches):
-            restore = self._all_but_others_git_files(interrupted)
-            return Verdict(restore=restore, conflicts=self._out_of_reach(restore), is_fresh=True)
+        kept = self.differing & {*unsafe, *unsafe_before}
+        if not (kept.intersection(unsafe) and mismatches <= kept) and self._is_fresh(mismatches):
+            return self._with_git(Verdict(restore=self._all_but_git(interrupted), is_fresh=True), interrupted)
 
         undone = versions(self._undone)
         restore = (self.differing & interrupted) | self._left_by_killed_restore()
         restore |= {path for path in self.differing if (path, essence(self._now.get(path))) in undone}
         restore -= kept
-        if HEAD in restore:  # The index must match the commit, even if somebody's `git status` has rewritten it.
-            restore |= self.differing & {_INDEX}
         others = mismatches - restore - kept
         conflicts = others & {HEAD, *self._changed_by_run, *(path for path, _ in undone)}
-        return Verdict(
-            restore=restore, kept=kept, edited=others - conflicts, conflicts=conflicts | self._out_of_reach(restore)
-        )
+        verdict = Verdict(restore=restore, kept=kept, edited=others - conflicts, conflicts=conflicts)
+        return self._with_git(verdict, interrupted)
+
+    def _with_git(self, verdict: Verdict, interrupted: set[str]) -> Verdict:
+        """Add what the repositories need to a verdict on the other files."""
+        settled = verdict.restore | verdict.kept
+        for repository in self._repositories:
+            is_behind = verdict.is_fresh or repository.is_behind(settled)
+            restore, conflicts = repository.judge(settled, is_behind=is_behind)
+            restore |= self._git_files(repository.differing, interrupted) if is_behind else set()
+            restore |= repository.index() if interrupted or HEAD in verdict.restore else set()
+            verdict.restore.update(restore - verdict.kept)
+            verdict.conflicts.update(conflicts)
+        verdict.conflicts.update(self._out_of_reach(verdict.restore))
+        return verdict
 
     def _is_fresh(self, mismatches: set[str]) -> bool:
         if not any(essence(node) for path, node in self._now.items() if not git.is_own_file(path)):
@@ -110,40 +142,33 @@ class Comparison:
             else:
                 unequal = unequal.difference(changed) | self._mismatches(then, changed)
             # A clone lacks the files that were not committed when the run began.
-            is_clone = HEAD in then and HEAD not in unequal and not self._changed_by_run.isdisjoint(mismatches)
-            if not unequal or (is_clone and changed is None and unequal.isdisjoint(self._now)):
+            may_be_clone = changed is None and HEAD in then and HEAD not in unequal and unequal.isdisjoint(self._now)
+            if not unequal or (may_be_clone and self._is_clone(mismatches)):
                 return True
         return False
+
+    def _is_clone(self, mismatches: set[str]) -> bool:
+        """Tell a clone that lacks some files from the run's own folder, in which somebody has deleted them."""
+        if not self._changed_by_run.isdisjoint(mismatches):
+            return True
+        return _INDEX in self.differing and not any(map(self.found.is_tracked, mismatches))
 
     def _is_behind(self) -> bool:
-        """Whether a folder with the right files lacks an empty folder, or a branch that the run has made."""
-        earlier = versions(self._standing)
-        for path in self.differing & self.target.keys():
-            now = self._now.get(path)
-            if not git.is_own_file(path):
-                if now is None:
-                    return True
-            elif git.is_ref(path) and path in self._changed_by_run and (not now or (path, essence(now)) in earlier):
-                return True
-        return False
+        """Whether a folder with the right files lacks an empty folder, or something that the run did in git."""
+        is_lacking = any(path not in self._now and not git.is_own_file(path) for path in self.differing)
+        return is_lacking or any(repository.is_behind() for repository in self._repositories)
 
-    def _all_but_others_git_files(self, interrupted: set[str]) -> set[str]:
-        """A checkout keeps the branches and the objects that the run knows nothing of, and its own empty folders."""
-        touched = {path for one in self._history.captures[1:] for path in one.changes} | interrupted
-        touched |= {f"{git.FOLDER}/HEAD", _INDEX, *self._left_by_killed_restore()}
-        if self.found.head and HEAD in self.differing:  # It must not hide the run's commit.
-            touched |= {f"{git.FOLDER}/packed-refs", self.found.head.ref}
+    def _all_but_git(self, interrupted: set[str]) -> set[str]:
+        """What a fresh folder needs, apart from the run's repositories. It keeps its own empty folders."""
+        rest = self.differing.difference(*(repository.differing for repository in self._repositories))
+        extra = {path for path in rest - self.target.keys() if git.is_own_file(path) or not essence(self._now[path])}
+        return (rest - extra) | self._git_files(extra, interrupted) | (self.differing & interrupted)
 
-        def is_restored(path: str) -> bool:
-            if (now := self._now.get(path)) is None:
-                return True
-            if git.is_object(path):
-                return path in interrupted or _is_unfinished(path) or (path in self.target and now.kind == "folder")
-            if git.is_own_file(path) or (now.kind == "folder" and path not in self.target):
-                return path in touched
-            return True
-
-        return set(filter(is_restored, self.differing))
+    def _git_files(self, paths: set[str], interrupted: set[str]) -> set[str]:
+        """Those of `paths` that are missing, or that the run has touched. The rest are the checkout's own."""
+        touched = {path for one in self._history.captures[1:] for path in one.changes}
+        touched |= interrupted | self._left_by_killed_restore()
+        return {path for path in paths if not is_pointer(path) and (path not in self._now or path in touched)}
 
     def _left_by_killed_restore(self) -> set[str]:
         if not self._history.unfinished:
@@ -154,20 +179,30 @@ class Comparison:
         return {path for path, found in now.items() if not found or (path, found) in known or _is_unfinished(path)}
 
     def _out_of_reach(self, restore: set[str]) -> set[str]:
-        """What the run has changed, and a restore cannot put back because something that is ignored is in the way."""
+        """What the run has changed that cannot be put back: it lies outside, or something ignored is in the way."""
+        outer = (OUTER_HEAD, essence(self._now.get(OUTER_HEAD)))
+        is_earlier = outer in versions(self._standing) and outer[1] not in (None, essence(self.target.get(OUTER_HEAD)))
+        lost = self._changed_by_run & {OUTER_HEAD} if is_earlier else set()
         if not restore:
-            return set()
-        made = (path for path in self._changed_by_run if essence(self.target.get(path)) and path != HEAD)
-        hidden = {path for path in made if any(self._now.get(one) == IGNORED for one in (path, *ancestors(path)))}
+            return lost
+        made = (path for path in self._changed_by_run if essence(self.target.get(path)) and not is_pointer(path))
+        hidden = {path for path in made if any(is_ignored(self._now.get(one)) for one in (path, *ancestors(path)))}
         hidden = {path for path in hidden if not self._rules.forbids(path, is_folder=False)}
         is_elsewhere = IGNORED in (self._now.get(git.FOLDER), self.target.get(git.FOLDER))  # As in a worktree.
-        return hidden | (restore & {HEAD} if is_elsewhere else set())
+        return lost | hidden | (restore & {HEAD} if is_elsewhere else set())
 
-    def plan(self, paths: Iterable[str]) -> Changes:
+    def plan(self, paths: Collection[str]) -> Plan:
         """The changes that restore these paths, with any folder that they need."""
-        plan: Changes = {path: self.target.get(path) for path in paths if path != HEAD}
-        above = {folder for path, node in plan.items() if node for folder in ancestors(path)}
-        return plan | {folder: self.target[folder] for folder in above if folder not in self._now}
+        plan = Plan({path: self.target.get(path) for path in paths if not is_pointer(path)})
+        for repository in self._repositories:
+            repository.translate(paths, plan)
+        above = {folder for path, node in plan.changes.items() if node for folder in ancestors(path)}
+        plan.changes |= {folder: self.target.get(folder, PLAIN_FOLDER) for folder in above if folder not in self._now}
+        return plan
+
+    def unknown_pointers(self, paths: Collection[str]) -> set[str]:
+        """Those of `paths` that are git's refs or its index, and have a value that the run never had."""
+        return {key for repository in self._repositories for key in repository.unknown(paths)}
 
     def to_rescue(self, replaced: Changes) -> list[str]:
         """Those of the files that a restore replaces of which no capture that still counts has a copy."""
@@ -177,9 +212,9 @@ class Comparison:
         return sorted(path for path, found in files.items() if found and (path, found) not in known)
 
     def ignored_and_lost(self) -> set[str]:
-        """The ignored paths that the run has made, and that this folder lacks."""
-        made = {path for path in self._changed_by_run if self.target.get(path) == IGNORED}
-        return {path for path in made if path not in self._now and not git.is_own_file(path)}
+        """The ignored paths that the run has made or changed, and that this folder lacks or has otherwise."""
+        made = {path for path in self._changed_by_run if is_ignored(self.target.get(path))}
+        return {path for path in made if self._now.get(path) != self.target[path] and not git.is_own_file(path)}
 
 
 def _is_unfinished(path: str) -> bool:

@@ -127,26 +127,23 @@ class Recorder:
                     raise
         return changes
 
-    async def restore(self, comparison: Comparison, paths: Iterable[str]) -> None:
+    async def restore(self, comparison: Comparison, paths: Collection[str]) -> None:
         """Set some paths to the comparison's target, after storing what would be lost. Take a capture afterwards."""
-        found = comparison.found
-        if not (plan := comparison.plan(paths)):
+        found, plan = comparison.found, comparison.plan(paths)
+        if not plan.changes:
             return
-        replaced: Changes = {path: found.tree[path] for path in plan if path in found.tree}
+        replaced: Changes = {path: found.tree[path] for path in plan.changes if path in found.tree}
         rescued = comparison.to_rescue(replaced)
         await content.save(self.store, self.run_id, self.root, {path: replaced[path] for path in rescued})
-        entry = RestoreStarted(
-            replaced=tree.encode(replaced),
-            rescued=rescued or None,
-            spares_run=not all(map(git.is_bookkeeping, rescued)),
-        )
+        work = {path for path in rescued if not git.is_bookkeeping(path)}
+        entry = RestoreStarted(replaced=tree.encode(replaced), rescued=rescued or None, spares_run=bool(work))
         await self._write(entry)
         self.history.add(entry)
-        if rescued:
+        if rescued and (named := work | comparison.unknown_pointers(paths)):
             logger.warning(
                 "Restoring the files of run %r overwrites or deletes %s. They were stored first. To get them back: "
                 "flyte agents files %s --at rescue-%d --output DIR%s",
-                *(self.run_id, tree.named(rescued), printable(shlex.quote(self.run_id))),
+                *(self.run_id, tree.named(named), printable(shlex.quote(self.run_id))),
                 *(len(self.history.rescues), store_flag(self.store)),
             )
-        await restore(self.store, self.root, found, plan)
+        await restore(self.store, self.root, found, plan.changes, plan.contents)

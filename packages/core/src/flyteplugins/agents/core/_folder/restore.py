@@ -20,7 +20,8 @@ from .._journal.protocol import Store
 from .._text import printable
 from . import content
 from .content import Piece
-from .scan import Snapshot, stamp_of
+from .scan import Snapshot
+from .stamps import stamp_of
 from .tree import Changes
 
 # A file has this name until it is whole. A killed restore may leave one behind, which the next restore deletes.
@@ -28,8 +29,12 @@ UNFINISHED = ".flyte-agents-restoring"
 _AS_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-async def restore(store: Store, root: Path, found: Snapshot, plan: Changes) -> None:
+async def restore(
+    store: Store, root: Path, found: Snapshot, plan: Changes, given: Mapping[str, bytes] | None = None
+) -> None:
     """Make each path in `plan` what it says there. The caller has stored whatever that overwrites or deletes.
+
+    Content comes from the store, unless `given` has it by digest.
 
     Raises:
         FolderError: A path cannot be written, or has changed since the scan. The message names it.
@@ -37,7 +42,8 @@ async def restore(store: Store, root: Path, found: Snapshot, plan: Changes) -> N
     writer, ordered = _Writer(root, found, plan), dict(sorted(plan.items()))
     await run_in_thread(writer.make_room)
     for batch in content.in_batches(content.pieces_of(ordered)):
-        await run_in_thread(functools.partial(writer.write, batch, await content.load(store, batch)))
+        stored = await content.load(store, [piece for piece in batch if piece.digest not in (given or {})])
+        await run_in_thread(functools.partial(writer.write, batch, {**stored, **(given or {})}))
     await run_in_thread(writer.set_folder_modes)
 
 

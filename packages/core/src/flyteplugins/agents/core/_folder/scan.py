@@ -8,37 +8,22 @@ import stat
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO
 
 from .._errors import ConfigError, FolderError
 from .._text import logger, printable
 from . import git, ignore
+from .git_state import GitReader, Head
 from .ignore import Patterns, Rules
-from .tree import CHUNK_SIZE, HEAD, IGNORED, Node, Tree
+from .stamps import Stamp, is_settled, stamp_of
+from .tree import CHUNK_SIZE, IGNORED, Node, Tree, is_ignored
 
 MAX_FILES = 200_000
 _LARGEST_NAMED = 5
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ESTALE)
-
-# A file's mode, size, inode, and its modification and change times. No program can set the last of these back.
-Stamp: TypeAlias = tuple[int, int, int, int, int]
-
-
-def stamp_of(found: os.stat_result) -> Stamp:
-    return found.st_mode, found.st_size, found.st_ino, found.st_mtime_ns, found.st_ctime_ns
-
-
-def tick_of(nanoseconds: int) -> float:
-    """How far a file's time may lag behind the clock, in seconds. Some file systems keep only whole seconds."""
-    return 0.02 if nanoseconds % 10**9 else 2
-
-
-def is_settled(stamp: Stamp, now: float) -> bool:
-    """Whether any change after `now` is sure to give the file another stamp."""
-    return stamp[4] / 1e9 + tick_of(stamp[4]) < now
 
 
 @dataclass(frozen=True)
@@ -60,15 +45,29 @@ class _Listing:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A folder as a scan found it."""
+    """A folder as a scan found it.
+
+    Attributes:
+        packed_refs: The content of that file, if there is one, for each repository.
+        tracked: For the top folder of each checkout, what git tracks there.
+    """
 
     tree: Tree = field(default_factory=dict)
-    head: git.Head | None = None
+    head: Head | None = None
+    packed_refs: Mapping[str, bytes] = field(default_factory=dict)
+    tracked: Mapping[str, frozenset[str]] = field(default_factory=dict)
     _stamps: dict[str, dict[str, Stamp]] = field(default_factory=dict)
 
     def stamp(self, path: str) -> Stamp | None:
         folder, _, name = path.rpartition("/")
         return self._stamps.get(folder, {}).get(name)
+
+    def is_tracked(self, path: str) -> bool:
+        return _is_tracked(path, self.tracked)
+
+
+def _is_tracked(path: str, tracked: Mapping[str, frozenset[str]]) -> bool:
+    return any(path.startswith(top) and path.removeprefix(top) in paths for top, paths in tracked.items())
 
 
 class Scanner:
@@ -79,6 +78,8 @@ class Scanner:
         self._rules = rules
         self._max_bytes = max_bytes
         self._listings: dict[str, _Listing] = {}
+        self._git = GitReader(root)
+        self._tracked: dict[str, frozenset[str]] = {}
         self._skipped: set[str] = set()
         self._lock = threading.Lock()  # The scan of a call that was cancelled may still be running.
 
@@ -94,8 +95,10 @@ class Scanner:
                 listing.unread.clear()
                 tree |= listing.nodes
             self._listings = listings
-        head = None if self._rules.ignores(git.FOLDER, is_folder=True) else git.read_head(self._root)
-        return Snapshot(tree | {HEAD: Node("commit", content=head.commit)} if head else tree, head, stamps)
+            head = None if self._rules.ignores(git.FOLDER, is_folder=True) else self._git.head(self._root)
+            tree |= self._git.pointers({folder: listing.nodes for folder, listing in listings.items()}, tree, head)
+            packed = {path: self._git.packed_refs(path) for path in git.repositories(listings, tree)}
+            return Snapshot(tree, head, packed, dict(self._tracked), stamps)
 
     def _walk(self) -> tuple[dict[str, _Listing], dict[str, dict[str, Stamp]]]:
         """List every folder before any file is read, so that a folder that is too large is refused quickly."""
@@ -130,7 +133,12 @@ class Scanner:
 
     def _listing(self, folder: str, stamps: dict[str, Stamp], above: tuple[Patterns, ...], began: float) -> _Listing:
         before, prefix = self._listings.get(folder) or _Listing(), f"{folder}/" if folder else ""
-        patterns = (*above, *self._ignore_file(prefix, stamps, before))
+        if git.FOLDER in stamps or prefix in self._tracked:
+            self._note_tracked(prefix)
+        if folder and self._rules.ignores(folder, above, is_folder=True):  # It is listed only for its tracked files.
+            patterns: tuple[Patterns, ...] = (Patterns.everything(),)
+        else:
+            patterns = (*above, *self._ignore_file(prefix, stamps, before))
         known = before.stamps if patterns == before.patterns else {}
         if known and stamps == known and len(known) == len(before.nodes):
             return before
@@ -141,17 +149,26 @@ class Scanner:
             if node or is_settled(stamp, began):
                 listing.stamps[name] = stamp
             if node is None and self._leaves_out(path, mode, patterns):
-                node = IGNORED
-            elif stat.S_ISDIR(mode) and node is not IGNORED:
+                is_work = stat.S_ISREG(mode) and not git.is_own_file(path)
+                node = Node("ignored", content=str(stamp[3])) if is_work else IGNORED
+            elif stat.S_ISDIR(mode) and not is_ignored(node):
                 node = Node("folder", mode & 0o777)
                 listing.folders.append(path)
-            elif node is not IGNORED:
+            elif not is_ignored(node):
                 listing.sizes[path] = stamp[1]
             if node:
                 listing.nodes[path] = node
             else:
                 listing.unread[path] = stamp
         return listing
+
+    def _note_tracked(self, top: str) -> None:
+        """Decide afresh on the paths that git has begun or ceased to track."""
+        old, new = self._tracked.get(top, frozenset()), self._git.tracked(top)
+        self._tracked[top] = new
+        for path in () if old is new else old ^ new:
+            folder, _, name = (top + path).rpartition("/")
+            self._listings.get(folder, _Listing()).stamps.pop(name, None)
 
     def _ignore_file(self, prefix: str, stamps: dict[str, Stamp], before: _Listing) -> tuple[Patterns, ...]:
         stamp = stamps.get(ignore.FILE_NAME)
@@ -164,7 +181,10 @@ class Scanner:
         return ()
 
     def _leaves_out(self, path: str, mode: int, patterns: tuple[Patterns, ...]) -> bool:
-        if self._rules.ignores(path, patterns, is_folder=stat.S_ISDIR(mode)):
+        # As in git, a `.gitignore` file has no say over what is tracked.
+        if self._rules.ignores(
+            path, () if _is_tracked(path, self._tracked) else patterns, is_folder=stat.S_ISDIR(mode)
+        ):
             return True
         if stat.S_ISREG(mode) or stat.S_ISDIR(mode) or stat.S_ISLNK(mode):
             return False

@@ -1,5 +1,6 @@
 """What a folder holds at one moment, as a flat dict by path. Paths are relative, and use `/`."""
 
+import hashlib
 import os
 import re
 import stat
@@ -10,21 +11,22 @@ from .._codec import Json
 from .._text import printable
 
 CHUNK_SIZE = 4 * 2**20
-# The commit that git's HEAD names is kept in a tree under this key, which no file can have.
-HEAD = "/HEAD"
+# The pointers to the commit that is checked out in the folder, or else in a repository around it.
+HEAD, OUTER_HEAD = "/HEAD", "/OUTER_HEAD"
 
 _DIGESTS = re.compile(r"(?:[0-9a-f]{64})*")
 _NAMES_SHOWN = 8
 
 
 class Node(NamedTuple):
-    """One path of a tree. Of an `ignored` one, only the name is known.
+    """One path of a tree. Nothing is known of an `ignored` one's content.
 
     Attributes:
-        content: For a file, the SHA-256 digests of its chunks, joined. For a link, its target.
+        content: For a file, the SHA-256 digests of its chunks, joined. For a link, its target. For an ignored file, its
+            modification time. For a pointer, its value.
     """
 
-    kind: Literal["file", "link", "folder", "ignored", "commit"]
+    kind: Literal["file", "link", "folder", "ignored", "pointer"]
     mode: int = 0
     size: int = 0
     content: str = ""
@@ -41,6 +43,30 @@ Essence: TypeAlias = tuple[str, bool, str] | None
 
 IGNORED = Node("ignored")
 PLAIN_FOLDER = Node("folder", 0o755)
+
+
+def pointer(path: str) -> str:
+    """The key under which a tree has what one of git's files means, such as a branch's commit. No path is like it."""
+    return f"/{path}"
+
+
+def is_pointer(path: str) -> bool:
+    return path.startswith("/")
+
+
+def file_of(path: str) -> str:
+    return path.removeprefix("/")
+
+
+def is_ignored(node: Node | None) -> bool:
+    return node is not None and node.kind == "ignored"
+
+
+def node_of(content: bytes) -> tuple[Node, dict[str, bytes]]:
+    """The node of a plain file with this content, and its chunks by digest."""
+    chunks = [content[at : at + CHUNK_SIZE] for at in range(0, len(content), CHUNK_SIZE)]
+    digests = [hashlib.sha256(chunk).hexdigest() for chunk in chunks]
+    return Node("file", 0o644, len(content), "".join(digests)), dict(zip(digests, chunks, strict=True))
 
 
 def essence(node: Node | None) -> Essence:
@@ -67,7 +93,7 @@ def apply(tree: Tree, changes: Changes) -> None:
 
 def with_parents(tree: Tree) -> Tree:
     """Return the tree with a folder above every path, so that nothing is ever written through a link."""
-    parents = {above for path in tree if path != HEAD for above in ancestors(path)}
+    parents = {above for path in tree if not is_pointer(path) for above in ancestors(path)}
     return tree | {path: PLAIN_FOLDER for path in parents if tree.get(path, IGNORED).kind != "folder"}
 
 
@@ -90,9 +116,11 @@ def decode(encoded: Json) -> Changes:
     try:
         changes = {path: None if node is None else Node(*node) for path, node in (encoded or {}).items()}
         for path, node in changes.items():
-            if path != HEAD and (b"\0" in os.fsencode(path) or {"", ".", ".."} & set(path.split("/"))):
+            is_a_pointer = is_pointer(path) and (node is None or node.kind == "pointer")
+            parts = (file_of(path) if is_a_pointer else path).split("/")
+            if b"\0" in os.fsencode(path) or {"", ".", ".."} & set(parts):
                 raise ValueError(f"the path {path!r} does not stay inside the folder")
-            if node and not (_is_valid(node) and (path == HEAD) == (node.kind == "commit")):
+            if node and not (_is_valid(node) and is_a_pointer == (node.kind == "pointer")):
                 raise ValueError(f"the record of {path!r} is not that of a file, a folder or a link")
     except (AttributeError, TypeError) as error:
         raise ValueError("it is not a list of files") from error
@@ -104,11 +132,12 @@ def _is_valid(node: Node) -> bool:
         return False
     if node.kind == "file":
         return bool(_DIGESTS.fullmatch(node.content)) and len(node.chunks) == -(-node.size // CHUNK_SIZE)
-    return node.kind in ("link", "folder", "ignored", "commit") and b"\0" not in os.fsencode(node.content)
+    return node.kind in ("link", "folder", "ignored", "pointer") and b"\0" not in os.fsencode(node.content)
 
 
 def named(paths: Iterable[str]) -> str:
     """Name some paths in a message, with git's own files last."""
     ordered = sorted(paths, key=lambda path: (".git" in path.split("/"), path))
-    names = ["git's HEAD commit" if path == HEAD else f"`{printable(path)}`" for path in ordered[:_NAMES_SHOWN]]
+    special = {HEAD: "git's HEAD commit", OUTER_HEAD: "the HEAD commit of the repository around the folder"}
+    names = [special.get(path) or f"`{printable(file_of(path))}`" for path in ordered[:_NAMES_SHOWN]]
     return ", ".join(names) + (f" and {len(ordered) - len(names):,} more" if len(ordered) > len(names) else "")

@@ -112,11 +112,15 @@ class EventReader:
                 yield "approval_decision", entry.path.parent, facts
             case entries.Captured() if entry.path:
                 # Without the earlier captures, a deleted folder cannot be told from a deleted file.
-                kinds = {path: node and node[0] for path, node in entry.changes.items() if not git.is_own_file(path)}
+                kinds = {
+                    path: node and node[0]
+                    for path, node in entry.changes.items()
+                    if not (git.is_own_file(path) or tree.is_pointer(path))
+                }
                 folders = {folder for path in kinds for folder in tree.ancestors(path)}
                 if files := [
                     path for path, kind in kinds.items() if kind in ("file", "link", None) and path not in folders
                 ]:
-                    yield "files", entry.path, {"files": [path for path in files if path != tree.HEAD], "diff": None}
+                    yield "files", entry.path, {"files": files, "diff": None}
             case entries.Forked():
                 yield "drift", entry.path, {"changes": [f"forked from {entry.source}"], "policy": "fork"}

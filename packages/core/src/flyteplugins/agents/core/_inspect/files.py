@@ -9,9 +9,10 @@ from .._errors import ConfigError, FolderError, UnreadableRunError
 from .._flyte.private import run_in_thread
 from .._folder import diff, git
 from .._folder.history import Capture, History
+from .._folder.judge_git import Plan
 from .._folder.restore import restore
 from .._folder.scan import Snapshot
-from .._folder.tree import HEAD, Changes, Tree, ancestors, apply, changes_between, with_parents
+from .._folder.tree import Changes, Tree, ancestors, apply, changes_between, with_parents
 from .._journal.choice import store_flag
 from .._journal.protocol import Store, StoredRun
 from .._records.entries import CallFinished, CallStarted, Captured, Turn
@@ -65,9 +66,16 @@ class Captures:
     async def write(self, at: str | int | None, output: Path) -> None:
         """Write the folder as it was into one that is missing or empty."""
         tree = self.tree(at)
-        hidden = {path for path in tree if path == HEAD or tree[path].kind == "ignored" or git.is_private(path)}
-        plan: Changes = {path: node for path, node in tree.items() if hidden.isdisjoint([path, *ancestors(path)])}
-        await restore(self._store, await run_in_thread(functools.partial(_empty_folder, output)), Snapshot(), plan)
+        hidden = {
+            path
+            for path, node in tree.items()
+            if node.kind in ("pointer", "ignored") or git.is_private(path, is_folder=node.kind == "folder")
+        }
+        plan = Plan({path: node for path, node in tree.items() if hidden.isdisjoint([path, *ancestors(path)])})
+        for repository in git.repositories(plan.changes, plan.changes):
+            plan.make_readable(repository, tree)
+        root = await run_in_thread(functools.partial(_empty_folder, output))
+        await restore(self._store, root, Snapshot(), plan.changes, plan.contents)
 
     async def diff(self, at: str | int | None) -> str:
         """What a step changed or, by default, the whole run."""

@@ -11,7 +11,8 @@ from .._errors import drift_error
 from .._flyte.private import run_in_thread
 from .._folder import git
 from .._folder.recorder import Recorder
-from .._folder.scan import Stamp, is_settled, read_node, stamp_of
+from .._folder.scan import read_node
+from .._folder.stamps import Stamp, is_settled, stamp_of
 from .._folder.tree import Node, essence, named
 from .._records.state import RunState
 from .._text import logger

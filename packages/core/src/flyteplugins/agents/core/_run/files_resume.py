@@ -7,7 +7,8 @@ from pathlib import Path
 from .._errors import FolderError, UnreadableRunError, drift_error
 from .._flyte.private import run_in_thread
 from .._folder import git, tree
-from .._folder.heartbeat import last_writing
+from .._folder.blame import Blame
+from .._folder.heartbeat import Writing, last_writing
 from .._folder.history import Capture, History, call_of
 from .._folder.judge import Comparison, Verdict
 from .._folder.locks import claiming
@@ -123,19 +124,12 @@ async def _resume(attempt: Attempt, folder: Recorder) -> None:
     await unfinished.find(folder.history)
     dropped = [one.number for one in unfinished.dropped]
     comparison = await folder.compare(dropped)
-
-    def judge() -> Verdict:
-        changed = writing.changed(folder.root, comparison.found, comparison.differing) if writing else set()
-        if not unfinished.unsafe:
-            return comparison.judge(changed)
-        captured = {
-            path for one in folder.history.standing() if unfinished.is_unsafe(one.steps) for path in one.changes
-        }
-        if writing and unfinished.is_unsafe(writing.steps):
-            return comparison.judge(set(), unsafe=changed | captured)
-        return comparison.judge(changed, unsafe=captured)
-
-    verdict, is_redone = await run_in_thread(judge), starts_anew(attempt, folder.history)
+    changed, unsure = await _changed_during(writing, folder, comparison)
+    is_unsafe = bool(writing and unfinished.is_unsafe(writing.steps))
+    captured = {path for one in folder.history.standing() if unfinished.is_unsafe(one.steps) for path in one.changes}
+    interrupted, unsafe = (set(), changed) if is_unsafe else (changed, set())
+    verdict = await run_in_thread(lambda: comparison.judge(interrupted, unsafe=unsafe, unsafe_before=captured))
+    is_redone = starts_anew(attempt, folder.history)
     mixed = set() if is_redone else mixed_files(folder.history, unfinished.dropped)
     if mixed and not attempt.options._accepts_drift:
         raise drift_error(
@@ -151,16 +145,35 @@ async def _resume(attempt: Attempt, folder: Recorder) -> None:
     if not verdict.conflicts:
         await folder.restore(comparison, verdict.restore)
         postponed = unfinished.postponed
+        if verdict.restore and not is_unsafe:
+            await _roll_back_hidden(writing, folder, comparison, dropped)
+        _warn_of_unsure(attempt, unsure & verdict.restore - verdict.kept)
     if verdict.kept:
         await folder.capture(unfinished.unsafe, only=verdict.kept)
     await folder.capture(dropped=dropped, postponed=[one.number for one in postponed])
-    if verdict.is_fresh:
-        _warn_of_ignored(attempt, comparison)
-        if writing and unfinished.is_unsafe(writing.steps):
-            logger.warning(
-                "Run %r was interrupted in %s, which is not retry-safe. This folder may lack what that call changed.",
-                *(attempt.run_id, printable(call_of(writing.steps))),
-            )
+    _warn_of_ignored(attempt, comparison)
+    if verdict.is_fresh and writing and is_unsafe:
+        logger.warning(
+            "Run %r was interrupted in %s, which is not retry-safe. This folder may lack what that call changed.",
+            *(attempt.run_id, printable(call_of(writing.steps))),
+        )
+
+
+async def _changed_during(writing: Writing | None, folder: Recorder, found: Comparison) -> tuple[set[str], set[str]]:
+    """Return the paths that an interrupted call has changed, and those of them of which that is not sure."""
+    if writing is None:
+        return set(), set()
+    blame = await run_in_thread(lambda: Blame(writing, folder.root, found.found, found.target, found.differing))
+    return blame.calls, blame.unsure
+
+
+async def _roll_back_hidden(writing: Writing | None, folder: Recorder, first: Comparison, dropped: list[int]) -> None:
+    """An interrupted call may have changed a file and then ignored it. That shows once the rest is rolled back."""
+    ignored = (path for path, node in first.found.tree.items() if tree.is_ignored(node))
+    if writing and (hidden := {path for path in ignored if not tree.is_ignored(first.target.get(path))}):
+        second = await folder.compare(dropped)
+        changed, _ = await _changed_during(writing, folder, second)
+        await folder.restore(second, {path for path in changed if not hidden.isdisjoint([path, *tree.ancestors(path)])})
 
 
 async def _report_conflicts(attempt: Attempt, folder: Recorder, verdict: Verdict, *, is_redone: bool) -> None:
@@ -193,5 +206,15 @@ async def _record_drift(attempt: Attempt, names: str) -> None:
 def _warn_of_ignored(attempt: Attempt, comparison: Comparison) -> None:
     if lost := comparison.ignored_and_lost():
         logger.warning(
-            "Run %r had made %s. These are ignored, so they were not restored.", attempt.run_id, tree.named(lost)
+            "Run %r had made or changed %s. These are ignored, so they were not restored.",
+            attempt.run_id,
+            tree.named(lost),
+        )
+
+
+def _warn_of_unsure(attempt: Attempt, paths: set[str]) -> None:
+    if paths:
+        logger.warning(
+            "The interrupted call of run %r, or somebody since, had deleted %s. These were put back.",
+            *(attempt.run_id, tree.named(paths)),
         )

@@ -85,7 +85,7 @@ def mixed_files(history: History, dropped: Sequence[Capture]) -> set[str]:
     numbers, half_done, mixed = {one.number for one in dropped}, set[str](), set[str]()
     for capture in history.standing():
         if capture.number in numbers:
-            half_done |= {path for path in work_of([capture]) if capture.changes[path] != tree.IGNORED}
+            half_done |= {path for path in work_of([capture]) if not tree.is_ignored(capture.changes[path])}
         else:
             mixed |= {path for path in half_done & capture.changes.keys() if tree.essence(capture.changes[path])}
     return mixed

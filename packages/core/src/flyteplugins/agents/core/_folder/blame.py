@@ -1,0 +1,101 @@
+"""Tells the changes of a call that was running at a crash from those that somebody made afterwards.
+
+A file that changed while the call's heartbeat lasted is the call's. A file that was moved or deleted has no such time,
+so the folders around it are asked.
+"""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from . import git
+from .heartbeat import Writing
+from .scan import Snapshot
+from .stamps import Stamp, stamp_of, tick_of
+from .tree import HEAD, Essence, Tree, ancestors, essence, file_of, is_pointer
+
+
+class Blame:
+    """Which of the paths that differ from `target` an interrupted call has changed.
+
+    Attributes:
+        calls: The paths that count as the call's.
+        unsure: Those of them that somebody may as well have deleted. To put them back loses nothing.
+    """
+
+    def __init__(self, writing: Writing, root: Path, found: Snapshot, target: Tree, paths: Collection[str]) -> None:
+        self._writing, self._found, self._target = writing, found, target
+        self._top = stamp_of(root.stat())
+        self._is_copy = self._top[2] != writing.inode  # A copy keeps only the modification times.
+        self.calls: set[str] = set()
+        self.unsure: set[str] = set()
+        if self._is_another_checkout():
+            return
+        present = {path for path in paths if path in found.tree and not is_pointer(path)}
+        self._left = {essence(target.get(path)) for path in paths} - {None}
+        self.calls = set(filter(self._has_written, present))
+        self._moved_by_call = self._contents(self.calls)
+        self._moved_later = self._contents(present - self.calls)
+        others = present.union(found.tree.keys() - target.keys()) - self.calls
+        self._busy = {path.rpartition("/")[0] for path in others if self._is_later(found.stamp(path))}
+        self.calls |= {path for path in paths if path not in present and self._has_changed(path)}
+
+    def _is_another_checkout(self) -> bool:
+        """A new folder may get the inode of an old one, but then even its oldest files are new."""
+        stamps = filter(None, map(self._found.stamp, self._found.tree))
+        may_be = self._is_copy or (HEAD in self._found.tree and HEAD in self._target)
+        return may_be and all(stamp[3] / 1e9 >= self._writing.since for stamp in stamps)
+
+    def _contents(self, paths: Collection[str]) -> set[Essence]:
+        return {essence(self._found.tree[path]) for path in paths if not git.is_own_file(path)} - {None}
+
+    def _times(self, stamp: Stamp | None) -> tuple[int, ...]:
+        return stamp[3 : 4 if self._is_copy else 5] if stamp else ()
+
+    def _is_within(self, stamp: Stamp | None) -> bool:
+        writing = self._writing
+        return any(writing.since - tick_of(moment) <= moment / 1e9 <= writing.until for moment in self._times(stamp))
+
+    def _is_later(self, stamp: Stamp | None) -> bool:
+        return any(moment / 1e9 > self._writing.until for moment in self._times(stamp)) and not self._is_within(stamp)
+
+    def _has_written(self, path: str) -> bool:
+        stamp = self._found.stamp(path)
+        if self._is_within(stamp) or self._is_later(stamp):
+            return self._is_within(stamp)
+        # It is older than the call, so it can only be the call's if that has moved it along with a folder.
+        node = self._found.tree[path]
+        moved = [above for above in ancestors(path) if above not in self._target or essence(node) in self._left]
+        return any(self._is_within(self._found.stamp(above)) for above in moved) or (
+            # A later change in the folder hides when it was moved, but the folder above it may still tell.
+            bool(moved) and moved[-1] not in self._target and self._is_within(self._stamp_above(moved[-1])[1])
+        )
+
+    def _stamp_above(self, path: str) -> tuple[str, Stamp | None]:
+        folder = next((above for above in ancestors(path) if above in self._found.tree), "")
+        return folder, self._found.stamp(folder) if folder else self._top
+
+    def _has_changed(self, path: str) -> bool:
+        """Decide on a pointer, or on a path that has gone."""
+        if path == HEAD:
+            stamps = [stamp_of(file.stat()) for file in self._found.head.files] if self._found.head else []
+            return self._is_within(max(stamps, key=lambda stamp: stamp[4], default=None))
+        if is_pointer(path):
+            return git.is_own_file(path) and self._has_moved(path)
+        folder, stamp = self._stamp_above(path)
+        if self._is_within(stamp):
+            return True
+        if self._is_copy or git.is_own_file(path):
+            return False
+        if (content := essence(self._target[path])) in self._moved_by_call | self._moved_later:
+            return content in self._moved_by_call
+        if folder in self._busy:  # A later change beside it hides the time.
+            self.unsure.add(path)
+        return folder in self._busy
+
+    def _has_moved(self, key: str) -> bool:
+        if (path := file_of(key)) in self._found.tree:
+            return self._is_within(self._found.stamp(path))
+        repository = next((above for above in ancestors(path) if above in self._found.packed_refs), "")
+        if self._is_within(self._found.stamp(f"{repository}/{git.PACKED_REFS}")):
+            return True
+        return key not in self._found.tree and self._is_within(self._stamp_above(path)[1])

@@ -1,0 +1,141 @@
+"""The part of a comparison that concerns git. A repository is judged by its pointers, and never by its bytes.
+
+A restore brings back the run's refs one by one. So a checkout keeps its other refs, packed or not, and all its objects.
+"""
+
+import os
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from . import git
+from .git_state import without_refs
+from .history import Capture, versions
+from .scan import Snapshot
+from .tree import Changes, Node, Tree, ancestors, essence, file_of, is_pointer, node_of, pointer
+
+_REMOTE = "refs/remotes/"
+
+
+@dataclass
+class Plan:
+    """What a restore changes, and the content of those files that no capture has, by digest."""
+
+    changes: Changes = field(default_factory=dict)
+    contents: dict[str, bytes] = field(default_factory=dict)
+
+    def write(self, path: str, content: bytes) -> None:
+        self.changes[path], chunks = node_of(content)
+        self.contents |= chunks
+
+    def make_readable(self, repository: str, tree: Tree) -> None:
+        """Settings are never captured, but a repository that is made anew may need some."""
+        if settings := git.needed_settings(repository, tree):
+            self.write(f"{repository}/config", settings)
+
+
+class Repository:
+    """One repository that the run has, beside what the folder has in its place.
+
+    Args:
+        path: Its own folder, such as `.git`.
+        differing: Those of its files and pointers that differ.
+        captures: The ones that count, and whose sum is `target`.
+    """
+
+    def __init__(
+        self, path: str, differing: set[str], found: Snapshot, target: Tree, captures: Collection[Capture]
+    ) -> None:
+        self.differing = differing
+        self._path, self._prefix = path, f"{path}/"
+        self._found, self._target = found, target
+        self._pointers = set(filter(is_pointer, differing))
+        self._earlier = {version for version in versions(captures) if is_pointer(version[0])}
+        self._moved_by_run = {key for one in captures if one.steps for key in one.changes if is_pointer(key)}
+
+    def _key(self, name: str) -> str:
+        return pointer(self._prefix + name)
+
+    def _name(self, path: str) -> str:
+        return file_of(path).removeprefix(self._prefix)
+
+    def _is_earlier(self, key: str) -> bool:
+        """Whether a pointer is missing, or as the run once had it."""
+        return key not in self._found.tree or (key, essence(self._found.tree[key])) in self._earlier
+
+    def is_behind(self, settled: Collection[str] = ()) -> bool:
+        """Whether it lacks something that the run did, such as a branch, a stash or a staged change."""
+        return any(self._is_earlier(key) for key in self._pointers & self._moved_by_run if key not in settled)
+
+    def judge(self, settled: Collection[str], *, is_behind: bool) -> tuple[set[str], set[str]]:
+        """Return the pointers to restore, and those that would lose somebody's commit. `settled` are decided."""
+        checked_out = self._checked_out(self._target) if is_behind else None
+        restore, conflicts = set[str](), set[str]()
+        for key in self._pointers.difference(settled):
+            name, is_the_runs = self._name(key), key in self._moved_by_run or key == checked_out
+            if not git.is_ref(name):  # The index, or HEAD, which may be all that holds a commit.
+                is_wanted, is_safe = is_behind, name != "HEAD" or self._is_earlier(key) or self._is_held(key)
+            elif self._is_earlier(key):
+                is_wanted, is_safe = is_behind and (is_the_runs or key in self._target), True
+            else:
+                is_wanted = is_the_runs and not name.startswith(_REMOTE)
+                is_safe = is_behind and key != self._checked_out(self._found.tree) and self._is_held(key)
+            if is_wanted:
+                (restore if is_safe else conflicts).add(key)
+        return restore, conflicts
+
+    def _checked_out(self, tree: Tree) -> str | None:
+        head = tree.get(self._key("HEAD"))
+        return self._key(head.content.removeprefix("ref: ")) if head else None
+
+    def _is_held(self, key: str) -> bool:
+        """Whether a pointer may move because a remote has its commit, as in a clone that is pinned to an older one."""
+        now, remote = self._found.tree[key], self._key(_REMOTE)
+        if key == self._key("HEAD") and (
+            now.content.startswith("ref: ") or essence(now) in {found for _, found in self._earlier}
+        ):
+            return True
+        return any(node == now for other, node in self._found.tree.items() if other.startswith(remote))
+
+    def index(self) -> set[str]:
+        """The index, if it differs. It goes with any rollback, because somebody's `git status` hides who changed it."""
+        return self._pointers & {self._key("index")}
+
+    def unknown(self, paths: Iterable[str]) -> set[str]:
+        """Those of `paths` that are refs or the index, and have a value that the run never had."""
+        return {key for key in self._pointers.intersection(paths) if not self._is_earlier(key)} - {self._key("HEAD")}
+
+    def translate(self, paths: Collection[str], plan: Plan) -> None:
+        """Turn a plan that sets files into one that sets pointers, unless the repository is to be made anew."""
+        if self._prefix + "config" not in self._found.tree and not self.differing.isdisjoint(plan.changes):
+            plan.make_readable(self._path, self._target)
+        if self._path not in self._found.packed_refs:
+            return
+        for path in self.differing & plan.changes.keys():
+            if self._stays(path, plan.changes[path]):
+                del plan.changes[path]
+        names = {self._name(key) for key in self._pointers.intersection(paths)}
+        for name in names:
+            path, wanted = self._prefix + name, self._target.get(self._key(name))
+            if wanted and not essence(self._target.get(path)):  # The run has it among its packed refs.
+                plan.write(path, os.fsencode(f"{wanted.content}\n"))
+            elif path in self._target or path in self._found.tree:
+                plan.changes[path] = self._target.get(path)
+        packed = self._found.packed_refs[self._path]
+        if (rest := without_refs(packed, names)) != packed:
+            plan.write(self._prefix + git.PACKED_REFS, rest)
+
+    def _stays(self, path: str, wanted: Node | None) -> bool:
+        name = self._name(path)
+        if name == git.PACKED_REFS or any(pointer(path) in tree for tree in (self._found.tree, self._target)):
+            return True
+        # Somebody's commit may need an object that an interrupted call wrote first.
+        return wanted is None and name.startswith("objects/") and not name.endswith(".lock")
+
+
+def by_repository(paths: Iterable[str], repositories: Collection[str]) -> Mapping[str, set[str]]:
+    """Give each of git's files and pointers to the innermost repository that holds it."""
+    groups: dict[str, set[str]] = {repository: set() for repository in repositories}
+    for path in paths:
+        if owner := next((above for above in ancestors(file_of(path)) if above in groups), None):
+            groups[owner].add(path)
+    return groups

@@ -1,0 +1,21 @@
+"""Tells whether a file has changed, without reading it."""
+
+import os
+from typing import TypeAlias
+
+# A file's mode, size, inode, and its modification and change times. No program can set the last of these back.
+Stamp: TypeAlias = tuple[int, int, int, int, int]
+
+
+def stamp_of(found: os.stat_result) -> Stamp:
+    return found.st_mode, found.st_size, found.st_ino, found.st_mtime_ns, found.st_ctime_ns
+
+
+def tick_of(nanoseconds: int) -> float:
+    """How far a file's time may lag behind the clock, in seconds. Some file systems keep only whole seconds."""
+    return 0.02 if nanoseconds % 10**9 else 2
+
+
+def is_settled(stamp: Stamp, now: float) -> bool:
+    """Whether any change after `now` is sure to give the file another stamp."""
+    return stamp[4] / 1e9 + tick_of(stamp[4]) < now
