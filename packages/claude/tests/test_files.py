@@ -92,8 +92,10 @@ async def test_without_a_folder_a_missing_edit_stops_the_run(world, caplog):
     world.script = in_turns(*fix(first := clone(world, "repo")), [Call("Bash", {"command": f"{COMMIT} fix"})])
     keywords = {"allowed_tools": TOOLS, "run_id": "coding"}
     await world.crash(2, world.run(cwd=first, **keywords))
-    with pytest.raises(DriftError, match=r"has edited `.*fresh/app\.py`, but those edits are not there.*folder="):
-        await world.run(cwd=clone(world, "fresh"), **keywords)
+    fresh = clone(world, "fresh")
+    for too_late in ({}, {"folder": fresh}, {"folder": fresh}):
+        with pytest.raises(DriftError, match=rf"has edited `{fresh}/app\.py`, but those edits are not there.*folder="):
+            await world.run(cwd=fresh, **keywords | too_late)
     assert len(world.provider.answered) == 2
     (first / "app.py").write_text("a better fix\n")
     await world.run(cwd=first, **keywords)

@@ -134,6 +134,52 @@ async def test_index_is_rolled_back_although_somebody_has_looked(coder):
     assert coder.sh(folder, "git status -s") == "D  a.txt"
 
 
+async def test_rollback_of_a_call_without_git_leaves_what_a_person_has_staged(coder):
+    await coder.interrupt(folder := coder.repository(), doing="echo x >> a.txt")
+    coder.sh(folder, "echo mine > b.txt; git add b.txt")
+    await coder.run(folder, "echo x >> a.txt")
+    assert coder.sh(folder, "git diff --cached --name-only") == "b.txt"
+
+
+async def test_renamed_branch_comes_back_although_somebody_has_made_another(coder):
+    coder.sh(folder := coder.repository(), "git branch old")
+    await coder.interrupt(folder, doing="git branch -m old new")
+    coder.sh(folder, "git branch mine")
+    await coder.run(folder, "git branch -m old new")
+    assert coder.sh(folder, "git branch --format='%(refname:short)'").split() == ["main", "mine", "new"]
+
+
+async def test_branch_that_was_packed_after_the_crash_is_named(coder, caplog):
+    await coder.interrupt(folder := coder.repository(), doing=f"{FIX}; git checkout -q main")
+    coder.sh(folder, "git gc -q")
+    await coder.run(folder, ":")
+    assert "`.git/refs/heads/fix`. These were left as they are" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ("git branch fix/mine", "refs/heads/fix/mine"),
+        (f"git checkout -qb mine; {MINE}; git checkout -q main; git merge -s ours --no-commit mine", "MERGE_HEAD"),
+    ],
+)
+async def test_clone_with_a_persons_work_in_the_way_is_not_touched(coder, change, named):
+    await coder.crash(coder.repository(), FIX)
+    coder.sh(clone := coder.clone("second"), change)
+    before = files_in(clone)
+    with pytest.raises(DriftError, match=rf"`\.git/{named}`\. Nothing was touched"):
+        await coder.run(clone, FIX)
+    assert files_in(clone) == before
+
+
+async def test_worktree_within_the_folder_moves_with_it(coder):
+    turns = ("git worktree add -q inner -b fix", f"cd inner; {MINE}")
+    await coder.crash(first := coder.repository(), *turns, at=2)
+    await coder.run(clone := coder.clone("second"), *turns)
+    assert [coder.sh(one, "git log -1 --format=%s fix") for one in (first, clone)] == ["one", "mine"]
+    assert str(first) not in coder.sh(clone, "git worktree list")
+
+
 COMMANDS = [
     *["echo {n} >> a.txt", "mkdir -p d; echo {n} > d/{n}; git add d", "git commit -qam {n}"] * 2,
     *("git checkout -qb {branch}", "git checkout -q {branch}", "git checkout -q --detach", "git branch -qD {branch}"),

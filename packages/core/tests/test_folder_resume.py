@@ -138,7 +138,34 @@ async def test_moves_and_deletions_go_to_whoever_made_them(coder, caplog, call, 
     coder.sh(folder, later)
     await coder.run(folder, call if files else "test -f src/c.txt -a -f lib/mine -a ! -e lib/c.txt")
     assert not files or sorted(files_in(folder)) == files
-    assert ("had deleted `a.txt`. These were put back" in caplog.text) == (call == "rm a.txt")
+    unsure = re.findall(r"changed or deleted `a.txt`. These were (put back|left)", caplog.text)
+    assert unsure == (["put back"] if call == "rm a.txt" else ["left"] if later == "rm a.txt" else [])
+
+
+@pytest.mark.parametrize(
+    "call", ["mv src lib; touch lib/cache/new", "mv .env env.bak", "mv src/cache kept", "mkdir lib; mv .env src lib"]
+)
+async def test_ignored_paths_that_an_interrupted_call_moved_are_moved_back(coder, runs, caplog, call):
+    start = "echo cache > .gitignore; mkdir -p src/cache; echo c | tee src/c.txt src/cache/c; echo SECRET > .env"
+    await coder.interrupt(folder := coder.folder(command=f"{start}; sleep 0.03"), doing=call)
+    await coder.run(folder, ":")
+    assert files_in(folder).items() >= files_in(coder.folder("before", start)).items()
+    assert (coder.sh(folder, "ls"), "ignored" in caplog.text) == ("src", False)
+    assert not any("env" in path for files in (await runs.files("coding")).values() for path in files)
+
+
+async def test_rollback_does_not_delete_what_was_taken_from_an_ignored_folder(coder):
+    folder = coder.folder(command="echo data > .gitignore; mkdir data; echo mine > data/a.csv; sleep 0.03")
+    await coder.interrupt(folder, doing=(call := "mkdir inputs; mv data/* inputs"))
+    with pytest.raises(DriftError, match=r"`inputs/a\.csv`\. Nothing was touched"):
+        await coder.run(folder, call)
+    assert (folder / "inputs/a.csv").read_text() == "mine\n"
+
+
+async def test_folder_that_a_rollback_cannot_delete_is_named(coder, caplog):
+    await coder.interrupt(folder := coder.folder(), doing="mkdir -p app/src; touch app/src/a app/src/.env")
+    await coder.run(folder, ":")
+    assert "had made `app`. These stay" in caplog.text
 
 
 async def test_file_that_an_interrupted_call_began_to_ignore_is_rolled_back(coder):

@@ -11,7 +11,7 @@ from . import git
 from .heartbeat import Writing
 from .scan import Snapshot
 from .stamps import Stamp, stamp_of, tick_of
-from .tree import HEAD, Essence, Tree, ancestors, essence, file_of, is_pointer
+from .tree import HEAD, PLAIN_FOLDER, Essence, Tree, ancestors, essence, file_of, is_ignored, is_pointer
 
 
 class Blame:
@@ -19,7 +19,9 @@ class Blame:
 
     Attributes:
         calls: The paths that count as the call's.
-        unsure: Those of them that somebody may as well have deleted. To put them back loses nothing.
+        unsure: The paths that the call or somebody else may have changed. Those in `calls` are likelier the call's.
+        moves: For each ignored path that the call has moved, where it was, by where it is now.
+        strays: Files that the call seems to have taken from an ignored folder, so a rollback has no place for them.
     """
 
     def __init__(self, writing: Writing, root: Path, found: Snapshot, target: Tree, paths: Collection[str]) -> None:
@@ -28,6 +30,8 @@ class Blame:
         self._is_copy = self._top[2] != writing.inode  # A copy keeps only the modification times.
         self.calls: set[str] = set()
         self.unsure: set[str] = set()
+        self.moves: dict[str, str] = {}
+        self.strays: set[str] = set()
         if self._is_another_checkout():
             return
         present = {path for path in paths if path in found.tree and not is_pointer(path)}
@@ -38,6 +42,8 @@ class Blame:
         others = present.union(found.tree.keys() - target.keys()) - self.calls
         self._busy = {path.rpartition("/")[0] for path in others if self._is_later(found.stamp(path))}
         self.calls |= {path for path in paths if path not in present and self._has_changed(path)}
+        if not self._is_copy:
+            self._find_ignored_moves()
 
     def _is_another_checkout(self) -> bool:
         """A new folder may get the inode of an old one, but then even its oldest files are new."""
@@ -88,7 +94,7 @@ class Blame:
             return False
         if (content := essence(self._target[path])) in self._moved_by_call | self._moved_later:
             return content in self._moved_by_call
-        if folder in self._busy:  # A later change beside it hides the time.
+        if self._is_later(stamp):  # That hides the time, and a change beside it may be all that the later one was.
             self.unsure.add(path)
         return folder in self._busy
 
@@ -96,6 +102,34 @@ class Blame:
         if (path := file_of(key)) in self._found.tree:
             return self._is_within(self._found.stamp(path))
         repository = next((above for above in ancestors(path) if above in self._found.packed_refs), "")
-        if self._is_within(self._found.stamp(f"{repository}/{git.PACKED_REFS}")):
+        if self._is_within(packed := self._found.stamp(f"{repository}/{git.PACKED_REFS}")):
             return True
-        return key not in self._found.tree and self._is_within(self._stamp_above(path)[1])
+        above = self._stamp_above(path)[1]
+        if key not in self._found.tree and self._is_within(above):
+            return True
+        if self._is_later(packed if key in self._found.tree else above) and "/refs/remotes/" not in key:
+            self.unsure.add(key)
+        return key in self.unsure and key not in self._found.tree  # To put a ref back loses nothing.
+
+    def _find_ignored_moves(self) -> None:
+        tree, stamp = self._found.tree, self._found.stamp
+        ignored = {path: node for path, node in self._target.items() if is_ignored(node) and node.size}
+        gone = {node.size: path for path, node in ignored.items() if path not in tree}
+        for path in (path for path in tree.keys() - self._target.keys() if gone and not is_pointer(path)):
+            if (now := stamp(path)) and (old := gone.get(now[2])) and self._was_moved(old, path, now):
+                self.moves[path] = old
+        emptied = (path for path, node in ignored.items() if not node.content and path not in self.moves.values())
+        if any(self._is_within(stamp(path) or self._stamp_above(path)[1]) for path in emptied):
+            known = {essence(node) for node in self._target.values()} | {None}
+            new = (path for path in self.calls - self._target.keys() if essence(tree.get(path)) not in known)
+            new = (path for path in new if self.moves.keys().isdisjoint([path, *ancestors(path)]))
+            self.strays = {path for path in new if self._is_older(stamp(path)) and not git.is_own_file(path)}
+
+    def _is_older(self, stamp: Stamp | None) -> bool:
+        return stamp is not None and stamp[3] / 1e9 + tick_of(stamp[3]) < self._writing.since
+
+    def _was_moved(self, old: str, new: str, stamp: Stamp) -> bool:
+        """An inode may have been used again, for something that the call has made."""
+        is_the_same = self._is_older(stamp) or old.rpartition("/")[2] == new.rpartition("/")[2]
+        has_room = all(self._found.tree.get(above, PLAIN_FOLDER).kind == "folder" for above in ancestors(old))
+        return is_the_same and has_room and not self.calls.isdisjoint([new, *ancestors(new), *ancestors(old)])

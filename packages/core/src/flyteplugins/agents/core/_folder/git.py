@@ -42,6 +42,12 @@ def is_bookkeeping(path: str) -> bool:
     return bool(_BOOKKEEPING.fullmatch("/".join(_inside(path) or ())))
 
 
+def is_link_file(path: str) -> bool:
+    """Whether a file ties a worktree to its repository, or the other way round. It holds an absolute path."""
+    inside = _inside(path)
+    return inside == [] or (inside is not None and inside[-3::2] == ["worktrees", "gitdir"])
+
+
 def is_ref(name: str) -> bool:
     """Whether a path within a repository is a branch, a tag, the stash or the like."""
     return (name.startswith("refs/") and not name.endswith(".lock")) or name == REF_TABLES

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from . import git
 from .history import History, versions
 from .ignore import Rules
-from .judge_git import Plan, Repository, by_repository
+from .judge_git import Repository, by_repository
+from .plan import Plan
 from .restore import UNFINISHED
 from .scan import Snapshot
 from .tree import (
@@ -120,13 +121,16 @@ class Comparison:
     def _with_git(self, verdict: Verdict, interrupted: set[str]) -> Verdict:
         """Add what the repositories need to a verdict on the other files."""
         settled = verdict.restore | verdict.kept
+        # Somebody's `git status` hides who has changed the index, so go by whether the call seems to have used git.
+        gone = (path for path in interrupted if essence(self.target.get(path)) and path not in self._now)
+        used_git = any(map(git.is_own_file, interrupted)) or not all(map(self.found.is_tracked, gone))
         for repository in self._repositories:
             is_behind = verdict.is_fresh or repository.is_behind(settled)
             restore, conflicts = repository.judge(settled, is_behind=is_behind)
             restore |= self._git_files(repository.differing, interrupted) if is_behind else set()
-            restore |= repository.index() if interrupted or HEAD in verdict.restore else set()
+            restore |= repository.index() if used_git or HEAD in verdict.restore else set()
             verdict.restore.update(restore - verdict.kept)
-            verdict.conflicts.update(conflicts)
+            verdict.conflicts.update(conflicts, repository.under_way() - restore - settled)
         verdict.conflicts.update(self._out_of_reach(verdict.restore))
         return verdict
 
@@ -214,7 +218,8 @@ class Comparison:
     def ignored_and_lost(self) -> set[str]:
         """The ignored paths that the run has made or changed, and that this folder lacks or has otherwise."""
         made = {path for path in self._changed_by_run if is_ignored(self.target.get(path))}
-        return {path for path in made if self._now.get(path) != self.target[path] and not git.is_own_file(path)}
+        lost = (path for path in made if path not in self._now or self._now[path].content != self.target[path].content)
+        return {path for path in lost if not git.is_own_file(path)}
 
 
 def _is_unfinished(path: str) -> bool:

@@ -5,32 +5,16 @@ A restore brings back the run's refs one by one. So a checkout keeps its other r
 
 import os
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
 
 from . import git
 from .git_state import without_refs
 from .history import Capture, versions
+from .plan import Plan
 from .scan import Snapshot
-from .tree import Changes, Node, Tree, ancestors, essence, file_of, is_pointer, node_of, pointer
+from .tree import Node, Tree, ancestors, essence, file_of, is_pointer, pointer
 
 _REMOTE = "refs/remotes/"
-
-
-@dataclass
-class Plan:
-    """What a restore changes, and the content of those files that no capture has, by digest."""
-
-    changes: Changes = field(default_factory=dict)
-    contents: dict[str, bytes] = field(default_factory=dict)
-
-    def write(self, path: str, content: bytes) -> None:
-        self.changes[path], chunks = node_of(content)
-        self.contents |= chunks
-
-    def make_readable(self, repository: str, tree: Tree) -> None:
-        """Settings are never captured, but a repository that is made anew may need some."""
-        if settings := git.needed_settings(repository, tree):
-            self.write(f"{repository}/config", settings)
+_UNDER_WAY = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", "rebase-apply")
 
 
 class Repository:
@@ -81,7 +65,17 @@ class Repository:
                 is_safe = is_behind and key != self._checked_out(self._found.tree) and self._is_held(key)
             if is_wanted:
                 (restore if is_safe else conflicts).add(key)
+        staying = self._pointers.intersection(self._found.tree).difference(self._target, restore, settled)
+        for key in restore & self._target.keys():  # Git cannot have both `fix` and `fix/mine`.
+            if in_the_way := {one for one in staying if one.startswith(f"{key}/") or key.startswith(f"{one}/")}:
+                restore.remove(key)
+                conflicts |= in_the_way if key in self._moved_by_run or key == checked_out else set()
         return restore, conflicts
+
+    def under_way(self) -> set[str]:
+        """The signs of a merge or the like that the run has not begun. Its next commit would conclude that."""
+        paths = self.differing.intersection(self._prefix + name for name in _UNDER_WAY)
+        return {path for path in paths if path in self._found.tree and path not in self._target}
 
     def _checked_out(self, tree: Tree) -> str | None:
         head = tree.get(self._key("HEAD"))
@@ -97,7 +91,7 @@ class Repository:
         return any(node == now for other, node in self._found.tree.items() if other.startswith(remote))
 
     def index(self) -> set[str]:
-        """The index, if it differs. It goes with any rollback, because somebody's `git status` hides who changed it."""
+        """The index, if it differs."""
         return self._pointers & {self._key("index")}
 
     def unknown(self, paths: Iterable[str]) -> set[str]:

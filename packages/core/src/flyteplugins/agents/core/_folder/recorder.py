@@ -2,8 +2,9 @@
 
 import contextlib
 import itertools
+import os
 import shlex
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
 from .._flyte.private import run_in_thread
@@ -17,6 +18,7 @@ from .history import Capture, History, Steps, call_of
 from .ignore import Rules
 from .judge import Comparison
 from .locks import WriterQueue
+from .plan import Plan
 from .restore import restore
 from .scan import Scanner, Snapshot
 from .settings import Folder, root_of
@@ -127,11 +129,20 @@ class Recorder:
                     raise
         return changes
 
-    async def restore(self, comparison: Comparison, paths: Collection[str]) -> None:
-        """Set some paths to the comparison's target, after storing what would be lost. Take a capture afterwards."""
+    async def restore(
+        self, comparison: Comparison, paths: Collection[str], moves: Mapping[str, str] | None = None
+    ) -> None:
+        """Set some paths to the comparison's target, after storing what would be lost. Take a capture afterwards.
+
+        For `moves`, see `Plan`.
+        """
+        moved = dict(moves or {})
+        paths = [path for path in paths if moved.keys().isdisjoint([path, *tree.ancestors(path)])]
         found, plan = comparison.found, comparison.plan(paths)
-        if not plan.changes:
+        plan.moves = moved
+        if not (plan.changes or plan.moves):
             return
+        await self._relink_worktrees(plan)
         replaced: Changes = {path: found.tree[path] for path in plan.changes if path in found.tree}
         rescued = comparison.to_rescue(replaced)
         await content.save(self.store, self.run_id, self.root, {path: replaced[path] for path in rescued})
@@ -146,4 +157,16 @@ class Recorder:
                 *(self.run_id, tree.named(named), printable(shlex.quote(self.run_id))),
                 *(len(self.history.rescues), store_flag(self.store)),
             )
-        await restore(self.store, self.root, found, plan.changes, plan.contents)
+        await restore(self.store, self.root, found, plan)
+
+    async def _relink_worktrees(self, plan: Plan) -> None:
+        """A worktree within a folder that has moved must not commit to the repository in the old place."""
+        links = {path: node for path, node in plan.changes.items() if git.is_link_file(path)}
+        pieces = [piece for piece in content.pieces_of(links) if piece.is_last and not piece.offset]
+        stored = await content.load(self.store, pieces) if pieces else {}
+        for piece in pieces:
+            label, slash, path = os.fsdecode(stored[piece.digest]).partition("/")
+            roots = [root for root in self.history.roots if f"/{path}".startswith(f"{root}/")]
+            if slash and label in ("", "gitdir: ") and roots:
+                rest = f"/{path}".removeprefix(max(roots, key=len))
+                plan.write(piece.path, os.fsencode(f"{label}{self.root}{rest}"))

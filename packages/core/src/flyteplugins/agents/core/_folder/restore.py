@@ -20,30 +20,28 @@ from .._journal.protocol import Store
 from .._text import printable
 from . import content
 from .content import Piece
+from .plan import Plan
 from .scan import Snapshot
 from .stamps import stamp_of
-from .tree import Changes
+from .tree import Changes, ancestors
 
 # A file has this name until it is whole. A killed restore may leave one behind, which the next restore deletes.
 UNFINISHED = ".flyte-agents-restoring"
 _AS_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-async def restore(
-    store: Store, root: Path, found: Snapshot, plan: Changes, given: Mapping[str, bytes] | None = None
-) -> None:
-    """Make each path in `plan` what it says there. The caller has stored whatever that overwrites or deletes.
-
-    Content comes from the store, unless `given` has it by digest.
+async def restore(store: Store, root: Path, found: Snapshot, plan: Plan) -> None:
+    """Carry out a plan. The caller has stored whatever that overwrites or deletes.
 
     Raises:
         FolderError: A path cannot be written, or has changed since the scan. The message names it.
     """
-    writer, ordered = _Writer(root, found, plan), dict(sorted(plan.items()))
+    writer, ordered = _Writer(root, found, plan.changes), dict(sorted(plan.changes.items()))
+    await run_in_thread(lambda: writer.move(plan.moves))
     await run_in_thread(writer.make_room)
     for batch in content.in_batches(content.pieces_of(ordered)):
-        stored = await content.load(store, [piece for piece in batch if piece.digest not in (given or {})])
-        await run_in_thread(functools.partial(writer.write, batch, {**stored, **(given or {})}))
+        stored = await content.load(store, [piece for piece in batch if piece.digest not in plan.contents])
+        await run_in_thread(functools.partial(writer.write, batch, stored | plan.contents))
     await run_in_thread(writer.set_folder_modes)
 
 
@@ -53,7 +51,18 @@ class _Writer:
         self._found = found
         self._plan = plan
         self._removed: set[str] = set()
+        self._made: set[str] = set()
         self._inodes = Counter(stamp[2] for stamp in map(found.stamp, plan) if stamp)
+
+    def move(self, moves: Mapping[str, str]) -> None:
+        for source, target in moves.items():
+            for above in sorted(set(ancestors(target)).difference(self._found.tree, self._made)):
+                with self._at(above) as (folder, name):
+                    os.mkdir(name, dir_fd=folder)
+                self._made.add(above)
+            with self._at(source) as (old_folder, old_name), self._at(target) as (folder, name):
+                self._check_unchanged(target, folder, name)
+                os.rename(old_name, name, src_dir_fd=old_folder, dst_dir_fd=folder)
 
     def make_room(self) -> None:
         """Delete what must go, deepest first. Then make the folders and the links."""
@@ -66,9 +75,12 @@ class _Writer:
             if node and node.kind == "link":
                 with self._at(path) as (folder, name):
                     os.symlink(node.content, name, dir_fd=folder)
-            elif node and node.kind == "folder" and (path not in self._found.tree or path in self._removed):
+            elif node and node.kind == "folder" and not self._has_folder(path):
                 with self._at(path) as (folder, name):
                     os.mkdir(name, node.mode | stat.S_IRWXU, dir_fd=folder)
+
+    def _has_folder(self, path: str) -> bool:
+        return path in self._made or (path in self._found.tree and path not in self._removed)
 
     def _remove(self, path: str, folder: int, name: str) -> None:
         if self._found.tree[path].kind != "folder":

@@ -149,8 +149,8 @@ class Scanner:
             if node or is_settled(stamp, began):
                 listing.stamps[name] = stamp
             if node is None and self._leaves_out(path, mode, patterns):
-                is_work = stat.S_ISREG(mode) and not git.is_own_file(path)
-                node = Node("ignored", content=str(stamp[3])) if is_work else IGNORED
+                changed = str(stamp[3]) if stat.S_ISREG(mode) else ""
+                node = IGNORED if git.is_own_file(path) else Node("ignored", size=stamp[2], content=changed)
             elif stat.S_ISDIR(mode) and not is_ignored(node):
                 node = Node("folder", mode & 0o777)
                 listing.folders.append(path)

@@ -22,6 +22,7 @@ class Node(NamedTuple):
     """One path of a tree. Nothing is known of an `ignored` one's content.
 
     Attributes:
+        size: For an ignored path it is the inode, by which the path is known again if a call moves it.
         content: For a file, the SHA-256 digests of its chunks, joined. For a link, its target. For an ignored file, its
             modification time. For a pointer, its value.
     """
@@ -139,5 +140,6 @@ def named(paths: Iterable[str]) -> str:
     """Name some paths in a message, with git's own files last."""
     ordered = sorted(paths, key=lambda path: (".git" in path.split("/"), path))
     special = {HEAD: "git's HEAD commit", OUTER_HEAD: "the HEAD commit of the repository around the folder"}
-    names = [special.get(path) or f"`{printable(file_of(path))}`" for path in ordered[:_NAMES_SHOWN]]
+    shown = (file_of(path) if "/.git/" in path else path for path in ordered[:_NAMES_SHOWN])
+    names = [special.get(path) or f"`{printable(path)}`" for path in shown]
     return ", ".join(names) + (f" and {len(ordered) - len(names):,} more" if len(ordered) > len(names) else "")

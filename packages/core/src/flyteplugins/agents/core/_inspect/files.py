@@ -9,7 +9,7 @@ from .._errors import ConfigError, FolderError, UnreadableRunError
 from .._flyte.private import run_in_thread
 from .._folder import diff, git
 from .._folder.history import Capture, History
-from .._folder.judge_git import Plan
+from .._folder.plan import Plan
 from .._folder.restore import restore
 from .._folder.scan import Snapshot
 from .._folder.tree import Changes, Tree, ancestors, apply, changes_between, with_parents
@@ -75,7 +75,7 @@ class Captures:
         for repository in git.repositories(plan.changes, plan.changes):
             plan.make_readable(repository, tree)
         root = await run_in_thread(functools.partial(_empty_folder, output))
-        await restore(self._store, root, Snapshot(), plan.changes, plan.contents)
+        await restore(self._store, root, Snapshot(), plan)
 
     async def diff(self, at: str | int | None) -> str:
         """What a step changed or, by default, the whole run."""

@@ -1,14 +1,13 @@
 """The start of an attempt that has a folder: claim it, judge it, and bring it to where the recorded steps left it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from .._errors import FolderError, UnreadableRunError, drift_error
 from .._flyte.private import run_in_thread
 from .._folder import git, tree
-from .._folder.blame import Blame
-from .._folder.heartbeat import Writing, last_writing
+from .._folder.heartbeat import last_writing
 from .._folder.history import Capture, History, call_of
 from .._folder.judge import Comparison, Verdict
 from .._folder.locks import claiming
@@ -18,6 +17,7 @@ from .._journal.choice import store_folders
 from .._records.entries import Drifted
 from .._text import logger, printable
 from .attempt import Attempt
+from .files_rollback import Interruption
 from .files_unfinished import Unfinished, mixed_files, starts_anew
 
 _AS_IT_IS = 'pass on_drift="continue" to go on with the folder as it is'
@@ -44,8 +44,10 @@ async def open_folder(attempt: Attempt) -> None:
     was_missing = _make(folder.root)
     attempt.resources.enter_context(claiming(folder.root))
     attempt.resources.push_async_callback(folder.heartbeat.close)
-    if not folder.history.captures:
-        await _start(attempt, folder, was_missing=was_missing)
+    if not folder.history.captures and attempt.state.edits:  # It began without a folder, so the guard comes first.
+        folder.when_live.append(functools.partial(_start, folder, was_missing=was_missing))
+    elif not folder.history.captures:
+        await _start(folder, was_missing=was_missing)
     elif attempt.state.finished:
         folder.when_live.append(functools.partial(_resume, attempt, folder))
         await _replay_finished(attempt, folder)
@@ -90,8 +92,7 @@ def _make(root: Path) -> bool:
     return True
 
 
-async def _start(attempt: Attempt, folder: Recorder, *, was_missing: bool) -> None:
-    await attempt.edits.check(attempt.run_id, attempt.state, attempt.options)  # Its first attempts may have had none.
+async def _start(folder: Recorder, *, was_missing: bool) -> None:
     await folder.capture()
     if was_missing:
         logger.warning("The folder %s did not exist, so it was made.", printable(str(folder.root)))
@@ -109,6 +110,10 @@ async def _replay_finished(attempt: Attempt, folder: Recorder) -> None:
     if not verdict.conflicts and (verdict.is_fresh or folder.history.unfinished):
         await folder.restore(comparison, verdict.restore)
         await folder.capture(only=())
+        if names := {path for path in verdict.restore if tree.is_pointer(path) or not git.is_own_file(path)}:
+            logger.warning(
+                "Run %r has finished, so these were restored as it left them: %s.", attempt.run_id, tree.named(names)
+            )
         _warn_of_ignored(attempt, comparison)
     elif verdict.conflicts and not attempt.is_in_job:
         logger.warning(
@@ -124,11 +129,14 @@ async def _resume(attempt: Attempt, folder: Recorder) -> None:
     await unfinished.find(folder.history)
     dropped = [one.number for one in unfinished.dropped]
     comparison = await folder.compare(dropped)
-    changed, unsure = await _changed_during(writing, folder, comparison)
+    interruption = await Interruption.of(folder, writing, dropped, comparison) if writing else None
+    changed = interruption.blame.calls if interruption else set()
     is_unsafe = bool(writing and unfinished.is_unsafe(writing.steps))
     captured = {path for one in folder.history.standing() if unfinished.is_unsafe(one.steps) for path in one.changes}
     interrupted, unsafe = (set(), changed) if is_unsafe else (changed, set())
     verdict = await run_in_thread(lambda: comparison.judge(interrupted, unsafe=unsafe, unsafe_before=captured))
+    if interruption and not is_unsafe:
+        verdict.conflicts.update(interruption.blame.strays)
     is_redone = starts_anew(attempt, folder.history)
     mixed = set() if is_redone else mixed_files(folder.history, unfinished.dropped)
     if mixed and not attempt.options._accepts_drift:
@@ -143,37 +151,20 @@ async def _resume(attempt: Attempt, folder: Recorder) -> None:
         await _report_edits(attempt, verdict)
     postponed: Sequence[Capture] = ()
     if not verdict.conflicts:
-        await folder.restore(comparison, verdict.restore)
         postponed = unfinished.postponed
-        if verdict.restore and not is_unsafe:
-            await _roll_back_hidden(writing, folder, comparison, dropped)
-        _warn_of_unsure(attempt, unsure & verdict.restore - verdict.kept)
+        if interruption and not is_unsafe:
+            await interruption.roll_back(verdict)
+        else:
+            await folder.restore(comparison, verdict.restore)
     if verdict.kept:
         await folder.capture(unfinished.unsafe, only=verdict.kept)
     await folder.capture(dropped=dropped, postponed=[one.number for one in postponed])
-    _warn_of_ignored(attempt, comparison)
+    _warn_of_ignored(attempt, comparison, interruption.blame.moves.values() if interruption and not is_unsafe else ())
     if verdict.is_fresh and writing and is_unsafe:
         logger.warning(
             "Run %r was interrupted in %s, which is not retry-safe. This folder may lack what that call changed.",
             *(attempt.run_id, printable(call_of(writing.steps))),
         )
-
-
-async def _changed_during(writing: Writing | None, folder: Recorder, found: Comparison) -> tuple[set[str], set[str]]:
-    """Return the paths that an interrupted call has changed, and those of them of which that is not sure."""
-    if writing is None:
-        return set(), set()
-    blame = await run_in_thread(lambda: Blame(writing, folder.root, found.found, found.target, found.differing))
-    return blame.calls, blame.unsure
-
-
-async def _roll_back_hidden(writing: Writing | None, folder: Recorder, first: Comparison, dropped: list[int]) -> None:
-    """An interrupted call may have changed a file and then ignored it. That shows once the rest is rolled back."""
-    ignored = (path for path, node in first.found.tree.items() if tree.is_ignored(node))
-    if writing and (hidden := {path for path in ignored if not tree.is_ignored(first.target.get(path))}):
-        second = await folder.compare(dropped)
-        changed, _ = await _changed_during(writing, folder, second)
-        await folder.restore(second, {path for path in changed if not hidden.isdisjoint([path, *tree.ancestors(path)])})
 
 
 async def _report_conflicts(attempt: Attempt, folder: Recorder, verdict: Verdict, *, is_redone: bool) -> None:
@@ -203,18 +194,10 @@ async def _record_drift(attempt: Attempt, names: str) -> None:
     attempt.report(await attempt.write(Drifted(changes=[f"the files {names}"], policy=attempt.options.on_drift)))
 
 
-def _warn_of_ignored(attempt: Attempt, comparison: Comparison) -> None:
-    if lost := comparison.ignored_and_lost():
+def _warn_of_ignored(attempt: Attempt, comparison: Comparison, moved_back: Iterable[str] = ()) -> None:
+    if lost := comparison.ignored_and_lost().difference(moved_back):
         logger.warning(
             "Run %r had made or changed %s. These are ignored, so they were not restored.",
             attempt.run_id,
             tree.named(lost),
-        )
-
-
-def _warn_of_unsure(attempt: Attempt, paths: set[str]) -> None:
-    if paths:
-        logger.warning(
-            "The interrupted call of run %r, or somebody since, had deleted %s. These were put back.",
-            *(attempt.run_id, tree.named(paths)),
         )
