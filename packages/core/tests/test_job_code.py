@@ -214,3 +214,93 @@ async def test_sleep_keeps_its_deadline_when_a_deploy_puts_a_step_before_it(runs
     monkeypatch.setattr(time, "time", lambda: clock() + 3601)
     await jobs.worker().run_due()
     assert (await runs.get(run_id)).status == "finished"
+
+
+def noting(jobs, text):
+    async def note():
+        jobs.ran.append(text)
+
+    return durable_step(text, note)
+
+
+async def answer_all(runs, value):
+    for wait in await runs.waits():
+        if wait.kind == "question":
+            await runs.answer(wait.id, value)
+
+
+@pytest.mark.parametrize("skips", ["all of it", "the wait"])
+@pytest.mark.parametrize("kind", ["question", "sleep"])
+async def test_loop_over_what_is_left_gives_no_item_anothers_wait(runs, jobs, monkeypatch, kind, skips):
+    async def body():
+        for invoice in "ABC":
+            is_paid = f"pay {invoice}" in jobs.ran
+            if not (is_paid and skips == "all of it"):
+                await noting(jobs, f"mail {invoice}")
+            if not is_paid:
+                await (ask_user("Pay it?") if kind == "question" else durable_sleep(3600))
+                await noting(jobs, f"pay {invoice}")
+
+    monkeypatch.setattr("flyteplugins.agents.core._run.identity.OTHER_BRANCH_SECONDS", 0.05)
+    run_id, clock = await jobs.start(body), time.time
+    for wakes in range(4):
+        monkeypatch.setattr(time, "time", lambda wakes=wakes: clock() + wakes * 3700)
+        await answer_all(runs, "Yes.")
+        await jobs.worker().run_due()
+        assert [one for one in jobs.ran if "pay" in one] == ["pay A", "pay B", "pay C"][:wakes]
+    assert (await runs.get(run_id)).status == "finished"
+
+
+@pytest.mark.parametrize("between", [False, True])
+async def test_sleep_that_a_deploy_removes_does_not_end_a_later_one(runs, jobs, monkeypatch, between):
+    async def body():
+        if jobs.attempts == 1:
+            await durable_sleep(0)
+        if between:
+            await noting(jobs, "between")
+        await asyncio.gather(durable_sleep(3600), ask_user("Wake up?"))
+
+    monkeypatch.setattr("flyteplugins.agents.core._run.identity.OTHER_BRANCH_SECONDS", 0.05)
+    await jobs.start(body)
+    await jobs.worker(suspend_after=0.1).run_due()
+    [sleep] = [wait for wait in await runs.waits() if wait.kind == "sleep"]
+    await answer_all(runs, "Yes.")
+    await jobs.worker().run_due()
+    assert [wait for wait in await runs.waits() if wait.kind == "sleep"] == [sleep]
+
+
+@pytest.mark.parametrize("first", ["question", "sleep"])
+@pytest.mark.parametrize("winner", ["question", "sleep"])
+@pytest.mark.parametrize("cancels", [False, True])
+async def test_race_of_waits_has_one_winner_however_late_the_worker_is(runs, jobs, monkeypatch, first, winner, cancels):
+    async def body():
+        waits = {"question": lambda: ask_user("Ship it?"), "sleep": lambda: durable_sleep(3600)}
+        racing = {asyncio.ensure_future(waits[kind]()): kind for kind in sorted(waits, key=first.__ne__)}
+        done, losers = await asyncio.wait(racing, return_when=asyncio.FIRST_COMPLETED)
+        for loser in losers if cancels else ():
+            loser.cancel()
+        jobs.ran.append([racing[one] for one in done])
+        await ask_user("Close it?")
+
+    clock = time.time
+    await jobs.start(body)
+    await jobs.worker().run_due()
+    for hours in (0 if winner == "question" else 2, 3):
+        monkeypatch.setattr(time, "time", lambda hours=hours: clock() + hours * 3600)
+        await answer_all(runs, "Yes.")
+        monkeypatch.setattr(time, "time", lambda: clock() + 3 * 3600)
+        await jobs.worker().run_due()
+    assert jobs.ran == [[winner], [winner]]
+
+
+async def test_job_is_started_once_although_a_label_differs(runs, jobs, caplog):
+    async def body():
+        await runs.start(double, {"number": 2}, labels={"release": str(jobs.attempts)})
+        await ask_user("Go on?")
+
+    await jobs.start(body)
+    for _ in range(2):
+        await jobs.worker().run_due()
+        await answer_all(runs, "Yes.")
+    assert [run.labels for run in await runs.list() if run.agent == "double"] == [{"release": "1"}]
+    assert "with other labels, which it keeps" in caplog.text

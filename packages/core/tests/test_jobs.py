@@ -275,6 +275,26 @@ async def test_timestamp_in_a_prompt_stops_the_job(runs, jobs, desk, monkeypatch
     assert jobs.ran == ["lookup"]
 
 
+@pytest.mark.parametrize(
+    ("is_gated", "change", "options"),
+    [(True, "name", {}), (False, "name", {"on_drift": "raise"}), (False, "prompt", {"on_drift": "raise"})],
+)
+async def test_deploy_that_would_pay_again_stops_the_job(runs, jobs, desk, monkeypatch, is_gated, change, options):
+    async def body():
+        new = {change: f"Version {jobs.attempts}"}
+        await jobs.ask(agent, **new, **options)
+        await ask_user("Close it?")
+
+    monkeypatch.setattr("flyteplugins.agents.core._run.notices.OTHER_BRANCH_SECONDS", 0.05)
+    agent = desk(jobs.tool("pay"), jobs.tool("refund", requires_approval=is_gated))
+    async with jobs.worker():
+        [wait] = await jobs.suspended(run_id := await jobs.start(body))
+        await (runs.approve(wait.id) if is_gated else runs.answer(wait.id, "Yes."))
+        with pytest.raises(RunFailedError, match=r"DriftError.*its name or its input differs"):
+            await runs.result(run_id)
+    assert jobs.ran.count("pay") == 1
+
+
 async def test_new_run_may_come_before_an_unfinished_one_in_another_branch(runs, jobs, desk):
     gated = desk(jobs.tool("refund", requires_approval=True))
 

@@ -10,12 +10,16 @@ from .._errors import ConfigError, RunConflictError
 from .._job import Job
 from .._journal import queue
 from .._journal.protocol import Store
-from .._records.entries import Queued
+from .._records.entries import Queued, Value
+from .._records.paths import VALUE
 from .._records.state import RunState
 from .._run.budget import Budget
-from .._run.durable_step import durable_step
+from .._run.identity import Caller
 from .._run.interruption import cancelled_error
 from .._run.scope import current_namespace, step_around
+from .._run.single import single_step
+from .._run.step import Step, run_step
+from .._text import logger
 from .info import RunInfo, RunStatus
 from .tree import RunTree, load_tree
 
@@ -27,7 +31,8 @@ async def start(
 ) -> RunInfo:
     """Queue a job, unless the same job has this id already."""
     stored, inputs_digest = job.to_stored(inputs)
-    run_id = run_id or await _new_id(digest([job.name, inputs_digest, sorted(labels.items()), *step_around()], 20))
+    is_named = bool(run_id)
+    run_id = run_id or await _new_id(digest([job.name, inputs_digest, *step_around()], 20), labels)
     entry = Queued(
         job=job.name, inputs=stored, inputs_digest=inputs_digest, labels=labels or None, budget=_as_json(budget)
     )
@@ -39,20 +44,28 @@ async def start(
         other = "a run that is not a job" if known is None else f"the job `{known.name}`"
     elif known.inputs_digest != inputs_digest:
         other = "this job with other inputs"
-    elif found.state.labels != labels:
+    elif found.state.labels != labels and is_named:
         other = "this job with other labels"
     else:
+        if found.state.labels != labels:
+            logger.warning("An earlier attempt has started the job %r with other labels, which it keeps.", run_id)
         return (await load_tree(store, run_id, summary=True)).info()
     raise RunConflictError(f"The id {run_id!r} belongs to {other}. Use another run_id= for a new request.")
 
 
-async def _new_id(request: str) -> str:
+async def _new_id(request: str, labels: dict[str, str]) -> str:
     """A random id. A job, a tool or a task records it, so that its next attempt does not start the job again."""
-
-    async def make() -> str:
+    if current_namespace() is None:
         return uuid.uuid4().hex[:20]
 
-    return await durable_step(request, make, name="start_job") if current_namespace() else await make()
+    async def execute(_: int) -> Value:
+        async with step.attempting():
+            return await step.finish(uuid.uuid4().hex[:20])
+
+    # Labels only choose among like requests, since one may hold a release or a time.
+    async with single_step(Caller(name="start_job", input_digests=[request], hint=digest(labels, 20))) as step:
+        entry, _ = await run_step(step.attempt, Step(path=VALUE, action="starting a job", execute=execute))
+    return str(entry.value)
 
 
 async def retry(store: Store, run_id: str, budget: Budget | None) -> None:

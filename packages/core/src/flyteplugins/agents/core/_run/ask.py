@@ -23,9 +23,11 @@ from . import asking, waiting
 from .attempt import Attempt
 from .identity import Caller
 from .notices import warn_unstored
-from .scope import current_call, last_run, step_around
+from .order import Place
+from .scope import current_call, current_trail, step_around
 from .single import SingleStep, single_step
 from .step import Step, run_step
+from .trail import Spot
 
 T = TypeVar("T")
 
@@ -71,11 +73,15 @@ async def ask_user(prompt: str, *, answer_type: Any = str, timeout: float | time
         attempt = step.attempt
         async with _attempting(step):
             question = await _open(attempt, seconds, prompt, schema)
-            while (answer := await _answer_to(attempt, question)) and (problem := _problem(adapter, answer)):
+            while (answer := await _answer_to(attempt, question, step.place)) and (
+                problem := _problem(adapter, answer)
+            ):
                 # The store checks only the schema, and not the type's own validators.
                 again = f"{prompt}\n(The last answer was refused: {problem})"
                 question = replace(question, id=questions.new_id(), prompt=again, schema=schema, time=time.time())
                 question = await attempt.write(question)
+            step.place.ends_at(answer.get("at"))
+            await step.place.let_earlier_waits_lead()
             attempt.emit("answer", id=question.id, **answer)
             return await step.finish(answer)
 
@@ -106,9 +112,11 @@ async def durable_sleep(seconds: float | timedelta) -> None:
         attempt = step.attempt
         async with _attempting(step):
             sleep = await _open(attempt, length)
+            step.place.ends_at(sleep.expires)
             async with waiting.suspendable(attempt, sleep):
                 with contextlib.suppress(waiting.ExpiredError):
                     await waiting.first(attempt, sleep.expires, asyncio.Event().wait())
+            await step.place.let_earlier_waits_lead()
             return await step.finish(None)
 
     # The length is only a hint, since a program may compute it from the clock or at random.
@@ -116,10 +124,10 @@ async def durable_sleep(seconds: float | timedelta) -> None:
         await run_step(step.attempt, Step(path=VALUE, action="durable_sleep", execute=execute))
 
 
-def _caller(name: str, key: list[str], hint: str = "") -> Caller:
+def _caller(name: str, key: list[str], length: str = "") -> Caller:
     """Branches that run side by side may wait alike, so each wait is also known by the run that it follows."""
-    follows, input_digest = last_run(), digest([*key, *step_around()], 20)
-    return Caller(name=name, input_digests=[input_digest], hint=f"{follows}:{hint}", follows=follows)
+    trail, input_digest = current_trail(), digest([*key, *step_around()], 20)
+    return Caller(name=name, input_digests=[input_digest], hint=Spot(trail.run_id, length).hint, trail=trail)
 
 
 def _as_seconds(name: str, given: object) -> float:
@@ -159,11 +167,12 @@ async def _open(attempt: Attempt, seconds: float | None, prompt: str | None = No
     return asked if asked.id in attempt.state.questions else await attempt.write(asked)
 
 
-async def _answer_to(attempt: Attempt, question: Asked) -> dict[str, Json]:
+async def _answer_to(attempt: Attempt, question: Asked, place: Place) -> dict[str, Json]:
     """The answer, with who gave it and when. It has no `value` if the time ran out."""
     store = attempt.stores.shared
     if answer := await questions.answer_to(store.records, question.id):
         return dict(answer)
+    place.ends_at(question.expires)
     await asking.publish(attempt, question)
     attempt.emit("question", id=question.id, prompt=question.prompt, schema=question.schema)
     logger.warning(

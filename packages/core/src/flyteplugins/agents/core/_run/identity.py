@@ -16,10 +16,11 @@ from .._journal.choice import Stores
 from .._journal.protocol import Store
 from .._records.entries import AttemptStarted
 from .._records.state import RunState
-from .._text import printable
+from .._text import logger, printable
 from .fields import Fields, differences
 from .options import RunOptions
 from .order import FinishOrder
+from .trail import Spot, Trail, own_record
 
 FOR_ANOTHER_CALLER = 'Give each caller its own run_id= or name=. If this is the same work, pass on_drift="continue".'
 USE_A_SECRET = "A value that may change between attempts, such as a token, must be a pydantic.SecretStr from the start."
@@ -36,7 +37,7 @@ class Caller:
         context: The digests of its `deps=` or `context=`.
         tool_context: A digest of each value, to name the one that has changed the input's digest.
         hint: Prefers one of several records that fit, and rules out none.
-        follows: For a wait, the run that its branch of the code finished last. Its `hint` starts with this and a colon.
+        trail: For a wait, the runs that its branch of the code has finished. Its `hint` is then a `Spot`'s.
     """
 
     name: str
@@ -45,10 +46,10 @@ class Caller:
     context: Fields = field(default_factory=dict)
     tool_context: Fields = field(default_factory=dict)
     hint: str | None = None
-    follows: str | None = None
+    trail: Trail | None = None
 
     def is_of_another_branch(self, recorded: AttemptStarted) -> bool:
-        return self.follows is not None and not (recorded.hint or "").startswith(f"{self.follows}:")
+        return self.trail is not None and Spot.of(recorded.hint).follows != self.trail.run_id
 
     def differences(self, recorded: AttemptStarted) -> list[str]:
         """The fields of the context that differ. Format 1 recorded none, so there any context fits."""
@@ -85,10 +86,11 @@ class RunClaim:
 
 @dataclass
 class _Occurrences:
-    """The runs with one name and input. `starts` caches how the unclaimed ones were recorded."""
+    """The runs with one name and input. `starts` caches how the unclaimed ones were recorded. `ids` were claimed."""
 
     claims: dict[int, RunClaim] = field(default_factory=dict)
     starts: dict[int, AttemptStarted | None] = field(default_factory=dict)
+    ids: set[str] = field(default_factory=set)
     live: list[RunClaim] = field(default_factory=list)
     last_in_line: Future[None] | None = None
     branches_due: float | None = None
@@ -252,7 +254,7 @@ class _Search:
 
     async def _unclaimed(self) -> tuple[dict[int, AttemptStarted], int | None]:
         """The recorded runs that belong to other callers, and the one that fits this caller best, if any does."""
-        others, fitting, starts = {}, list[tuple[bool, int]](), self.known.starts
+        others, fitting, starts = {}, dict[int, AttemptStarted](), self.known.starts
         for number in itertools.count():
             if number in self.known.claims:
                 continue
@@ -265,8 +267,27 @@ class _Search:
             elif start.hint == self._caller.hint:
                 return others, number
             else:
-                fitting.append((self._caller.is_of_another_branch(start), number))
-        return others, min(fitting)[1] if fitting else None
+                fitting[number] = start
+        if fitting and self._caller.trail:
+            return others, self._own_wait(self._caller.trail, fitting, unrecorded=number)
+        return others, min(fitting, default=None)
+
+    def _own_wait(self, trail: Trail, records: dict[int, AttemptStarted], *, unrecorded: int) -> int:
+        numbers = {self._id_of(number): number for number in records}
+        spots = {run_id: Spot.of(records[number].hint) for run_id, number in numbers.items()}
+        if own := own_record(Spot.of(self._caller.hint), trail, spots, self.known.ids):
+            return numbers[own]
+        is_latest = max(records) > max(self.known.claims, default=-1)
+        if is_latest and spots[self._id_of(max(records))].follows not in {"", *self._namespace.opened}:
+            logger.warning(
+                "%s starts anew, although an earlier attempt has waited alike. That wait came after a step which this "
+                "attempt has not come to, so it may be about something else.",
+                self._caller.name,
+            )
+        return unrecorded
+
+    def _id_of(self, occurrence: int) -> str:
+        return derived_ids(self._namespace.key, self._caller.name, self._caller.input_digests[0], occurrence)[1]
 
     async def _read_start(self, input_digest: str, occurrence: int) -> AttemptStarted | None:
         _, run_id = derived_ids(self._namespace.key, self._caller.name, input_digest, occurrence)
@@ -285,8 +306,7 @@ class _Search:
 
     async def _is_known_as_other(self, occurrence: int, start: AttemptStarted) -> bool:
         """Whether a run that failed in this attempt is an earlier caller's in a loop, and not this one's last try."""
-        _, run_id = derived_ids(self._namespace.key, self._caller.name, self._caller.input_digests[0], occurrence)
-        if run_id not in self._namespace.opened:
+        if (run_id := self._id_of(occurrence)) not in self._namespace.opened:
             return False
         returned = (claim.caller for claim in list(self.known.claims.values()) if claim.returned)
         if any(set(self._caller.differences(start)) & set(other.differences(start)) for other in returned):
@@ -304,6 +324,7 @@ class _Search:
             self.known.starts.pop(occurrence, None)
             origin, run_id = derived_ids(namespace.key, caller.name, input_digest, occurrence)
             namespace.opened.add(run_id)
+            self.known.ids.add(run_id)
         return Identity(
             run_id=run_id, stored=True, origin=origin, occurrence=occurrence, namespace=namespace, claim=self.claim
         )

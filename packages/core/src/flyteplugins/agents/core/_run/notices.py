@@ -12,7 +12,7 @@ from .._flyte.context import current_task
 from .._journal.protocol import Store
 from .._text import logger, printable
 from .attempt import Attempt
-from .identity import OTHER_BRANCH_SECONDS, USE_A_SECRET, Caller, RunNamespace
+from .identity import OTHER_BRANCH_SECONDS, USE_A_SECRET, Caller, RunNamespace, derived_ids
 from .scope import current_call
 
 
@@ -31,28 +31,44 @@ async def explain_start(attempt: Attempt, caller: Caller) -> None:
     # Once is enough, since the earlier runs that this attempt has not come to only get fewer.
     if not attempt.state.attempts and name not in namespace.started_afresh:
         earlier = await attempt.journal.with_origin(attempt.identity.origin)
-        if attempt.is_in_job and not (attempt.is_sub_agent or attempt.options._was_given("on_drift")):
-            await _check_none_left_unfinished(attempt.journal, namespace, name, earlier)
+        if attempt.is_in_job and not attempt.is_sub_agent:
+            earlier = [*earlier, *await _renamed(attempt, namespace, caller)]
+            is_strict = attempt.options.on_drift == "raise"
+            if is_strict or not attempt.options._was_given("on_drift"):
+                await _check_none_left(attempt.journal, namespace, name, earlier, finished_too=is_strict)
         if name not in namespace.started_afresh and (left := [one for one in earlier if one not in namespace.opened]):
             await _warn_afresh(attempt.journal, caller, left[0])
         namespace.started_afresh.add(name)
 
 
-async def _check_none_left_unfinished(
-    journal: Store, namespace: RunNamespace, name: str, earlier: Sequence[str]
+async def _renamed(attempt: Attempt, namespace: RunNamespace, caller: Caller) -> list[str]:
+    """The job's runs with this input and another name that this attempt has not come to."""
+    outer, journal = attempt.outer, attempt.journal
+    if not (outer and journal and outer.state.attempts > 1 and (job := await journal.get(outer.run_id, summary=True))):
+        return []
+    found = [await journal.get(run_id, summary=True) for run_id in job.children if run_id not in namespace.opened]
+    starts = {one.state.id: start for one in found if one and (start := one.state.first_attempt)}
+    return [
+        run_id
+        for run_id, start in starts.items()
+        if start.agent != caller.name
+        and run_id == derived_ids(namespace.key, start.agent, caller.input_digests[0], start.occurrence)[1]
+    ]
+
+
+async def _check_none_left(
+    journal: Store, namespace: RunNamespace, name: str, earlier: Sequence[str], *, finished_too: bool
 ) -> None:
     """A job runs again at every wake, so an input that changes would repeat work without any crash."""
     found = [await journal.get(run_id, summary=True) for run_id in earlier if run_id not in namespace.opened]
-    unfinished = {one.state.id for one in found if one and not one.state.has_ended}
+    left = {one.state.id for one in found if one and (finished_too or not one.state.has_ended)}
     deadline = time.monotonic() + OTHER_BRANCH_SECONDS
-    while unfinished := unfinished - namespace.opened:
+    while left := left - namespace.opened:
         if time.monotonic() > deadline:
             raise drift_error(
-                printable(
-                    f"This job starts {name!r} afresh, but has not resumed its unfinished run {min(unfinished)}. "
-                )
-                + "If this is the same work, its input differs between attempts (a timestamp in it?).",
-                'Keep the input the same with a durable_step. If it is other work, pass on_drift="continue".',
+                printable(f"This job starts {name!r} afresh, but has not come back to its run {min(left)}. ")
+                + "If this is the same work, its name or its input differs between attempts (a timestamp in it?).",
+                'Keep them the same, the input with a durable_step. If it is other work, pass on_drift="continue".',
             )
         await asyncio.sleep(0.02)
 
@@ -62,8 +78,10 @@ async def _warn_afresh(journal: Store, caller: Caller, left: str) -> None:
     with contextlib.suppress(JournalError):  # A damaged run must not stop another.
         async with journal.connected():
             start = found.state.first_attempt if (found := await journal.get(left, summary=True)) else None
-    if start and (change := caller.tool_context_change(start)):
+    if start and start.agent == caller.name and (change := caller.tool_context_change(start)):
         cause = f"That run has {change}. {USE_A_SECRET}"
+    elif start and start.agent != caller.name:
+        cause = printable(f"That run has the same input, and the name {start.agent!r}.")
     else:
         cause = "If this is the same work, its input differs between attempts (a timestamp in it?)."
     logger.warning(

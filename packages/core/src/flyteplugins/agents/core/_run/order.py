@@ -6,6 +6,7 @@ start the same runs.
 
 import asyncio
 import contextlib
+import math
 import threading
 import time
 from collections import OrderedDict
@@ -20,6 +21,7 @@ _START_SECONDS = 10
 _START_SECONDS_OUTSIDE_TASK = 0.05
 _REPLAY_SECONDS = 60
 _OTHER_THREAD_SECONDS = 0.05
+_LEAD_ROUNDS = 16  # Of the event loop. A result takes two for each task that it passes through.
 _POLL_SECONDS = 0.005
 _REMEMBERED_RUNS = 4096
 
@@ -33,6 +35,7 @@ class Place:
         finished_at: When the run first finished, if it had before this call.
         after: The run that had finished just before it.
         ahead: The call that must return before this one, if this is the run's first finish.
+        end: For a question or a sleep, this gives the time at which it ends, once its record has been read.
     """
 
     order: "FinishOrder"
@@ -45,11 +48,29 @@ class Place:
     beside: "Place | None" = None
     thread: int = field(default_factory=threading.get_ident)
     returned: Future[None] = field(default_factory=Future)
+    end: Future[float] | None = None
 
     def opened(self, state: RunState, *, stored: bool) -> None:
         self.is_open, self.run_id = True, state.id if stored else ""
         if state.finished:
             self.finished_at, self.after = state.finished_at, state.finished_after
+
+    def ends_at(self, moment: float | None) -> None:
+        if self.end and not self.end.done():
+            self.end.set_result(math.inf if moment is None else moment)
+
+    async def let_earlier_waits_lead(self) -> None:
+        """Waits that came to their end while no process ran return in the order in which they did."""
+        assert self.end
+        others = {other: other.end for other in self.order.places() if other.end and other is not self}
+        deadline = time.monotonic() + _START_SECONDS
+        for end in others.values():
+            if not end.done():
+                await asyncio.wait([asyncio.wrap_future(end)], timeout=deadline - time.monotonic())
+        limit = min(self.end.result(), time.time())
+        earlier = {other: end.result() for other, end in others.items() if end.done() and end.result() < limit}
+        just_before = max(earlier.values(), default=None)
+        await _returned(other for other, moment in earlier.items() if moment == just_before)
 
     async def finish(self) -> str | None:
         """Join the end of the line. Return the id of the run in front, if that finished while this one was running."""
@@ -63,19 +84,23 @@ class Place:
     async def wait_for_turn(self) -> None:
         if self.ahead:
             await _returned([self.ahead])
-            await self._let_other_thread_lead(self.ahead)
+            await self._give_lead(self.ahead)
         elif (finished_at := self.finished_at) is not None:
             await self._wait_for_start(self.after)
             replays = [other for other in self.order.places() if other.finished_at is not None and other is not self]
             earlier = (other for other in replays if (other.finished_at or 0) < finished_at)
             await _returned({*earlier, *(other for other in replays if other.run_id == self.after)})
-            await self._let_other_thread_lead(self.order.last)
+            await self._give_lead(self.order.last)
             self.order.last = self
 
-    async def _let_other_thread_lead(self, ahead: "Place | None") -> None:
-        """A result on another thread needs a moment to reach the caller."""
-        if ahead and ahead.thread != self.thread and (self.ahead or self.after):
+    async def _give_lead(self, ahead: "Place | None") -> None:
+        """A result needs a moment to reach the caller, whose `asyncio.wait` must not find both runs done."""
+        if not (ahead and (self.ahead or self.after)):
+            return
+        if ahead.thread != self.thread:
             await asyncio.sleep(_OTHER_THREAD_SECONDS)
+        for _ in range(_LEAD_ROUNDS):
+            await asyncio.sleep(0)
 
     async def _wait_for_start(self, run_id: str | None) -> None:
         """Wait until a run has been started again, or until no run beside this one has returned for a while."""
@@ -122,6 +147,7 @@ class FinishOrder:
                 self.gone.popitem(last=False)
             self._open.remove(place)
             place.ahead = place.beside = None
+            place.ends_at(None)
             place.returned.set_result(None)
 
 

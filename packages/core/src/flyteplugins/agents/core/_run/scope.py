@@ -22,6 +22,7 @@ from .options import RunOptions
 from .order import FinishOrder, Place
 from .supervisor import Activity
 from .totals import CallTotals
+from .trail import Trail
 
 T = TypeVar("T")
 
@@ -113,8 +114,8 @@ current_call: ContextVar[CallScope | None] = ContextVar("flyteplugins.agents.cal
 current_stream: ContextVar[Listener | None] = ContextVar("flyteplugins.agents.stream", default=None)
 _current_place: ContextVar[Place | None] = ContextVar("flyteplugins.agents.place", default=None)
 _current_step: ContextVar[tuple[RunNamespace | None, str]] = ContextVar("flyteplugins.agents.step", default=(None, ""))
-_last_run: ContextVar[tuple[weakref.ref[FinishOrder], str] | None] = ContextVar(
-    "flyteplugins.agents.last_run", default=None
+_trail: ContextVar[tuple[weakref.ref[FinishOrder], Trail] | None] = ContextVar(
+    "flyteplugins.agents.trail", default=None
 )
 _orders_by_loop = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, FinishOrder]()
 
@@ -197,13 +198,13 @@ async def in_finish_order(*, for_run: bool = True) -> AsyncIterator[Place]:
             yield place
         await place.wait_for_turn()
     if namespace and place.run_id:
-        _last_run.set((weakref.ref(order), place.run_id))
+        _trail.set((weakref.ref(order), Trail(place.run_id, current_trail())))
 
 
-def last_run() -> str:
-    """The id of the run that this branch of the code finished last. Each asyncio task is a branch of its own."""
-    last, namespace = _last_run.get(), current_namespace()
-    return last[1] if last and namespace and last[0]() is namespace.order else ""
+def current_trail() -> Trail:
+    """The runs that this branch of the code has finished. Each asyncio task is a branch of its own."""
+    found, namespace = _trail.get(), current_namespace()
+    return found[1] if found and namespace and found[0]() is namespace.order else Trail()
 
 
 def _attempt_of(task: TaskAttempt | None) -> dict[str, Any] | None:

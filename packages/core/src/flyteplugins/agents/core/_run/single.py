@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from .._codec import Json
@@ -46,6 +47,8 @@ async def single_step(caller: Caller) -> AsyncIterator[SingleStep]:
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(activity.working())
         place = await stack.enter_async_context(in_finish_order())
+        if caller.trail:
+            place.end = Future()
         identity = await stack.enter_async_context(identify(current_namespace(), caller, options, stores))
         attempt = await stack.enter_async_context(lifecycle.opening(identity, caller.name, options, stores, activity))
         place.opened(attempt.state, stored=identity.stored)
