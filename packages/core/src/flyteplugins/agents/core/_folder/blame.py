@@ -11,7 +11,7 @@ from . import git
 from .heartbeat import Writing
 from .scan import Snapshot
 from .stamps import Stamp, stamp_of, tick_of
-from .tree import HEAD, PLAIN_FOLDER, Essence, Tree, ancestors, essence, file_of, is_ignored, is_pointer
+from .tree import HEAD, PLAIN_FOLDER, Essence, Tree, ancestors, essence, file_of, is_ignored, is_pointer, is_under
 
 
 class Blame:
@@ -92,8 +92,10 @@ class Blame:
             return True
         if self._is_copy or git.is_own_file(path):
             return False
-        if (content := essence(self._target[path])) in self._moved_by_call | self._moved_later:
-            return content in self._moved_by_call
+        if (content := essence(self._target[path])) in self._moved_by_call:
+            return True
+        if content in self._moved_later:
+            return False
         if self._is_later(stamp):  # That hides the time, and a change beside it may be all that the later one was.
             self.unsure.add(path)
         return folder in self._busy
@@ -122,7 +124,7 @@ class Blame:
         if any(self._is_within(stamp(path) or self._stamp_above(path)[1]) for path in emptied):
             known = {essence(node) for node in self._target.values()} | {None}
             new = (path for path in self.calls - self._target.keys() if essence(tree.get(path)) not in known)
-            new = (path for path in new if self.moves.keys().isdisjoint([path, *ancestors(path)]))
+            new = (path for path in new if not is_under(path, self.moves))
             self.strays = {path for path in new if self._is_older(stamp(path)) and not git.is_own_file(path)}
 
     def _is_older(self, stamp: Stamp | None) -> bool:

@@ -7,14 +7,13 @@ state beside the files, as pointers. See `tree.pointer`.
 import hashlib
 import io
 import os
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from . import git
-from .stamps import Stamp, is_settled, stamp_of
+from .stamps import FileCache
 from .tree import HEAD, OUTER_HEAD, Node, Tree, ancestors, pointer
 
 T = TypeVar("T")
@@ -37,12 +36,20 @@ class _Index:
     digest: str
 
 
+@dataclass(frozen=True)
+class _Packed:
+    """A `packed-refs` file, and the commit of each ref in it."""
+
+    content: bytes
+    refs: dict[str, str]
+
+
 class GitReader:
     """Reads the repositories in one folder, again and again. A file is parsed only if it has changed."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._parsed: dict[Path, tuple[Stamp, Any]] = {}
+        self._parsed = FileCache[Any]()
 
     def head(self, folder: Path) -> Head | None:
         """Return `None` unless `folder` is the top of a checkout that has a commit."""
@@ -53,7 +60,7 @@ class GitReader:
         return self._index(self._repository_of(self._root / folder)).paths
 
     def packed_refs(self, repository: str) -> bytes:
-        return _content(self._root / repository / git.PACKED_REFS)
+        return self._packed(self._root / repository).content
 
     def pointers(self, listings: Mapping[str, Tree], tree: Tree, head: Head | None) -> Tree:
         """Return the pointers of a tree, whose nodes `listings` has by folder."""
@@ -67,7 +74,7 @@ class GitReader:
 
     def _state(self, repository: str, listings: Mapping[str, Tree]) -> dict[str, str]:
         own, prefix = self._root / repository, f"{repository}/"
-        state = self._parse(own / git.PACKED_REFS, _packed) | {"index": self._index(own).digest}
+        state = self._packed(own).refs | {"index": self._index(own).digest}
         for folder, nodes in listings.items():
             if folder == repository or folder.startswith(f"{prefix}ref"):
                 names = (path.removeprefix(prefix) for path, node in nodes.items() if node.kind == "file")
@@ -85,22 +92,20 @@ class GitReader:
         shared, ref = own / _text(_content(own / "commondir")), head.removeprefix("ref: ")
         if commit := _text(_content(shared / ref)):
             return Head(commit, [own / "HEAD", shared / ref])
-        commit = self._parse(shared / git.PACKED_REFS, _packed).get(ref, "")
+        commit = self._packed(shared).refs.get(ref, "")
         return Head(commit, [own / "HEAD", shared / git.PACKED_REFS]) if commit else None
+
+    def _packed(self, own: Path) -> _Packed:
+        return self._parse(own / git.PACKED_REFS, _parse_packed)
 
     def _index(self, own: Path) -> _Index:
         return self._parse(own / "index", lambda content: _parse_index(content, self._head_in(own)))
 
     def _parse(self, path: Path, parse: Callable[[bytes], T]) -> T:
         try:
-            began, stamp = time.time(), stamp_of(path.stat())
+            parsed: T = self._parsed.get(path, lambda _: parse(_content(path)))
         except OSError:
             return parse(b"")
-        if (known := self._parsed.get(path)) and known[0] == stamp:
-            return known[1]  # type: ignore[no-any-return]
-        parsed = parse(_content(path))
-        if is_settled(stamp, began):
-            self._parsed[path] = stamp, parsed
         return parsed
 
 
@@ -114,9 +119,10 @@ def without_refs(packed: bytes, names: set[str]) -> bytes:
     return b"".join(lines)
 
 
-def _packed(content: bytes) -> dict[str, str]:
+def _parse_packed(content: bytes) -> _Packed:
     lines = (line.partition(" ") for line in _text(content).split("\n"))
-    return {name: commit for commit, _, name in lines if git.is_ref(name) and ".." not in name and "//" not in name}
+    refs = {name: commit for commit, _, name in lines if git.is_ref(name) and ".." not in name and "//" not in name}
+    return _Packed(content, refs)
 
 
 def _parse_index(content: bytes, head: Head | None) -> _Index:

@@ -63,13 +63,14 @@ class Comparison:
         self._now = found.tree
         self._history = history
         self._rules = rules
-        self._standing = history.standing(dropped)
+        standing = history.standing(dropped)
         self._undone = [one for one in history.captures if one.number in dropped]
-        self._changed_by_run = {path for one in self._standing if one.steps for path in one.changes}
+        self._changed_by_run = {path for one in standing if one.steps for path in one.changes}
+        self._earlier = versions(standing)
         changed = changes_between(self._now, self.target)
         self.differing = {path for path in changed if self._differs(path) and not self._is_ignored(path, self.target)}
         self._repositories = [
-            Repository(path, differing, found, self.target, self._standing)
+            Repository(path, differing, found, self.target, earlier=self._earlier, changed_by_run=self._changed_by_run)
             for path, differing in by_repository(self.differing, git.repositories(self.target, self.target)).items()
         ]
 
@@ -185,7 +186,7 @@ class Comparison:
     def _out_of_reach(self, restore: set[str]) -> set[str]:
         """What the run has changed that cannot be put back: it lies outside, or something ignored is in the way."""
         outer = (OUTER_HEAD, essence(self._now.get(OUTER_HEAD)))
-        is_earlier = outer in versions(self._standing) and outer[1] not in (None, essence(self.target.get(OUTER_HEAD)))
+        is_earlier = outer in self._earlier and outer[1] not in (None, essence(self.target.get(OUTER_HEAD)))
         lost = self._changed_by_run & {OUTER_HEAD} if is_earlier else set()
         if not restore:
             return lost
@@ -210,8 +211,9 @@ class Comparison:
 
     def to_rescue(self, replaced: Changes) -> list[str]:
         """Those of the files that a restore replaces of which no capture that still counts has a copy."""
-        known = versions(self._standing)
-        known |= {(path, essence(one.replaced[path])) for one in self._history.rescues for path in one.rescued}
+        known = self._earlier | {
+            (path, essence(one.replaced[path])) for one in self._history.rescues for path in one.rescued
+        }
         files = {path: essence(node) for path, node in replaced.items() if not _is_unfinished(path)}
         return sorted(path for path, found in files.items() if found and (path, found) not in known)
 

@@ -8,10 +8,9 @@ from collections.abc import Collection, Iterable, Mapping
 
 from . import git
 from .git_state import without_refs
-from .history import Capture, versions
 from .plan import Plan
 from .scan import Snapshot
-from .tree import Node, Tree, ancestors, essence, file_of, is_pointer, pointer
+from .tree import Essence, Node, Tree, ancestors, essence, file_of, is_pointer, pointer
 
 _REMOTE = "refs/remotes/"
 _UNDER_WAY = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", "rebase-apply")
@@ -23,18 +22,25 @@ class Repository:
     Args:
         path: Its own folder, such as `.git`.
         differing: Those of its files and pointers that differ.
-        captures: The ones that count, and whose sum is `target`.
+        earlier: Every version that the captures which count have of any path.
+        changed_by_run: The paths that the run's steps have changed.
     """
 
     def __init__(
-        self, path: str, differing: set[str], found: Snapshot, target: Tree, captures: Collection[Capture]
+        self,
+        path: str,
+        differing: set[str],
+        found: Snapshot,
+        target: Tree,
+        *,
+        earlier: set[tuple[str, Essence]],
+        changed_by_run: set[str],
     ) -> None:
         self.differing = differing
         self._path, self._prefix = path, f"{path}/"
         self._found, self._target = found, target
         self._pointers = set(filter(is_pointer, differing))
-        self._earlier = {version for version in versions(captures) if is_pointer(version[0])}
-        self._moved_by_run = {key for one in captures if one.steps for key in one.changes if is_pointer(key)}
+        self._earlier, self._moved_by_run = earlier, changed_by_run
 
     def _key(self, name: str) -> str:
         return pointer(self._prefix + name)

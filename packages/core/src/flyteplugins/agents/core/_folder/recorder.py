@@ -137,7 +137,7 @@ class Recorder:
         For `moves`, see `Plan`.
         """
         moved = dict(moves or {})
-        paths = [path for path in paths if moved.keys().isdisjoint([path, *tree.ancestors(path)])]
+        paths = [path for path in paths if not tree.is_under(path, moved)]
         found, plan = comparison.found, comparison.plan(paths)
         plan.moves = moved
         if not (plan.changes or plan.moves):

@@ -1,7 +1,12 @@
 """Tells whether a file has changed, without reading it."""
 
 import os
-from typing import TypeAlias
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Generic, TypeAlias, TypeVar
+
+T = TypeVar("T")
 
 # A file's mode, size, inode, and its modification and change times. No program can set the last of these back.
 Stamp: TypeAlias = tuple[int, int, int, int, int]
@@ -19,3 +24,20 @@ def tick_of(nanoseconds: int) -> float:
 def is_settled(stamp: Stamp, now: float) -> bool:
     """Whether any change after `now` is sure to give the file another stamp."""
     return stamp[4] / 1e9 + tick_of(stamp[4]) < now
+
+
+class FileCache(Generic[T]):
+    """Keeps what was read from each file, until that file changes."""
+
+    def __init__(self) -> None:
+        self._known: dict[Path, tuple[Stamp, T]] = {}
+
+    def get(self, path: Path, read: Callable[[Stamp], T]) -> T:
+        """Raises `OSError` if the file is not there."""
+        began, stamp = time.time(), stamp_of(path.stat())
+        if (known := self._known.get(path)) and known[0] == stamp:
+            return known[1]
+        value = read(stamp)
+        if is_settled(stamp, began):
+            self._known[path] = stamp, value
+        return value

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
 from .._codec import Json
@@ -102,6 +102,11 @@ def ancestors(path: str) -> Iterator[str]:
     """The folders above a path, innermost first, without the root."""
     while path := path.rpartition("/")[0]:
         yield path
+
+
+def is_under(path: str, tops: Container[str]) -> bool:
+    """Whether a path is one of `tops`, or lies in one."""
+    return path in tops or any(above in tops for above in ancestors(path))
 
 
 def chunks_of(nodes: Iterable[Node | None]) -> set[str]:

@@ -12,7 +12,7 @@ from .._folder.history import Capture, History
 from .._folder.plan import Plan
 from .._folder.restore import restore
 from .._folder.scan import Snapshot
-from .._folder.tree import Changes, Tree, ancestors, apply, changes_between, with_parents
+from .._folder.tree import Changes, Tree, apply, changes_between, is_under, with_parents
 from .._journal.choice import store_flag
 from .._journal.protocol import Store, StoredRun
 from .._records.entries import CallFinished, CallStarted, Captured, Turn
@@ -71,7 +71,7 @@ class Captures:
             for path, node in tree.items()
             if node.kind in ("pointer", "ignored") or git.is_private(path, is_folder=node.kind == "folder")
         }
-        plan = Plan({path: node for path, node in tree.items() if hidden.isdisjoint([path, *ancestors(path)])})
+        plan = Plan({path: node for path, node in tree.items() if not is_under(path, hidden)})
         for repository in git.repositories(plan.changes, plan.changes):
             plan.make_readable(repository, tree)
         root = await run_in_thread(functools.partial(_empty_folder, output))

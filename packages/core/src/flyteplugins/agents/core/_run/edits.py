@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from .._flyte.private import run_in_thread
 from .._folder import git
 from .._folder.recorder import Recorder
 from .._folder.scan import read_node
-from .._folder.stamps import Stamp, is_settled, stamp_of
+from .._folder.stamps import FileCache
 from .._folder.tree import Node, essence, named
 from .._records.state import RunState
 from .._text import logger
@@ -36,7 +35,7 @@ class EditedFiles:
         self.base: Path | None = None
         self.versions: dict[Path, str] = {}
         self._is_checked = False
-        self._cache: dict[Path, tuple[Stamp, str]] = {}
+        self._cache = FileCache[str]()
 
     async def watch(self, paths: Iterable[Path]) -> None:
         """Note what these files are like, before a call edits them."""
@@ -89,13 +88,7 @@ class EditedFiles:
 
     def _version(self, path: Path) -> str:
         with contextlib.suppress(OSError, ValueError):
-            began, stamp = time.time(), stamp_of(path.stat())
-            if (cached := self._cache.get(path)) and cached[0] == stamp:
-                return cached[1]
-            version = _version_of(read_node(path.resolve(), stamp[0]))
-            if is_settled(stamp, began):
-                self._cache[path] = stamp, version
-            return version
+            return self._cache.get(path, lambda stamp: _version_of(read_node(path.resolve(), stamp[0])))
         return _MISSING
 
 

@@ -135,8 +135,9 @@ async def _resume(attempt: Attempt, folder: Recorder) -> None:
     captured = {path for one in folder.history.standing() if unfinished.is_unsafe(one.steps) for path in one.changes}
     interrupted, unsafe = (set(), changed) if is_unsafe else (changed, set())
     verdict = await run_in_thread(lambda: comparison.judge(interrupted, unsafe=unsafe, unsafe_before=captured))
-    if interruption and not is_unsafe:
-        verdict.conflicts.update(interruption.blame.strays)
+    to_undo = None if is_unsafe else interruption
+    if to_undo:
+        verdict.conflicts.update(to_undo.blame.strays)
     is_redone = starts_anew(attempt, folder.history)
     mixed = set() if is_redone else mixed_files(folder.history, unfinished.dropped)
     if mixed and not attempt.options._accepts_drift:
@@ -152,14 +153,14 @@ async def _resume(attempt: Attempt, folder: Recorder) -> None:
     postponed: Sequence[Capture] = ()
     if not verdict.conflicts:
         postponed = unfinished.postponed
-        if interruption and not is_unsafe:
-            await interruption.roll_back(verdict)
+        if to_undo:
+            await to_undo.roll_back(verdict)
         else:
             await folder.restore(comparison, verdict.restore)
     if verdict.kept:
         await folder.capture(unfinished.unsafe, only=verdict.kept)
     await folder.capture(dropped=dropped, postponed=[one.number for one in postponed])
-    _warn_of_ignored(attempt, comparison, interruption.blame.moves.values() if interruption and not is_unsafe else ())
+    _warn_of_ignored(attempt, comparison, to_undo.blame.moves.values() if to_undo else ())
     if verdict.is_fresh and writing and is_unsafe:
         logger.warning(
             "Run %r was interrupted in %s, which is not retry-safe. This folder may lack what that call changed.",

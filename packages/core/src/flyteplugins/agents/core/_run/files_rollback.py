@@ -55,7 +55,7 @@ class Interruption:
         ignored = (path for path, node in first.found.tree.items() if tree.is_ignored(node))
         if hidden := {path for path in ignored if not tree.is_ignored(first.target.get(path))}:
             second = await self.of(self.folder, self.writing, self.dropped, await self.folder.compare(self.dropped))
-            paths = {path for path in second.blame.calls if not hidden.isdisjoint([path, *tree.ancestors(path)])}
+            paths = {path for path in second.blame.calls if tree.is_under(path, hidden)}
             await self.folder.restore(second.comparison, paths)
 
     def _folders_left(self, verdict: Verdict) -> set[str]:

@@ -78,10 +78,10 @@ async def _warn_afresh(journal: Store, caller: Caller, left: str) -> None:
     with contextlib.suppress(JournalError):  # A damaged run must not stop another.
         async with journal.connected():
             start = found.state.first_attempt if (found := await journal.get(left, summary=True)) else None
-    if start and start.agent == caller.name and (change := caller.tool_context_change(start)):
-        cause = f"That run has {change}. {USE_A_SECRET}"
-    elif start and start.agent != caller.name:
+    if start and start.agent != caller.name:
         cause = printable(f"That run has the same input, and the name {start.agent!r}.")
+    elif start and (change := caller.tool_context_change(start)):
+        cause = f"That run has {change}. {USE_A_SECRET}"
     else:
         cause = "If this is the same work, its input differs between attempts (a timestamp in it?)."
     logger.warning(
