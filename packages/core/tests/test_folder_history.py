@@ -10,6 +10,8 @@ import pytest
 
 from flyteplugins.agents.core import ConfigError, JournalError, Runs
 from flyteplugins.agents.core._codec import digest
+from flyteplugins.agents.core._journal.exclusive import exclusively
+from flyteplugins.agents.core._journal.object_folder import RunFolder
 from flyteplugins.agents.core.testing import replaying
 from flyteplugins.agents.core.testing._suite.folders import files_in
 
@@ -177,6 +179,22 @@ async def test_run_that_starts_during_a_sweep_keeps_its_content(coder, either_st
     await runs.delete("coding")
     await second[0]
     assert await contents(runs) == [b"one\n", b"two\n"]
+
+
+async def test_lock_that_is_removed_while_it_is_being_read_is_taken(tmp_path, monkeypatch):
+    store, batches, removed = Runs(str(tmp_path / "store"))._store, RunFolder.batches, []
+    async with store.open("\tlock", ""):
+        pass
+
+    async def after_the_holder_has_tidied_up(folder):
+        monkeypatch.setattr(RunFolder, "batches", batches)
+        await store._bucket.delete(folder.path, folder.names)
+        removed.extend(folder.names)
+        return await batches(folder)
+
+    monkeypatch.setattr(RunFolder, "batches", after_the_holder_has_tidied_up)
+    async with exclusively(store, "\tlock"):
+        assert "000000001" in removed
 
 
 async def test_lost_content_is_named_and_nothing_is_written(coder, runs):

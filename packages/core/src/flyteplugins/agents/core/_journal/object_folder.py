@@ -77,10 +77,17 @@ class RunFolder:
         except ValueError:
             return {}
 
+    async def _read_listed(self) -> tuple[list[str], dict[str, bytes]]:
+        """The names that the log's objects must have, and the content of those that are there."""
+        wanted = [f"{number:09}" for number in range(1, self.length + 1)]
+        return wanted, await self.bucket.read(self.path, set(wanted) & set(self.names))
+
     async def batches(self) -> list[Batch]:
         """Every object of the log. A run that is being deleted has only the one that says so."""
-        wanted = [f"{number:09}" for number in range(1, self.length + 1)]
-        found = await self.bucket.read(self.path, set(wanted) & set(self.names))
+        wanted, found = await self._read_listed()
+        if len(found) < len(set(wanted) & set(self.names)):  # Somebody has deleted the run since it was listed.
+            await self.refresh()
+            wanted, found = await self._read_listed()
         if wanted and wanted[-1] in found and b'\n{"deleted":' in found[wanted[-1]][:24]:
             wanted = wanted[-1:]
         batches: list[Batch] = []
