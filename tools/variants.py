@@ -68,6 +68,8 @@ def is_exhaustive(*, package: str, module: str, name: str, first_variant: bool) 
     """
     if module == "generated":
         return package not in QUICK_SEEDS.get(name, ())
+    if module == "entries":
+        return not (first_variant and name.startswith(("test_entry_is_like_the_bare_sdk", "test_entry_suspends_its")))
     if name in DEFAULT_FOR:
         return package not in DEFAULT_FOR[name]
     if module in NOT_BY_DEFAULT or (package == "claude" and module in NOT_FOR_CLAUDE):

@@ -7,6 +7,7 @@ from ._errors import unrecordable
 from ._folder.hold import not_writing
 from ._keywords import AgentKeywords, RecordingKeywords
 from ._pipeline.transform import apply_transform
+from ._private_names import private_names
 from ._relay import Relay
 from ._run.approval import approve
 from ._run.branch import Branch
@@ -62,6 +63,7 @@ __all__ = [
     "not_writing",
     "open_run",
     "pack",
+    "private_names",
     "return_type",
     "schema_of",
     "take_options",

@@ -113,6 +113,18 @@ class Driver(ABC):
         """A request's body, less whatever differs between two equal uncrashed runs."""
         return body
 
+    # The SDK's own entry points
+
+    entries: ClassVar[Sequence[str]] = ()
+    """The SDK's own entry points that the adapter makes durable, as a user would name them."""
+
+    async def run_through(self, entry: str, prompt: str, keywords: Keywords) -> tuple[object, Any]:
+        """As `run_bare`, through one of the `entries`.
+
+        `keywords` holds what `generated` or `prebuilt` gave, and any of the `RecordingKeywords`.
+        """
+        raise NotImplementedError
+
     # Generated agents
 
     features: ClassVar[Collection["Feature"]] = ()

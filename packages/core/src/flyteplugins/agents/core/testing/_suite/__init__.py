@@ -7,6 +7,7 @@ from .crashes import Crashes
 from .delegation import Delegation
 from .deploys import Deploys
 from .drift import Drift
+from .entries import Entries
 from .errors import Errors
 from .folders import Folders
 from .forking import Forking
@@ -47,5 +48,6 @@ class ConformanceSuite(
     Forking,
     Folders,
     Generated,
+    Entries,
 ):
     """Subclass this as `Test...` in an adapter's tests, and set `driver`."""

@@ -20,6 +20,10 @@ ALL_FOUR = ["lookup", "reserve", "refund", "notify"]
 class Scenarios:
     driver: ClassVar[Driver]
 
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if "entry" in metafunc.fixturenames:
+            metafunc.parametrize("entry", self.driver.entries)
+
     @pytest.fixture
     def worlds(self, tmp_path: Path) -> Worlds:
         """Makes worlds that share nothing."""

@@ -16,6 +16,7 @@ class Generated(Scenarios):
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         """Give each scenario its seeds. A project can choose others, with a pytest option named `seeds`."""
+        super().pytest_generate_tests(metafunc)
         if metafunc.function.__module__ == __name__:
             usual = AGENT_SEEDS if metafunc.function is Generated.test_generated_agent else DEPLOY_SEEDS
             metafunc.parametrize("seed", metafunc.config.getoption("seeds", None) or usual, indirect=True)

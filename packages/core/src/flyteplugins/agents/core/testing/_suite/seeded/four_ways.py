@@ -23,8 +23,11 @@ def explained(seed: int, description: Iterable[str]) -> Iterator[None]:
         raise
 
 
-async def compare_four_ways(worlds: Callable[[], World], seed: int) -> None:
-    """Run the agent of a seed bare, through the adapter, with a crash and a resume, and once more when finished."""
+async def compare_four_ways(worlds: Callable[[], World], seed: int, entry: str | None = None) -> None:
+    """Run the agent of a seed bare, through the adapter, with a crash and a resume, and once more when finished.
+
+    The way into the adapter is one of the driver's `entries`, or else `run_agent_result`.
+    """
     rng, world = random.Random(seed), worlds()
     driver = world.driver
     plan = draw_agent(rng, driver.features)
@@ -35,7 +38,7 @@ async def compare_four_ways(worlds: Callable[[], World], seed: int) -> None:
             raise bare.error  # The driver is broken. Four equal failures would prove nothing.
 
         with worlds() as world:
-            await (uncrashed := Trial(world, plan)).attempt()
+            await (uncrashed := Trial(world, plan, entry)).attempt()
             _require_same("the bare SDK", bare, "the adapter", uncrashed, driver.comparable_to_bare)
             if not bare.error:  # A run that raised is not finished, and its retry may ask the model again.
                 await uncrashed.replay()
@@ -46,7 +49,7 @@ async def compare_four_ways(worlds: Callable[[], World], seed: int) -> None:
             step, occurrence = rng.choice(sorted(_numbered(bare.steps)[1:]))
             interrupt = Trial.kill if rng.random() < 0.7 else Trial.cancel
             with worlds() as world:
-                await interrupt(resumed := Trial(world, plan), step, occurrence)
+                await interrupt(resumed := Trial(world, plan, entry), step, occurrence)
                 await resumed.attempt()
             # The uncrashed run equals the bare one, and this comparison can leave less out of the requests.
             name = f"the resume after a {interrupt.__name__} before `{step}` number {occurrence}"

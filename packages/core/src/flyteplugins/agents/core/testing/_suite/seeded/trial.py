@@ -18,7 +18,8 @@ from .model import script_of
 class Trial:
     """One run of a generated agent, in a world of its own."""
 
-    def __init__(self, world: World, plan: AgentPlan) -> None:
+    def __init__(self, world: World, plan: AgentPlan, entry: str | None = None) -> None:
+        self._entry = entry
         self.world, self._plan, self._evidence = world, plan, Evidence()
         self.steps: list[str] = []
         self.error: Exception | None = None
@@ -35,6 +36,8 @@ class Trial:
         try:
             if bare:
                 output, native = await driver.run_bare(PROMPT, keywords)
+            elif self._entry:
+                output, native = await driver.run_through(self._entry, PROMPT, {**keywords, "run_id": "order-42"})
             else:
                 result = await self.world.run_with({**keywords, "run_id": "order-42"})
                 output, native = result.output, result.native
