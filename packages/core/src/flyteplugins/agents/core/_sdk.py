@@ -32,7 +32,7 @@ class Sdk:
     no_answer: tuple[type[Exception], ...] = ()
 
     def open_run(
-        self, request: Request[Any, Any], *, input: object, agent_name: str | None = None
+        self, request: Request[Any, Any], *, input: object, agent_name: str | None = None, **keywords: Any
     ) -> AbstractAsyncContextManager[Run]:
         """Start or resume the run for a call of `run_agent`.
 
@@ -40,10 +40,13 @@ class Sdk:
             request: The call.
             input: What identifies the run: the prompt and any supplied history, without timestamps or generated ids.
             agent_name: The agent's own name. The call's `name=` wins over it, and the default is "agent".
+            **keywords: Others of `open_run`, such as `history_keyword`.
         """
         name = request.name or agent_name or "agent"
         context = {keyword: request.extra.get(keyword) for keyword in CONTEXT_KEYWORDS}
-        return self._open(name=name, input=input, options=request.options, arguments=request.arguments, context=context)
+        return self._open(
+            name=name, input=input, options=request.options, arguments=request.arguments, context=context, **keywords
+        )
 
     def open_sub_run(self, parent: Run, *, name: str, input: object) -> AbstractAsyncContextManager[Run]:
         """Start or resume the run of a sub-agent, from inside the tool call of `parent` that starts it."""

@@ -15,6 +15,8 @@ class StepPath(str):
     | `turn-3` | The third model turn |
     | `turn-3/call-2` | The second tool call of that turn |
     | `turn-3.1/call-2` | The same, after the turn was redone in generation 1 |
+    | `turn-3/call-2-again` | The same call, run once more after it had asked for a pause |
+    | `turn-0/call-1` | A call that the supplied history had left open |
     | `turn-3/step-1f0c9a2e-1` | Work that the SDK started itself after that turn, such as a hook |
     | `@critic/turn-1` | A turn in a branch that runs beside the main one |
     | `turn-3/call-2/$seed` | Something that the call recorded for itself |
@@ -36,6 +38,9 @@ class StepPath(str):
 
     def call(self, number: int) -> "StepPath":
         return self.child(f"call-{number}")
+
+    def again(self) -> "StepPath":
+        return StepPath(f"{self}-again")
 
     def sdk_step(self, key: str, number: int) -> "StepPath":
         return self.child(f"step-{key}-{number}")

@@ -118,6 +118,19 @@ class Branch:
         """The call with this id in the latest turn, if there is one."""
         return self._calls.find(call_id)
 
+    def adopt(self, calls: Iterable[Call]) -> None:
+        """Before the first turn, register the calls that the supplied history has left open, as after a pause.
+
+        They then count as the latest turn's. Give them in the same order in every attempt.
+        """
+        if self._turns:
+            raise AgentError("Calls from a supplied history must be adopted before the first turn.")
+        self._calls = self._calls.with_pending(Answer(payload=None, calls=list(calls)))
+
+    def reopen(self, call_id: str) -> None:
+        """Let a call of the latest turn run once more, as a new step, if its outcome was only a request to pause."""
+        self._calls.reopen(call_id)
+
     def finished_calls(self) -> list[Call]:
         """The calls of the latest turn that have an outcome. They replay even if their tool is no longer offered."""
         return self._calls.finished()
@@ -263,4 +276,4 @@ def _show(turn: Turn) -> str:
 
 
 def scope_of(branch: Branch, call: Call) -> CallScope | None:
-    return branch._calls.scope(call) if branch._turns else None
+    return branch._calls.scope(call) if branch._turns or branch.asked_for(call.id) else None

@@ -44,6 +44,7 @@ class TurnCalls:
         self.empty = not (answer.text or answer.calls)
         self.malformed = any(isinstance(call.args, str) for call in answer.calls)
         self._attempt = attempt
+        self._generation = generation
         self._offered = offered
         self._calls = list(answer.calls)
         self._asked = len(answer.calls)
@@ -69,9 +70,10 @@ class TurnCalls:
             found = [i for i in found if self._calls[i] == call]
         if len(found) != 1:
             return DecisionPoint(self._attempt, None, hook)
+        path = self._paths[found[0]]
+        note = self.prefix.note(f"{'before' if before else 'after'}-{path.name}")
         if not before:
-            return DecisionPoint(self._attempt, self.prefix.note(f"after-call-{found[0] + 1}"), hook)
-        path, note = self._paths[found[0]], _before_call(self.prefix, found[0] + 1)
+            return DecisionPoint(self._attempt, note, hook)
         return DecisionPoint(
             self._attempt, note, hook, may_prevent=path not in self._ended, has_happened=lambda: path in self._ended
         )
@@ -122,6 +124,22 @@ class TurnCalls:
         self._calls.append(replace(call, id=self._paths[-1]))
         return self._calls[-1]
 
+    def with_pending(self, answer: Answer) -> "TurnCalls":
+        """Return the calls before the first turn, with those that an answer in the supplied history has left open."""
+        calls = TurnCalls(self._attempt, self.turn, self._generation, answer, self._offered, [])
+        calls._added = self._added
+        return calls
+
+    def reopen(self, call_id: str) -> None:
+        """Give a call that has an outcome a new path, for another execution."""
+        for index, (path, call) in enumerate(self._in_turn()):
+            if call.id == call_id and index in self._taken and path in self._ended:
+                self._taken.remove(index)
+                self._paths[index] = again = path.again()
+                self._key_paths[again] = ""
+                if isinstance(entry := self._attempt.state.step(again).result, CallFinished):
+                    self._ended[again] = entry.failed
+
     async def run(self, call: Call, execute: Execute, writes: Writes = True) -> Outcome:
         running = asyncio.get_running_loop().create_future()
         self._running.add(running)
@@ -141,7 +159,8 @@ class TurnCalls:
     async def _run(self, call: Call, execute: Execute, writes: Writes) -> Outcome:
         self._attempt.check()
         index = self._take(call)
-        path, asked = self._paths[index], index < self._asked
+        path = self._paths[index]
+        asked = index < self._asked and self.turn.turn_number != 0 and path == self.prefix.call(index + 1)
         key_path = self._key_paths.get(path, "")
         try:
             outcome = await run_call(

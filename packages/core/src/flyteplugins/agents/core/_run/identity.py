@@ -38,6 +38,8 @@ class Caller:
         tool_context: A digest of each value, to name the one that has changed the input's digest.
         hint: Prefers one of several records that fit, and rules out none.
         trail: For a wait, the runs that its branch of the code has finished. Its `hint` is then a `Spot`'s.
+        history_keyword: The keyword with which it supplied a history, if it did.
+        has_default_id: The adapter chose its `run_id`, so the id alone does not show that the record is this caller's.
     """
 
     name: str
@@ -47,6 +49,8 @@ class Caller:
     tool_context: Fields = field(default_factory=dict)
     hint: str | None = None
     trail: Trail | None = None
+    history_keyword: str | None = None
+    has_default_id: bool = False
 
     def is_of_another_branch(self, recorded: AttemptStarted) -> bool:
         return self.trail is not None and Spot.of(recorded.hint).follows != self.trail.run_id

@@ -154,7 +154,7 @@ async def record_start(attempt: Attempt, sdk: str, caller: Caller, input: Json =
 
 
 def _context_drift(attempt: Attempt, caller: Caller, changed: list[str]) -> Drift:
-    if attempt.identity.namespace and not attempt.options._was_given("on_drift"):
+    if (attempt.identity.namespace or caller.has_default_id) and not attempt.options._was_given("on_drift"):
         raise another_callers(caller.name, changed)
     return Drift(path=ROOT, changes=changed)
 
@@ -165,6 +165,9 @@ def _check_may_redo(attempt: Attempt, sdk: str, caller: Caller, last: AttemptSta
         changed = f"the {last.sdk} adapter"
     elif keys := caller.tool_context_change(last):
         changed, hint = keys, f"{USE_A_SECRET} "
+    elif caller.history_keyword:
+        changed = f"another input, {caller.history_keyword}=, tool_context= or memory_key="
+        hint = f"If {caller.history_keyword}= has grown since the run began, a retry needs it as it was then. "
     else:
         changed = "another input, tool_context= or memory_key="
     if attempt.options.on_drift != "rerun":

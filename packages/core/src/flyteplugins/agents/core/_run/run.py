@@ -164,6 +164,8 @@ async def open_run(
     context: Mapping[str, object] | None = None,
     bad_answer: Errors = (),
     no_answer: Errors = (),
+    history_keyword: str | None = None,
+    default_id: Callable[[], Awaitable[str | None]] | None = None,
 ) -> AsyncIterator[Run]:
     """Start or resume a run.
 
@@ -178,6 +180,8 @@ async def open_run(
             a record that has the same values in them.
         bad_answer: The exceptions with which the SDK refuses a model's answer. After one, a retry asks again.
         no_answer: The SDK's provider errors that arise outside `Branch.turn`, such as its own timeout.
+        history_keyword: The SDK's keyword for the history in `input`, if there is one. A `DriftError` names it.
+        default_id: Gives an id to a run that would otherwise not be stored, such as that of a server's request.
 
     Raises:
         RunConflictError: Another attempt of the run is live.
@@ -196,7 +200,9 @@ async def open_run(
             if parent and (hold := current_hold.get()):  # The call that starts a run only waits for it.
                 await stack.enter_async_context(hold.paused())
             place = await stack.enter_async_context(in_finish_order())
-            namespace = current_namespace()
+            namespace, has_default_id = current_namespace(), False
+            if default_id and options.durable and not (options.run_id or namespace) and (found := await default_id()):
+                options, has_default_id = replace(options, run_id=found), True
             if not (options.durable and (options.run_id or namespace)):
                 context = None  # Nothing will be stored.
                 if options.on_wait == "suspend" and not parent:
@@ -208,6 +214,8 @@ async def open_run(
                 context=_context_digests(stack, context or {}),
                 tool_context={key: digest(steady(value)) for key, value in (options.tool_context or {}).items()},
                 hint=given.hint or _instructions_digest(arguments or {}),
+                history_keyword=history_keyword,
+                has_default_id=has_default_id,
             )
             identity = await stack.enter_async_context(identify(namespace, caller, options, stores))
             listening = nullcontext(parent.listeners) if parent else watching(observability=options.observability)

@@ -15,6 +15,7 @@ from .._run import approval
 from .._run.approvers import Subject
 from .._run.outcome import Outcome
 from .._run.scope import current_call
+from .._run.verdict import Ask
 from .._text import logger
 from .._values.sets import with_sorted_set
 from .._values.shape import replaced
@@ -39,8 +40,14 @@ class Gate:
     def applies(self, *, flagged: bool = False) -> bool:
         return bool(self.rule) or flagged or approval.was_asked(current_call.get())
 
+    async def flags(self, args: Json) -> bool:
+        """Whether the tool's own rule wants a call with these valid arguments approved."""
+        if isinstance(self.rule, bool):
+            return self.rule
+        return await _is_needed(self.rule, dataclasses.replace(self.subject, args=self._show(args)))
+
     async def decide(
-        self, args: Json, *, number: int | None = None, flagged: bool = False
+        self, args: Json, *, number: int | None = None, flagged: bool = False, ask: Ask | None = None
     ) -> tuple[Json, Outcome | None]:
         """Return the arguments to run the tool with, and the denial if there is one.
 
@@ -48,6 +55,7 @@ class Gate:
             args: The model's arguments, which are valid.
             number: Which invocation of the tool within the call this is. By default, the next.
             flagged: The SDK's own option wants this call approved.
+            ask: The SDK's own approver.
         """
         name = self.subject.name
         covered = [[args, params] for params in in_each_format(lambda of: of(self.params))] if self.params else [args]
@@ -57,7 +65,7 @@ class Gate:
             shown = self._show(args := self._as_shown(args, earlier.request.args))
         subject = dataclasses.replace(self.subject, args=shown)
         needed = self.rule if isinstance(self.rule, bool) else functools.partial(_is_needed, self.rule, subject)
-        verdict = await approval.decide(use, subject, needed=flagged or needed)
+        verdict = await approval.decide(use, subject, needed=flagged or needed, ask=ask)
         return self._as_shown(args, shown), verdict.refusal(name)
 
     def _show(self, args: Json) -> Json:

@@ -23,6 +23,7 @@ from .._run.lingering import in_thread
 from .._run.options import RunOptions
 from .._run.outcome import Outcome
 from .._run.scope import CallScope, current_call
+from .._run.verdict import Ask
 from .agent_tool import adopted, is_agent_tool
 from .body import Body, BodyError, class_path
 from .foreign import Foreign
@@ -150,10 +151,20 @@ class Tool:
         references.verify(named, lambda: references.collect(self._params) | (call.known_references() if call else {}))
         return inputs
 
-    async def admit(self, args: Json, *, flagged: bool = False) -> Outcome | None:
+    async def needs_approval(self, args: Json) -> bool:
+        """Whether `requires_approval` flags a call, for an SDK that pauses by itself. Invalid arguments need none."""
+        if not self._is_gated:
+            return False
+        try:
+            self.arguments(args)
+        except ToolError:
+            return False
+        return await self._gate.flags(args)
+
+    async def admit(self, args: Json, *, flagged: bool = False, ask: Ask | None = None) -> Outcome | None:
         """Get approval ahead of `invoke`, so that the wait is outside the SDK's time limit. Gives a denial, if any.
 
-        `flagged` says that the SDK's own option wants this call approved.
+        `flagged` says that the SDK's own option wants this call approved. `ask` is as in `approve`.
         """
         if not self._gate.applies(flagged=flagged):
             return None
@@ -161,7 +172,7 @@ class Tool:
             self.arguments(args)
         except ToolError:  # `invoke` will say so, and nobody need be asked.
             return None
-        return (await self._gate.decide(args, flagged=flagged))[1]
+        return (await self._gate.decide(args, flagged=flagged, ask=ask))[1]
 
     async def invoke(
         self,
