@@ -12,6 +12,7 @@ from .._codec import TOO_DEEP, Json, digest, jsonable, snapshot
 from .._digests import Digest, in_each_format, steady, values_digest
 from .._errors import AgentError, ConfigError, DriftError, JournalError
 from .._folder.hold import current_hold
+from .._folder.settings import Folder
 from .._journal.choice import Stores
 from .._records.paths import ROOT, StepPath
 from .._records.state import PIPELINE
@@ -35,6 +36,7 @@ from .scope import CallScope, current_call, current_namespace, current_stream, h
 from .step import Drift, record_once, should_replay
 
 T = TypeVar("T")
+_DefaultFolder = Callable[["Run"], Awaitable[Folder | None]]
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,15 @@ class Run:
         """Whether the cancellation that is passing through the SDK only ends this attempt, which is no error."""
         attempt = self._attempt
         return attempt.activity.supervisor.is_stopped and not any(one.cancellation for one in attempt.with_outer())
+
+    @property
+    def leaves_pauses_to_sdk(self) -> bool:
+        """Whether an SDK's own entry point should pause in the SDK's own way, and not wait at the approval gate.
+
+        That is so unless the run has an `approval_callback` or an `on_wait`, or is in a job.
+        """
+        options = self.options
+        return not (options.approval_callback or options._was_given("on_wait") or self._attempt.is_in_job)
 
     @property
     def forked(self) -> bool:
@@ -166,6 +177,7 @@ async def open_run(
     no_answer: Errors = (),
     history_keyword: str | None = None,
     default_id: Callable[[], Awaitable[str | None]] | None = None,
+    default_folder: _DefaultFolder | None = None,
 ) -> AsyncIterator[Run]:
     """Start or resume a run.
 
@@ -182,6 +194,7 @@ async def open_run(
         no_answer: The SDK's provider errors that arise outside `Branch.turn`, such as its own timeout.
         history_keyword: The SDK's keyword for the history in `input`, if there is one. A `DriftError` names it.
         default_id: Gives an id to a run that would otherwise not be stored, such as that of a server's request.
+        default_folder: Gives the folder to record if the caller named none, such as a sandbox's. It may use `once`.
 
     Raises:
         RunConflictError: Another attempt of the run is live.
@@ -233,7 +246,7 @@ async def open_run(
             attempt.emit("agent_start", sdk=sdk, input=shown, parent=started_by)
             run = Run(sdk, attempt, attempt.generation)
             with holding(current_stream, None):
-                async with _attempting(run, place, drift, bad_answer, no_answer):
+                async with _attempting(run, place, drift, bad_answer, no_answer, default_folder):
                     with holding(current_call, CallScope.of(attempt)):
                         yield run
     except Exception as error:
@@ -274,7 +287,12 @@ def _input_digests(sdk: str, input: DigestedInput, options: RunOptions) -> list[
 
 @contextlib.asynccontextmanager
 async def _attempting(
-    run: Run, place: Place, drift: Drift | None, bad_answer: Errors, no_answer: Errors
+    run: Run,
+    place: Place,
+    drift: Drift | None,
+    bad_answer: Errors,
+    no_answer: Errors,
+    default_folder: _DefaultFolder | None,
 ) -> AsyncIterator[None]:
     """Run the adapter's block, and record how it ended."""
     attempt, parent = run._attempt, current_call.get()
@@ -282,6 +300,8 @@ async def _attempting(
         if drift:
             await should_replay(attempt, drift)
         await lifecycle.start_meter(attempt)
+        if default_folder and attempt.options.folder is None:
+            attempt.options = replace(attempt.options, folder=await default_folder(run))
         await files_resume.open_folder(attempt)
         await run._recall()
         try:
