@@ -1,10 +1,12 @@
 """Digests of the values that tell one caller from another: a tool's `params`, a pipeline's state, `deps=`."""
 
 import dataclasses
+import hashlib
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Set
 from types import SimpleNamespace
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import pydantic
 
@@ -14,6 +16,17 @@ T = TypeVar("T")
 Digest: TypeAlias = Callable[[Mapping[str, object]], str]
 
 SECRETS = (pydantic.SecretStr, pydantic.SecretBytes, pydantic.Secret)
+CREDENTIALS = ("token", "api_key", "apikey", "secret", "secret_key", "password", "authorization", "credentials")
+_CREDENTIAL = re.compile(rf"(^|_)({'|'.join(CREDENTIALS)})$")
+_WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[-\s]")
+
+
+def is_credential(name: str) -> bool:
+    return bool(_CREDENTIAL.search(snake_case(name)))
+
+
+def snake_case(name: str) -> str:
+    return _WORD_BREAK.sub("_", name).lower()
 
 
 def values_digest(values: Mapping[str, object]) -> str:
@@ -73,6 +86,17 @@ def fields_of(value: object) -> dict[str, object] | None:
     if attributes := getattr(type(value), "__attrs_attrs__", None):
         return {attribute.name: getattr(value, attribute.name, None) for attribute in attributes}
     return dict(vars(value)) if isinstance(value, SimpleNamespace) else None
+
+
+def array_digest(value: Any) -> str | None:
+    """A digest of a NumPy array, or of a pandas frame or series. `None` for anything else."""
+    if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray):
+        content = repr(value.tolist()).encode() if value.dtype.hasobject else value.tobytes()
+        return digest([value.shape, str(value.dtype), hashlib.sha256(content).hexdigest()])
+    if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame | pandas.Series):
+        columns = [column for _, column in value.items()] if value.ndim == 2 else [value]
+        return digest([array_digest(part.to_numpy()) for part in (*value.axes, *columns)])
+    return None
 
 
 def _has_json_form(value: object) -> bool:

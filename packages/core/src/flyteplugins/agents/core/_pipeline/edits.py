@@ -4,7 +4,6 @@ A retry gets such an object from the caller again, as it was at first. Attribute
 set again. Of any other edit, such as one to an array, a digest is recorded, so that a retry without it stops.
 """
 
-import hashlib
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -13,8 +12,8 @@ from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, Literal
 
 from .._codec import Json, digest
+from .._digests import array_digest, is_credential
 from .._errors import UnstorableResultError
-from .._run.fields import is_credential
 from .._text import logger, printable
 from .._values.encode import encode
 from .._values.packed import pack, unpack
@@ -56,7 +55,7 @@ class Snapshot:
         def note(kind: Any, mark: str) -> None:
             self.parts[path] = _Part(kind, mark, value, is_private, attribute)
 
-        if (contents := _array_digest(value)) is not None:
+        if (contents := array_digest(value)) is not None:
             return note("array", contents)
         if depth and not (encoded := encode(value, path)).losses and not _names_credential(encoded.json):
             return note("value", digest(encoded.json))
@@ -179,14 +178,3 @@ def _names_credential(json: Json) -> bool:
     if isinstance(json, Mapping):
         return any(is_credential(key) or _names_credential(item) for key, item in json.items())
     return isinstance(json, list) and any(map(_names_credential, json))
-
-
-def _array_digest(value: Any) -> str | None:
-    """A digest of a NumPy array, or of a pandas frame or series. `None` for anything else."""
-    if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray):
-        content = repr(value.tolist()).encode() if value.dtype.hasobject else value.tobytes()
-        return digest([value.shape, str(value.dtype), hashlib.sha256(content).hexdigest()])
-    if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame | pandas.Series):
-        columns = [column for _, column in value.items()] if value.ndim == 2 else [value]
-        return digest([_array_digest(part.to_numpy()) for part in (*value.axes, *columns)])
-    return None

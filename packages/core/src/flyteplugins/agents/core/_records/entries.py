@@ -175,10 +175,11 @@ class CallFinished(_Entry):
         tokens: What the call used, including the runs that it started.
         edits: Without a folder, the old and the new digest of each file that the call is known to have changed.
         exact: The result with its Python types, if `result` alone would not give back an equal value.
+        context: What the call changed in the run's `context=` or `deps=`.
     """
 
     kind = "outcome"
-    large = ("result", "extra", "exact")
+    large = ("result", "extra", "exact", "context")
 
     tool: str
     failed: bool = False
@@ -191,6 +192,7 @@ class CallFinished(_Entry):
     result: Json = None
     extra: Json = None
     exact: Json = None
+    context: Json = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from .._codec import TooBigError
+from .._context.state import ContextState
 from .._errors import JournalError
 from .._events import AgentEvent, EventType, Listener, publish
 from .._flyte.references import References
@@ -52,7 +53,7 @@ class Attempt:
         withdraws: As in `AttemptEnded`.
         posted: The ids of the run's questions that may be posted in the shared store.
         previous_error: The type of the exception that ended the attempt before this one.
-        contexts: The run's `deps=` or `context=`.
+        contexts: The run's `deps=` or `context=`. `context` follows what its calls change in those.
         unsafe_tools: The names of the tools on offer that are not retry-safe.
         tool_params: Digests of the `params` of the tools on offer, by name. Two agents may have a tool of one name.
         resources: What is closed with the log, which may be after the caller has had its cancellation.
@@ -89,6 +90,7 @@ class Attempt:
     posted: set[str] = field(default_factory=set)
     previous_error: str | None = None
     contexts: tuple[object, ...] = ()
+    context: ContextState = field(default_factory=ContextState)
     unsafe_tools: set[str] = field(default_factory=set)
     tool_params: dict[str, set[str]] = field(default_factory=dict)
     folder: Recorder | None = None

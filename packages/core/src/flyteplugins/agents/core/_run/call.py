@@ -10,7 +10,7 @@ from .._codec import TooBigError
 from .._errors import JournalError, UnstorableResultError
 from .._records.entries import CallFinished, CallStarted, Redo
 from .._records.paths import StepPath
-from . import files, moved
+from . import context_order, context_state, files, moved
 from .attempt import Attempt
 from .failure import needs_new_action
 from .outcome import Outcome, unstorable
@@ -61,6 +61,14 @@ async def run_call(
         # A hook stays in the SDK's task, since it may set context variables there.
         return await (attempt.running.run(work) if attempt.journal and not path.is_sdk_step else work)
 
+    async def run_again() -> str | None:
+        await files.before_live_step(attempt)
+        scope = CallScope.of(attempt, path, entry.generation, key_path)
+        with holding(current_call, scope), scope.activity.working():
+            outcome = await execute()
+        return outcome.text if outcome.failed else None
+
+    await context_order.note_arrival(attempt, path)
     recorded = attempt.state.step(path).result
     redo = False
     if isinstance(recorded, CallFinished) and attempt.options.on_drift == "rerun":
@@ -72,9 +80,14 @@ async def run_call(
         announce=lambda replayed: attempt.emit("tool_start", path, replayed=replayed, tool=call.name, args=call.args),
         execute=run_live,
     )
-    entry, replayed = await run_step(attempt, step)
+    try:
+        entry, replayed = await run_step(attempt, step)
+    finally:
+        context_order.note_return(attempt, path)
     if entry.unstorable:
         raise UnstorableResultError(entry.result)
+    if replayed:
+        await context_state.replay(attempt, entry, run_again)
     attempt.state.forget(path)
     attempt.returned |= entry.references or {}
     attempt.report(entry, replayed=replayed)
@@ -83,7 +96,7 @@ async def run_call(
 
 async def _execute(attempt: Attempt, scope: CallScope, tool: str, execute: Execute) -> CallFinished:
     address, totals, began = scope.address, scope.totals, time.monotonic()
-    edits = None
+    edits = changes = None
 
     def finished(outcome: Outcome, *, unstorable: bool = False) -> CallFinished:
         return CallFinished(
@@ -100,12 +113,14 @@ async def _execute(attempt: Attempt, scope: CallScope, tool: str, execute: Execu
             result=outcome.value,
             extra=outcome.extra,
             exact=outcome._exact,
+            context=changes,
         )
 
     try:
-        with holding(current_call, scope):
-            outcome = await execute()
-        edits = await attempt.edits.changes() if attempt.edits.versions else None
+        with holding(current_call, scope), context_state.changing(attempt, address.path, tool) as changing:
+            outcome = await changing.watch(execute())
+            edits = await attempt.edits.changes() if attempt.edits.versions else None
+            changes = await changing.finish()
         if totals.faults:  # The SDK's error handler has turned a nested run's fault into this tool's result.
             raise next(iter(totals.faults.values()))
     except UnstorableResultError as error:

@@ -14,16 +14,13 @@ from pathlib import PurePath
 from typing import TypeAlias
 
 from .._codec import digest
-from .._digests import SECRETS, fields_of, steady
+from .._digests import CREDENTIALS, SECRETS, fields_of, snake_case, steady
 
 Fields: TypeAlias = dict[str, str]
 
-_CREDENTIALS = ("token", "api_key", "apikey", "secret", "secret_key", "password", "authorization", "credentials")
 # A field never counts if its name is one of these or ends in one, as `access_token` and `X-Request-Id` do.
-IGNORED_NAMES = (*_CREDENTIALS, "request_id", "trace_id", "span_id", "correlation_id", "timestamp", "attempt")
+IGNORED_NAMES = (*CREDENTIALS, "request_id", "trace_id", "span_id", "correlation_id", "timestamp", "attempt")
 _IGNORED = re.compile(rf"(^|_)({'|'.join(IGNORED_NAMES)})$")
-_CREDENTIAL = re.compile(rf"(^|_)({'|'.join(_CREDENTIALS)})$")
-_WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[-\s]")
 _ID_NAME = re.compile(r"(^|_)(id|name|email|tenant|customer|user|account)$")
 _ID_TYPES = (str, int, uuid.UUID, datetime.date)
 _ANY = "*"
@@ -34,10 +31,6 @@ _REMEMBERED_LISTS = 128
 
 _lengths: OrderedDict[int, tuple[object, int]] = OrderedDict()  # Holding a list keeps its id from being used again.
 _lock = threading.Lock()
-
-
-def is_credential(name: str) -> bool:
-    return bool(_CREDENTIAL.search(_WORD_BREAK.sub("_", name).lower()))
 
 
 def field_digests(name: str, value: object) -> Fields:
@@ -136,7 +129,7 @@ def _as_plain_json(value: object) -> str | None:
 
 def _parts(path: str, fields: Mapping[str, object], depth: int, seen: set[int]) -> Iterator[tuple[str, str]]:
     for name, part in list(fields.items()):
-        if not _IGNORED.search(_WORD_BREAK.sub("_", str(name)).lower()):
+        if not _IGNORED.search(snake_case(str(name))):
             # Each outermost field has its own allowance, so that a large one cannot hide its neighbours.
             yield from _flatten(f"{path}.{name}", part, depth + 1, seen if depth else set(seen))
 

@@ -14,7 +14,7 @@ from .._folder.tree import Changes
 from .._records.paths import StepPath
 from .attempt import Attempt
 from .edits import first_versions
-from .lingering import in_thread
+from .lingering import uncancelled
 
 DIFF_LIMIT = 10_000
 
@@ -45,7 +45,7 @@ async def changing_files(attempt: Attempt, path: StepPath, generation: int) -> A
             except Exception:
                 await hold.fail()
                 raise
-            with in_thread():  # The step has acted, so a cancellation must not cost it its result.
+            with uncancelled():  # The step has acted, so a cancellation must not cost it its result.
                 await hold.finish()
         finally:
             hold.abandon()

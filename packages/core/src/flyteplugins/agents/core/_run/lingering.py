@@ -48,6 +48,7 @@ class _Task(asyncio.Task[T]):
 
 
 _threads: ContextVar[_Threads | None] = ContextVar("flyteplugins.agents.threads", default=None)
+_on_thread: ContextVar[Callable[[], None] | None] = ContextVar("flyteplugins.agents.on_thread", default=None)
 _left_running: dict[tuple[int, str, str], list[Future[None]]] = {}
 _tasks: set[asyncio.Task[Any]] = set()  # The loop holds its tasks only weakly.
 
@@ -58,12 +59,31 @@ def in_thread() -> Iterator[None]:
 
     If the run is cancelled meanwhile, the call goes on in the background, and its outcome is recorded.
     """
+    if callback := _on_thread.get():
+        callback()
+    with uncancelled():
+        yield
+
+
+@contextlib.contextmanager
+def uncancelled() -> Iterator[None]:
+    """Keep the run's cancellation from the current call during this block, so that its outcome is still recorded."""
     threads = _threads.get() or _Threads()
     threads.unstoppable = True
     try:
         yield
     finally:
         threads.unstoppable = False
+
+
+@contextlib.contextmanager
+def on_thread(callback: Callable[[], None]) -> Iterator[None]:
+    """Call `callback` whenever the code in this block enters `in_thread`."""
+    token = _on_thread.set(callback)
+    try:
+        yield
+    finally:
+        _on_thread.reset(token)
 
 
 @contextlib.contextmanager

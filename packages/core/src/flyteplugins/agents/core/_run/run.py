@@ -238,6 +238,9 @@ async def open_run(
             attempt.listeners = (*listeners, *filter(None, own))
             attempt.contexts = tuple(value for value in (context or {}).values() if value is not None)
             attempt.is_sub_agent = parent is not None and arguments is None
+            if attempt.journal:
+                outer = attempt.outer.context.trackers if attempt.is_sub_agent and attempt.outer else {}
+                attempt.context.track(stack, {name: one.context for name, one in outer.items()} | dict(context or {}))
             attempt.streaming = bool(stream or (parent and parent.streaming))
             await explain_start(attempt, caller)
             drift = await lifecycle.record_start(attempt, sdk, caller, shown := jsonable(given.spell(values_digest)))

@@ -13,11 +13,12 @@ import pydantic
 from .._errors import ConfigError, ToolError
 from .._flyte.private import AsyncFunctionTaskTemplate
 from .._flyte.sync import call_any, is_async
+from .._run.context_state import note_on_replay
 from .._run.lingering import as_part_of_call
 from .foreign import Foreign
 from .hints import runtime_parameters, type_hints, unmarked
 from .markers import INPUT
-from .options import SOURCE, Predicate, unwrapped
+from .options import SOURCE, OnReplay, Predicate, check_on_replay, unwrapped
 from .resolver import attach_tool_resolver
 from .task import FunctionTask
 from .tool import Tool, function_of
@@ -34,6 +35,7 @@ def tool(
     params: Mapping[str, Any] | None = None,
     requires_approval: bool | Predicate = False,
     retry_safe: bool = True,
+    on_replay: OnReplay | None = None,
 ) -> Callable[..., Any]: ...
 @overload
 def tool(
@@ -44,6 +46,7 @@ def tool(
     params: Mapping[str, Any] | None = None,
     requires_approval: bool | Predicate = False,
     retry_safe: bool = True,
+    on_replay: OnReplay | None = None,
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]: ...
 def tool(
     func: Callable[..., Any] | None = None,
@@ -53,6 +56,7 @@ def tool(
     params: Mapping[str, Any] | None = None,
     requires_approval: bool | Predicate = False,
     retry_safe: bool = True,
+    on_replay: OnReplay | None = None,
 ) -> Callable[..., Any]:
     """Make a tool that any adapter takes, and any SDK that reads a plain function. Bare, with options, or as a call.
 
@@ -62,23 +66,25 @@ def tool(
     """
     given: dict[str, Any] = {"params": params, "requires_approval": requires_approval, "retry_safe": retry_safe}
     options = {key: value for key, value in given.items() if value is not _DEFAULTS[key]}
+    plain = {"name": name, "description": description, "on_replay": on_replay}
+    check_on_replay(on_replay)
     if func is None:
-        return functools.partial(tool, name=name, description=description, **options)
+        return functools.partial(tool, **plain, **options)
     if options or Foreign.is_one(func):
-        return _guarded(func, {"name": name, "description": description, **options})
-    source, merged = unwrapped(func, {"name": name, "description": description})
-    if source is not func and (name or description):
+        return _guarded(func, plain | options)
+    source, merged = unwrapped(func, plain)
+    if source is not func and any(plain.values()):
         return tool(source, **merged)
     if not callable(func):
         raise ConfigError(f"A tool is a function, a callable object or a Flyte task, not {func!r}.")
-    if not isinstance(func, AsyncFunctionTaskTemplate):
+    if not (on_replay or isinstance(func, AsyncFunctionTaskTemplate)):
         try:
             return _rename(func, name, description)
         except (AttributeError, TypeError):  # A bound method, say, takes no attributes.
             pass
-    wrapper = _wrap_task(func) if isinstance(func, AsyncFunctionTaskTemplate) else _wrap_callable(func)
+    wrapper = _wrap_task(func) if isinstance(func, AsyncFunctionTaskTemplate) else _wrap_callable(func, on_replay)
     _rename(wrapper, name, description)
-    vars(wrapper)[SOURCE] = wrapper, func, {"name": name, "description": description}
+    vars(wrapper)[SOURCE] = wrapper, func, plain
     return wrapper
 
 
@@ -121,14 +127,16 @@ def _guarded(target: Callable[..., Any], options: dict[str, Any]) -> Callable[..
     return run
 
 
-def _wrap_callable(target: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap_callable(target: Callable[..., Any], on_replay: OnReplay | None) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
+        note_on_replay(getattr(wrapper, "__name__", ""), on_replay)
         return target(*args, **kwargs)
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
-        return await target(*args, **kwargs)
+        return await call(*args, **kwargs)
 
-    return functools.wraps(target)(call_async if is_async(target) else call)
+    wrapper = functools.wraps(target)(call_async if is_async(target) else call)
+    return wrapper
 
 
 def _wrap_task(target: FunctionTask) -> Callable[..., Any]:

@@ -1,9 +1,12 @@
 """The options of `tool`, and how to recover them from a function that is already wrapped."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict, get_args
+
+from .._errors import ConfigError
 
 Predicate: TypeAlias = Callable[[dict[str, Any]], bool | Awaitable[bool]]
+OnReplay: TypeAlias = Literal["rerun", "skip"]
 
 # The attribute in which a wrapper keeps itself, the function that it wraps, and its options.
 SOURCE = "__flyte_tool__"
@@ -19,6 +22,8 @@ class ToolOptions(TypedDict, total=False):
         requires_approval: `True` to ask before every call, or a function that gets the dict of arguments. A call skips
             approval only if that function returns `False`.
         retry_safe: `False` if an interrupted call must not run again until an operator has resolved it.
+        on_replay: For a tool that puts something in `context=` or `deps=` that cannot be stored. "rerun" says that it
+            only loads things, so a replay runs it again. "skip" says that a replay may go on without that change.
     """
 
     name: str | None
@@ -26,6 +31,12 @@ class ToolOptions(TypedDict, total=False):
     params: Mapping[str, Any] | None
     requires_approval: bool | Predicate
     retry_safe: bool
+    on_replay: OnReplay | None
+
+
+def check_on_replay(option: object) -> None:
+    if option not in (None, *get_args(OnReplay)):
+        raise ConfigError(f'on_replay= takes "rerun" or "skip", not {option!r}.')
 
 
 def take_options(options: dict[str, Any]) -> ToolOptions:
@@ -50,5 +61,5 @@ def unwrapped(target: Any, options: Mapping[str, Any]) -> tuple[Any, dict[str, A
         # `functools.wraps` copies the attribute to a user's own decorator, which must not be skipped.
         if wrapper is target:
             target, options = source, earlier | {key: value for key, value in options.items() if value is not None}
-    optional = ("name", "description", "params")
+    optional = ("name", "description", "params", "on_replay")
     return target, {key: value for key, value in options.items() if value is not None or key not in optional}

@@ -16,7 +16,7 @@ from .._errors import ConfigError, ToolError
 from .._flyte import references
 from .._flyte.context import current_task
 from .._flyte.private import AsyncFunctionTaskTemplate
-from .._run import unsafe
+from .._run import context_state, unsafe
 from .._run.approvers import Subject
 from .._run.fields import ids_digest
 from .._run.lingering import in_thread
@@ -29,7 +29,7 @@ from .body import Body, BodyError, class_path
 from .foreign import Foreign
 from .gate import Gate
 from .markers import CONTEXT, PARAM, Task
-from .options import Predicate, ToolOptions, unwrapped
+from .options import Predicate, ToolOptions, check_on_replay, unwrapped
 from .resolver import as_tool_task, attach_tool_resolver
 from .signature import Signature
 from .task import FunctionTask, action_of, run_task
@@ -71,6 +71,7 @@ class Tool:
         self._body = Body(self.name, func, frozenset(map(class_path, model_errors)))
         self._requires_approval: bool | Predicate = given.get("requires_approval", False)
         self._retry_safe: bool = given.get("retry_safe", True)
+        self._on_replay: str | None = given.get("on_replay")
         self._params: Mapping[str, Any] = given.get("params", {})
         self._check_options()
         self._params = dict(self._params)
@@ -82,6 +83,16 @@ class Tool:
             raise ConfigError(f"requires_approval= takes a bool or a predicate on the arguments, not {rule!r}.")
         if not isinstance(self._retry_safe, bool):
             raise ConfigError(f"retry_safe= takes True or False, not {self._retry_safe!r}.")
+        check_on_replay(self._on_replay)
+        if self._on_replay == "rerun" and not self._retry_safe:
+            raise ConfigError(
+                f'`{name}` is not retry-safe, so it cannot have on_replay="rerun". Leave one of them out.'
+            )
+        if self._on_replay == "rerun" and (self.task or self._foreign):
+            raise ConfigError(
+                f'`{name}` is a task, which can load nothing into this process. Leave out on_replay="rerun", or make '
+                "the tool a plain function."
+            )
         if not isinstance(self._params, Mapping):
             raise ConfigError(f"params= takes a dict of values by the names of the Param parameters of `{name}`.")
         declared = [p.name for p in signature.hidden if p.marker is PARAM]
@@ -126,6 +137,7 @@ class Tool:
         if (call := current_call.get()) and call.attempt:
             if not self._retry_safe:
                 call.attempt.unsafe_tools.add(self.name)
+            call.attempt.context.on_replay.setdefault(self.name, set()).add(self._on_replay)
             if self._params and (ids := ids_digest(self._params)):
                 call.attempt.tool_params.setdefault(self.name, set()).add(ids)
 
@@ -188,6 +200,7 @@ class Tool:
         call, use = current_call.get(), 0
         if call:  # Before any wait, so that uses which overlap each keep their own approval and key.
             call.totals.uses[self.name] = use = call.totals.uses[self.name] + 1
+            context_state.note_on_replay(self.name, self._on_replay)
         try:
             inputs = self._verified(self._signature.bind(args), args, call)
             if (gate := self._gate).applies():

@@ -45,12 +45,12 @@ def decode(written: Json, declared: Any = Any, *, keep_order: bool = False) -> D
         declared: The type that the value is expected to have. It tells classes of the same name apart.
         keep_order: Have each set list its members in the order in which it first did, because a model saw that.
     """
-    decoder = _Decoder(declared, keep_order)
+    decoder = Decoder(declared, keep_order=keep_order)
     return Decoded(decoder.read(written), decoder.problems, decoder.lacks)
 
 
-class _Decoder:
-    def __init__(self, declared: Any, keep_order: bool) -> None:
+class Decoder:
+    def __init__(self, declared: Any, *, keep_order: bool) -> None:
         self.problems: list[str] = []
         self.lacks: dict[str, str] = {}
         self._declared = declared

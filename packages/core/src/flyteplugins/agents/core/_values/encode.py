@@ -30,10 +30,12 @@ class Loss:
     Attributes:
         kind: An "object" is of a type that cannot be stored. For an "inexact" part, a replay gets something like it.
         problem: A sentence that names the part.
+        reason: What is wrong with the part, such as "is an iterator".
     """
 
     kind: Literal["secret", "iterator", "object", "inexact"]
     problem: str
+    reason: str
 
 
 @dataclass
@@ -58,14 +60,14 @@ class Encoded:
 
 def encode(value: object, owner: str) -> Encoded:
     """Write a value. `owner` says what it is, for messages: "the result of `login`"."""
-    encoder = _Encoder(owner)
+    encoder = Encoder(owner)
     json = encoder.write(value, "")
     # Types add levels. As text, the result fits in a record whenever the value's plain JSON does.
     encoder.result.json = {KIND: "text", "value": dumps(json)} if is_too_deep([[[json]]]) else json
     return encoder.result
 
 
-class _Encoder:
+class Encoder:
     def __init__(self, owner: str) -> None:
         self.result = Encoded()
         self._owner = owner
@@ -165,7 +167,7 @@ class _Encoder:
                 before = len(self.result.losses)
                 written[section][name] = self.write(item, _inner(path, name))
                 kinds = {loss.kind for loss in self.result.losses[before:]}
-                if kinds and (how := _remade_by_class(value, name, item, is_secret="secret" in kinds)):
+                if kinds and (how := self._remade_by_class(value, name, item, is_secret="secret" in kinds)):
                     del self.result.losses[before:]
                     remade.append(name)
                     if how == "anew":
@@ -176,16 +178,19 @@ class _Encoder:
             written["unset"] = sorted(unset)
         return written
 
+    def _remade_by_class(self, value: Any, name: str, item: object, *, is_secret: bool) -> str | None:
+        return _remade_by_class(value, name, item, is_secret=is_secret)
+
     def _name(self, cls: type) -> str:
         self.result.classes.add(cls)
         return classes.name_of(cls)
 
     def _missing(self, kind: Any, path: str, why: str) -> Json:
-        return {KIND: "missing", "kind": kind, "problem": self._lose(kind, path, f"{why}, so it is not stored")}
+        return {KIND: "missing", "kind": kind, "problem": self._lose(kind, path, why, ", so it is not stored")}
 
-    def _lose(self, kind: Any, path: str, what: str) -> str:
+    def _lose(self, kind: Any, path: str, what: str, effect: str = "") -> str:
         part = f"`{path}` in {self._owner}" if path else self._owner[0].upper() + self._owner[1:]
-        self.result.losses.append(Loss(kind, f"{part} {what}."))
+        self.result.losses.append(Loss(kind, f"{part} {what}{effect}.", what))
         return self.result.losses[-1].problem
 
 

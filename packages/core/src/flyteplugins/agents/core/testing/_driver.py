@@ -65,6 +65,13 @@ class Driver(ABC):
         """The keywords that give a run a live object of the user's."""
         return {}
 
+    state_keyword: ClassVar[str | None] = None
+    """The keyword, such as `deps`, for an object in which tools keep state. `None` if the SDK has none."""
+
+    def with_state(self, func: Callable[[Any, str], Any]) -> Callable[..., Any]:
+        """Turn `func(state, order)` into a function of the SDK's run context and `order`, as sync or async as it is."""
+        raise NotImplementedError
+
     def built(self, model: str) -> Keywords:
         """The keywords that have the adapter build an agent on a model, with the SDK's own retries off."""
         return {"model": model}

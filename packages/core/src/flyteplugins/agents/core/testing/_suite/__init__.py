@@ -19,6 +19,7 @@ from .media import Media
 from .memory import Memories
 from .running import Running
 from .spending import Spending
+from .state import State
 from .streaming import Streaming
 from .suspension import Suspension
 from .timeouts import Timeouts
@@ -39,6 +40,7 @@ class ConformanceSuite(
     Mcp,
     Media,
     Binding,
+    State,
     Approval,
     Jobs,
     Suspension,

@@ -1,0 +1,44 @@
+"""What one attempt of a run knows about its contexts."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._records.paths import StepPath
+from .kinds import has_parts
+from .tracker import Tracker, tracking
+
+
+@dataclass
+class ContextState:
+    """The state behind the rules in `_run/context_state.py`.
+
+    Attributes:
+        trackers: One for each context that can change, by its keyword.
+        on_replay: That option of the tools on offer, by name. Two agents may have a tool of one name.
+        running: The calls that are running live.
+        arrived: The paths of the calls that have begun, live or replayed.
+        returning: The paths of the live calls that have ended, until the hooks that follow them have had time to run.
+        mixed: For a call that was running when another was recorded, the fields in which their work may be mixed.
+        warnings: Those that have been given.
+    """
+
+    trackers: dict[str, Tracker] = field(default_factory=dict)
+    on_replay: dict[str, set[str | None]] = field(default_factory=dict)
+    running: list[Any] = field(default_factory=list)
+    arrived: set[str] = field(default_factory=set)
+    returning: set[StepPath] = field(default_factory=set)
+    mixed: dict[str, set[str]] = field(default_factory=dict)
+    warnings: set[str] = field(default_factory=set)
+
+    def track(self, stack: contextlib.AsyncExitStack, contexts: Mapping[str, object]) -> None:
+        """Track those of `contexts` that have parts, until `stack` closes."""
+        for keyword, context in contexts.items():
+            if has_parts(context):
+                self.trackers[keyword] = stack.enter_context(tracking(context))
+
+    def option_of(self, tool: str, recorded: str | None = None) -> str | None:
+        """A tool's `on_replay` option today or, if its name does not settle that, the `recorded` one."""
+        options = self.on_replay.get(tool, set())
+        return next(iter(options)) if len(options) == 1 else recorded
