@@ -42,7 +42,9 @@ def test_function_keeps_its_signature(name):
     function = getattr(core, name)
     declared = inspect.signature(function).parameters.values()
     added = [p for p in declared if p.kind is p.KEYWORD_ONLY and p.default is not p.empty]
-    assert [p.name for p in added] == (["params", "requires_approval", "retry_safe"] if name == "tool" else [])
+    assert [p.name for p in added] == (
+        ["params", "requires_approval", "retry_safe", "on_replay"] if name == "tool" else []
+    )
     parameters = [p for p in declared if p not in added]
     assert [p.name if p.default is p.empty else (p.name, p.default) for p in parameters] == FUNCTIONS[name]
     assert all(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
