@@ -1,16 +1,17 @@
 """`FlyteDurability` on the SDK's own ways to run an agent."""
 
 import asyncio
+import runpy
 import threading
 
 import pytest
 from pydantic_ai import Agent, PartDeltaEvent, PartStartEvent, RunContext
 from pydantic_ai.capabilities import AbstractCapability, Capability, durable_operation
-from pydantic_ai.models import infer_model
+from pydantic_ai.models import Model, infer_model
 
-from flyteplugins.agents.core import ConfigError, DriftError
+from flyteplugins.agents.core import ConfigError, DriftError, Runs
 from flyteplugins.agents.core.testing import Call, Failure, Reply, _ledger
-from flyteplugins.agents.pydanticai import FlyteDurability, run_agent, run_agent_result, tool
+from flyteplugins.agents.pydanticai import FlyteDurability, _sdk, run_agent, run_agent_result, tool
 
 MODEL = "openai:gpt-5"
 ALL_FOUR = ["lookup", "reserve", "refund", "notify"]
@@ -244,3 +245,25 @@ async def test_sub_agents_own_option_wins_over_its_parents(options, executions):
 def test_capability_refuses_a_keyword_that_it_does_not_have():
     with pytest.raises(TypeError, match="memory_key"):
         FlyteDurability(memory_key="ann")
+
+
+async def test_runs_own_capability_wins_over_the_agents(world, turns):
+    turns()
+    agent = support(FlyteDurability(run_id="agents", labels={"team": "north"}))
+    outputs = [await by_run(agent, capabilities=[FlyteDurability(run_id="own")]) for _ in range(2)]
+    assert (await run_agent("Refund it.", agent=agent, capabilities=[FlyteDurability(run_id="own")])) == outputs[0]
+    info = await Runs().get("own")
+    assert (info.labels, info.output, len(world.provider.answered)) == ({"team": "north"}, outputs[1], 1)
+
+
+async def test_sdks_own_run_id_names_a_run_that_has_no_other_id(world):
+    agent = support(FlyteDurability())
+    await world.crash(5, by_run(agent, run_id="order-42"))
+    assert await by_run(agent, run_id="order-42") == (await Runs().get("order-42")).output
+    assert (world.ran, len(world.provider.answered)) == (ALL_FOUR, 5)
+
+
+def test_import_names_a_private_name_that_has_gone(monkeypatch):
+    monkeypatch.delattr(Model, "_run_scope")
+    with pytest.raises(ImportError, match=r"`Model._run_scope` has gone.*pydantic-ai-slim"):
+        runpy.run_path(_sdk.__file__)

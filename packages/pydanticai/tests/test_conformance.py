@@ -253,6 +253,24 @@ class Responses(Driver):
         result = await keywords["agent"].run(prompt, deps=keywords["deps"], metadata={"bare": True})
         return result.output, result
 
+    entries = ("Agent.run", "Agent.run_stream_events", "Agent.iter")
+
+    async def run_through(self, entry, prompt, keywords):
+        keywords = dict(keywords)
+        agent, deps = keywords.pop("agent"), keywords.pop("deps", None)
+        sdks = {"deps": deps, "capabilities": [adapter.FlyteDurability(**keywords)]}
+        if entry == "Agent.run":
+            result = await agent.run(prompt, **sdks)
+        elif entry == "Agent.run_stream_events":
+            async with agent.run_stream_events(prompt, **sdks) as events:
+                result = [event async for event in events][-1].result
+        else:
+            async with agent.iter(prompt, **sdks) as run:
+                async for _ in run:
+                    pass
+            result = run.result
+        return result.output, result
+
     def final_state(self, native):
         parts = [part for message in native.all_messages() for part in message.parts]
         return [f"{part.part_kind}: {getattr(part, 'content', getattr(part, 'args', None))!r}" for part in parts]

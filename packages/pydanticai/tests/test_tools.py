@@ -12,17 +12,13 @@ from pydantic_ai import (
     Agent,
     ApprovalRequired,
     BinaryImage,
-    DeferredToolRequests,
-    DeferredToolResults,
     ModelRetry,
     RunContext,
     Tool,
-    ToolDefinition,
     ToolReturn,
     UnexpectedModelBehavior,
 )
 from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.toolsets import ExternalToolset
 
 from flyteplugins.agents.core import ConfigError, step
 from flyteplugins.agents.core.testing import Call, Reply, _ledger
@@ -211,22 +207,6 @@ async def test_conversation_kept_by_the_provider_is_refused(world):
     with pytest.raises(ConfigError, match=r"openai_conversation_id.*durable=False"):
         await world.run(model_settings={"openai_conversation_id": "conv_1"})
     assert world.provider.exchanges == []
-
-
-async def test_external_tool_is_refused_unless_not_durable(world, turns):
-    turns(LOOKUP)
-    toolset = ExternalToolset([ToolDefinition(name="lookup")])
-    agent = Agent(MODEL, toolsets=[toolset], output_type=[str, DeferredToolRequests])
-    with pytest.raises(ConfigError, match=r"external tool `lookup`.*durable=False"):
-        await world.run_with({"agent": agent, "run_id": "r"})
-    assert world.provider.exchanges == []
-
-    paused = await world.run_with({"agent": agent, "durable": False})
-    results = DeferredToolResults(calls={call.tool_call_id: "x" for call in paused.output.calls})
-    resuming = {"message_history": paused.native.all_messages(), "deferred_tool_results": results}
-    with pytest.raises(ConfigError, match="cannot be recorded"):
-        await world.run_with({"agent": agent, "run_id": "other", **resuming}, None)
-    assert (await world.run_with({"agent": agent, "durable": False, **resuming}, None)).output.startswith("Done")
 
 
 @pytest.mark.parametrize("make", [Tool, tool])

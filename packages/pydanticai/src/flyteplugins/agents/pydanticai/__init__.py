@@ -8,6 +8,7 @@ if importlib.util.find_spec("flyteplugins.agents.core.adapter") is None:
         "and install packages/core from the repository that this adapter came from."
     )
 
+from . import _sdk  # noqa: F401 - it comes first, to explain an SDK version that does not fit
 from ._durability import FlyteDurability
 from ._entrypoints import run_agent, run_agent_result, run_agent_sync, stream_agent
 from ._tools import tool

@@ -1,109 +1,32 @@
-"""Record tool calls as steps, however the tool was given to the agent."""
+"""Record a tool call as a step."""
 
-import contextlib
 import copy
 import dataclasses
 import functools
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeAlias, cast
 
 import pydantic
 import pydantic_ai
 from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, ToolFailed, ToolReturn
-from pydantic_ai.toolsets import FunctionToolset, ToolsetTool, WrapperToolset
+from pydantic_ai.toolsets import FunctionToolset
 
 from flyteplugins.agents.core.adapter import (
     Call,
     Json,
     Outcome,
-    Run,
-    RunOptions,
-    Tool,
-    approve,
-    as_shown,
-    in_thread,
     pack,
     unpack,
 )
 
-from . import _approval, _code, _refusals, _sdk
 from ._steps import Steps, snapshot
-from ._tools import CORE_TOOL_ATTRIBUTE, FILE_PARTS, for_model, has_parts
+from ._tools import FILE_PARTS, for_model, has_parts
 
 Body: TypeAlias = Callable[[RunContext[Any]], Awaitable[object]]
 Dispatch: TypeAlias = Callable[[RunContext[Any], "ToolCall"], Awaitable[object]]
 
 _RETURNED = "tool_return"
-
-
-@dataclass
-class RecordedToolset(WrapperToolset[Any]):
-    """Wraps all of a run's tools. `record` records one call as a step."""
-
-    record: Callable[[RunContext[Any], Call, Body], Awaitable[object]]
-    run: Callable[[], Run]
-    flagged: set[str] = field(default_factory=set)
-
-    def options(self) -> RunOptions:
-        return self.run().options
-
-    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
-        """List the tools. One that needs approval is listed as an ordinary tool, or the SDK would end the run at it."""
-        tools = dict(await self.wrapped.get_tools(ctx))
-        for name, tool in tools.items():
-            if core_tool := _core_tool_of(tool):
-                core_tool.check(self.options())
-            if tool.tool_def.kind == "unapproved":
-                self.flagged.add(name)
-                tools[name] = dataclasses.replace(tool, tool_def=dataclasses.replace(tool.tool_def, kind="function"))
-        if not self.options().code_mode:
-            return tools
-        hidden = {name: tools.pop(name) for name, tool in list(tools.items()) if _code.is_callable(tool)}
-        return tools | await _code.toolset(self, hidden, self.options()).get_tools(ctx) if hidden else tools
-
-    async def call_tool(
-        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
-    ) -> object:
-        call_id, core_tool = ctx.tool_call_id or "", _core_tool_of(tool)
-        asked = self.run().branch().asked_for(call_id)
-        sent = Call(call_id, name, asked.args if asked else {})
-
-        async def run(ctx: RunContext[Any], args: dict[str, Any]) -> object:
-            if core_tool and (denial := await core_tool.admit(args)):
-                raise ToolFailed(denial.text)
-            source = tool.toolset if name == "run_code" and self.options().code_mode else self.wrapped
-            with in_thread() if _sdk.is_sync(tool) else contextlib.nullcontext():
-                return await source.call_tool(name, args, ctx, tool)
-
-        async def body(ctx: RunContext[Any]) -> object:
-            call = as_shown(sent, tool_args, tool.tool_def.parameters_json_schema)
-            try:
-                if name in self.flagged and not ctx.tool_call_approved:
-                    raise ApprovalRequired
-                if not core_tool and (denial := (await approve(call, flagged=False)).refusal(name)):
-                    raise ToolFailed(denial.text)
-                return await run(ctx, tool_args)
-            except ApprovalRequired as signal:
-                verdict = await _approval.decide(ctx, call, signal.metadata)
-            if denial := verdict.refusal(name):
-                raise ToolFailed(denial.text)
-            given = _approval.overridden(verdict)
-            args = tool_args if given is None else tool.args_validator.validate_python(given)
-            return await run(_approval.approved(ctx, verdict), args)
-
-        return await (
-            body(ctx) if runs_in_each_attempt(tool.tool_def) else self.record(ctx, as_shown(sent, tool_args), body)
-        )
-
-
-def runs_in_each_attempt(tool: pydantic_ai.ToolDefinition) -> bool:
-    """Loading a capability changes the run itself, so every attempt has to do it."""
-    return tool.tool_kind == "capability-load" or tool.durable is False
-
-
-def _core_tool_of(tool: ToolsetTool[Any]) -> Tool | None:
-    return getattr(_sdk.function_of(tool), CORE_TOOL_ATTRIBUTE, None)
 
 
 @dataclass
@@ -114,6 +37,7 @@ class ToolCall:
         plain: The outcome for a result without content parts. That bypasses the engine, so that it is stored once.
         typed: For any other result, the outcome that holds the user's own objects in it. The engine keeps only JSON.
         returned: The `ToolReturn` that the tool gave, if it ran in this attempt.
+        deferral: Likewise, the request to pause that it raised.
     """
 
     call: Call
@@ -121,13 +45,18 @@ class ToolCall:
     plain: Outcome | None = None
     typed: Outcome | None = None
     returned: ToolReturn | None = None
+    deferral: ApprovalRequired | CallDeferred | None = None
 
     async def run(self, ctx: RunContext[Any]) -> object:
         """Run the tool, and return what the engine is to encode."""
         try:
             result = await self.body(ctx)
         except (ApprovalRequired, CallDeferred) as signal:
-            raise _refusals.deferral(self.call.name, signal) from signal
+            self.deferral = signal
+            packed = copy.copy(signal)
+            with Outcome.reading(self.call.name, signal.metadata):
+                packed.metadata = _packed_metadata(self.call.name, signal.metadata)
+            raise packed from None
         with Outcome.reading(self.call.name, result):
             for_engine = has_parts(result)
             fields = _user_fields(result) if for_engine else {}
@@ -158,7 +87,7 @@ class ToolCall:
             if self.plain and not failed:
                 effects = rest.get("side_effects")
                 return dataclasses.replace(self.plain, extra=effects and {"side_effects": effects})
-            value = rest.pop("message" if failed else "result", None)
+            value = rest.pop("message" if failed else "result", self.deferral and type(self.deferral).__name__)
             outcome = self.typed or Outcome(value=None)
             outcome = dataclasses.replace(outcome, value=value, failed=failed or "errors" in rest, extra=rest)
             return dataclasses.replace(outcome, value=outcome.text) if failed else outcome
@@ -223,7 +152,11 @@ def _dispatch_tool() -> pydantic_ai.Tool[Any]:
 async def through_engine(dispatch: Dispatch, ctx: RunContext[Any], call: Call, body: Body) -> object:
     # Each call gets its own usage counter, so that concurrent calls are not charged for each other's tokens.
     pending = ToolCall(call, body)
-    result = await dispatch(dataclasses.replace(ctx, usage=snapshot(ctx.usage)), pending)
+    try:
+        result = await dispatch(dataclasses.replace(ctx, usage=snapshot(ctx.usage)), pending)
+    except (ApprovalRequired, CallDeferred) as signal:
+        signal.metadata = pending.deferral.metadata if pending.deferral else unpack(signal.metadata)
+        raise
     return pending.result(result)
 
 

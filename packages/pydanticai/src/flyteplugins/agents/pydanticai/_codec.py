@@ -15,6 +15,7 @@ from pydantic_ai import (
     RequestUsage,
     RunUsage,
     TextPart,
+    ToolCallPart,
     ToolReturnPart,
     UserContent,
 )
@@ -136,9 +137,13 @@ def summarise(response: ModelResponse) -> Answer:
     return Answer(
         payload=None,
         text="".join(part.content for part in response.parts if isinstance(part, TextPart)),
-        calls=[Call(call.tool_call_id, call.tool_name, call.args or {}) for call in response.tool_calls],
+        calls=list(map(to_call, response.tool_calls)),
         tokens=sum(map(to_tokens, billed), Tokens(requests=1)),
     )
+
+
+def to_call(part: ToolCallPart) -> Call:
+    return Call(part.tool_call_id, part.tool_name, part.args or {})
 
 
 def to_memory(messages: Sequence[ModelMessage]) -> Memory:

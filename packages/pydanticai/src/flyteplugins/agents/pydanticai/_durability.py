@@ -13,25 +13,32 @@ from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from flyteplugins.agents.core import ConfigError
 from flyteplugins.agents.core.adapter import RecordingKeywords, RunOptions
 
+from . import _stream
 from ._calls import ToolCall, dispatch_toolset
 from ._live import emit_text_deltas, with_live_text
 from ._model import Backend
-from ._recording import Engine, Recording, find, recording_of, steps_of
+from ._recording import Engine, Recording, RunsOwnOptions, find, recording_of, steps_of
 from ._sdk import InProcessDurability
 
 
 @final
 class FlyteDurability(InProcessDurability, Engine):
-    """Makes Pydantic AI's own `run`, `run_sync`, `run_stream` and `iter` durable.
+    """Makes Pydantic AI's own entry points durable: `run`, `run_stream`, `iter`, the UI adapters and the rest.
 
-    Put it in `capabilities=[...]`, on the agent or on one run.
+    Put it in `capabilities=[...]`, on the agent or on one run. If both have one, the run's options win.
 
     Args:
         name: By default, the agent's. It is part of the run's identity.
-        event_stream_handler: Gets a model's events as they arrive. Other handlers get them once the turn is recorded.
+        event_stream_handler: Gets all of a run's events. Unlike other handlers, it gets a model's tool calls before
+            they are recorded, and no events for a turn that is replayed.
         **options: `run_id`, `on_drift`, `durable`, `observability`, `approval_callback`, `approval_timeout`,
             `tool_context`, `labels`, `budget`, `on_wait` and `folder`, as in `run_agent`. An option that is passed
             to `run_agent` wins over the one given here.
+
+    Example:
+        ```python
+        result = await agent.run("Refund order 42.", capabilities=[FlyteDurability(run_id="order-42")])
+        ```
     """
 
     engine_spec = DurabilityEngineSpec(
@@ -72,6 +79,11 @@ class FlyteDurability(InProcessDurability, Engine):
         return self._backend
 
     def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
+        if (other := find(agent.root_capability, FlyteDurability)) and other is not self and other.agent is not None:
+            return RunsOwnOptions(self._options, self._given_name, self._handler)
+        return self._bind(agent)
+
+    def _bind(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
         bound = super().for_agent(_AgentForEngine(agent, self._dispatch_toolset))
         return CombinedCapability([Recording(self._options, self._given_name), bound])
 
@@ -88,7 +100,7 @@ class FlyteDurability(InProcessDurability, Engine):
             durable=self._options.durable, name=self._given_name, event_stream_handler=self._handler
         )
         fresh._options = self._options
-        engine = find(fresh.for_agent(agent), FlyteDurability)
+        engine = find(fresh._bind(agent), FlyteDurability)
         assert engine is not None
         return engine
 
@@ -97,7 +109,15 @@ class FlyteDurability(InProcessDurability, Engine):
 
     async def _resolve_model_for_request(self, model_id: str | None, run_context: RunContext[Any]) -> Model:
         model = await super()._resolve_model_for_request(model_id, run_context)
-        return with_live_text(model, steps_of(run_context).run)
+        if not _stream.is_read_live(steps_of(run_context)):
+            return with_live_text(model, steps_of(run_context).run)
+        source = _stream.SourceModel(model)
+        self.register_model("flyte:source", source)  # The engine would close a model that is not registered.
+        return source
+
+    async def _build_durable_model(self, ctx: RunContext[Any], request_context: ModelRequestContext) -> Any:
+        durable = await super()._build_durable_model(ctx, request_context)
+        return _stream.LiveModel(durable, steps_of(ctx))
 
     async def _dispatch(self, ctx: RunContext[Any], call: ToolCall) -> object:
         if self._dispatch_target is None:
@@ -136,7 +156,7 @@ class FlyteDurability(InProcessDurability, Engine):
 
     async def _on_events(self, ctx: RunContext[Any], events: AsyncIterable[AgentStreamEvent]) -> None:
         if (run := steps_of(ctx).run).options.durable:
-            events = emit_text_deltas(run, events)
+            events = emit_text_deltas(run, _stream.pass_to_reader(steps_of(ctx), events))
         if self._handler:
             await self._handler(ctx, events)
         async for _ in events:

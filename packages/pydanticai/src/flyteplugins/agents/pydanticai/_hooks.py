@@ -5,7 +5,7 @@ from typing import Any
 
 import pydantic
 from pydantic_ai import ModelResponse, ModelRetry, RunContext, SkipModelRequest, SkipToolExecution, ToolFailed
-from pydantic_ai.capabilities import AbstractCapability, Hooks, WrapModelRequestHandler
+from pydantic_ai.capabilities import AbstractCapability, HandleDeferredToolCalls, Hooks, WrapModelRequestHandler
 from pydantic_ai.durable_exec import JSON_CODEC
 from pydantic_ai.exceptions import ToolRetryError
 from pydantic_ai.models import ModelRequestContext
@@ -51,6 +51,9 @@ class HookDecisions:
         self._after_request = None
         ending = await ending_of(handler(request), (SkipModelRequest, ModelRetry))
         result = ending.response if isinstance(ending, SkipModelRequest) else ending
+        if isinstance(ending, ModelResponse) and self._is_cut_short(ending):
+            self._steps.has_cancelled_stream = True
+            return ending
         if self._after_request is None:
             now = _signals.of_response(result, "skip the request")
             if not (decision := await before.settle(now)).goes_on:
@@ -68,6 +71,12 @@ class HookDecisions:
         if (decision := await self._after_request.settle(now)) in (now, _ASK_AGAIN):
             return give(ending)
         return answer if decision.goes_on else _signals.to_response(decision)
+
+    def _is_cut_short(self, response: ModelResponse) -> bool:
+        """Whether a stream's reader has stopped before the end of the answer, which no hook has decided."""
+        if response.state not in ("incomplete", "interrupted"):
+            return False
+        return self._after_request is None or _codec.normalized(response) != _codec.normalized(self._answer())
 
     async def reach_model(self) -> None:
         """Call this once the user's hooks have let a request through."""
@@ -240,4 +249,5 @@ def _users_capabilities(root: AbstractCapability[Any] | None) -> list[AbstractCa
         if isinstance(wrapped := getattr(capability, "wrapped", None), AbstractCapability):
             wrapped.apply(found.append)
     built_in = ("pydantic_ai.", "flyteplugins.agents.pydanticai.")
-    return [one for one in found if isinstance(one, Hooks) or not type(one).__module__.startswith(built_in)]
+    carriers = Hooks | HandleDeferredToolCalls  # These are built in, but hold the user's functions.
+    return [one for one in found if isinstance(one, carriers) or not type(one).__module__.startswith(built_in)]

@@ -1,5 +1,6 @@
 """The outermost capability, which keeps the run open and records its tool calls and output functions."""
 
+import asyncio
 import contextlib
 import dataclasses
 import functools
@@ -12,14 +13,15 @@ from typing import Any, TypeVar
 from pydantic_ai import (
     AgentRunResult,
     AgentStreamEvent,
-    DeferredToolRequests,
-    DeferredToolResults,
+    ApprovalRequired,
+    CallDeferred,
     ModelResponse,
     RunContext,
     ToolCallPart,
     ToolDefinition,
     UserPromptNode,
 )
+from pydantic_ai.agent import EventStreamHandler
 from pydantic_ai.capabilities import (
     AbstractCapability,
     AgentNode,
@@ -35,11 +37,13 @@ from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
 from flyteplugins.agents.core.adapter import Answer, Call, Run, RunOptions, Sdk, as_shown, open_run
 
-from . import _approval, _calls, _codec, _ending, _live, _refusals, _sdk
+from . import _calls, _codec, _ending, _identity, _live, _refusals, _sdk
+from ._deferred import Deferrals
 from ._hooks import HookDecisions
 from ._output import record_output
 from ._requests import with_requests
 from ._steps import Steps, current_step
+from ._toolset import RecordedToolset, runs_in_each_attempt
 
 C = TypeVar("C")
 
@@ -72,13 +76,27 @@ def steps_of(ctx: RunContext[Any]) -> Steps:
 opened_run: ContextVar[Run | None] = ContextVar("flyteplugins.agents.pydanticai.run", default=None)
 
 
+class _LeftUnfinished(asyncio.CancelledError):
+    """Ends an attempt as a cancellation does, although the caller gets a result."""
+
+
 class Engine:
     """The interface that `Recording` uses from the run's `FlyteDurability`."""
 
     _durable: bool
+    _handler: EventStreamHandler[Any] | None
 
     async def _dispatch(self, ctx: RunContext[Any], call: _calls.ToolCall) -> object:
         raise NotImplementedError
+
+
+@dataclass
+class RunsOwnOptions(AbstractCapability[Any]):
+    """What remains of a run's `FlyteDurability` if its agent has one too, since the SDK allows only one engine."""
+
+    options: RunOptions
+    name: str | None
+    handler: EventStreamHandler[Any] | None
 
 
 @dataclass
@@ -89,6 +107,7 @@ class Recording(_sdk.NodeWrapper):
     name: str | None = None
     steps: Steps = field(init=False, repr=False, compare=False)
     decisions: HookDecisions = field(init=False, repr=False, compare=False)
+    deferrals: Deferrals = field(init=False, repr=False, compare=False)
     _engine: Engine | None = field(init=False, default=None)
 
     def get_ordering(self) -> CapabilityOrdering:
@@ -105,39 +124,54 @@ class Recording(_sdk.NodeWrapper):
     async def _run(self, ctx: RunContext[Any], caller: _sdk.Caller, handler: WrapRunHandler) -> AgentRunResult[Any]:
         given = opened_run.get()
         opened_run.set(None)  # An agent that a tool starts must open its own run.
-        async with _sdk.model_scope(ctx), contextlib.nullcontext(given) if given else self._open(ctx) as run:
-            self.steps = Steps(run, ctx.usage)
-            if engine := find(ctx.root_capability, Engine):
-                engine._durable = run.options.durable
-            self._engine = engine if run.options.durable else None
-            self.decisions = HookDecisions(self.steps, ctx.root_capability)
-            self.wraps_nodes = bool(self._engine) and self.decisions.has("after_node_run", "wrap_node_run")
-            with _sdk.outside_any_step() if self._engine else contextlib.nullcontext():
-                result = await _ending.run_to_end(run, ctx, caller, handler)
-            if self._engine:
-                result.output = await self.decisions.run_output(result.output)
-            if not given:
-                run.finish(result.output, result)
-            return result
+        opening = contextlib.nullcontext(given) if given else await self._open(ctx)
+        with contextlib.suppress(_LeftUnfinished):
+            async with _sdk.model_scope(ctx), opening as run:
+                await self._start(ctx, run, is_sdks_entry=not given)
+                with _sdk.outside_any_step() if self._engine else contextlib.nullcontext():
+                    result = await _ending.run_to_end(run, ctx, caller, handler)
+                if self.steps.has_cancelled_stream:
+                    raise _LeftUnfinished
+                if self._engine:
+                    result.output = await self.decisions.run_output(result.output)
+                if not given:
+                    run.finish(result.output, result)
+        return result
 
-    def _open(self, ctx: RunContext[Any]) -> AbstractAsyncContextManager[Run]:
-        options = self.options
+    async def _open(self, ctx: RunContext[Any]) -> AbstractAsyncContextManager[Run]:
+        options, name = self.options, self.name
+        if own := find(ctx.root_capability, RunsOwnOptions):
+            options, name = own.options.with_defaults(options), own.name or name
+        name = name or (ctx.agent and ctx.agent.name) or "agent"
         if step := current_step.get():
             options = options.with_defaults(step.steps.run.options.for_sub_agent())
         return open_run(
             sdk=SDK.name,
             bad_answer=SDK.bad_answer,
             no_answer=SDK.no_answer,
-            name=self.name or (ctx.agent and ctx.agent.name) or "agent",
+            name=name,
             input=_codec.to_input(ctx.prompt, ctx.messages),
-            options=options,
+            options=await _identity.for_continuation(options, ctx.messages),
             arguments={"agent": ctx.agent, "deps": ctx.deps},
             context={"deps": ctx.deps, "user_id": ctx.user_id},
+            history_keyword="message_history" if ctx.messages else None,
+            default_id=functools.partial(_identity.default_id, ctx, name),
         )
 
+    async def _start(self, ctx: RunContext[Any], run: Run, *, is_sdks_entry: bool) -> None:
+        self.steps = Steps(run, ctx.usage)
+        if engine := find(ctx.root_capability, Engine):
+            own = find(ctx.root_capability, RunsOwnOptions)
+            engine._durable, engine._handler = run.options.durable, (own and own.handler) or engine._handler
+        self._engine = engine if run.options.durable else None
+        self.decisions = HookDecisions(self.steps, ctx.root_capability)
+        self.wraps_nodes = bool(self._engine) and self.decisions.has("after_node_run", "wrap_node_run")
+        self.deferrals = Deferrals(self.steps, ctx, has_handler=self.decisions.has("handle_deferred_tool_calls"))
+        await self.deferrals.choose_approver(is_sdks_entry=is_sdks_entry)
+
     async def before_node_run(self, ctx: RunContext[Any], *, node: "AgentNode[Any]") -> "AgentNode[Any]":
-        if self._engine and isinstance(node, UserPromptNode) and node.deferred_tool_results is not None:
-            raise _refusals.deferred_results()
+        if isinstance(node, UserPromptNode) and node.deferred_tool_results is not None:
+            node.deferred_tool_results = await self.deferrals.accept(ctx, node.deferred_tool_results)
         return node
 
     async def wrap_node_run(self, ctx: RunContext[Any], *, node: Any, handler: Any) -> Any:
@@ -146,35 +180,30 @@ class Recording(_sdk.NodeWrapper):
     # Tools
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        return _calls.RecordedToolset(toolset, self._call, lambda: self.steps.run)
-
-    async def handle_deferred_tool_calls(
-        self, ctx: RunContext[Any], *, requests: DeferredToolRequests
-    ) -> DeferredToolResults | None:
-        return await _approval.answer(ctx, requests, self.steps.run.branch())
+        return RecordedToolset(toolset, self._call, lambda: self.steps.run, lambda: self.deferrals)
 
     async def wrap_tool_validate(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: Any, handler: Any
     ) -> Any:
         if not self._records_decisions:
             return await handler(args)
-        return await self.decisions.tool_validation(_to_call(call), handler(args))
+        return await self.decisions.tool_validation(_codec.to_call(call), handler(args))
 
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: Any, handler: Any
     ) -> Any:
-        if not self._records_decisions or _calls.runs_in_each_attempt(tool_def):
+        if not self._records_decisions or runs_in_each_attempt(tool_def):
             return await handler(args)
 
         async def finished(_: RunContext[Any]) -> object:
             raise AssertionError("Only a call that has finished is replayed without its hooks.")
 
         async def replay() -> object:
-            result = await self._call(ctx, _to_call(call), finished)
+            result = await self._call(ctx, _codec.to_call(call), finished)
             hooks = ctx.root_capability or self
             return await hooks.after_tool_execute(ctx, call=call, tool_def=tool_def, args=args, result=result)
 
-        return await self.decisions.tool_execution(_to_call(call), handler(args), replay)
+        return await self.decisions.tool_execution(_codec.to_call(call), handler(args), replay)
 
     @property
     def _records_decisions(self) -> bool:
@@ -193,9 +222,13 @@ class Recording(_sdk.NodeWrapper):
     async def _call(self, ctx: RunContext[Any], call: Call, body: _calls.Body) -> object:
         if self.steps.in_step:  # One tool calls another.
             return await body(ctx)
-        if self._engine:
-            return await self.decisions.reach_tool(call.id, lambda: self._recorded_call(ctx, call, body))
-        return await _calls.run_unrecorded(self.steps, ctx, call, lambda: body(ctx))
+        try:
+            if self._engine:
+                return await self.decisions.reach_tool(call.id, lambda: self._recorded_call(ctx, call, body))
+            return await _calls.run_unrecorded(self.steps, ctx, call, lambda: body(ctx))
+        except (ApprovalRequired, CallDeferred):
+            self.deferrals.paused.add(call.id)
+            raise
 
     async def _recorded_call(self, ctx: RunContext[Any], call: Call, body: _calls.Body) -> object:
         assert self._engine is not None
@@ -234,8 +267,8 @@ class Recording(_sdk.NodeWrapper):
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: WrapModelRequestHandler
     ) -> ModelResponse:
         request, responses = request_context, []
+        _refusals.check_tools(request.model_request_parameters.function_tools, self.steps.run.options)
         if self._engine:
-            _refusals.check_tools(request.model_request_parameters.function_tools)
             if self.steps.in_step:
                 return await handler(request)
             response = await self.decisions.model_request(request, handler)
@@ -262,7 +295,3 @@ class Recording(_sdk.NodeWrapper):
     ) -> AsyncIterable[AgentStreamEvent]:
         # An engine sees the live stream, and passes on the text itself.
         return stream if self._engine else _live.emit_text_deltas(self.steps.run, stream)
-
-
-def _to_call(part: ToolCallPart) -> Call:
-    return Call(part.tool_call_id, part.tool_name, part.args or {})

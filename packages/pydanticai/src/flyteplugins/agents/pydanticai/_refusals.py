@@ -2,20 +2,18 @@
 
 from collections.abc import Iterable
 
-from pydantic_ai import ApprovalRequired, CallDeferred, ToolDefinition
+from pydantic_ai import ToolDefinition
 from pydantic_ai.models import Model
 from pydantic_ai.settings import ModelSettings
 
 from flyteplugins.agents.core import ConfigError
-from flyteplugins.agents.core.adapter import unrecordable
-
-_USE_A_FUNCTION = "Offer it as a function or a Flyte task that returns the result."
+from flyteplugins.agents.core.adapter import RunOptions, unrecordable
 
 
-def check_tools(tools: Iterable[ToolDefinition]) -> None:
+def check_tools(tools: Iterable[ToolDefinition], options: RunOptions) -> None:
     for tool in tools:
-        if tool.kind == "external":
-            raise unrecordable(f"The external tool `{tool.name}`", _USE_A_FUNCTION)
+        if tool.kind == "external" and options.memory_key is not None:
+            raise pause_with_memory(f"The external tool `{tool.name}`")
 
 
 def check_settings(model: Model, settings: ModelSettings | None) -> None:
@@ -25,9 +23,21 @@ def check_settings(model: Model, settings: ModelSettings | None) -> None:
         )
 
 
-def deferral(tool: str, signal: ApprovalRequired | CallDeferred) -> ConfigError:
-    return unrecordable(f"The {type(signal).__name__} that `{tool}` raised", "Have it return a result.")
+def pause_with_memory(what: str) -> ConfigError:
+    return ConfigError(
+        f"{what} cannot be used with memory_key=, because a memory holds no call without its result. Keep the "
+        "conversation yourself, and pass it as message_history=."
+    )
 
 
-def deferred_results() -> ConfigError:
-    return unrecordable("A run with deferred_tool_results=", "Put the results in message_history=.")
+def deferral_in_code(tool: str) -> ConfigError:
+    return ConfigError(
+        f"`{tool}` raised CallDeferred, but code cannot wait for a result from outside the run. Have it return a "
+        "result, or leave out code_mode=."
+    )
+
+
+def asked_after_approval(tool: str) -> ConfigError:
+    return ConfigError(
+        f"`{tool}` raised ApprovalRequired although its call was approved. Have it check ctx.tool_call_approved."
+    )

@@ -9,13 +9,14 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any
 
-from pydantic_ai import ModelRetry, RunContext, ToolFailed
+from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, ToolFailed
 
 from flyteplugins.agents.core.adapter import Decision, DecisionPoint
 
 from ._calls import Body
 from ._signals import ending_of, give
 
+_SIGNALS = (ModelRetry, ToolFailed, ApprovalRequired, CallDeferred)
 _requests: ContextVar[list[list[Any]]] = ContextVar("flyteplugins.agents.pydanticai.requests")
 
 
@@ -43,14 +44,14 @@ async def with_requests(
         inner.__class__ = _ToolContext
         token = _requests.set(made)
         try:
-            ending = await ending_of(body(inner), (ModelRetry, ToolFailed))
+            ending = await ending_of(body(inner), _SIGNALS)
         finally:
             _requests.reset(token)
         if made:
             await point.settle(Decision.giving("steer the run", made))
         return give(ending)
 
-    ending = await ending_of(record(noting), (ModelRetry, ToolFailed))
+    ending = await ending_of(record(noting), _SIGNALS)
     for method, keywords in made or (point.recorded.result() if point.recorded else ()):
         if inspect.isawaitable(done := getattr(ctx, method)(**keywords)):
             await done

@@ -1,19 +1,20 @@
 """Build an agent or take the user's, and run it."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from pydantic_ai import Agent, ModelRequest, ModelResponse, UsageLimits, UserContent
+from pydantic_ai import Agent, DeferredToolRequests, ModelMessage, ModelRequest, ModelResponse, UsageLimits, UserContent
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import AbstractCapability, ReinjectSystemPrompt
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
 from flyteplugins.agents.core import ConfigError, RunResult
-from flyteplugins.agents.core.adapter import Request
+from flyteplugins.agents.core.adapter import Request, RunOptions
 
-from . import _codec
+from . import _codec, _identity, _refusals
 from ._durability import FlyteDurability, for_one_run
 from ._recording import SDK, Recording, find, opened_run
 from ._tools import tool_factory
@@ -32,14 +33,17 @@ async def run_request(request: _Request) -> RunResult[Any]:
     keywords = SDK.instrument(_keywords(request))
     capabilities = list(keywords.pop("capabilities", None) or ())
     roots = [agent.root_capability, *(item for item in capabilities if isinstance(item, AbstractCapability))]
-    own = next((found for root in roots if (found := find(root, FlyteDurability))), None)
-    if own is None:
+    own = [found for root in reversed(roots) if (found := find(root, FlyteDurability))]
+    if not own:
         capabilities.append(for_one_run() if request.options.durable else Recording(request.options))
-    else:
-        request = dataclasses.replace(request, options=request.options.with_defaults(own._options))
+    options = functools.reduce(RunOptions.with_defaults, (one._options for one in own), request.options)
+    name = next((one._given_name for one in own if one._given_name), agent.name)
 
-    name = (own._given_name if own else None) or agent.name
-    async with SDK.open_run(request, input=_input(request.input, keywords), agent_name=name) as run:
+    conversation = keywords.get("conversation")
+    history = (conversation.messages if conversation else keywords.get("message_history")) or ()
+    request = dataclasses.replace(request, options=await _identity.for_continuation(options, history))
+    given, keyword = _input(request.input, history), "message_history" if history else None
+    async with SDK.open_run(request, input=given, agent_name=name, history_keyword=keyword) as run:
         start = SDK.wrap_call(agent.run)
         if run.memory and run.memory.messages:
             keywords["message_history"] = _codec.from_memory(run.memory)
@@ -49,6 +53,8 @@ async def run_request(request: _Request) -> RunResult[Any]:
             result = await start(request.input, capabilities=capabilities, **keywords)
         finally:
             opened_run.reset(token)
+        if run.memory and isinstance(result.output, DeferredToolRequests):
+            raise _refusals.pause_with_memory("A tool that raises CallDeferred")
         return run.finish(result.output, result, run.memory and _codec.to_memory(result.new_messages()))
 
 
@@ -81,10 +87,9 @@ def _keywords(request: _Request) -> dict[str, Any]:
     return keywords
 
 
-def _input(prompt: Input, keywords: dict[str, Any]) -> object:
+def _input(prompt: Input, history: Sequence[ModelMessage]) -> object:
     if not (prompt is None or isinstance(prompt, str | list | tuple)):
         raise ConfigError(f"The input must be text or a list of text and files, not a {type(prompt).__name__}.")
     if isinstance(prompt, list | tuple) and any(isinstance(item, ModelRequest | ModelResponse) for item in prompt):
         raise ConfigError("The input must be only the user's new message. Pass earlier messages as message_history=.")
-    conversation = keywords.get("conversation")
-    return _codec.to_input(prompt, conversation.messages if conversation else keywords.get("message_history"))
+    return _codec.to_input(prompt, history)

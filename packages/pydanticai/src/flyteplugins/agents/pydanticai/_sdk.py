@@ -3,18 +3,52 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 import pydantic
-from pydantic_ai import RunContext, ToolDefinition
-from pydantic_ai._run_context import _IN_DURABLE_UNIT
-from pydantic_ai.agent import _WrapRunHandoff
-from pydantic_ai.capabilities import AbstractCapability, Hooks
-from pydantic_ai.durable_exec import BaseDurabilityCapability
-from pydantic_ai.models import Model, ModelRequestContext
-from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
-from pydantic_ai.toolsets.combined import _CombinedToolsetTool
+
+from flyteplugins.agents.core.adapter import private_names
+
+with private_names("pydantic-ai-slim", adapter="pydanticai") as require:
+    from pydantic_ai import (
+        Agent,
+        ModelResponsePart,
+        ModelResponseStreamEvent,
+        RunContext,
+        ToolDefinition,
+    )
+    from pydantic_ai._agent_graph import GraphAgentDeps, _GraphOutputSubmitter
+    from pydantic_ai._output import OutputSchema
+    from pydantic_ai._parts_manager import ModelResponsePartsManager
+    from pydantic_ai._run_context import _IN_DURABLE_UNIT
+    from pydantic_ai.agent import AbstractAgent, _WrapRunHandoff
+    from pydantic_ai.capabilities import AbstractCapability, Hooks
+    from pydantic_ai.capabilities.abstract import leaf_capabilities
+    from pydantic_ai.durable_exec import BaseDurabilityCapability
+    from pydantic_ai.models import Model, ModelRequestContext, StreamedResponse
+    from pydantic_ai.models.wrapper import WrapperModel
+    from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
+    from pydantic_ai.toolsets.combined import _CombinedToolsetTool
+    from pydantic_ai.toolsets.function import FunctionToolsetTool
+    from pydantic_ai.ui._adapter import _ServerSystemPromptReinjector
+    from pydantic_ai.ui._utils import get_ui_message_id
+
+    require(AbstractCapability, "_has_wrap_node_run")
+    require(Agent, "_output_schema", "_output_validators")
+    require(BaseDurabilityCapability, "_build_durable_model", "_extra_models", "_one_per_agent")
+    require(BaseDurabilityCapability, "_model_id_for_request", "_resolve_model_for_request")
+    require(FunctionToolsetTool, "call_func", "is_async")
+    require(GraphAgentDeps, "output_schema")
+    require(Hooks, "_get")
+    require(Model, "_refresh_http_client", "_run_scope", "_with_serving_wrapper")
+    require(ModelResponsePartsManager, "apply_event", "get_parts")
+    require(OutputSchema, "allows_deferred_tools")
+    require(RunContext, "_answered_by", "_output_submitter")
+    require(StreamedResponse, "_event_iterator", "_get_event_iterator", "_parts_manager")
+    require(_CombinedToolsetTool, "source_tool", "source_toolset")
+    require(_GraphOutputSubmitter, "ctx")
+    require(_WrapRunHandoff, "handler_errors", "run_capability", "run_done", "run_ready")
 
 _REQUESTED = "flyte:requested"
 
@@ -25,6 +59,15 @@ class InProcessDurability(BaseDurabilityCapability[Any]):
     The base class sends a model's id to a step and builds the model again there. That would refuse a model object
     given to one run, and open a new HTTP client for every turn of a model given by name. An instance serves one run.
     """
+
+    _one_per_agent = None  # Until it is bound, which lets a run bring its own options to an agent that has an engine.
+
+    def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
+        bound = super().for_agent(agent)
+        for leaf in leaf_capabilities(bound):
+            if isinstance(leaf, InProcessDurability):
+                vars(leaf)["_one_per_agent"] = BaseDurabilityCapability._one_per_agent
+        return bound
 
     @property
     def has_resolve_model_id(self) -> bool:
@@ -38,6 +81,37 @@ class InProcessDurability(BaseDurabilityCapability[Any]):
         if model_id in self._extra_models:
             return self._extra_models[model_id]
         return await super()._resolve_model_for_request(model_id, run_context)
+
+
+class AroundDurableModel(WrapperModel):
+    """A wrapper of the engine's model, which leaves it to that model to apply the capabilities' model wrappers."""
+
+    def _with_serving_wrapper(self, wrap: Callable[[Model], Model]) -> Model:
+        if (wrapped := self.wrapped._with_serving_wrapper(wrap)) is self.wrapped:
+            return self
+        changed = object.__new__(type(self))  # `copy.copy` would be answered by the wrapped model.
+        vars(changed).update(vars(self), wrapped=wrapped)
+        return changed
+
+
+class ForwardedStream(StreamedResponse):
+    """A stream of another stream's events, to which the SDK has already added those that mark ends and results."""
+
+    def events(self) -> AsyncIterator[ModelResponseStreamEvent]:
+        raise NotImplementedError
+
+    def parts_so_far(self) -> list[ModelResponsePart]:
+        return self._parts_manager.get_parts()
+
+    def __aiter__(self) -> AsyncIterator[ModelResponseStreamEvent]:
+        if self._event_iterator is None:
+            self._event_iterator = self._get_event_iterator()
+        return self._event_iterator
+
+    async def _get_event_iterator(self) -> AsyncIterator[ModelResponseStreamEvent]:
+        async for event in self.events():
+            self._parts_manager.apply_event(event)
+            yield event
 
 
 class Caller:
@@ -135,9 +209,47 @@ def has_hook(capability: AbstractCapability[Any], hook: str) -> bool:
 
 
 def has_output_validators(agent: object) -> bool:
+    return bool(getattr(_unwrapped(agent), "_output_validators", True))
+
+
+def declares_deferred_output(agent: object) -> bool:
+    """Whether `DeferredToolRequests` is among an agent's own output types."""
+    schema = getattr(_unwrapped(agent), "_output_schema", None)
+    return schema is not None and schema.allows_deferred_tools
+
+
+def _unwrapped(agent: object) -> object:
     while wrapped := getattr(agent, "wrapped", None):
         agent = wrapped
-    return bool(getattr(agent, "_output_validators", True))
+    return agent
+
+
+def allows_deferred_output(ctx: RunContext[Any]) -> bool:
+    """Whether `DeferredToolRequests` is among a run's output types."""
+    submitter = ctx._output_submitter
+    return isinstance(submitter, _GraphOutputSubmitter) and submitter.ctx.deps.output_schema.allows_deferred_tools
+
+
+def wrap_deferred_handler(ctx: RunContext[Any], wrapper: Callable[..., Any]) -> Any:
+    """Put `wrapper` in place of a run's `handle_deferred_tool_calls` hooks, and return a function that calls those.
+
+    The SDK has no hook that wraps them. The root capability is this run's own, since `Recording` is new in each run.
+    """
+    assert ctx.root_capability is not None
+    hooks = ctx.root_capability.handle_deferred_tool_calls
+    vars(ctx.root_capability)["handle_deferred_tool_calls"] = wrapper
+    return hooks
+
+
+def approver_of(ctx: RunContext[Any]) -> str | None:
+    """The `answered_by` of the call that is running."""
+    return ctx._answered_by
+
+
+def is_from_ui_adapter(ctx: RunContext[Any]) -> bool:
+    return any(isinstance(one, _ServerSystemPromptReinjector) for one in ctx.capabilities.values()) or any(
+        get_ui_message_id(message) is not None for message in ctx.messages
+    )
 
 
 def stand_in_tool(name: str, source: AbstractToolset[Any]) -> ToolsetTool[Any]:

@@ -46,6 +46,7 @@ class Steps:
         latest: The answer of the latest turn.
         offered: The names of the tools in its request.
         tools: How the current request's tools differ from those that it was recorded with.
+        has_cancelled_stream: The caller has cut an answer short, so the run's result is not one that can be replayed.
     """
 
     def __init__(self, run: Run, usage: RunUsage) -> None:
@@ -53,6 +54,7 @@ class Steps:
         self.latest: Answer | None = None
         self.offered: Collection[str] = ()
         self.tools = OfferedTools()
+        self.has_cancelled_stream = False
         self._usage = usage
         self._enclosing = current_step.get()
         self._warned: set[str] = set()
