@@ -10,6 +10,7 @@ import signal
 import socket
 import threading
 import time
+import traceback
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -90,6 +91,8 @@ class Fleet:
             except* StalledError:
                 stuck = {name: (await runs.get(name)).status.value for name in sorted(self._unfinished)}
                 self._problems.append(f"nothing happened for {_PATIENCE} s, with these jobs left: {stuck}")
+            except* Exception as errors:  # noqa: BLE001 - Flyte's exception hook would hide what is in the group
+                self._problems += ["".join(traceback.format_exception(error)) for error in errors.exceptions]
             finally:
                 for worker in self._workers:
                     self._reap(worker)

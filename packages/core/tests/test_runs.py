@@ -250,6 +250,25 @@ async def test_interrupted_unsafe_call_is_a_wait_before_any_retry(runs, desk):
     assert (await desk(pay).run.aio("Go.", run_id="r")).summary.endswith("null")
 
 
+async def test_outcome_can_be_resolved_while_a_retry_takes_the_run_over(runs, desk):
+    acting = asyncio.Event()
+
+    @tool(retry_safe=False)
+    async def pay(text: str) -> str:
+        return acting.set() or await hang(text)
+
+    running = asyncio.ensure_future(desk(pay).run.aio("Go.", run_id="r"))
+    await acting.wait()
+    with mock.patch("flyteplugins.agents.core._run.lifecycle.record_failure"):  # A killed attempt records no end.
+        await interrupt(running)
+    (wait,) = await runs.waits()
+    async with Stores().shared.open("r", ""):
+        resolving = asyncio.ensure_future(runs.resolve(wait.id, result="paid"))
+        await asyncio.wait([resolving], timeout=0.1)
+    await resolving
+    assert (await desk(pay).run.aio("Go.", run_id="r")).summary.endswith("paid")
+
+
 async def test_killed_process_leaves_its_run_unfinished_at_once(runs, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))  # A batch scheduler gives each job its own.
     with subprocess.Popen([sys.executable, "-c", HOLDER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:  # noqa: ASYNC220

@@ -9,7 +9,7 @@ from .._errors import NotFoundError, UnreadableRunError
 from .._journal import questions
 from .._journal.choice import store_or
 from .._journal.protocol import FoundRun, Store
-from .._records.entries import ApprovalRequested, Asked, Question
+from .._records.entries import ApprovalRequested, Asked, Question, UnsafeStarted
 from .._records.job import JobState
 from .._records.paths import StepPath
 from .._records.state import DURABLE_STEP, Ending, RunState
@@ -220,6 +220,11 @@ async def _load_descendants(
     return tree
 
 
+def is_running(found: FoundRun, call: UnsafeStarted) -> bool:
+    """Whether the attempt that started an unsafe call still holds the run."""
+    return found.live and found.state.ending is None and found.state.is_acting(call)
+
+
 async def open_questions(store: Store, found: FoundRun) -> list[Question]:
     """Return the questions in a run's log that somebody still has to answer."""
     state, waiting = found.state, list[Question]()
@@ -231,7 +236,7 @@ async def open_questions(store: Store, found: FoundRun) -> list[Question]:
         if isinstance(question, ApprovalRequested | Asked):
             if isinstance(question, ApprovalRequested) and question.by_callback and not attempting:
                 continue
-        elif attempting and state.is_acting(question):
+        elif is_running(found, question):
             continue
         elif question.child or question.args is None:  # Format 1 has the arguments only in the posted copy.
             if posted := await questions.posted(records, question.id):

@@ -1,5 +1,6 @@
 """Finds what runs are waiting for, and stores the answers."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator
 
@@ -11,8 +12,9 @@ from .._journal.protocol import FoundRun, Index, Store
 from .._records.entries import UnsafeStarted
 from .._records.waits import Wait, as_wait, to_datetime
 from .._text import format_time
-from .tree import get_if_readable, locate, open_questions, warn_unreadable
+from .tree import get_if_readable, is_running, locate, open_questions, warn_unreadable
 
+_TAKEOVER_SECONDS = 5
 _ANSWERED_WITH = {
     questions.APPROVAL: "`approve` or `deny`",
     questions.OUTCOME: "`resolve`",
@@ -107,12 +109,23 @@ async def _find_in_logs(store: Store, wait_id: str) -> tuple[Wait | None, Store]
     async for found in _runs_with_questions(store):
         if question := found.state.questions.get(wait_id):
             answer_store = store_or(question.store, store)
+            if isinstance(question, UnsafeStarted):
+                found = await _after_takeover(store, found, question)
             outermost, abandoned = await locate(store, found.state)
             # An approval can always be decided. An unsafe call cannot be resolved while it may still finish.
             answerable = await open_questions(store, found) if isinstance(question, UnsafeStarted) else [question]
             waits = (as_wait(one, found.state, outermost) for one in answerable if one.id == wait_id)
             return None if abandoned else next(waits, None), answer_store
     return None, store
+
+
+async def _after_takeover(store: Store, found: FoundRun, question: UnsafeStarted) -> FoundRun:
+    """Read a run again while its call seems to be running, as it does between a retry's claim and first entry."""
+    deadline = time.monotonic() + _TAKEOVER_SECONDS
+    while question.id in found.state.questions and is_running(found, question) and time.monotonic() < deadline:
+        await asyncio.sleep(0.05)
+        found = await store.get(found.state.id, summary=True) or found
+    return found
 
 
 async def _runs_with_questions(store: Store) -> AsyncIterator[FoundRun]:
