@@ -2,11 +2,10 @@
 
 import inspect
 import runpy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
-from flyteplugins.agents.core.testing import ConformanceSuite
+from flyteplugins.agents.core.testing import ConformanceSuite, Driver
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs/support.md"
@@ -19,17 +18,22 @@ INTRODUCTION = """\
 
 Each row is a scenario of the conformance suite, run through the real SDK against a scripted provider. An adapter may
 fail one only with a stated reason, and a declared failure that starts to pass fails the tests. No scenario has been run
-against a hosted provider. Each SDK's page lists what it refuses.
+against a hosted provider. "n/a" means that the SDK has no such thing. Each SDK's page lists what it refuses.
 """
 
 
-def declared_failures(package: str) -> dict[str, str]:
+def drivers_of(package: str) -> list[Driver]:
     found = runpy.run_path(str(ROOT / "packages" / package / "tests/test_conformance.py")).values()
-    suites: list[Any] = [kind for kind in found if inspect.isclass(kind) and ConformanceSuite in kind.__bases__]
-    return {name: reason for suite in suites for name, reason in suite.driver.unsupported.items()}
+    return [kind.driver for kind in found if inspect.isclass(kind) and ConformanceSuite in kind.__bases__]
 
 
-def group_table(group: type, failures: Mapping[str, Mapping[str, str]]) -> Iterator[str]:
+def applies(scenario: Callable[..., object], driver: Driver) -> bool:
+    """Whether the SDK has what a scenario is about: entry points of its own, or an object for its tools' state."""
+    fixtures = inspect.signature(scenario).parameters
+    return bool(("entry" not in fixtures or driver.entries) and ("given" not in fixtures or driver.state_keyword))
+
+
+def group_table(group: type, drivers: Mapping[str, list[Driver]]) -> Iterator[str]:
     yield f"\n## {inspect.getdoc(group)}\n"
     yield f"| Scenario | {' | '.join(COLUMNS)} |"
     yield "|---" * (len(COLUMNS) + 1) + "|"
@@ -38,7 +42,11 @@ def group_table(group: type, failures: Mapping[str, Mapping[str, str]]) -> Itera
         if not name.startswith("test_"):
             continue
         cells = []
-        for column, declared in failures.items():
+        for column, its_drivers in drivers.items():
+            if not any(applies(scenario, driver) for driver in its_drivers):
+                cells.append("n/a")
+                continue
+            declared = {case: reason for driver in its_drivers for case, reason in driver.unsupported.items()}
             cases = {case: reason for case, reason in declared.items() if case.partition("[")[0] == name}
             but = ", ".join(case.removeprefix(name).strip("[]") for case in cases)
             cells.append("no" if name in cases else f"yes, but for `{but}`" if cases else "yes")
@@ -46,6 +54,13 @@ def group_table(group: type, failures: Mapping[str, Mapping[str, str]]) -> Itera
         yield f"| {inspect.getdoc(scenario)} | {' | '.join(cells)} |"
     if notes:
         yield from ("", *notes)
+
+
+def entry_points(drivers: Mapping[str, list[Driver]]) -> Iterator[str]:
+    yield "\nThose scenarios run through each of these:\n"
+    for column, (driver, *_) in drivers.items():
+        if driver.entries:
+            yield f"- {column}: {', '.join(f'`{entry}`' for entry in driver.entries)}"
 
 
 def engine_suite() -> Iterator[str]:
@@ -58,9 +73,9 @@ def engine_suite() -> Iterator[str]:
 
 
 def render() -> str:
-    failures = {column: declared_failures(package) for column, package in COLUMNS.items()}
-    tables = [line for group in ConformanceSuite.__bases__ for line in group_table(group, failures)]
-    return INTRODUCTION + "\n".join([*tables, *engine_suite(), ""])
+    drivers = {column: drivers_of(package) for column, package in COLUMNS.items()}
+    tables = [line for group in ConformanceSuite.__bases__ for line in group_table(group, drivers)]
+    return INTRODUCTION + "\n".join([*tables, *entry_points(drivers), *engine_suite(), ""])
 
 
 if __name__ == "__main__":
