@@ -132,6 +132,10 @@ class Driver(ABC):
         """
         raise NotImplementedError
 
+    async def run_bare_through(self, entry: str, prompt: str, keywords: Keywords) -> tuple[object, Any]:
+        """What `run_through` is compared with. Override it if the bare SDK's entries differ, as by streaming."""
+        return await self.run_bare(prompt, keywords)
+
     # Generated agents
 
     features: ClassVar[Collection["Feature"]] = ()

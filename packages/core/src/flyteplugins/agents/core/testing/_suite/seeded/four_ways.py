@@ -33,7 +33,7 @@ async def compare_four_ways(worlds: Callable[[], World], seed: int, entry: str |
     plan = draw_agent(rng, driver.features)
     with explained(seed, plan.describe()):
         with world:
-            await (bare := Trial(world, plan)).attempt(bare=True)
+            await (bare := Trial(world, plan, entry)).attempt(bare=True)
         if bare.error and not bare.steps and plan.guardrails != "reject the input":
             raise bare.error  # The driver is broken. Four equal failures would prove nothing.
 

@@ -34,7 +34,9 @@ class Trial:
         agent = GeneratedAgent(self._plan, self._evidence, driver.model_error)
         keywords = driver.generated(agent)
         try:
-            if bare:
+            if bare and self._entry:
+                output, native = await driver.run_bare_through(self._entry, PROMPT, keywords)
+            elif bare:
                 output, native = await driver.run_bare(PROMPT, keywords)
             elif self._entry:
                 output, native = await driver.run_through(self._entry, PROMPT, {**keywords, "run_id": "order-42"})
