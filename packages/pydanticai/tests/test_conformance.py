@@ -1,4 +1,5 @@
 import contextlib
+import inspect
 import json
 import re
 from types import SimpleNamespace
@@ -30,6 +31,61 @@ class HandMade(AbstractToolset):
 
     async def call_tool(self, name, tool_args, ctx, tool):
         return await self._inner.call_tool(name, tool_args, ctx, tool)
+
+
+async def by_run(agent, prompt, **keywords):
+    result = await agent.run(prompt, **keywords)
+    return result.output, result
+
+
+async def by_run_stream(agent, prompt, **keywords):
+    async with agent.run_stream(prompt, **keywords) as result:
+        return await result.get_output(), result
+
+
+async def by_run_stream_events(agent, prompt, **keywords):
+    async with agent.run_stream_events(prompt, **keywords) as events:
+        return await last_result(events)
+
+
+async def by_iter(agent, prompt, **keywords):
+    async with agent.iter(prompt, **keywords) as run:
+        async for _ in run:
+            pass
+    return run.result.output, run.result
+
+
+async def by_ag_ui(agent, prompt, **keywords):
+    from pydantic_ai.ui.ag_ui import AGUIAdapter
+
+    body = {"threadId": "t", "runId": "r", "messages": [{"id": "m", "role": "user", "content": prompt}]}
+    body |= {"state": {}, "tools": [], "context": [], "forwardedProps": {}}
+    ui = AGUIAdapter(agent, AGUIAdapter.build_run_input(json.dumps(body).encode()))
+    return await last_result(ui.run_stream_native(**keywords))
+
+
+async def by_vercel(agent, prompt, **keywords):
+    from pydantic_ai.ui.vercel_ai import VercelAIAdapter
+
+    message = {"id": "m", "role": "user", "parts": [{"type": "text", "text": prompt}]}
+    body = {"trigger": "submit-message", "id": "t", "messages": [message]}
+    ui = VercelAIAdapter(agent, VercelAIAdapter.build_run_input(json.dumps(body).encode()))
+    return await last_result(ui.run_stream_native(**keywords))
+
+
+async def last_result(events):
+    result = [event async for event in events][-1].result
+    return result.output, result
+
+
+ENTRIES = {
+    "Agent.run": by_run,
+    "Agent.run_stream": by_run_stream,
+    "Agent.run_stream_events": by_run_stream_events,
+    "Agent.iter": by_iter,
+    "AGUIAdapter": by_ag_ui,
+    "VercelAIAdapter": by_vercel,
+}
 
 
 class Responses(Driver):
@@ -85,7 +141,7 @@ class Responses(Driver):
 
         async def specialist(ctx: RunContext, request: str) -> str:
             """Ask for help."""
-            return (await helper.run(request, usage=ctx.usage)).output
+            return (await helper.run(request, usage=ctx.usage, deps=ctx.deps)).output
 
         return specialist
 
@@ -253,23 +309,28 @@ class Responses(Driver):
         result = await keywords["agent"].run(prompt, deps=keywords["deps"], metadata={"bare": True})
         return result.output, result
 
-    entries = ("Agent.run", "Agent.run_stream_events", "Agent.iter")
+    entries = tuple(ENTRIES)
 
     async def run_through(self, entry, prompt, keywords):
-        keywords = dict(keywords)
-        agent, deps = keywords.pop("agent"), keywords.pop("deps", None)
-        sdks = {"deps": deps, "capabilities": [adapter.FlyteDurability(**keywords)]}
-        if entry == "Agent.run":
-            result = await agent.run(prompt, **sdks)
-        elif entry == "Agent.run_stream_events":
-            async with agent.run_stream_events(prompt, **sdks) as events:
-                result = [event async for event in events][-1].result
-        else:
-            async with agent.iter(prompt, **sdks) as run:
-                async for _ in run:
-                    pass
-            result = run.result
-        return result.output, result
+        options = {name: value for name, value in keywords.items() if name not in ("agent", "deps")}
+        capabilities = [adapter.FlyteDurability(**options)]
+        return await ENTRIES[entry](keywords["agent"], prompt, deps=keywords.get("deps"), capabilities=capabilities)
+
+    async def run_bare_through(self, entry, prompt, keywords):
+        return await ENTRIES[entry](keywords["agent"], prompt, deps=keywords["deps"], metadata={"bare": True})
+
+    state_keyword = "deps"
+
+    def with_state(self, func):
+        def call(ctx: RunContext, order: str):
+            return func(ctx.deps, order)
+
+        async def call_async(ctx: RunContext, order: str):
+            return await func(ctx.deps, order)
+
+        made = call_async if inspect.iscoroutinefunction(func) else call
+        made.__name__ = func.__name__
+        return made
 
     def final_state(self, native):
         parts = [part for message in native.all_messages() for part in message.parts]

@@ -74,7 +74,11 @@ class Steps:
     async def call(self, call: Call, execute: Callable[[], Awaitable[Outcome]], usage: RunUsage) -> Outcome:
         """Record `execute`, and what it adds to `usage`, which is the run's counter or a copy of it."""
 
+        has_run = False
+
         async def measured() -> Outcome:
+            nonlocal has_run
+            has_run = True  # With on_replay="rerun", that happens in a replay too.
             step, before = Step(self, usage), snapshot(usage)
             token = current_step.set(step)
             try:
@@ -94,7 +98,7 @@ class Steps:
         if counts := (outcome.extra or {}).get("usage"):
             spent = _codec.load_usage(counts)
             self._report_to_enclosing_step(_codec.to_tokens(spent))
-            if outcome.replayed:
+            if not has_run:
                 self._usage.incr(spent)
         return outcome
 
