@@ -48,9 +48,11 @@ class Sdk:
             name=name, input=input, options=request.options, arguments=request.arguments, context=context, **keywords
         )
 
-    def open_sub_run(self, parent: Run, *, name: str, input: object) -> AbstractAsyncContextManager[Run]:
+    def open_sub_run(
+        self, parent: Run, *, name: str, input: object, **keywords: Any
+    ) -> AbstractAsyncContextManager[Run]:
         """Start or resume the run of a sub-agent, from inside the tool call of `parent` that starts it."""
-        return self._open(name=name, input=input, options=parent.options.for_sub_agent())
+        return self._open(name=name, input=input, options=parent.options.for_sub_agent(), **keywords)
 
     def _open(self, **keywords: Any) -> AbstractAsyncContextManager[Run]:
         return open_run(sdk=self.name, bad_answer=self.bad_answer, no_answer=self.no_answer, **keywords)

@@ -179,13 +179,13 @@ class Branch:
         """
         return await self._calls.run(call, execute, writes)
 
-    async def step(self, call: Call, execute: Execute) -> Outcome:
+    async def step(self, call: Call, execute: Execute, *, writes: Writes = True) -> Outcome:
         """As `call`, for work that the SDK started itself, such as a function that makes the run's output.
 
         It is found by the latest turn, its name, its id, and how many such steps came before it in that turn.
         """
         calls = self._calls
-        return await calls.run(calls.add(call), execute)
+        return await calls.run(calls.add(call), execute, writes)
 
     async def _ask(
         self,
