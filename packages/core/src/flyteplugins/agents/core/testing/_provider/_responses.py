@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from ._openai import OpenAIWire
+from ._responses_calls import CALL_TYPES, call_item, read_item
 from ._signatures import sign, verify
 from ._transcript import media_type, parse_object
 from ._types import Json
@@ -95,10 +96,14 @@ class Responses(OpenAIWire):
                 self.transcript.call(item["call_id"], item["name"], parse_object(item["arguments"]))
             case "function_call_output", _:
                 self.transcript.result(item["call_id"], *_content(item["output"]))
+            case "compaction", _:
+                self.transcript.system([item["encrypted_content"]])
+            case _ if "type" in item:
+                read_item(item, self.transcript)
 
     def remember(self, answer: Answer) -> None:
         if self.body.get("store") is not False:
-            output = _output(answer)
+            output = _output(answer, self.body)
             self._store.items.update({item["id"]: item for item in output})
             self._store.histories[f"resp_{answer.nonce}"] = [*self._history, *output]
 
@@ -109,7 +114,7 @@ class Responses(OpenAIWire):
             "created_at": answer.created,
             "status": "completed",
             "model": self.model,
-            "output": _output(answer),
+            "output": _output(answer, self.body),
             "error": None,
             "incomplete_details": None,
             "parallel_tool_calls": True,
@@ -134,9 +139,26 @@ class Responses(OpenAIWire):
             yield Event({"type": name, "sequence_number": number, **fields}, name, kind == "output_text.delta")
 
 
+class Compaction(Responses):
+    """`/responses/compact`. The script's text is the summary, which later requests show as part of the instructions."""
+
+    def remember(self, answer: Answer) -> None:
+        """A compaction is not stored."""
+
+    def whole(self, answer: Answer) -> Json:
+        prompts = [
+            {"type": "message", "role": "user", "content": [{"type": "input_text", "text": text}]}
+            for item in self._history
+            if item.get("role") == "user"
+            for text in _content(item["content"])[0]
+        ]
+        summary = {"type": "compaction", "id": f"cmp_{answer.nonce}", "encrypted_content": answer.text}
+        return super().whole(answer) | {"object": "response.compaction", "output": [*prompts, summary]}
+
+
 def _comes_first(item: Json, nonce: str) -> bool:
     """Whether `item` is the one that came straight after this reasoning, as far as its remaining ids tell."""
-    if item.get("type") != "function_call" and item.get("role") != "assistant":
+    if item.get("type") not in CALL_TYPES and item.get("role") != "assistant":
         return False
     item_id = item.get("id") or item.get("call_id")
     return not item_id or item_id.endswith(f"_{nonce}_0")
@@ -153,7 +175,7 @@ def _content(content: str | list[Json]) -> tuple[list[str], list[str]]:
     return [part["text"] for part in content if "text" in part], media
 
 
-def _output(answer: Answer) -> list[Json]:
+def _output(answer: Answer, body: Json) -> list[Json]:
     items: list[Json] = []
     if answer.has_message:
         items.append(
@@ -168,7 +190,7 @@ def _output(answer: Answer) -> list[Json]:
         )
     for place, (name, args) in enumerate(answer.calls, start=len(items)):
         ids = {"id": f"fc_{answer.nonce}_{place}", "call_id": f"call_{answer.nonce}_{place}"}
-        items.append({"type": "function_call", **ids, "name": name, "arguments": args, "status": "completed"})
+        items.append(call_item(name, args, ids, body.get("tools") or ()))
     reasoning = {
         "type": "reasoning",
         "id": f"rs_{answer.nonce}",
@@ -187,11 +209,15 @@ def _response_events(response: Json) -> _Events:
     yield "in_progress", {"response": started}
     for index, item in enumerate(response["output"]):
         item_events = {"reasoning": _reasoning_events, "message": _message_events, "function_call": _call_events}
-        for kind, fields in item_events[item["type"]](item):
+        for kind, fields in item_events.get(item["type"], _whole_item_events)(item):
             owner = {} if "item" in fields else {"item_id": item["id"]}
             yield kind, {"output_index": index, **owner, **fields}
         yield "output_item.done", {"output_index": index, "item": item}
     yield "completed", {"response": response}
+
+
+def _whole_item_events(item: Json) -> _Events:
+    yield "output_item.added", {"item": item}
 
 
 def _reasoning_events(item: Json) -> _Events:

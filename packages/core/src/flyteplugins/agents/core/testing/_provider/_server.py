@@ -13,7 +13,7 @@ from ._anthropic import Anthropic
 from ._chat import Chat
 from ._gemini import Gemini
 from ._http import Request, Server
-from ._responses import Responses, Store
+from ._responses import Compaction, Responses, Store
 from ._transcript import parse_object
 from ._types import Exchange, Failure, Hangup, Json, Reply, Script
 from ._wire import INPUT_TOKENS, OUTPUT_TOKENS, Answer, Event, Wire
@@ -90,6 +90,8 @@ class ScriptedProvider:
     def _wire(self, path: str, body: Json) -> Wire | None:
         if path == "/v1/responses":
             return Responses(body, self._store)
+        if path == "/v1/responses/compact":
+            return Compaction(body, self._store)
         if path == "/v1/chat/completions":
             return Chat(body)
         if path == "/v1/messages":
