@@ -65,12 +65,12 @@ def _using_containers() -> Iterator[list[str]]:
     containers: list[str] = []
     usual = _responses._output
 
-    def output(answer: Answer) -> list[Json]:
+    def output(answer: Answer, body: Json) -> list[Json]:
         if (container := f"cntr_{answer.nonce}") not in containers:
             containers.append(container)
         call = {"type": "code_interpreter_call", "id": f"ci_{answer.nonce}", "status": "completed"}
         ran = {"container_id": container, "code": "print(6 * 7)", "outputs": [{"type": "logs", "logs": "forty-two"}]}
-        reasoning, *items = usual(answer)
+        reasoning, *items = usual(answer, body)
         return [reasoning, *items, call | ran]
 
     with mock.patch.object(_responses, "_output", output):
