@@ -111,6 +111,10 @@ class Run:
         """Return what `read` returned the first time that this run asked for `name`, so that every retry sees it."""
         return await record_once(self._attempt, ROOT.note(quote(name, safe="")), read, generation=self._generation)
 
+    def resting(self) -> contextlib.AbstractContextManager[None]:
+        """Mark a block in which the run only waits for its caller's next prompt, so that a job can be suspended."""
+        return self._attempt.activity.resting()
+
     def works_in(self, folder: Path) -> None:
         """Say where the run's tools work, which is where a retry looks for the files that `Branch.call` was told of."""
         self._attempt.edits.base = folder

@@ -218,6 +218,22 @@ class Activity:
             supervisor._changed()
 
     @contextlib.contextmanager
+    def resting(self) -> Iterator[None]:
+        """Leave the work at this place out of account, since it only waits for the code that started it."""
+        supervisor = self.supervisor
+        with supervisor._lock:
+            own = {token: place for token, place in supervisor._work.items() if place == self.place}
+            for token in own:
+                del supervisor._work[token]
+        supervisor._changed()
+        try:
+            yield
+        finally:
+            with supervisor._lock:
+                supervisor._work |= own
+            supervisor._changed()
+
+    @contextlib.contextmanager
     def in_tool(self) -> Iterator[None]:
         """Mark a tool's own code, which may be busy beside a wait of its own, as a job's may."""
         supervisor, token = self.supervisor, (_ToolCode(), asyncio.current_task())
