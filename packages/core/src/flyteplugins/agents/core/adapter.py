@@ -14,6 +14,7 @@ from ._run.branch import Branch
 from ._run.decision import Decision, DecisionPoint
 from ._run.generated import as_shown
 from ._run.lingering import in_thread
+from ._run.lookup import recorded_runs
 from ._run.memory import Memory
 from ._run.options import RunOptions
 from ._run.outcome import Outcome
@@ -64,6 +65,7 @@ __all__ = [
     "open_run",
     "pack",
     "private_names",
+    "recorded_runs",
     "return_type",
     "schema_of",
     "take_options",
