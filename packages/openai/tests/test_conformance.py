@@ -17,6 +17,18 @@ def new_client():
     return openai.AsyncOpenAI(max_retries=0, http_client=openai.DefaultAsyncHttpx2Client())
 
 
+async def through(entry, agent, input, runner=adapter.Runner, **keywords):
+    """Run an agent to its end, through one of a `Runner`'s methods."""
+    if entry == "Runner.run":
+        return await runner.run(agent, input, **keywords)
+    if entry == "Runner.run_sync":
+        return await asyncio.to_thread(runner.run_sync, agent, input, **keywords)
+    result = runner.run_streamed(agent, input, **keywords)
+    async for _ in result.stream_events():
+        pass
+    return result
+
+
 class Responses(Driver):
     """Models by name, on the Responses API."""
 
@@ -190,6 +202,17 @@ class Responses(Driver):
 
     async def run_bare(self, prompt, keywords):
         result = await agents.Runner.run(keywords["agent"], prompt, context=keywords["context"])
+        return result.final_output, result
+
+    entries = ("Runner.run", "Runner.run_streamed")
+
+    async def run_through(self, entry, prompt, keywords):
+        keywords = dict(keywords)
+        result = await through(entry, keywords.pop("agent"), prompt, **keywords)
+        return result.final_output, result
+
+    async def run_bare_through(self, entry, prompt, keywords):
+        result = await through(entry, keywords["agent"], prompt, agents.Runner, context=keywords["context"])
         return result.final_output, result
 
     def final_state(self, native):

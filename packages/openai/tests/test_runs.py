@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import importlib
 import subprocess
 import sys
 
@@ -82,17 +83,9 @@ async def test_instrumentor_can_add_hooks(world):
     assert seen == world.ran == ["lookup", "reserve", "refund", "notify"]
 
 
-@pytest.mark.parametrize(
-    ("keywords", "name"),
-    [
-        (lambda: {"session": agents.SQLiteSession("s")}, "session="),
-        (lambda: {"conversation_id": "conv_1"}, "conversation_id="),
-        (lambda: {"tools": [agents.LocalShellTool(executor=lambda _: "")]}, "LocalShellTool"),
-    ],
-)
-async def test_unrecordable_is_refused_by_name(world, keywords, name):
-    with pytest.raises(ConfigError, match=f"{name}.*durable=False"):
-        await world.run(run_id="r", **keywords())
+async def test_providers_conversation_is_refused_by_name(world):
+    with pytest.raises(ConfigError, match=r"conversation_id=.*durable=False"):
+        await world.run(run_id="r", conversation_id="conv_1")
     assert world.provider.exchanges == []
 
 
@@ -115,3 +108,15 @@ def test_import_explains_the_other_products_core():
     code = "import sys; sys.modules['flyteplugins.agents.core.adapter'] = None; import flyteplugins.agents.openai"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "unrelated package from PyPI" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "path", ["agents.usage._response_usage_to_usage", "agents.RunResultStreaming._wait_for_turn_event_consumption"]
+)
+def test_import_explains_an_sdk_that_lacks_a_private_name(monkeypatch, path):
+    monkeypatch.delattr(path)
+    name = path.rpartition(".")[2]
+    for module in [module for module in sys.modules if module.startswith("flyteplugins.agents.openai")]:
+        monkeypatch.delitem(sys.modules, module)
+    with pytest.raises(ImportError, match=f"does not work with openai-agents .*{name}.*openai-agents>=0.28,<0.29"):
+        importlib.import_module("flyteplugins.agents.openai")

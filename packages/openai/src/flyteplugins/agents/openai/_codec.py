@@ -8,13 +8,7 @@ import agents
 import pydantic
 from agents import FunctionTool, ItemHelpers, ModelResponse, ModelSettings, Usage
 from agents.usage import deserialize_usage, serialize_usage
-from openai.types.responses import (
-    Response,
-    ResponseCompletedEvent,
-    ResponseFunctionToolCall,
-    ResponseOutputItem,
-    ResponseUsage,
-)
+from openai.types.responses import Response, ResponseOutputItem
 
 from flyteplugins.agents.core import Tokens, fingerprint
 from flyteplugins.agents.core.adapter import Answer, Call, Json, Prompt, to_json
@@ -24,6 +18,12 @@ from . import _sdk
 # These settings affect only how a request is sent, and may hold credentials, so drift checks ignore them.
 _TRANSPORT = {"extra_headers", "extra_query", "retry", "timeout", "preserve_raw_usage"}
 _IGNORED_KEYS = {"prompt_cache_key", "api_key", "headers", "authorization", "server_url"}
+# The calls that do not name their tool.
+_UNNAMED: dict[str, type[agents.Tool]] = {
+    "shell_call": agents.ShellTool,
+    "local_shell_call": agents.LocalShellTool,
+    "apply_patch_call": agents.ApplyPatchTool,
+}
 
 
 def to_prompt(model: str, request: Mapping[str, Any]) -> Prompt:
@@ -44,6 +44,12 @@ def _definition(tool: agents.Tool) -> tuple[str, object]:
         return tool.qualified_name, [tool.description, tool.params_json_schema]
     if isinstance(tool, agents.HostedMCPTool):
         return f"{tool.name}:{tool.tool_config['server_label']}", _without_ignored_keys(tool.tool_config)
+    if isinstance(tool, agents.CustomTool):
+        return tool.name, tool.tool_config
+    if isinstance(tool, agents.ShellTool) and tool.executor:
+        return tool.name, tool.environment
+    if isinstance(tool, agents.LocalShellTool | agents.ApplyPatchTool | agents.ComputerTool):
+        return tool.name, None
     return tool.name, tool
 
 
@@ -61,9 +67,9 @@ def cache_key(run_id: str) -> str:
     return fingerprint({"run": run_id})[:32]
 
 
-def to_answer(response: ModelResponse) -> Answer:
+def to_answer(response: ModelResponse, tools: Sequence[agents.Tool]) -> Answer:
     usage = response.usage
-    payload = {
+    payload: dict[str, Any] = {
         "output": [_dump(item) for item in response.output],
         "usage": serialize_usage(usage),
         "response_id": response.response_id,
@@ -73,21 +79,46 @@ def to_answer(response: ModelResponse) -> Answer:
     return Answer(
         payload={name: value for name, value in payload.items() if value is not None},
         text="".join(ItemHelpers.extract_text(item) or "" for item in response.output),
-        calls=[to_call(item) for item in response.output if isinstance(item, ResponseFunctionToolCall)],
-        tokens=Tokens(
-            requests=usage.requests or 1,
-            input_tokens=usage.input_tokens or 0,
-            output_tokens=usage.output_tokens or 0,
-            cached_tokens=usage.input_tokens_details.cached_tokens or 0,
-            cache_write_tokens=getattr(usage.input_tokens_details, "cache_write_tokens", None) or 0,
-            reasoning_tokens=usage.output_tokens_details.reasoning_tokens or 0,
-        ),
+        calls=find_calls(payload["output"], tools),
+        tokens=dataclasses.replace(to_tokens(usage), requests=usage.requests or 1),
     )
 
 
-def to_call(item: ResponseFunctionToolCall) -> Call:
-    namespaced = item.namespace and item.namespace != item.name
-    return Call(item.call_id, f"{item.namespace}.{item.name}" if namespaced else item.name, item.arguments)
+def find_calls(output: Sequence[Json], tools: Sequence[agents.Tool] | None = None) -> list[Call]:
+    """Return the calls in a response that are for this process to run. The `tools` on offer give them their names."""
+    calls = []
+    for item in output:
+        kind = item.get("type")
+        if kind in ("function_call", "custom_tool_call") or (kind in _UNNAMED and tools is None):
+            calls.append(to_call(item))
+        elif kind in _UNNAMED:
+            # A shell without an executor is hosted, and the provider has run the call.
+            local = (one for one in tools or () if isinstance(one, _UNNAMED[kind]) and getattr(one, "executor", True))
+            calls += [dataclasses.replace(to_call(item), name=one.name) for one in local][:1]
+    return calls
+
+
+def to_call(raw: object) -> Call:
+    """Describe a call of any kind, or a hosted MCP server's request to approve one."""
+    item = _dump(raw)
+    name, namespace = item.get("name") or item["type"].removesuffix("_call"), item.get("namespace")
+    if "arguments" in item:
+        args = item["arguments"]
+    else:
+        args = (
+            item.get("action")
+            or item.get("operation")
+            or {key: item[key] for key in ("input", "operations") if key in item}
+        )
+    return Call(
+        item.get("call_id") or item.get("id") or "",
+        f"{namespace}.{name}" if namespace and namespace != name else name,
+        args,
+    )
+
+
+def operation_args(operation: agents.ApplyPatchOperation) -> Json:
+    return {name: value for name in ("type", "path", "diff", "move_to") if (value := getattr(operation, name))}
 
 
 def _dump(item: object) -> Json:
@@ -125,20 +156,15 @@ def from_stream(response: Response, finished: Sequence[ResponseOutputItem]) -> M
     return whole
 
 
-def completed_event(response: ModelResponse) -> ResponseCompletedEvent:
-    usage = response.usage
-    whole = Response.construct(id=response.response_id, object="response", status="completed")
-    whole.output = response.output
-    whole.usage = ResponseUsage(
-        input_tokens=usage.input_tokens,
-        input_tokens_details=usage.input_tokens_details,
-        output_tokens=usage.output_tokens,
-        output_tokens_details=usage.output_tokens_details,
-        total_tokens=usage.total_tokens,
+def to_tokens(usage: Usage) -> Tokens:
+    return Tokens(
+        requests=usage.requests,
+        input_tokens=usage.input_tokens or 0,
+        output_tokens=usage.output_tokens or 0,
+        cached_tokens=usage.input_tokens_details.cached_tokens or 0,
+        cache_write_tokens=getattr(usage.input_tokens_details, "cache_write_tokens", None) or 0,
+        reasoning_tokens=usage.output_tokens_details.reasoning_tokens or 0,
     )
-    event = ResponseCompletedEvent.construct(type="response.completed", sequence_number=0)
-    event.response = whole
-    return event
 
 
 def to_sdk_usage(tokens: Tokens) -> Usage:

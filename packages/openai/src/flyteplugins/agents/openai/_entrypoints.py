@@ -35,7 +35,7 @@ async def run_agent(
     """Run an OpenAI Agents SDK agent durably, and return its final output.
 
     Args:
-        input: The user's message, or a list of input items.
+        input: The user's message, a list of input items, or the `RunState` of a run that has paused.
         agent: An `agents.Agent` that you built. It is never changed.
         output_type: The type of a structured output, when no `agent` is given.
         **keywords: `model`, `instructions` and `tools` build an agent. `run_id`, `on_drift`, `memory_key`, `labels`,

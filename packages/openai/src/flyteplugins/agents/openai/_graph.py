@@ -6,16 +6,29 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import agents
-from agents import Agent, FunctionTool, Handoff, Model, RunConfig, RunContextWrapper, RunResult
+from agents import (
+    Agent,
+    FunctionTool,
+    Handoff,
+    Model,
+    RunConfig,
+    RunContextWrapper,
+    RunResult,
+    RunResultStreaming,
+    RunState,
+)
 from agents.exceptions import ModelRefusalError, ModelTimeoutError
 from agents.lifecycle import AgentHooksBase, RunHooksBase
+from agents.sandbox import SandboxAgent
 from agents.tool_context import ToolContext
 
 from flyteplugins.agents.core.adapter import Run, Sdk
 
-from . import _code, _hooks, _refusals, _sdk
+from . import _code, _hooks, _local, _pauses, _refusals, _sdk
 from ._calls import ToolRunner, recording_copy, runner_of
 from ._model import RecordedModel, RecordedProvider
+from ._sandbox import Workspaces
+from ._session import RecordedSession
 from ._turns import Turns
 
 T = TypeVar("T")
@@ -36,9 +49,9 @@ SDK = Sdk(
 class AgentCopies:
     """The agent copies of one run. A handoff continues the same run; an agent called as a tool gets its own."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, *, pauses: bool) -> None:
         self._run = run
-        self._turns = Turns(run, self._tool)
+        self._turns = Turns(run, self._tool, pauses=pauses)
         self._agents: list[Agent[Any]] = []
         # The fields of each of the user's agents, as they were when its copy was last updated.
         self._fields: dict[int, dict[str, tuple[object, ...]]] = {}
@@ -50,7 +63,21 @@ class AgentCopies:
         found: T = self._originals.get(id(item), item)
         return found
 
-    def config(self, config: RunConfig) -> RunConfig:
+    def keywords(self, given: dict[str, Any], workspaces: Workspaces) -> dict[str, Any]:
+        """Return the keywords for the SDK's `Runner`, with recording copies in place of the user's objects."""
+        keywords = {**given, "run_config": self._config(given["run_config"])}
+        workspaces.configure(keywords["run_config"], self._run)
+        if "hooks" in given:
+            keywords["hooks"] = self._hooks(given["hooks"])
+        if given.get("session") is not None and self._run.options.durable:
+            keywords["session"] = RecordedSession(given["session"], self._run)
+        if handlers := given.get("error_handlers"):
+            keywords["error_handlers"] = {
+                kind: one and _hooks.error_handler(kind, one, self._run.branch()) for kind, one in handlers.items()
+            }
+        return keywords
+
+    def _config(self, config: RunConfig) -> RunConfig:
         copied = self._remember(config, copy.copy(config))
         copied.model = self._model(config.model)
         copied.model_provider = RecordedProvider(config.model_provider, self._turns)
@@ -67,9 +94,29 @@ class AgentCopies:
         self._fields[id(agent)] = {}
         self._update(copied)
         vars(copied)["get_all_tools"] = functools.partial(self._all_tools, copied)
+        if isinstance(agent, SandboxAgent):
+            vars(copied)["clone"] = functools.partial(self._clone, copied)
         return copied
 
-    def hooks(self, hooks: T) -> T:
+    async def resume(self, state: RunState[Any], agent: Agent[Any]) -> RunState[Any]:
+        """Return the state from which the copy of `agent` goes on."""
+        copied = self.agent(agent)
+        self._link_all()
+        return await _pauses.resume(state, copied, self._run.branch(), pauses=self._turns.pauses)
+
+    def _link_all(self) -> None:
+        """Have the copies hand off only to copies, since the SDK walks the handoffs to save or load a state."""
+        for agent in self._agents:  # The list grows on the way.
+            copied = self.agent(agent)
+            copied.handoffs = [self._handoff(item) for item in copied.handoffs]
+
+    def _clone(self, agent: Agent[Any], **changes: Any) -> Agent[Any]:
+        """The SDK runs a clone of a `SandboxAgent`, to which it has added the sandbox's tools."""
+        clone = type(agent).clone(agent, **changes)
+        vars(clone)["get_all_tools"] = functools.partial(self._all_tools, clone)
+        return clone
+
+    def _hooks(self, hooks: T) -> T:
         """Return run hooks or agent hooks that call these with the user's own agents and tools."""
         kind = next((kind for kind in (RunHooksBase, AgentHooksBase) if isinstance(hooks, kind)), None)
         if known := self._existing_copy(hooks):
@@ -82,14 +129,32 @@ class AgentCopies:
         )
         return self._remember(hooks, made)
 
-    def restore_originals(self, result: RunResult) -> None:
-        """Put the user's own agents and guardrails in the result, in place of the copies."""
-        _sdk.set_last_agent(result, self.original(result.last_agent))
-        checks = (*result.tool_input_guardrail_results, *result.tool_output_guardrail_results)
-        for item in (*result.new_items, *checks):
-            for name in ("agent", "source_agent", "target_agent", "guardrail"):
-                if hasattr(item, name):
-                    setattr(item, name, self.original(getattr(item, name)))
+    async def restore_originals(
+        self, result: RunResult | RunResultStreaming, first: Agent[Any], *, is_paused: bool
+    ) -> None:
+        """Put the user's own agents, tools and guardrails in the result of a run that began with the copy `first`."""
+        if is_paused:
+            self._link_all()
+            _sdk.show_state(result, await _pauses.rebind(result.to_state(), self.original(first)))
+        _sdk.replace_agents(result, self.original)
+        self._restore_items(result)
+
+    def restore_in_error(self, error: agents.AgentsException) -> None:
+        if details := error.run_data:
+            details.last_agent = self.original(details.last_agent)
+            self._restore_items(details)
+
+    def _restore_items(self, result: RunResult | RunResultStreaming | agents.RunErrorDetails) -> None:
+        for item in (*result.new_items, *result.tool_input_guardrail_results, *result.tool_output_guardrail_results):
+            self.restore(item, self.original)
+
+    @staticmethod
+    def restore(item: T, original: Callable[[Any], Any]) -> T:
+        """Change an item of a result, so that it refers to the user's objects."""
+        for name in ("agent", "source_agent", "target_agent", "guardrail"):
+            if hasattr(item, name):
+                setattr(item, name, original(getattr(item, name)))
+        return item
 
     def _update(self, copied: Agent[Any]) -> None:
         """Give a copy the fields that hooks or tools have changed on the user's agent since the last turn."""
@@ -99,7 +164,7 @@ class AgentCopies:
             parts = tuple(value) if isinstance(value, list) else (value,)
             if name not in seen or list(map(id, parts)) != list(map(id, seen[name])):
                 seen[name], vars(copied)[name] = parts, list(value) if isinstance(value, list) else value
-        copied.hooks = self.hooks(copied.hooks)
+        copied.hooks = self._hooks(copied.hooks)
         copied.input_guardrails = list(map(self._guardrail, copied.input_guardrails))
         copied.output_guardrails = list(map(self._guardrail, copied.output_guardrails))
         if callable(given := copied.tool_use_behavior) and id(given) not in self._originals:
@@ -122,7 +187,8 @@ class AgentCopies:
 
     async def _all_tools(self, agent: Agent[Any], context: RunContextWrapper[Any]) -> list[agents.Tool]:
         # The SDK asks for tools as each turn starts, after the hooks that may have changed the agent.
-        self._update(agent)
+        if id(agent) in self._originals:
+            self._update(agent)
         self._turns.agent = agent
         agent.model = self._model(agent.model)
         agent.handoffs = [self._handoff(item) for item in agent.handoffs]
@@ -152,12 +218,13 @@ class AgentCopies:
             return known
         _refusals.check_tool(tool, self._run.options)
         if not isinstance(tool, FunctionTool):
-            return tool
+            local = _local.recording_copy(tool, self._turns, self.original)
+            return tool if local is tool else self._remember(tool, local)
         inner = tool
         if sub_agent := _sdk.sub_agent_of(tool):
             inner = _sdk.with_implementation(tool, functools.partial(self._run_sub_agent, tool, sub_agent))
         copied = _hooks.guard_tool(
-            recording_copy(ToolRunner(inner, self._run, self.original)), self._turns, self.original
+            recording_copy(ToolRunner(inner, self._turns, self.original)), self._turns, self.original
         )
         for name in ("tool_input_guardrails", "tool_output_guardrails"):
             for given, made in zip(getattr(tool, name) or (), getattr(copied, name) or (), strict=True):
@@ -167,12 +234,22 @@ class AgentCopies:
     async def _run_sub_agent(
         self, tool: FunctionTool, agent: Agent[Any], context: ToolContext[Any], arguments: str
     ) -> object:
-        async with SDK.open_sub_run(self._run, name=agent.name, input=arguments) as run:
-            copies = AgentCopies(run)
-            output = await _sdk.agent_tool_runner(tool, copies.agent(agent), copies.config, copies.hooks)(
-                context, arguments
-            )
-            return run.finish(output, None).output
+        keywords, state = _sdk.agent_tool_keywords(tool, context.run_config), _sdk.nested_state(context)
+        workspaces = Workspaces(agent, keywords["run_config"], state)
+        # The model's code cannot pause.
+        pauses = self._turns.pauses and self._run.branch().asked_for(context.tool_call_id) is not None
+        with workspaces.removing():
+            async with SDK.open_sub_run(
+                self._run, name=agent.name, input=arguments, default_folder=workspaces.folder
+            ) as run:
+                copies = AgentCopies(run, pauses=pauses)
+                if state:
+                    _sdk.set_nested_state(context, await copies.resume(state, agent), resuming=True)
+                start = _sdk.agent_tool_runner(tool, copies.agent(agent), copies.keywords(keywords, workspaces))
+                output = run.finish(await start(context, arguments), None).output
+                copies._link_all()
+                paused = _sdk.nested_state(context)
+                return _pauses.Paused(_pauses.save(paused)) if paused else output
 
     def _existing_copy(self, item: T) -> T | None:
         if id(item) in self._originals:

@@ -21,7 +21,7 @@ from agents import (
 from agents.tool_context import ToolContext
 
 from flyteplugins.agents.core import AgentError, DriftError
-from flyteplugins.agents.core.adapter import Branch, Call, Decision, DecisionPoint
+from flyteplugins.agents.core.adapter import Branch, Call, Decision, DecisionPoint, Outcome
 
 from . import _sdk
 from ._turns import Turns
@@ -30,6 +30,7 @@ T = TypeVar("T")
 G = TypeVar("G", ToolInputGuardrail[Any], ToolOutputGuardrail[Any])
 
 _INPUT, _OUTPUT = "tool_input_guardrails", "tool_output_guardrails"
+_IS_STEP = "is_step"
 
 
 def guard_tool(tool: FunctionTool, turns: Turns, original: Callable[[Any], Any]) -> FunctionTool:
@@ -86,7 +87,7 @@ def _guardrail(guardrail: G, kind: str, turns: Turns, original: Callable[[Any], 
 
 def tool_use_behavior(given: ToolsToFinalOutputFunction, turns: Turns) -> ToolsToFinalOutputFunction:
     async def decide(context: RunContextWrapper[Any], results: list[FunctionToolResult]) -> ToolsToFinalOutputResult:
-        result = await _resolved(given(context, results))
+        result = await resolved(given(context, results))
         now = Decision.giving("stop", result.final_output) if result.is_final_output else Decision()
         if (decision := await turns.run.branch().decision("tool_use_behavior").settle(now)) == now:
             return result
@@ -97,7 +98,7 @@ def tool_use_behavior(given: ToolsToFinalOutputFunction, turns: Turns) -> ToolsT
 
 def error_handler(kind: str, given: Callable[[Any], object], branch: Branch) -> Callable[[Any], Awaitable[object]]:
     async def handle(data: object) -> object:
-        result = await _resolved(given(data))
+        result = await resolved(given(data))
         now = Decision() if result is None else Decision.giving("answer", result)
         decision = await branch.decision(f"the {kind} handler").settle(now, record=False)
         return result if decision == now else decision.result()
@@ -114,25 +115,39 @@ def recording_handoff(
 ) -> Handoff[Any, Any]:
     """Return a copy of a handoff that always goes where it first went, or fails as it first did.
 
+    Its `on_handoff` is a step, so it acts once, and what it changed in the context comes back in a replay.
+
     `adopt` returns the adapter's copy of an agent, and `known` lists the agents that the run has met.
     """
 
+    target, branch = _sdk.handoff_target(handoff), turns.run.branch()
+
     async def hand_off(context: RunContextWrapper[Any], arguments: str) -> Agent[Any]:
-        await turns.wait_for_guardrails()
         candidates: list[object] = []
-        try:
-            candidates.append(agent := await handoff.on_invoke_handoff(context, arguments))
-            now = Decision(f"hand off to {agent.name!r}", {"agent": agent.name})
-        except Exception as error:
-            if handoff.failure_error_function is None or isinstance(error, AgentError):
-                raise
-            now = Decision("refuse", {"error": await _resolved(handoff.failure_error_function(context, error))})
-        decision = (
-            await turns.run.branch().before_call(turns.first_call_to(handoff.tool_name), "on_handoff").settle(now)
-        )
+
+        async def invoke() -> Outcome:
+            try:
+                candidates.append(agent := await handoff.on_invoke_handoff(context, arguments))
+            except Exception as error:
+                if handoff.failure_error_function is None or isinstance(error, AgentError):
+                    raise
+                text = await resolved(handoff.failure_error_function(context, error))
+                return Outcome(value={"error": text}, failed=True)
+            return Outcome(value={"agent": agent.name})
+
+        await turns.wait_for_guardrails()
+        point = branch.before_call(turns.first_call_to(handoff.tool_name), "on_handoff")
+        # A handoff that was built by hand runs in each attempt, because nothing else can give its agent.
+        # So does one that an earlier version recorded, when `on_handoff` was not a step.
+        if target is None or (point.recorded and _IS_STEP not in point.recorded.value):
+            value = (await invoke()).value
+        else:
+            value = (await branch.step(Call("", handoff.tool_name, arguments), invoke)).value | {_IS_STEP: True}
+        now = Decision("refuse" if "error" in value else f"hand off to {value['agent']!r}", value)
+        decision = await point.settle(now)
         if "error" in decision.value:
             raise _RefusedError(decision.value["error"])
-        for found in (*candidates, _sdk.handoff_target(handoff), *known):
+        for found in (*candidates, target, *known):
             if isinstance(found, Agent) and found.name == decision.value["agent"]:
                 return adopt(found)
         raise DriftError(
@@ -147,8 +162,10 @@ def recording_handoff(
 
     copied = copy.copy(handoff)
     copied.on_invoke_handoff, copied.failure_error_function = hand_off, failure_text
+    if target:
+        _sdk.set_handoff_target(copied, adopt(target))
     return copied
 
 
-async def _resolved(value: T | Awaitable[T]) -> T:
+async def resolved(value: T | Awaitable[T]) -> T:
     return await value if inspect.isawaitable(value) else value

@@ -1,7 +1,7 @@
-"""The types of the keywords of `run_agent` and `tool`. A test compares them with the SDK's signatures."""
+"""The types of the keywords of `run_agent`, `Runner` and `tool`. A test compares them with the SDK's signatures."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypedDict
 
 from agents import (
     Agent,
@@ -20,15 +20,11 @@ from agents import (
 from agents.function_schema import DocstringStyle
 from agents.tool import ToolErrorFunction, ToolTimeoutBehavior
 
-from flyteplugins.agents.core.adapter import AgentKeywords, ToolOptions
+from flyteplugins.agents.core import CodeLimits
+from flyteplugins.agents.core.adapter import AgentKeywords, RecordingKeywords, ToolOptions
 
 
-class RunKeywords(AgentKeywords, total=False):
-    """The keywords of `run_agent`: those that every adapter has, and those of `Runner.run`."""
-
-    model: str | Model | None
-    instructions: str | Callable[[RunContextWrapper[Any], Agent[Any]], str | Awaitable[str]] | None
-    context: Any
+class _SdkKeywords(TypedDict, total=False):
     hooks: RunHooks[Any] | None
     run_config: RunConfig | dict[str, Any] | None
     error_handlers: RunErrorHandlers[Any] | None
@@ -36,6 +32,29 @@ class RunKeywords(AgentKeywords, total=False):
     auto_previous_response_id: bool
     conversation_id: str | None
     session: Session | None
+
+
+class RunKeywords(AgentKeywords, _SdkKeywords, total=False):
+    """The keywords of `run_agent`: those that every adapter has, and those of the SDK's `Runner.run`."""
+
+    model: str | Model | None
+    instructions: str | Callable[[RunContextWrapper[Any], Agent[Any]], str | Awaitable[str]] | None
+    context: Any
+
+
+class DurableKeywords(RecordingKeywords, total=False):
+    """The keywords that `Runner` takes beside the SDK's."""
+
+    name: str | None
+    memory_key: str | None
+    memory_window: int | None
+    code_mode: bool | CodeLimits
+
+
+class RunnerKeywords(DurableKeywords, _SdkKeywords, total=False):
+    """The keywords of `Runner.run`."""
+
+    max_turns: int | None
 
 
 class ToolKeywords(ToolOptions, total=False):

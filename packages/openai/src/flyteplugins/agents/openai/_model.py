@@ -12,6 +12,7 @@ from agents.retry import ModelRetryAdvice, ModelRetryAdviceRequest
 from flyteplugins.agents.core.adapter import Answer, Relay, can_stream
 
 from . import _codec, _sdk
+from ._events import replayed_events
 from ._turns import Turns
 
 _POSITIONAL = ("system_instructions", "input", "model_settings", "tools", "output_schema", "handoffs", "tracing")
@@ -40,11 +41,20 @@ class RecordedModel(Model):
     async def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[TResponseStreamEvent]:
         """Yield events as they arrive. The SDK starts tools on the last one, so it waits until the turn is recorded."""
         request = dict(zip(_POSITIONAL, args, strict=False), **kwargs)
+        last = None
         async with Relay[TResponseStreamEvent, ModelResponse](lambda emit: self._turn(request, emit)) as events:
             async for event in events:
-                yield event
+                if event.type == "response.completed":
+                    last = event
+                else:
+                    yield event
             response = await events.result()
-        yield _codec.completed_event(response)
+        if last:
+            last.response.output = response.output
+            yield last
+        else:
+            for event in replayed_events(response):
+                yield event
 
     async def _turn(
         self, request: dict[str, Any], on_event: Callable[[TResponseStreamEvent], None] | None
@@ -56,7 +66,7 @@ class RecordedModel(Model):
             return await (self._stream(sent, on_event) if on_event else self._whole(sent))
 
         async def ask() -> Answer:
-            return _codec.to_answer(await self._turns.stale.send(request["input"], send))
+            return _codec.to_answer(await self._turns.stale.send(request["input"], send), request["tools"])
 
         name = getattr(self._inner, "model", None)
         name = name if isinstance(name, str) else type(self._inner).__name__
@@ -80,8 +90,7 @@ class RecordedModel(Model):
         async for event in _events(self._inner, request):
             if event.type == "response.completed":
                 response = event.response
-                continue
-            if event.type == "response.output_text.delta":
+            elif event.type == "response.output_text.delta":
                 self.run.branch().text(event.delta)
             elif event.type == "response.output_item.done":
                 finished.append(event.item)

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import agents
-from agents import Agent, FunctionTool, Handoff, RunConfig
+from agents import Agent, FunctionTool, Handoff, RunState
 from agents.sandbox import SandboxAgent
+from agents.sandbox.capabilities import Memory
 
 from flyteplugins.agents.core import ConfigError
 from flyteplugins.agents.core.adapter import RunOptions, unrecordable
@@ -13,21 +14,22 @@ from flyteplugins.agents.core.adapter import RunOptions, unrecordable
 from . import _sdk
 from ._tools import check_context
 
-# These run on the provider's side, within a model turn.
-_HOSTED = (
-    agents.CodeInterpreterTool,
-    agents.FileSearchTool,
-    agents.ImageGenerationTool,
-    agents.ProgrammaticToolCallingTool,
-    agents.ToolSearchTool,
-    agents.WebSearchTool,
+_LOCAL_SANDBOX = "unix_local"
+_KNOWN = (
+    # These run on the provider's side, within a model turn.
+    *(agents.CodeInterpreterTool, agents.FileSearchTool, agents.HostedMCPTool, agents.ImageGenerationTool),
+    *(agents.ProgrammaticToolCallingTool, agents.ToolSearchTool, agents.WebSearchTool),
+    # The calls of these are steps.
+    *(agents.ApplyPatchTool, agents.ComputerTool, agents.CustomTool, agents.LocalShellTool, agents.ShellTool),
 )
 
 
-def check_run(input: object, config: RunConfig, keywords: Mapping[str, Any], options: RunOptions) -> None:
-    if not isinstance(input, str | list):
-        raise ConfigError(f"The input must be text or a list of input items, not a {type(input).__name__}.")
-    _check_keywords({**keywords, "run_config": config}, options)
+def check_run(input: object, keywords: Mapping[str, Any], options: RunOptions) -> None:
+    if not isinstance(input, str | list | RunState):
+        raise ConfigError(f"The input must be text, a list of input items or a RunState, not a {type(input).__name__}.")
+    if isinstance(input, RunState) and options.memory_key is not None:
+        raise ConfigError("memory_key= and a RunState each give the conversation so far. Pass one of them.")
+    _check_keywords(keywords, options)
 
 
 def check_agent(agent: Agent[Any], options: RunOptions, seen: set[int]) -> None:
@@ -35,8 +37,12 @@ def check_agent(agent: Agent[Any], options: RunOptions, seen: set[int]) -> None:
     if id(agent) in seen:
         return
     seen.add(id(agent))
-    if options.durable and isinstance(agent, SandboxAgent):
-        raise unrecordable(f"The SandboxAgent {agent.name!r}", "Use an Agent whose tools are Flyte tasks.")
+    capabilities = agent.capabilities if options.durable and isinstance(agent, SandboxAgent) else ()
+    if any(isinstance(one, Memory) and one.generate for one in capabilities):
+        raise unrecordable(
+            f"The memory generation of the SandboxAgent {agent.name!r}",
+            "It calls the model when the sandbox closes, outside the run. Use Memory(generate=None).",
+        )
     for tool in agent.tools:
         check_tool(tool, options)
         if isinstance(tool, FunctionTool) and (sub_agent := _sdk.sub_agent_of(tool)):
@@ -51,21 +57,24 @@ def check_agent(agent: Agent[Any], options: RunOptions, seen: set[int]) -> None:
 def check_tool(tool: agents.Tool, options: RunOptions) -> None:
     if isinstance(tool, FunctionTool) or not options.durable:
         check_context(tool, options)
-    elif isinstance(tool, agents.HostedMCPTool):
-        if tool.tool_config.get("require_approval") != "never":
-            raise unrecordable(
-                f"The approvals of the HostedMCPTool {tool.tool_config.get('server_label')!r}",
-                'Connect the server through mcp_servers=, or set require_approval to "never".',
-            )
-    elif not (isinstance(tool, _HOSTED) or (isinstance(tool, agents.ShellTool) and tool.executor is None)):
-        raise unrecordable(f"The {type(tool).__name__} `{tool.name}`", "Offer what it does as a function tool.")
+    elif not isinstance(tool, _KNOWN):
+        raise unrecordable(f"The tool {type(tool).__name__}", "Offer what it does as a function tool.")
 
 
 def _check_keywords(keywords: Mapping[str, Any], options: RunOptions) -> None:
     if not options.durable:
         return
-    for name in ("session", "conversation_id"):
-        if keywords.get(name) is not None:
-            raise unrecordable(f"A run with {name}=", "A retry would add its messages twice. Use memory_key=.")
-    if getattr(keywords.get("run_config"), "sandbox", None) is not None:
-        raise unrecordable("A run with RunConfig.sandbox", "Use an Agent whose tools are Flyte tasks.")
+    if keywords.get("conversation_id") is not None:
+        raise unrecordable(
+            "A run with conversation_id=",
+            "The provider adds each request to the conversation, so a retry would add its messages twice. "
+            "Pass session=OpenAIConversationsSession(conversation_id=...).",
+        )
+    sandbox = keywords["run_config"].sandbox
+    backend = sandbox and (
+        sandbox.session.state.type if sandbox.session else getattr(sandbox.client, "backend_id", None)
+    )
+    if backend and backend != _LOCAL_SANDBOX:
+        raise unrecordable(
+            f"A run in a {backend} sandbox", "Its files are out of this process's reach. Use UnixLocalSandboxClient."
+        )

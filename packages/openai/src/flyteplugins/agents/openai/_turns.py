@@ -19,10 +19,12 @@ class Turns:
 
     Attributes:
         agent: The agent whose turn it is. It also has the tools and handoffs that are switched off.
+        pauses: Whether a call that needs approval ends the run with an interruption, and does not wait at the gate.
     """
 
-    def __init__(self, run: Run, record_tool: Callable[[agents.Tool], agents.Tool]) -> None:
+    def __init__(self, run: Run, record_tool: Callable[[agents.Tool], agents.Tool], *, pauses: bool) -> None:
         self.run = run
+        self.pauses = pauses
         self.stale = StaleItems()
         self.agent: agents.Agent[Any] | None = None
         self._record_tool = record_tool
@@ -40,6 +42,9 @@ class Turns:
         for stand_in in map(self._stand_in, gone):
             request["handoffs" if isinstance(stand_in, Handoff) else "tools"].append(stand_in)
         return self._latest
+
+    def asked_for(self, call_id: str) -> Call:
+        return self.run.branch().asked_for(call_id) or Call(call_id, "", {})
 
     def first_call_to(self, name: str) -> Call:
         return next((call for call in self._latest.calls if call.name == name), Call("", name, {}))
@@ -63,7 +68,10 @@ class Turns:
             'Put it back, or pass on_drift="rerun" to ask the model again.'
         )
         decision = self.run.branch().before_call(self.first_call_to(name), name).recorded
-        if decision and decision.action.startswith("hand off"):
+        functions = (item for item in self._latest.payload["output"] if item.get("type") == "function_call")
+        is_function = any(_codec.to_call(item).name == name for item in functions)
+        was_called = any(call.name == name for call in self._latest.calls)
+        if (decision and decision.action.startswith("hand off")) or (was_called and not is_function):
             raise error
 
         async def removed(context: object, arguments: str) -> str:

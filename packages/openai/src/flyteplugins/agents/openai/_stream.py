@@ -1,0 +1,80 @@
+"""`Runner.run_streamed`, which must return its result before the run can be opened.
+
+The caller gets a `RunResultStreaming` whose task opens the run, starts the SDK's own stream and passes on its events.
+"""
+
+import asyncio
+import contextlib
+import copy
+import dataclasses
+from collections.abc import AsyncGenerator, Callable
+from typing import Any, cast
+
+import agents
+from agents import Agent, AgentUpdatedStreamEvent, RunItem, RunItemStreamEvent, RunResultStreaming, StreamEvent
+
+from . import _sdk
+from ._graph import SDK, AgentCopies
+
+
+class StoppedAfterTurn(asyncio.CancelledError):
+    """Leaves the run unfinished, as any cancellation does, although the stream ends without an error."""
+
+
+class StreamRelay:
+    """Runs the SDK's stream, and shows it through `front` with the user's own agents."""
+
+    def __init__(self, front: RunResultStreaming) -> None:
+        self._front = front
+        self._shown: dict[int, tuple[RunItem, RunItem]] = {}
+
+    async def run(self, copies: AgentCopies, agent: Agent[Any], input: Any, **keywords: Any) -> RunResultStreaming:
+        source = await SDK.wrap_call(self._pass_on)(agent, input, original=copies.original, **keywords)
+        is_cut_short = _sdk.stops_after_turn(source) and source.final_output is None and not source.interruptions
+        await copies.restore_originals(source, agent, is_paused=is_cut_short or bool(source.interruptions))
+        _sdk.mirror(self._front, source)
+        if is_cut_short:
+            raise StoppedAfterTurn
+        return self._front
+
+    async def _pass_on(
+        self, agent: Agent[Any], input: Any, *, original: Callable[[Any], Any], **keywords: Any
+    ) -> RunResultStreaming:
+        source = agents.Runner.run_streamed(agent, input, **keywords)
+        async with contextlib.aclosing(cast(AsyncGenerator[StreamEvent, None], source.stream_events())) as events:
+            try:
+                async for event in events:
+                    if event.type == "raw_response_event":
+                        _sdk.put_event(self._front, event)
+                    else:
+                        self._show(source, original)
+                        _sdk.put_event(self._front, self._event(event, original))
+                        # The SDK gives its consumer the time to cancel before the next turn, so ours gets that too.
+                        await _sdk.wait_for_consumer(self._front)
+                    if _sdk.stops_after_turn(self._front):
+                        source.cancel("after_turn")
+            except asyncio.CancelledError:
+                source.cancel()
+                await asyncio.gather(*filter(None, [source.run_loop_task]), return_exceptions=True)
+                raise
+            finally:
+                self._show(source, original)
+        return source
+
+    def _show(self, source: RunResultStreaming, original: Callable[[Any], Any]) -> None:
+        _sdk.mirror(self._front, source)
+        self._front.current_agent = original(source.current_agent)
+        self._front.new_items = [self._item(item, original) for item in source.new_items]
+
+    def _event(self, event: StreamEvent, original: Callable[[Any], Any]) -> StreamEvent:
+        if isinstance(event, AgentUpdatedStreamEvent):
+            return dataclasses.replace(event, new_agent=original(event.new_agent))
+        if isinstance(event, RunItemStreamEvent):
+            return dataclasses.replace(event, item=self._item(event.item, original))
+        return event
+
+    def _item(self, item: RunItem, original: Callable[[Any], Any]) -> RunItem:
+        """Return a copy of an item for the user, since the SDK is still working with the item itself."""
+        if id(item) not in self._shown:
+            self._shown[id(item)] = item, AgentCopies.restore(copy.copy(item), original)
+        return self._shown[id(item)][1]
