@@ -2,9 +2,11 @@
 
 import asyncio
 import collections
+import contextlib
 import datetime
 import decimal
 import enum
+import pathlib
 import random
 import sqlite3
 import threading
@@ -134,21 +136,79 @@ async def test_only_changes_are_stored_and_never_a_credential(world, caplog):
 
     def make():
         user = User("north", "first-key")
-        return Plain(notes="unchanged text", token="old", expires_at=1, key=pydantic.SecretStr("a"), user=user, db=None)
+        login = {"token": "old", "expires_at": 1, "key": pydantic.SecretStr("a"), "db": None, "ready": False}
+        return Plain(notes="unchanged text", user=user, **login)
 
     def renew(state):
         state.token, state.expires_at, state.key = "hidden-1", 2, pydantic.SecretStr("hidden-2")
         state.user, state.other = User("south", "hidden-3"), {"password": "hidden-4", "age": 7}
         state.db = sqlite3.connect(":memory:")
         state.db.close()
+        state.ready, state.copy, state.headers = True, "Bearer first-key", [("Cookie", "hidden-5")]
 
     _, again = await replayed(make, renew)
     assert (again.token, again.expires_at, again.key.get_secret_value(), again.db) == ("old", 1, "a", None)
-    assert (again.user, again.other["age"]) == (User("south", "first-key"), 7)
+    assert (again.user.name, again.other["age"], again.ready) == ("south", 7, False)
+    with pytest.raises(UnstorableResultError, match=r"deps\.user\.api_key"):
+        str(again.user.api_key)
     with pytest.raises(UnstorableResultError, match=r"deps\.other\.password"):
         str(again.other["password"])
     assert "`deps.token`" in caplog.text
     assert not any(text in world.stored() for text in (b"hidden-", b"unchanged text", b"first-key"))
+
+
+async def test_state_that_only_looks_like_a_login_comes_back(world):
+    @dataclass
+    class Ticket:
+        status: str = "open"
+
+        def close(self):
+            self.status = "closed"
+
+    def change(state):
+        state["ticket"].close()
+        state |= {"page_token": "p2", "report": pathlib.Path("a.pdf"), "Reset password": "asked", "max_token": 9}
+
+    live, again = await replayed(lambda: {"ticket": Ticket()}, change)
+    assert again == live
+
+
+async def test_holder_of_a_connection_is_left_for_a_tool_to_make_again(world):
+    def connect(state):
+        state.repository, state.session = Plain(lock=threading.Lock()), Plain(user="north", token="hidden")
+
+    _, again = await replayed(lambda: Plain(repository=None, session=None), connect)
+    assert again == Plain(repository=None, session=None)
+
+
+async def test_use_of_a_missing_credential_stops_the_run_even_if_it_is_caught(world):
+    def post(state):
+        with contextlib.suppress(UnstorableResultError):
+            str(state["user"]["api_key"])
+
+    async def dies(state):
+        raise KilledError
+
+    with pytest.raises(KilledError):
+        await run({}, lambda state: state.update(user={"api_key": "hidden"}), dies)
+    with pytest.raises(UnstorableResultError, match="is a client or a credential"):
+        await run({}, never, post)
+
+
+async def test_moved_objects_stay_the_callers_own(world):
+    def finish(state):
+        state["done"].append(leg := state["todo"].pop(0))
+        leg.bags = 1
+
+    def make():
+        return {"todo": [*(Leg(f"city-{number}") for number in range(300)), never], "done": []}
+
+    await run(make(), finish, finish)
+    legs = list((state := make())["todo"])
+    await run(state, never, never)
+    assert [id(leg) for leg in state["done"] + state["todo"]] == [id(leg) for leg in legs]
+    assert [leg.bags for leg in legs[:3]] == [1, 1, 0]
+    assert b"city-" not in world.stored()
 
 
 async def test_storage_is_linear_in_what_is_appended(world):
@@ -199,6 +259,8 @@ def count(tally, event):
 async def test_retry_with_the_same_object_changes_nothing_twice(world):
     tally = await run(Tally(), adder(1, 0), adder(2, 0))
     assert await run(tally, never, never) == Tally(total=3, items=[1, -1, 2, -2])
+    tally.total, tally.items = 0, []
+    assert await run(tally, never, never) == Tally(total=3, items=[1, -1, 2, -2])
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -222,7 +284,28 @@ async def test_killed_call_is_left_out_of_the_record_beside_it(world, order):
         await run(Tally(), [dies_after_the_other, adder(1, 4)][::order], hook=count)
     for first in (adder(10, 0), never):
         tally = await run(Tally(), [first, never][::order], hook=count)
-        assert (tally.total, tally.events, tally.items) == (11, 4, [1, -1, 10, -10])
+        assert (tally.total, tally.events, tally.items) == (11, 4, [1, -1, 10, -10]), first
+
+
+@pytest.mark.parametrize("other_takes", [False, True])
+async def test_item_that_a_killed_call_took_is_not_lost(world, other_takes):
+    async def take_and_die(todo):
+        todo.pop(0)
+        await asyncio.to_thread(world.wait_until, lambda: world.recorded("outcome"))
+        raise KilledError
+
+    async def other(todo):
+        await asyncio.to_thread(world.wait_until, lambda: len(todo) < 3)
+        return other_takes and todo.pop(0)
+
+    with pytest.raises(KilledError):
+        await run([1, 2, 3], [take_and_die, other])
+    resume = run([1, 2, 3], [lambda todo: todo.pop(0), never])
+    if other_takes:
+        with pytest.raises(UnstorableResultError, match="interrupted after it had changed `deps`"):
+            await resume
+    else:
+        assert await resume == [2, 3]
 
 
 async def test_thread_whose_change_may_be_repeated_warns(world, caplog):

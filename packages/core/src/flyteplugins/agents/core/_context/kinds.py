@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import inspect
+import itertools
 import re
 import site
 import sys
 import sysconfig
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import AsyncGenerator, Generator, Iterator
 from enum import Enum
 from types import SimpleNamespace
@@ -20,6 +21,7 @@ from .._values import classes, scalars
 
 CONTAINERS = (dict, list, deque, set)
 
+_STANDARD_HOLDERS = (UserDict, UserList, ChainMap)
 _CLOSERS = ("close", "aclose", "__enter__", "__aenter__")
 _ARRAYS = ("__array__", "__array_interface__", "__arrow_c_stream__")
 _CLIENT_CLASS = re.compile(r"(Client|Connection|Conn|Pool|Engine|Cursor|Logger|Credentials|Token)$")
@@ -38,6 +40,7 @@ class _Traits:
     """
 
     is_client: bool
+    can_be_closed: bool
     is_array: bool
     is_record: bool
     is_ordinary: bool
@@ -55,15 +58,19 @@ def _traits_of(value: object) -> _Traits:
 def _traits(cls: type) -> _Traits:
     members = [member for base in cls.__mro__ for member in vars(base).items()]
     is_array, is_record = any(hasattr(cls, name) for name in _ARRAYS), classes.has_fields(cls) or cls is SimpleNamespace
-    is_data = is_array or issubclass(cls, (*CONTAINERS, Generator, AsyncGenerator, memoryview))
+    is_data = is_array or issubclass(cls, (*CONTAINERS, tuple, Generator, AsyncGenerator)) or cls in scalars.BY_CLASS
+    is_standard = package_of(cls) in sys.stdlib_module_names and not issubclass(cls, _STANDARD_HOLDERS)
+    is_installed = (getattr(sys.modules.get(cls.__module__), "__file__", None) or "").startswith(_LIBRARIES)
+    can_be_closed = not is_data and any(hasattr(cls, name) for name in _CLOSERS)
     is_special = issubclass(cls, (*classes.BASES, *classes.SECRETS, type, Enum, Iterator)) or cls in scalars.BY_CLASS
     has_client_name = bool(_CLIENT_CLASS.search(cls.__name__)) and not is_record
     return _Traits(
-        is_client=not is_data and (has_client_name or any(hasattr(cls, name) for name in _CLOSERS)),
+        is_client=(has_client_name and not is_data) or (can_be_closed and (is_installed or is_standard)),
+        can_be_closed=can_be_closed,
         is_array=is_array,
         is_record=is_record and not is_special,
-        is_ordinary=not (is_record or is_special or is_array or package_of(cls) in sys.stdlib_module_names),
-        is_installed=(getattr(sys.modules.get(cls.__module__), "__file__", None) or "").startswith(_LIBRARIES),
+        is_ordinary=not (is_record or is_special or is_array or is_standard),
+        is_installed=is_installed and not issubclass(cls, _STANDARD_HOLDERS),
         slots=[name for name, member in members if inspect.ismemberdescriptor(member)],
         cached_properties={name for name, member in members if isinstance(member, functools.cached_property)},
     )
@@ -71,6 +78,10 @@ def _traits(cls: type) -> _Traits:
 
 def is_client(value: object) -> bool:
     return _traits_of(value).is_client
+
+
+def can_be_closed(value: object) -> bool:
+    return _traits_of(value).can_be_closed
 
 
 def is_ordinary(value: object, package: str) -> bool:
@@ -138,4 +149,6 @@ def checksum(value: Any) -> object:
     """Something that changes when an array or a table is edited in place, or `None` for any other object."""
     if isinstance(value, bytearray):
         return bytes(value)
+    if isinstance(value, itertools.count):
+        return repr(value)
     return (array_digest(value) or repr(getattr(value, "shape", None))) if _traits_of(value).is_array else None

@@ -1,91 +1,89 @@
-"""Makes recorded changes again, in place.
-
-Doing so twice changes nothing more, because a retry may be given the object that the first attempt changed, and the
-records of calls that ran side by side can hold the same change.
-"""
+"""Makes recorded changes again, in place."""
 
 import contextlib
-import re
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from .._codec import Json
 from .._values.decode import decode
 from . import kinds
-from .record import name_of
-from .snapshot import Edit, Path
+from .changes import Edit
+from .snapshot import Path, name_of
 from .values import ValueReader
-
-_STEP = re.compile(r"\.([^.\[]+)|\[(\d+)\]")
 
 
 class Restorer:
-    """Applies records to one context. Each is `{"changes": ..., "since": ...}`, as `Tracker` made it."""
+    """Applies records, as `Tracker` made them, to one context."""
 
     def __init__(self, context: object) -> None:
         self._context = context
-        # For each list, the items that records have put in it, by the tracker that saw them and their index then.
+        # For each list, the items that records have put in it, by the tracker that saw them and their index then. The
+        # records of calls that ran side by side can hold the same item.
         self._placed: dict[Path, dict[tuple[int, int], object]] = {}
 
-    def apply(self, keyword: str, record: Json) -> list[str]:
+    def apply(self, keyword: str, record: Json, stop: Callable[[Exception], None]) -> list[str]:
         """Make a record's changes. Return a sentence for each that cannot be made."""
-        reader, problems = ValueReader(type(self._context), self._find), []
-        for edit, stored_path, stored in record["changes"]:
-            path = tuple(decode(stored_path, type(self._context)).value)
-            name = name_of(keyword, path)
-            reader.present = lambda inner, path=path, name=name: self._find_named(path, inner.removeprefix(name))  # type: ignore[misc]
-            value = reader.read(stored)
+        reader, problems, edits = ValueReader(type(self._context), self._find, stop), [], []
+        for edit, path, stored in self._changes(record):  # Every path is followed before anything moves.
+            value, name = reader.read(stored), name_of(keyword, path)
+            problems += [f"`{name}` cannot be restored. {problem}" for problem in reader.problems]
             try:
                 if not reader.problems:
-                    self._edit(Edit(edit), path, value, record["since"])
-            except (LookupError, TypeError, AttributeError):
-                problems.append(f"The context that this attempt was given has no place for `{name}`.")
-            problems += [f"`{name}` cannot be restored. {problem}" for problem in reader.problems]
+                    edits.append((edit, path, self._owner(edit, path, value), value))
+            except (LookupError, TypeError):
+                problems.append(f"`{name}` cannot be restored, because this attempt was given an object that differs.")
             reader.problems.clear()
+        for edit, path, owner, value in edits:
+            self._edit(edit, path, owner, value, record["since"])
         return problems
 
     def note(self, record: Json) -> None:
         """Take note of a record whose changes were made live."""
-        for edit, stored_path, _ in record["changes"]:
-            if edit in (Edit.APPEND, Edit.FILL):
-                path: Any = tuple(decode(stored_path, type(self._context)).value)
-                if edit == Edit.FILL:
-                    self._placed.pop(path, None)
-                    continue
-                with contextlib.suppress(LookupError):  # A call that is still running may have removed it.
+        for edit, path, _ in self._changes(record):
+            if edit in (Edit.FILL, Edit.SPLICE):
+                self._placed.pop(path, None)
+            elif edit is Edit.APPEND:
+                with contextlib.suppress(LookupError):  # It may have moved since.
                     self._placed.setdefault(path[:-1], {})[record["since"], path[-1]] = self._find(path)
 
-    def _edit(self, edit: Edit, path: Any, value: Any, since: int) -> None:
-        if edit is Edit.FILL:
-            items = self._find(path)
-            items.clear()
-            items.extend(value)
-            self._placed.pop(path, None)
-            return
-        owner, key = self._find(path[:-1]), path[-1]
-        if edit is Edit.APPEND:
-            _place(owner, self._placed.setdefault(path[:-1], {}), (since, key), value)
-        elif isinstance(owner, set):
-            owner.add(key) if edit is Edit.SET else owner.discard(key)
-        elif isinstance(owner, dict):
-            owner.__setitem__(key, value) if edit is Edit.SET else owner.pop(key, None)
-        elif edit is Edit.SET:
-            kinds.set_attribute(owner, key, value)
+    def _changes(self, record: Json) -> list[tuple[Edit, Any, Json]]:
+        declared = type(self._context)
+        return [(Edit(edit), tuple(decode(path, declared).value), value) for edit, path, value in record["changes"]]
+
+    def _owner(self, edit: Edit, path: Path, value: Any) -> Any:
+        """The object that a change is made to. Raises `LookupError` unless it is as the change expects."""
+        owner = self._find(path if edit in (Edit.FILL, Edit.SPLICE) else path[:-1])
+        if edit in (Edit.SET, Edit.DELETE):
+            fits = isinstance(owner, dict | set) or bool(kinds.attributes(owner)) or hasattr(owner, "__dict__")
         else:
-            kinds.delete_attribute(owner, key)
+            fits = isinstance(owner, list | deque) and (edit is not Edit.SPLICE or len(owner) == value[2])
+        if not fits:
+            raise LookupError(path)
+        return owner
+
+    def _edit(self, edit: Edit, path: Any, owner: Any, value: Any, since: int) -> None:
+        if edit in (Edit.FILL, Edit.SPLICE):
+            items = value if edit is Edit.FILL else [*list(owner)[: value[0]], *value[3], *list(owner)[value[1] :]]
+            owner.clear()
+            owner.extend(items)
+            self._placed.pop(path, None)
+        elif edit is Edit.APPEND:
+            _place(owner, self._placed.setdefault(path[:-1], {}), (since, path[-1]), value)
+        elif isinstance(owner, set):
+            owner.add(path[-1]) if edit is Edit.SET else owner.discard(path[-1])
+        elif isinstance(owner, dict):
+            owner.__setitem__(path[-1], value) if edit is Edit.SET else owner.pop(path[-1], None)
+        elif edit is Edit.SET:
+            kinds.set_attribute(owner, path[-1], value)
+        else:
+            kinds.delete_attribute(owner, path[-1])
 
     def _find(self, path: Path) -> Any:
         found = self._context
         for key in path:
             found = _part(found, key)
         return found
-
-    def _find_named(self, path: Path, inner: str) -> object:
-        """What the context has at `path`, followed by steps such as `.logins[0].token`, or `None`."""
-        try:
-            return self._find((*path, *(name or int(index) for name, index in _STEP.findall(inner))))
-        except (LookupError, TypeError):
-            return None
 
 
 def _part(owner: Any, key: Any) -> object:

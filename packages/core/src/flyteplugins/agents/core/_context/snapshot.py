@@ -1,31 +1,21 @@
-"""A snapshot of a context, and the changes between two of them. No object of the user's is copied."""
+"""A snapshot of a context. No object of the user's is copied."""
 
-import enum
+import hashlib
+import pickle
 from collections import deque
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from .._values import classes, scalars
+from .._text import logger
 from . import kinds
 
 # The attribute names, keys and indexes that lead from a context to one of its parts.
 Path: TypeAlias = tuple[Hashable, ...]
 
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _DEEPEST = 50
-
-
-class Edit(enum.StrEnum):
-    SET = "set"
-    """An attribute or a key has another value, or a set has another member."""
-    DELETE = "delete"
-    APPEND = "append"
-    """A list has one more item, at the index that ends the path."""
-    FILL = "fill"
-    """A list has changed in some other way."""
-    INSIDE = "inside"
-    """An object that cannot be looked into, such as a table, has been edited in place."""
+_LARGE = 256
 
 
 @dataclass(slots=True, eq=False)
@@ -42,45 +32,70 @@ class Node:
     checksum: object = None
 
 
-@dataclass(frozen=True)
-class Change:
-    """`old` and `new` are the objects at `path`, where there are any."""
+@dataclass
+class _Large:
+    """A large container, which later snapshots take over for as long as its `checksum` stays the same."""
 
-    edit: Edit
-    path: Path
-    old: Any = None
-    new: Any = None
+    checksum: bytes
+    nodes: dict[int, Node] = field(default_factory=dict)
 
 
 class Snapshot:
-    """What a context holds now.
+    """What a context holds now. Given an `earlier` snapshot, it does not walk large parts that have not changed.
 
     Attributes:
-        size: How many parts it has in all.
-        has_arrays: Whether it has parts whose checksums may be slow to take.
+        nodes: Its objects, by their ids.
+        size: How many parts it has walked.
+        is_slow: Whether it has arrays or large containers, whose checksums take time.
     """
 
-    def __init__(self, context: object) -> None:
-        self.size, self.has_arrays = 0, False
+    def __init__(self, context: object, earlier: "Snapshot | None" = None) -> None:
+        self.nodes: dict[int, Node] = {}
+        self.size, self.is_slow = 0, False
         self._package = kinds.package_of(type(context))
-        self._nodes: dict[int, Node] = {}
+        self._large: dict[int, _Large] = {}
+        self._known = earlier._large if earlier else {}
         self.root: Node = self._take(context, 0)
+        self._known = {}
 
     def _take(self, value: object, depth: int) -> Any:
-        if type(value) in _ATOMS:
+        if type(value) in ATOMS:
             return value
-        if node := self._nodes.get(id(value)):
+        if node := self.nodes.get(id(value)):
             return node
-        node = self._nodes[id(value)] = Node(value)
+        if isinstance(value, kinds.CONTAINERS) and len(value) > _LARGE:
+            return self._take_large(value, depth)
+        return self._walk(value, depth)
+
+    def _walk(self, value: object, depth: int) -> Node:
+        node = self.nodes[id(value)] = Node(value)
         if depth > _DEEPEST or (parts := self._parts_of(value)) is None:
             node.checksum = kinds.checksum(value)
-            self.has_arrays |= node.checksum is not None
+            self.is_slow |= node.checksum is not None
             return node
-        if not _ATOMS.issuperset(map(type, parts.values())):
+        if not ATOMS.issuperset(map(type, parts.values())):
             parts = {key: self._take(part, depth + 1) for key, part in parts.items()}
         node.parts = parts
         self.size += len(parts) + 1
         return node
+
+    def _take_large(self, value: object, depth: int) -> Node:
+        self.is_slow = True
+        try:
+            # Only a checksum is kept. Pickling is some thirty times faster than a walk in Python.
+            large = _Large(hashlib.sha256(pickle.dumps(value, pickle.HIGHEST_PROTOCOL)).digest())
+        except Exception:  # noqa: BLE001 - an item's own code may raise anything
+            logger.debug("A large part of a context has no checksum, so it is walked each time.", exc_info=True)
+            return self._walk(value, depth)
+        if (known := self._known.get(id(value))) and known.checksum == large.checksum:
+            large = known
+            self.nodes = large.nodes | self.nodes
+        else:
+            before = set(self.nodes)
+            self._walk(value, depth)
+            large.nodes = {key: node for key, node in self.nodes.items() if key not in before}
+        self._large[id(value)] = large
+        return self.nodes[id(value)]
 
     def _parts_of(self, value: Any) -> dict[Any, Any] | None:
         # Each container is copied in one step, because a tool's thread may be changing it.
@@ -92,54 +107,22 @@ class Snapshot:
             return dict.fromkeys(value)
         return kinds.attributes(value) if kinds.has_attributes(value, self._package) else None
 
-    def changes_since(self, earlier: "Snapshot") -> Iterator[Change]:
-        """The changes from `earlier` to this snapshot. One in an object that has several paths is given once."""
-        return _changes(earlier.root, self.root, (), set())
-
-    def objects(self) -> Iterator[tuple[Path, object]]:
+    def walk(self, *, differing_from: "Snapshot | None" = None) -> Iterator[tuple[Path, Node]]:
         """Each path to each object. What is within an object is listed under the first of its paths."""
+        same = differing_from.nodes if differing_from else {}
         pending, seen = deque[tuple[Path, Node]]([((), self.root)]), set()
         while pending:
             path, node = pending.popleft()
-            yield path, node.value
-            if node.parts and node not in seen:
+            yield path, node
+            if node.parts and node not in seen and same.get(id(node.value)) is not node:
                 seen.add(node)
                 pending += [((*path, key), part) for key, part in node.parts.items() if isinstance(part, Node)]
 
 
-def _changes(old: Node, new: Node, path: Path, seen: set[Node]) -> Iterator[Change]:
-    """The changes within one object."""
-    if new in seen:
-        return
-    seen.add(new)
-    before, after = old.parts, new.parts
-    if before is None or after is None:
-        if old.checksum != new.checksum:
-            yield Change(Edit.INSIDE, path, new.value, new.value)
-        return
-    is_list = isinstance(new.value, list | deque)
-    if is_list and not all(index in after and _is_same(part, after[index]) for index, part in before.items()):
-        yield Change(Edit.FILL, path, new=[_value(part) for part in after.values()])
-        return
-    for key, part in after.items():
-        if key not in before:
-            yield Change(Edit.APPEND if is_list else Edit.SET, (*path, key), new=_value(part))
-        elif not _is_same(earlier := before[key], part):
-            yield Change(Edit.SET, (*path, key), _value(earlier), _value(part))
-        elif isinstance(part, Node):
-            yield from _changes(earlier, part, (*path, key), seen)
-    for key in before.keys() - after.keys():
-        yield Change(Edit.DELETE, (*path, key), _value(before[key]))
-
-
-def _value(part: object) -> Any:
+def value_of(part: object) -> Any:
     return part.value if isinstance(part, Node) else part
 
 
-def _is_same(old: object, new: object) -> bool:
-    """Whether two parts are one object, or equal and immutable."""
-    if old is new or (old := _value(old)) is (new := _value(new)):
-        return True
-    cls = type(old)
-    is_immutable = cls in _ATOMS or issubclass(cls, classes.SECRETS) or (cls in scalars.BY_CLASS and cls.__hash__)
-    return cls is type(new) and bool(is_immutable) and repr(old) == repr(new) and old == new
+def name_of(keyword: str, path: Path) -> str:
+    """A path as a message shows it, such as `deps.orders[2].total`."""
+    return keyword + "".join(f".{key}" if isinstance(key, str) else f"[{key!r}]" for key in path)

@@ -20,7 +20,9 @@ class ContextState:
         running: The calls that are running live.
         arrived: The paths of the calls that have begun, live or replayed.
         returning: The paths of the live calls that have ended, until the hooks that follow them have had time to run.
+        follows: For a call that was interrupted, those that finished beside it in earlier attempts.
         mixed: For a call that was running when another was recorded, the fields in which their work may be mixed.
+        tangled: Likewise, the fields in which it certainly is.
         warnings: Those that have been given.
     """
 
@@ -29,7 +31,9 @@ class ContextState:
     running: list[Any] = field(default_factory=list)
     arrived: set[str] = field(default_factory=set)
     returning: set[StepPath] = field(default_factory=set)
+    follows: dict[str, list[StepPath]] = field(default_factory=dict)
     mixed: dict[str, set[str]] = field(default_factory=dict)
+    tangled: dict[str, list[str]] = field(default_factory=dict)
     warnings: set[str] = field(default_factory=set)
 
     def track(self, stack: contextlib.AsyncExitStack, contexts: Mapping[str, object]) -> None:

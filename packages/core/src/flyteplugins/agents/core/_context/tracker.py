@@ -4,24 +4,28 @@ import contextlib
 import threading
 import time
 import types
-from collections import deque
-from collections.abc import Awaitable, Generator, Iterator
-from dataclasses import dataclass, field, replace
+from collections import OrderedDict, deque
+from collections.abc import Awaitable, Callable, Generator, Iterator
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from .._codec import Json
-from .record import Written, merged, write
+from . import overlap
+from .changes import Change, by_object, by_path
+from .record import Written, write
 from .restore import Restorer
-from .snapshot import Change, Edit, Path, Snapshot
+from .snapshot import Path, Snapshot
 
 T = TypeVar("T")
 
 # How many parts of a context may be read, in all, to see which changes a call makes between its awaits.
 _ALLOWANCE = 20_000
 _REMEMBERED_RECORDS = 256
+_REMEMBERED_IDS = 10_000
+_REMEMBERED_CONTEXTS = 32
 
 _lock = threading.RLock()
-_trackers: dict[int, "Tracker"] = {}
+_trackers: OrderedDict[int, "Tracker"] = OrderedDict()
 
 
 @dataclass(eq=False)
@@ -46,21 +50,64 @@ class Window:
     allowance: int = _ALLOWANCE
 
 
+@dataclass
+class Finding:
+    """What a call has changed.
+
+    Attributes:
+        record: From which `Tracker.restore` repeats that.
+        fields: The fields that it has changed.
+        unsure: Those in which a call that is still running may have had a part.
+        tangled: Those in which one certainly has, by its window.
+    """
+
+    written: Written
+    record: Json
+    fields: set[Path]
+    unsure: set[Path]
+    tangled: dict[Window, set[Path]]
+
+
 class Tracker:
-    """One context, for as long as any run in this process is using it."""
+    """One context, for all the runs in this process that use it."""
 
     def __init__(self, context: object) -> None:
         self.context = context
         self._users = 0
+        self._is_shared = False
         self._since = self._clock = time.time_ns() // 1000
         self._open: list[Window] = []
+        self._latest: Snapshot | None = None
         self._restorer = Restorer(context)
         self._records = deque[Json](maxlen=_REMEMBERED_RECORDS)
+        # The records whose changes the context has, each with the outermost fields that it changed.
+        self._applied: OrderedDict[tuple[int, int], set[str]] = OrderedDict()
+
+    def _snapshot(self) -> Snapshot:
+        self._latest = Snapshot(self.context, self._latest)
+        return self._latest
+
+    def _enter(self) -> None:
+        """Begin a run's use. A retry may be given the object that the first attempt changed, or one that was reset."""
+        if not self._users and (left := self._latest):
+            touched = _outermost(by_path([left], self._snapshot()))
+            self._applied = OrderedDict(item for item in self._applied.items() if item[1].isdisjoint(touched))
+            self._restorer = Restorer(self.context)
+        self._users += 1
+
+    def _leave(self) -> None:
+        self._users -= 1
+        if not self._users and self._applied:
+            self._snapshot()
+            self._records.clear()
+            self._is_shared = False
+        elif not self._users:
+            del _trackers[id(self.context)]
 
     @contextlib.contextmanager
     def window(self, tool: str, outer: list[Window]) -> Iterator[Window]:
         with _lock:
-            window = Window(tool, outer, [Snapshot(self.context)])
+            window = Window(tool, outer, [self._snapshot()])
             window.beside = {other for other in self._open if other not in outer}
             for other in window.beside:
                 other.beside.add(window)
@@ -77,107 +124,98 @@ class Tracker:
         """Await `work`, and note what it changes between its awaits, when no other coroutine can run."""
         steps, error = work.__await__(), None
         while True:
-            try:
-                with self._step(window):
+            with self._step(window):
+                try:
                     waiting_for = steps.throw(error) if error else steps.send(None)
-            except StopIteration as end:
-                return end.value  # type: ignore[no-any-return]
+                except StopIteration as end:
+                    return end.value  # type: ignore[no-any-return]
             try:
                 error = None
                 yield waiting_for
             except BaseException as thrown:  # noqa: BLE001 - it goes on to `work`, as it would without this loop
                 error = thrown
 
-    def _step(self, window: Window) -> contextlib.AbstractContextManager[object]:
+    @contextlib.contextmanager
+    def _step(self, window: Window) -> Iterator[None]:
         start = window.baselines[0]
         window.allowance -= 2 * start.size
-        window.is_exact &= window.allowance > 0 and not start.has_arrays and not self._has_threads()
-        return _Step(self, window) if window.is_exact else contextlib.nullcontext()
+        window.is_exact &= window.allowance > 0 and not start.is_slow and not self._has_threads()
+        before = window.is_exact and Snapshot(self.context)
+        try:
+            yield
+        finally:
+            window.is_exact &= not self._has_threads()
+            if before and window.is_exact:
+                window.own += by_path([before], Snapshot(self.context))
 
     def _has_threads(self) -> bool:
         return any(window.in_thread for window in self._open)
 
     def has_changed(self, window: Window) -> bool:
-        now = Snapshot(self.context)
-        return any(any(now.changes_since(earlier)) for earlier in window.baselines)
+        return bool(by_path(window.baselines, self._snapshot()))
 
-    def finish(self, window: Window, keyword: str) -> tuple[Written, Json]:
-        """Return what a call has changed, and the record from which `restore` repeats that."""
+    def finish(self, window: Window, keyword: str) -> Finding | None:
+        """Return what a call has changed, if anything."""
         with _lock:
-            now = Snapshot(self.context)
-            changes = merged(change for earlier in window.baselines for change in now.changes_since(earlier))
-            if not changes:
-                return Written(), None
-            for other in self._open:
-                if other is not window:
-                    other.baselines.append(now)
-                if other in window.beside and window not in other.outer:
-                    changes = _without(changes, other.own, window.own)
-            written = write(keyword, changes, now)
-            if not written.changes:
-                return written, None
+            now, first = self._snapshot(), window.baselines[0]
+            self._is_shared |= self._users > len(window.outer) + 1
+            is_alone = not (window.beside or self._is_shared)
+            if not (changes := by_object(first, now) if is_alone else by_path(window.baselines, now)):
+                return None
+            ours = {overlap.field_of(change) for change in window.own} if window.is_exact else set()
+            running, tangled = [other for other in self._open if other in window.beside], {}
+            for other in running:
+                other.baselines.append(now)
+                separated = overlap.without(changes, theirs=other.own, ours=window.own)
+                changes, tangled[other] = separated.changes, separated.tangled
+                ours -= {change.path for change in other.own}
+            written = write(keyword, changes, first, now, by_object=is_alone)
             self._clock = max(self._clock + 1, time.time_ns() // 1000)
-            record = {"since": self._since, "at": self._clock, "changes": written.changes}
-            self._records.append(record)
+            record = {"since": self._since, "at": self._clock, "changes": list(written.stored.values())}
+            record |= {"fields": sorted(_outermost(changes))} | ({"by_object": True} if is_alone else {})
             self._restorer.note(record)
-            return written, record
+            self.note_applied(record)
+            fields = set(map(overlap.field_of, changes))
+            return Finding(written, record, fields, fields - ours if running else set(), tangled)
 
-    def restore(self, keyword: str, record: Json) -> list[str]:
+    def has_applied(self, record: Json) -> bool:
+        return (record["since"], record["at"]) in self._applied
+
+    def note_applied(self, record: Json) -> None:
+        self._applied[record["since"], record["at"]] = set(record["fields"])
+        if len(self._applied) > _REMEMBERED_IDS:
+            self._applied.popitem(last=False)
+        self._clock = max(self._clock, record["at"])
+        if not record.get("by_object"):
+            self._records.append(record)
+
+    def restore(self, keyword: str, record: Json, stop: Callable[[Exception], None]) -> list[str]:
         """Make a record's changes again. Return a sentence for each that cannot be made."""
         with _lock:
-            problems = self._restorer.apply(keyword, record)
-            self._clock = max(self._clock, record["at"])
+            problems = self._restorer.apply(keyword, record, stop)
             # Runs that share a context may be replayed in another order, and the latest change must still win.
             newer = [other for other in self._records if other["at"] > record["at"]]
             for other in sorted(newer, key=lambda other: other["at"]):
-                self._restorer.apply(keyword, other)
-            self._records.append(record)
+                self._restorer.apply(keyword, other, stop)
             return problems
-
-
-class _Step:
-    """Adds what changes within a block to a window's `own`."""
-
-    def __init__(self, tracker: Tracker, window: Window) -> None:
-        self._tracker, self._window = tracker, window
-
-    def __enter__(self) -> None:
-        self._before = Snapshot(self._tracker.context)
-
-    def __exit__(self, *_: object) -> None:
-        self._window.is_exact &= not self._tracker._has_threads()
-        if self._window.is_exact:
-            self._window.own += Snapshot(self._tracker.context).changes_since(self._before)
 
 
 @contextlib.contextmanager
 def tracking(context: object) -> Iterator[Tracker]:
-    """The tracker of a context, which all the runs that use that object share."""
+    """The tracker of a context. It is kept for a while after the last run, if runs have changed the context."""
     with _lock:
         tracker = _trackers.setdefault(id(context), Tracker(context))
-        tracker._users += 1
+        tracker._enter()
+        _trackers.move_to_end(id(context))
     try:
         yield tracker
     finally:
         with _lock:
-            tracker._users -= 1
-            if not tracker._users:
-                del _trackers[id(context)]
+            tracker._leave()
+            for key in [key for key, other in _trackers.items() if not other._users][:-_REMEMBERED_CONTEXTS]:
+                del _trackers[key]
 
 
-def _without(changes: list[Change], theirs: list[Change], ours: list[Change]) -> list[Change]:
-    """Take out the work of a call that is still running. If it is killed, it will do that work again."""
-    by_path: dict[Path, Change] = {change.path: change for change in changes}
-    our_paths = {change.path for change in ours}
-    for their in theirs:
-        if (change := by_path.get(their.path)) is None:
-            continue
-        if change.edit is Edit.SET and all(_is_number(value) for value in (change.new, their.old, their.new)):
-            by_path[their.path] = replace(change, new=change.new - (their.new - their.old))
-        elif change.edit is not Edit.FILL and change.new is their.new and their.path not in our_paths:
-            del by_path[their.path]
-    return list(by_path.values())
-
-
-def _is_number(value: object) -> bool:
-    return type(value) in (int, float)
+def _outermost(changes: list[Change]) -> set[str]:
+    """The names of the context's own fields that have changes within them. A list has only one, which has no name."""
+    return {key if isinstance(key := (*change.path, None)[0], str) else "" for change in changes}

@@ -1,37 +1,16 @@
 """The values in a context's changes, as JSON. Unlike a result, one may be an ordinary object, or be shared."""
 
-import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from .._codec import Json
-from .._digests import is_credential
-from .._values import classes
+from .._errors import UnstorableResultError
 from .._values.decode import Decoder
 from .._values.encode import KIND, Encoder
 from .._values.missing import Missing
 from . import kinds
+from .credentials import holds_any, is_renewable
 from .snapshot import Path
-
-_LOGIN = re.compile(r"auth(?!or)|login|credential|tokens", re.IGNORECASE)
-_LOGIN_STATUS = re.compile(r"expir|valid|refresh|renew|connected|logged|authenticated|authori[sz]ed", re.IGNORECASE)
-
-
-def is_renewable(name: object, value: object) -> bool:
-    """Whether a field holds a client or a credential. Those are never stored, and a resume goes on without them."""
-    if isinstance(value, classes.SECRETS) or kinds.is_client(value):
-        return True
-    return isinstance(name, str) and is_credential(name)
-
-
-def is_login(name: object) -> bool:
-    """Whether a field's name says that a value with a credential in it is worthless without that credential."""
-    return isinstance(name, str) and bool(_LOGIN.search(name))
-
-
-def is_login_status(name: object) -> bool:
-    """Whether a field says how long a login lasts, or that there is one. That is false without its credential."""
-    return isinstance(name, str) and bool(_LOGIN_STATUS.search(name))
 
 
 class ValueWriter(Encoder):
@@ -39,21 +18,24 @@ class ValueWriter(Encoder):
 
     Args:
         package: The package of the context's class.
-        homes: The paths of the objects that the record leaves where they are, by the objects' ids.
+        homes: Where a replay will find the objects that the context had already, by their ids.
         shared: The ids of the objects that have several paths.
+        secrets: The text of the context's credentials.
 
     Attributes:
-        left_out: The paths of the clients and credentials in the latest value.
+        left_out: The clients and credentials in the latest value, by name.
     """
 
-    def __init__(self, package: str, homes: Mapping[int, Path], shared: Collection[int]) -> None:
+    def __init__(
+        self, package: str, homes: Mapping[int, Path], shared: Collection[int], secrets: Collection[str]
+    ) -> None:
         super().__init__("the context")
-        self.left_out: list[str] = []
-        self._package, self._homes, self._shared = package, homes, shared
+        self.left_out: dict[str, object] = {}
+        self._package, self._homes, self._shared, self._secrets = package, homes, shared, secrets
         self._earlier_objects = 0
 
     def begin_value(self) -> None:
-        self.result.losses, self.left_out, self._earlier_objects = [], [], len(self._objects)
+        self.result.losses, self.left_out, self._earlier_objects = [], {}, len(self._objects)
 
     def forget_value(self) -> None:
         """Keep later values from referring to the latest one, which will not be stored."""
@@ -63,19 +45,19 @@ class ValueWriter(Encoder):
     def write(self, value: Any, path: str) -> Json:
         if id(value) in self._homes:
             return {KIND: "home", "path": Encoder("a key").write(list(self._homes[id(value)]), "")}
-        if value is not None and is_renewable(path.rpartition(".")[2], value):
-            self.left_out.append(path)
-            secret = isinstance(value, classes.SECRETS) and Encoder("the context").write(value, path)
-            return {KIND: "renewable", "path": path, "secret": secret}
+        has_secret = isinstance(value, str) and holds_any(value, self._secrets)
+        is_empty = value is None or (isinstance(value, str) and not value)
+        if has_secret or (not is_empty and is_renewable(path.rpartition(".")[2], value)):
+            self.left_out[path] = value
+            return {KIND: "renewable", "path": path}
         return super().write(value, path)
 
     def _write_typed(self, value: Any, cls: type, path: str) -> Json:
         if kinds.is_ordinary(value, self._package):
             written: dict[str, Json] = {KIND: "ordinary", "class": self._name(cls)}
             self._objects[id(value)] = value, written
-            written["fields"] = {
-                name: self.write(part, f"{path}.{name}") for name, part in kinds.attributes(value).items()
-            }
+            parts = kinds.attributes(value).items()
+            written["fields"] = {name: self.write(part, f"{path}.{name}") for name, part in parts}
             return written
         content = super()._write_typed(value, cls, path)
         if isinstance(value, kinds.CONTAINERS) and id(value) in self._shared:
@@ -87,11 +69,19 @@ class ValueWriter(Encoder):
         """Never: that would store the JSON of the whole object, with its credentials."""
 
 
-class NotStored(Missing):
-    """Stands in for a client or a credential within a restored value. It can be printed, but not used."""
+def _not_stored(name: str, stop: Callable[[Exception], None]) -> Missing:
+    """Stands in for a client or a credential within a restored value. It can be shown, but any use stops the run."""
 
-    def __repr__(self) -> str:  # type: ignore[override]
-        return "<not stored>"
+    def refuse(*_: object, **__: object) -> NoReturn:
+        error = UnstorableResultError(
+            f"This attempt needs `{name}`, which is a client or a credential, and so was not stored. Give the tool "
+            'that sets it on_replay="rerun", if it only loads things, or keep the credential outside that value.'
+        )
+        stop(error)  # An SDK would show the model the error, and go on.
+        raise error
+
+    methods = {method: refuse for method, found in vars(Missing).items() if found is Missing._refuse}
+    return type("NotStored", (Missing,), methods | {"__repr__": lambda _: "<not stored>"})("")  # type: ignore[no-any-return]
 
 
 class ValueReader(Decoder):
@@ -100,25 +90,19 @@ class ValueReader(Decoder):
     Args:
         declared: The context's class.
         find: Gives the object at a path of the context.
-
-    Attributes:
-        present: Gives the client or credential that the context has now, by its name within the value being read.
+        stop: Ends the attempt with an error.
     """
 
-    def __init__(self, declared: type, find: Callable[[Path], object]) -> None:
+    def __init__(self, declared: type, find: Callable[[Path], object], stop: Callable[[Exception], None]) -> None:
         super().__init__(declared, keep_order=False)
-        self.present: Callable[[str], object] = lambda _: None
-        self._find = find
+        self._find, self._stop = find, stop
 
     def _read_typed(self, kind: str, written: Json) -> object:
         match kind:
             case "home":
                 return self._find(tuple(self.read(written["path"])))
             case "renewable":
-                if (present := self.present(written["path"])) is not None:
-                    return present
-                problem = f"`{written['path']}` is a client or a credential, so it is not stored."
-                return self.read(written["secret"]) if written["secret"] else NotStored(problem)
+                return _not_stored(written["path"], self._stop)
             case "shared":
                 value = self._objects[written.get("id", -1)] = self.read(written["value"])
                 return value

@@ -50,6 +50,7 @@ async def run_call(
                 live = await execute()
             return live
 
+        context_state.check_may_repeat(attempt, path, call.name)
         moved.check_not_misdirected(attempt, call.name, call.args)
         if attempt.journal and not isinstance(writes, bool):
             await attempt.edits.watch(file for file in writes if not files.is_captured(attempt, file))

@@ -44,6 +44,7 @@ async def note_arrival(attempt: Attempt, path: StepPath) -> None:
     if attempt.state.step(path).started:
         records = [entry for entry in attempt.state.results(path.parent) if isinstance(entry, CallFinished)]
         earlier = [entry.path for entry in records if path in (entry.context or {}).get("beside", ())]
+        attempt.context.follows[path] = earlier
         await wait_for_turn(attempt, after=earlier, beside=())
 
 

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from .._codec import Json
-from .._context.record import name_of
-from .._context.snapshot import Edit
-from .._context.tracker import Tracker, Window
+from .._context.snapshot import name_of
+from .._context.tracker import Finding, Tracker, Window
 from .._errors import UnstorableResultError
 from .._records.entries import CallFinished
 from .._records.paths import StepPath
@@ -66,11 +65,12 @@ class Changing:
             await context_order.wait_for_returns(attempt, self.path)
         record: dict[str, Json] = {"on_replay": self.on_replay, "revisit": self.must_revisit}
         for keyword, (tracker, window) in self.windows.items():
-            self._add_changes(record, keyword, tracker, window)
+            if finding := tracker.finish(window, keyword):
+                self._add(record, keyword, window, finding)
         if self.outer and (record.get("lost") or self.on_replay == "rerun" or self.must_revisit):
             self.outer.must_revisit |= self.outer.wraps_steps
         beside = [call for call in attempt.context.running if call is not self and call.path.parent == self.path.parent]
-        has_changes = bool(record.get("objects") or record.get("lost"))
+        has_changes = "objects" in record
         if has_changes or self.follows_changes:
             record |= {"after": self.after, "beside": [call.path for call in beside]}
         for call in beside:
@@ -80,38 +80,29 @@ class Changing:
             attempt.context.returning.add(self.path)
         return {key: value for key, value in record.items() if value} or None
 
-    def _add_changes(self, record: dict[str, Json], keyword: str, tracker: Tracker, window: Window) -> None:
-        written, changes = tracker.finish(window, keyword)
+    def _add(self, record: dict[str, Json], keyword: str, window: Window, finding: Finding) -> None:
+        written, state = finding.written, self.attempt.context
+        reasons = written.lost
+        record.setdefault("objects", {})[keyword] = finding.record
         if self.on_replay == "rerun":  # What it loads need not be stored, but a replay must not go on without it.
-            lost = {name_of(keyword, path): "was not stored" for path in (*written.paths, *written.lost)}
-        else:
-            lost = {name_of(keyword, path): why for path, why in written.lost.items()}
-            if changes:
-                record.setdefault("objects", {})[keyword] = changes
-        for name, why in lost.items():
-            tools = sorted(
-                {self.tool, *(other.tool for other in window.beside if not (other.is_exact and not other.own))}
-            )
-            record.setdefault("lost", []).append([name, why, tools])
-            if not (self.wraps_steps or self.on_replay or any(map(self.attempt.context.option_of, tools))):
-                _warn(self.attempt, f"{_loss(self.tool, name, why)} This run cannot be resumed without it. {_ADVICE}")
-        if written.renewed and not (self.on_replay or self.wraps_steps):
-            names = "`, `".join(written.renewed)
-            _warn(self.attempt, f"`{self.tool}` changed `{names}`. A client or a credential is not stored or restored.")
-        if written.inexact and self.on_replay != "rerun":
+            reasons = dict.fromkeys(finding.fields, "was not stored")
+            record["objects"][keyword] = finding.record | {"changes": []}
+        tools = sorted({self.tool, *(other.tool for other in window.beside if other.own or not other.is_exact)})
+        lost = [(name_of(keyword, path), why, tools) for path, why in reasons.items()]
+        record.setdefault("lost", []).extend(lost)
+        record.setdefault("mixed", []).extend(sorted(name_of(keyword, path) for path in finding.unsure))
+        for call in state.running:
+            if paths := keyword in call.windows and finding.tangled.get(call.windows[keyword][1]):
+                record.setdefault("tangled", {})[call.path] = sorted(name_of(keyword, path) for path in paths)
+        _warn_of_repeats(self.attempt, self.path, self.tool, {name_of(keyword, path) for path in finding.fields})
+        if self.on_replay or self.wraps_steps:
+            return
+        for name, why, _ in [] if any(map(state.option_of, tools)) else lost:
+            _warn(self.attempt, f"{_loss(self.tool, name, why)} This run cannot be resumed without it. {_ADVICE}")
+        if names := "`, `".join(written.renewed):
+            _warn(self.attempt, f"`{self.tool}` changed `{names}`. A login or a client is not stored or restored.")
+        if written.inexact:
             _warn(self.attempt, written.inexact[0])
-        if changes and any(not other.is_exact for other in window.beside):
-            record["mixed"] = True
-        if changes and (mixed := self.attempt.context.mixed.get(self.path)):
-            self._warn_of_repeats(mixed & _targets(keyword, changes))
-
-    def _warn_of_repeats(self, names: set[str]) -> None:
-        if names:
-            _warn(
-                self.attempt,
-                f"`{self.tool}` ran again and changed `{'`, `'.join(sorted(names))}`. It was running in a thread when "
-                "a call beside it was recorded, so that record may hold the same change already. Check the value.",
-            )
 
 
 _current: ContextVar[Changing | None] = ContextVar("flyteplugins.agents.changing", default=None)
@@ -122,6 +113,8 @@ def changing(attempt: Attempt, path: StepPath, tool: str) -> Iterator[Changing]:
     """Watch the run's contexts while a call runs."""
     state, outer = attempt.context, _current.get()
     call = Changing(attempt, path, tool, outer, state.option_of(tool))
+    call.after += state.follows.pop(path, ())
+    call.follows_changes = bool(call.after)
     if outer and (attempt.is_sub_agent or attempt is outer.attempt):
         outer.wraps_steps = True
     with contextlib.ExitStack() as stack:
@@ -154,36 +147,51 @@ async def replay(attempt: Attempt, entry: CallFinished, run_again: Callable[[], 
     if attempt.stores.replay:  # It only checks a record, and runs no tool.
         option = "skip"
     await context_order.wait_for_turn(attempt, after=record.get("after", []), beside=record.get("beside", []))
-    has_changed = bool(record.get("objects") or record.get("lost"))
-    if record.get("mixed"):
-        targets = {
-            name for keyword, changes in record.get("objects", {}).items() for name in _targets(keyword, changes)
-        }
-        for path in record.get("beside", ()):
-            state.mixed.setdefault(path, set()).update(targets)
-    if (option == "rerun" and (has_changed or not entry.failed)) or (record.get("revisit") and option != "skip"):
-        if (error := await run_again()) is not None and not entry.failed:
-            raise UnstorableResultError(
-                printable(f"`{entry.tool}` ({entry.path} of run {attempt.run_id!r}) had to run again to restore its ")
-                + printable(f"effects, and it failed: {error}")
-            )
-        return
-    problems = [
-        _loss(entry.tool, name, why)
-        for name, why, tools in record.get("lost", ())
-        if not any(map(state.option_of, tools))
+    objects = [
+        (name, state.trackers[name], one) for name, one in record.get("objects", {}).items() if name in state.trackers
     ]
-    for keyword, changes in record.get("objects", {}).items():
-        if tracker := state.trackers.get(keyword):
-            problems += tracker.restore(keyword, changes)
-    if problems and option != "skip":
-        raise UnstorableResultError(printable(f"Run {attempt.run_id!r} cannot go on. {problems[0]} ") + _ADVICE)
-    first = attempt.state.first_attempt
-    if state.trackers and not (option or record) and first and first.format == 1:
+    state.tangled |= record.get("tangled", {})
+    for path in record.get("beside", ()):
+        state.mixed.setdefault(path, set()).update(record.get("mixed", ()))
+    if objects and all(tracker.has_applied(changes) for _, tracker, changes in objects):
+        return  # This retry was given the object that the call changed.
+    if (option == "rerun" and (objects or not entry.failed)) or (record.get("revisit") and option != "skip"):
+        if (error := await run_again()) is not None and not entry.failed:
+            what = f"`{entry.tool}` ({entry.path} of run {attempt.run_id!r})"
+            raise UnstorableResultError(printable(f"{what} had to run again for its effects, and it failed: {error}"))
+        _warn_of_repeats(attempt, entry.path, entry.tool, {name for name, _, _ in record.get("lost", ())})
+    else:
+        lost = (loss for loss in record.get("lost", ()) if not any(map(state.option_of, loss[2])))
+        problems = [_loss(entry.tool, name, why) for name, why, _ in lost]
+        for keyword, tracker, changes in objects:
+            problems += tracker.restore(keyword, changes, attempt.stop)
+        if problems and option != "skip":
+            raise UnstorableResultError(printable(f"Run {attempt.run_id!r} cannot go on. {problems[0]} ") + _ADVICE)
+    for _, tracker, changes in objects:
+        tracker.note_applied(changes)
+    if state.trackers and not (option or record) and (first := attempt.state.first_attempt) and first.format == 1:
+        given = " or ".join(f"{keyword}=" for keyword in state.trackers)
+        _warn(attempt, f"Run {attempt.run_id!r} has records of format 1, which lack what tools changed in {given}.")
+
+
+def check_may_repeat(attempt: Attempt, path: StepPath, tool: str) -> None:
+    """Refuse to run an interrupted call again if a restored record has a part of its work."""
+    if (names := attempt.context.tangled.get(path)) and not attempt.context.option_of(tool):
+        raise UnstorableResultError(
+            printable(
+                f"`{tool}` ({path} of run {attempt.run_id!r}) was interrupted after it had changed `{names[0]}`. "
+            )
+            + "A call beside it changed that too, and has been restored with both changes. To run the tool again and "
+            'repeat its change, give it tool(..., on_replay="skip"). To redo the whole turn, use `flyte agents fork`.'
+        )
+
+
+def _warn_of_repeats(attempt: Attempt, path: StepPath, tool: str, changed: set[str]) -> None:
+    if names := "`, `".join(sorted(changed & attempt.context.mixed.get(path, set()))):
         _warn(
             attempt,
-            f"Run {attempt.run_id!r} was recorded by a release that did not store what tools change in "
-            f"{' or '.join(f'{keyword}=' for keyword in state.trackers)}. This replay does not restore that.",
+            f"`{tool}` ran again and changed `{names}`. A call that finished beside it the first time may have "
+            "recorded or used the same change. Check the value.",
         )
 
 
@@ -191,12 +199,6 @@ def _with_outer(call: Changing | None) -> Iterator[Changing]:
     while call:
         yield call
         call = call.outer
-
-
-def _targets(keyword: str, record: Json) -> set[str]:
-    """The names of the fields that a record changes. An appended item counts as its list."""
-    paths = (path[:-1] if edit == Edit.APPEND else path for edit, path, _ in record["changes"])
-    return {name_of(keyword, tuple(path)) for path in paths}
 
 
 def _loss(tool: str, name: str, why: str) -> str:
