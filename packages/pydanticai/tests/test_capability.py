@@ -1,6 +1,7 @@
 """`FlyteDurability` on the SDK's own ways to run an agent."""
 
 import asyncio
+import datetime
 import runpy
 import threading
 
@@ -267,3 +268,10 @@ def test_import_names_a_private_name_that_has_gone(monkeypatch):
     monkeypatch.delattr(Model, "_run_scope")
     with pytest.raises(ImportError, match=r"`Model._run_scope` has gone.*pydantic-ai-slim"):
         runpy.run_path(_sdk.__file__)
+
+
+async def test_time_in_a_providers_details_keeps_its_type(world, turns):
+    turns()
+    agent = support(FlyteDurability(run_id="r"))
+    first, replayed = [(await agent.run("Hello.")).response.provider_details for _ in range(2)]
+    assert (type(first["timestamp"]), replayed) == (datetime.datetime, first)

@@ -280,3 +280,47 @@ async def test_drift_error_for_a_grown_history_names_it(world, turns, start):
             if start
             else agent.run("Hello.", message_history=history)
         )
+
+
+@pytest.mark.parametrize("start", ["run", "run_stream"])
+async def test_handler_decides_as_in_the_bare_sdk(world, asks_for, start):
+    def handle(ctx, requests):
+        return requests.build_results(approvals={call.tool_call_id: ToolDenied("No.") for call in requests.approvals})
+
+    async def results(*capabilities):
+        agent = shop(HandleDeferredToolCalls(handle), *capabilities, output_type=str)
+        if start == "run":
+            await agent.run("Go.")
+        else:
+            async with agent.run_stream("Go.") as stream:
+                await stream.get_output()
+        return [result.text for result in world.last.results[:2]]
+
+    asks_for("pay_back", "ship")
+    assert await results(FlyteDurability(run_id="r")) == await results() == ["No.", "No."]
+
+
+async def test_what_a_handler_leaves_waits_at_the_gate_if_it_cannot_end_the_run(world, asks_for):
+    def attempt():
+        return shop(HandleDeferredToolCalls(lambda *_: None), FlyteDurability(run_id="r"), output_type=str).run("Go.")
+
+    asks_for("ship")
+    running = asyncio.ensure_future(attempt())
+    (wait,) = await world.waiting(running)
+    await Runs().approve(wait["id"])
+    assert ((await running).output, (await attempt()).output, world.ran) == ("Done.", "Done.", ["ship", "lookup"])
+
+
+@pytest.mark.parametrize("by", ["validator", "caller"])
+async def test_approver_is_not_asked_again_about_a_call_that_has_finished(world, asks_for, by):
+    def insist(ctx, **_):
+        if not ctx.tool_call_approved:
+            raise ApprovalRequired
+
+    asks_for("pay_back")
+    asked, paying = [], Tool(pay_back, args_validator=insist)
+    keywords = going_on(await shop(paying=paying).run("Go.")) if by == "caller" else {"user_prompt": "Go."}
+    durability = FlyteDurability(run_id="r", approval_callback=lambda *_: not asked.append(1))
+    for _ in range(2):
+        assert (await shop(durability, paying=paying).run(**keywords)).output == "Done."
+    assert (asked, world.ran) == ([1], ["pay_back", "lookup"])

@@ -19,12 +19,12 @@ class Handler(Protocol):
 
 
 async def decide(
-    handler: Handler, ctx: RunContext[Any], call: Call, metadata: Any = None, branch: Branch | None = None
+    handler: Handler | None, ctx: RunContext[Any], call: Call, metadata: Any = None, branch: Branch | None = None
 ) -> Verdict:
     async def ask() -> Verdict | None:
         part = ToolCallPart(call.name, call.args, call.id)
         requests = DeferredToolRequests(approvals=[part], metadata={call.id: metadata} if metadata else {})
-        results = await handler(ctx, requests=requests)
+        results = handler and await handler(ctx, requests=requests)
         if not results or (answer := results.approvals.get(call.id)) is None:
             return None
         return Verdict(
@@ -51,7 +51,7 @@ def overridden(verdict: Verdict) -> Any:
 
 
 async def answer(
-    handler: Handler, ctx: RunContext[Any], call: Call, metadata: Any, branch: Branch
+    handler: Handler | None, ctx: RunContext[Any], call: Call, metadata: Any, branch: Branch
 ) -> ToolApproved | ToolDenied:
     """Decide on a call that has not reached its tool, such as one that a validator or a hook has deferred."""
     verdict = await decide(handler, ctx, call, metadata, branch if branch.asked_for(call.id) else None)

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import re
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
 import pydantic
@@ -80,8 +81,11 @@ def _without(values: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name not in names and value is not None}
 
 
-def to_answer(encoded: Json) -> Answer:
-    """Convert the SDK's JSON for a response. The text and the calls are moved out of it, to be stored only once."""
+def to_answer(encoded: Json, details: Mapping[str, Any]) -> Answer:
+    """Convert the SDK's JSON for a response. The text and the calls are moved out of it, to be stored only once.
+
+    `details` are the response's own `provider_details`, whose times the JSON has only as text.
+    """
     payload = _without(encoded.get("response", encoded), set())
     summary = summarise(JSON_CODEC.load(ModelResponse, payload))
     payload = {name: value for name, value in payload.items() if _RESPONSE_DEFAULTS.get(name) != value}
@@ -93,6 +97,8 @@ def to_answer(encoded: Json) -> Answer:
             del part["content"]
         elif part["part_kind"] == "tool-call":
             _remove_call_fields(part, next(calls))
+    if times := [name for name, value in details.items() if isinstance(value, datetime)]:
+        payload["times"] = times
     if "provider_url" in payload:
         payload["provider_url"] = re.sub(r"//[^/]*@", "//", payload["provider_url"])
     for attempt in payload.get("failed_attempts", ()):  # A provider's message may quote a key.
@@ -127,6 +133,9 @@ def from_answer(answer: Answer, *, streamed: bool) -> Json:
             call = next(calls)
             part.setdefault("args", _compact(call.args) if part.pop("as_text", False) else call.args)
             part.update(tool_name=call.name, tool_call_id=call.id)
+    if times := payload.pop("times", ()):
+        details = payload["provider_details"]
+        payload["provider_details"] = details | {name: datetime.fromisoformat(details[name]) for name in times}
     mode = payload.pop("output_mode", None)
     return {"response": payload, "output_mode": mode} if streamed and mode else payload
 

@@ -8,7 +8,7 @@ from pydantic_ai import (
     DeferredToolResults,
     ModelRetry,
     RunContext,
-    ToolApproved,
+    ToolCallPart,
     ToolFailed,
 )
 
@@ -20,7 +20,7 @@ from ._identity import open_calls
 from ._steps import Steps
 
 _HOOK = "handle_deferred_tool_calls"
-_PAUSE = Decision("end the run at a call that needs approval")
+_PAUSE = Decision("leave approval to the SDK")
 _SIGNALS: dict[str, type[ModelRetry | ToolFailed]] = {"retry": ModelRetry, "fail": ToolFailed}
 
 
@@ -28,7 +28,7 @@ class Deferrals:
     """Decides who answers a run's deferred calls, and records the answers.
 
     Attributes:
-        pauses: A call that needs approval ends the run, as in the bare SDK. Otherwise it waits at core's gate.
+        pauses: The SDK defers a call that needs approval, as it does without us. Otherwise it waits at core's gate.
         caller_approves_our_tools: An approval from the SDK also counts for `tool(requires_approval=...)`.
         approved: The ids of the calls that the caller, or a handler in a run that pauses, has approved.
         paused: The ids of the calls whose outcome was a request to pause.
@@ -39,21 +39,20 @@ class Deferrals:
         self._steps = steps
         self._branch = steps.run.branch()
         self._has_handler = has_handler
-        self._handler = _sdk.wrap_deferred_handler(ctx, self._resolve)
+        self._handler: _approval.Handler = _sdk.wrap_deferred_handler(ctx, self._resolve)
         self._has_approver = options.approval_callback is not None or options._was_given("on_wait")
-        self._may_pause = _sdk.allows_deferred_output(ctx) and not self._has_approver
+        self._may_end_run = _sdk.allows_deferred_output(ctx)
         self.pauses = False
         # A UI adapter allows that output as soon as the client offers a tool. That must not make it the approver.
-        self.caller_approves_our_tools = self._may_pause and (
-            _sdk.declares_deferred_output(ctx.agent) or not _sdk.is_from_ui_adapter(ctx)
-        )
+        is_servers_choice = _sdk.declares_deferred_output(ctx.agent) or not _sdk.is_from_ui_adapter(ctx)
+        self.caller_approves_our_tools = self._may_end_run and is_servers_choice and not self._has_approver
         self.approved: set[str] = set()
         self.paused: set[str] = set()
 
     async def choose_approver(self, *, is_sdks_entry: bool) -> None:
         """Call this before the first step. A run keeps the way that it began with, or its calls would not replay."""
         point = self._branch.decision("the approver")
-        wanted = is_sdks_entry and self._may_pause and self._steps.run.leaves_pauses_to_sdk
+        wanted = is_sdks_entry and (self._may_end_run or self._has_handler) and self._steps.run.leaves_pauses_to_sdk
         self.pauses = point.recorded is not None or (wanted and not self._branch.has_later_turn)
         if self.pauses:
             await point.settle(_PAUSE)
@@ -78,31 +77,48 @@ class Deferrals:
             self.approved.update(key for key, one in results.approvals.items() if _approval.is_approval(one))
             return results
         # Whoever supplies the results, such as a browser, must not bypass the run's approver.
-        approvals = dict(results.approvals)
+        requests, decided = DeferredToolRequests(), DeferredToolResults()
         for call in calls:
-            if _approval.is_approval(answer := approvals.get(call.id)):
+            if _approval.is_approval(answer := results.approvals.get(call.id)):
                 args = getattr(answer, "override_args", None)
-                shown = call if args is None else Call(call.id, call.name, jsonable(args))
-                decided = await _approval.answer(self._handler, ctx, shown, None, self._branch)
-                approvals[call.id] = answer if decided == ToolApproved() else decided
-        return dataclasses.replace(results, approvals=approvals)
+                requests.approvals.append(ToolCallPart(call.name, call.args if args is None else args, call.id))
+        await self._approve(ctx, requests, decided, None)
+        denials = {key: one for key, one in decided.approvals.items() if not _approval.is_approval(one)}
+        return dataclasses.replace(results, approvals=results.approvals | denials)
 
     async def _resolve(self, ctx: RunContext[Any], *, requests: DeferredToolRequests) -> DeferredToolResults | None:
         """Answer what can be answered within the run. The SDK ends the run with the rest."""
         results = DeferredToolResults()
-        finished = {call.id for call in self._branch.finished_calls()} - self.paused
         for part in requests.approvals:
-            call, metadata = _codec.to_call(part), requests.metadata.get(part.tool_call_id)
-            if not self.pauses:
-                results.approvals[call.id] = await _approval.answer(self._handler, ctx, call, metadata, self._branch)
-            elif call.id in finished:  # It ran before its tool needed approval, so this only replays it.
-                results.approvals[call.id] = True
+            if part.tool_call_id in self.paused:
+                self._branch.reopen(part.tool_call_id)
+        if not self.pauses:
+            await self._approve(ctx, requests, results, self._handler)
         if (rest := requests.remaining(results)) and (handled := await self._ask_handler(ctx, rest)):
             results.update(handled)
             self.approved.update(key for key, one in handled.approvals.items() if _approval.is_approval(one))
-            for call_id in self.paused.intersection(handled.approvals):
-                self._branch.reopen(call_id)
+        if rest := requests.remaining(results):
+            # If the run cannot end with them, the bare SDK would raise.
+            await self._approve(ctx, rest, results, None, only_finished=self._may_end_run)
         return results if results.approvals or results.calls else None
+
+    async def _approve(
+        self,
+        ctx: RunContext[Any],
+        requests: DeferredToolRequests,
+        results: DeferredToolResults,
+        handler: _approval.Handler | None,
+        *,
+        only_finished: bool = False,
+    ) -> None:
+        """Add the gate's decisions to `results`. A call that has finished needs none, since it is only replayed."""
+        finished = {call.id for call in self._branch.finished_calls()}
+        for call in map(_codec.to_call, requests.approvals):
+            if call.id in finished:
+                results.approvals[call.id] = True
+            elif not only_finished:
+                metadata = requests.metadata.get(call.id)
+                results.approvals[call.id] = await _approval.answer(handler, ctx, call, metadata, self._branch)
 
     async def _ask_handler(self, ctx: RunContext[Any], requests: DeferredToolRequests) -> DeferredToolResults | None:
         """The user's handler is a step, since it may ask a person or carry out an external call."""
@@ -150,7 +166,7 @@ def _digest(results: DeferredToolResults) -> str:
         call_id: [type(one).__name__, one.message] if isinstance(one, ModelRetry | ToolFailed) else _untimed(one)
         for call_id, one in results.to_tool_call_results().items()
     }
-    return fingerprint([answers, jsonable(results.metadata)])
+    return fingerprint({"answers": answers, "metadata": jsonable(results.metadata)})
 
 
 def _untimed(answer: object) -> Json:

@@ -38,7 +38,7 @@ async def for_continuation(options: RunOptions, history: Sequence[ModelMessage])
     asked = {call.tool_call_id for one in history if isinstance(one, ModelResponse) for call in one.tool_calls}
     if not any(isinstance(call, dict) and call.get("tool_call_id") in asked for call in paused):
         return options
-    key = fingerprint([call.tool_call_id for call in pending])
+    key = fingerprint({"calls": [call.tool_call_id for call in pending]})
     return dataclasses.replace(options, run_id=f"{options.run_id}-continued-{key[:8]}")
 
 
@@ -49,7 +49,13 @@ async def default_id(ctx: RunContext[Any], name: str) -> str | None:
     if not _sdk.is_from_ui_adapter(ctx):
         return None
     pending = [call.tool_call_id for call in open_calls(ctx.messages)]
-    request = [name, ctx.user_id, ctx.conversation_id, _codec.to_input(ctx.prompt, ctx.messages), pending]
+    request = {
+        "agent": name,
+        "user": ctx.user_id,
+        "conversation": ctx.conversation_id,
+        "input": _codec.to_input(ctx.prompt, ctx.messages),
+        "calls": pending,
+    }
     first = f"request-{fingerprint(request)[:20]}"
     if pending:  # However often a client sends its approval, the tool runs once.
         return first

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from typing import Any
 
 from pydantic_ai import ModelResponse, RunContext
@@ -32,6 +33,9 @@ from ._steps import Steps
 
 Encoded = Callable[[], Awaitable[Json]]
 
+# The `provider_details` of the response that the current task got last, as they were before the SDK encoded them.
+_details: ContextVar[dict[str, Any]] = ContextVar("flyteplugins.agents.pydanticai.details")
+
 
 class _Parameters:
     """Makes `execute` receive an operation's typed parameters as its `cache_key`."""
@@ -53,7 +57,9 @@ class Backend(JournalCallableOperationBackend[dict[str, object]]):
         return super().bind(dataclasses.replace(operation, cache_identity=_Parameters()))
 
     async def _send(self, handler: Any, params: ModelRequestParams) -> object:
-        return await self._stale.send(handler, _with_todays_tools(params))
+        result = await self._stale.send(handler, _with_todays_tools(params))
+        _details.set(getattr(result, "response", result).provider_details or {})
+        return result
 
     async def execute(
         self, *, operation_id: DurableOperationId, name: str, body: Encoded, cache_key: tuple[Any, ...], config: object
@@ -74,7 +80,7 @@ class Backend(JournalCallableOperationBackend[dict[str, object]]):
 
     async def _turn(self, params: ModelRequestParams, body: Encoded, *, streamed: bool) -> Json:
         async def ask() -> Answer:
-            return _codec.to_answer(await body())
+            return _codec.to_answer(await body(), _details.get())
 
         # Drift is checked against a turn's first request. A replay makes only that one, whichever model answered.
         if self._pending_prompt is None or params.attempt == 1:
