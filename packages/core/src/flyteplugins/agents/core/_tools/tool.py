@@ -24,6 +24,7 @@ from .._run.options import RunOptions
 from .._run.outcome import Outcome
 from .._run.scope import CallScope, current_call
 from .._run.verdict import Ask
+from .._text import logger
 from .agent_tool import adopted, is_agent_tool
 from .body import Body, BodyError, class_path
 from .foreign import Foreign
@@ -227,6 +228,8 @@ class Tool:
                     return settled
             elif settled := await unsafe.settled_earlier(call, use, self.name):
                 return settled
+        elif not (call or self._retry_safe):
+            logger.warning("`%s` has retry_safe=False, but was called outside a run, so nothing guards it.", self.name)
         with call.activity.unstoppable() if call and not self._retry_safe else contextlib.nullcontext():
             return await self._execute(kwargs, whole)
 
