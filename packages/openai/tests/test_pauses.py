@@ -74,7 +74,8 @@ async def test_context_object_goes_on_through_a_pause(world):
         return "Noted."
 
     world.script = in_turns([Call("note", {"order": "7"})], [Call("note", {"order": "8"})])
-    agent = world.driver.agent("a", tools=[agents.function_tool(note, needs_approval=True)])
+    noting = agents.function_tool(note, needs_approval=True, is_enabled=lambda context, _: "live" in context.context)
+    agent = world.driver.agent("a", tools=[noting])
     for _ in range(2):
         result = await Runner.run(agent, "Hi.", context=(context := {"orders": [], "live": object()}), run_id="r")
         state = result.to_state()

@@ -130,6 +130,21 @@ async def test_each_session_has_its_own_runs(world):
         await Runner.run(agent, "Hi.", session=agents.SQLiteSession("b"), run_id="r")
 
 
+async def test_providers_conversation_is_a_session_too(world):
+    class Conversation(ListSession, agents.OpenAIConversationsSession):
+        def __init__(self, name, *items):
+            super().__init__()
+            self.session_id, self.items = name, list(items)
+
+    world.script, session = lambda _: Reply(text="Hello."), Conversation("conv_1")
+    for _ in range(2):
+        await Runner.run(support(world), "Hi.", session=session, run_id="r")
+    assert ["id" in item for item in session.items] == [False, True, False]  # The SDK drops a message's id for it.
+    other = Conversation("conv_2", {"role": "user", "content": "Private."})
+    with pytest.raises(DriftError, match="another conversation"):
+        await Runner.run(support(world), "Hi.", session=other, run_id="r")
+
+
 async def test_fork_leaves_the_session_alone(world):
     world.script, session = script, ListSession()
     await Runner.run(support(world), "Hi.", session=session, run_id="r")

@@ -33,16 +33,14 @@ def save(state: RunState[Any]) -> Json:
 
 
 def _drop_contexts(saved: Json) -> None:
-    saved["context"] = {**saved["context"], "context": None, "context_meta": None}
+    saved["context"] = {**saved["context"], "context": {}, "context_meta": None}
     for call in (saved["last_processed_response"] or {}).get("functions", ()):
         if nested := call.get("agent_run_state"):
             _drop_contexts(nested)
 
 
 async def load(saved: Json, agent: Agent[Any], context: object) -> RunState[Any]:
-    state = await RunState.from_json(agent, saved)
-    _sdk.set_state_context(state, context)
-    return state
+    return await RunState.from_json(agent, saved, context_deserializer=lambda _: context)
 
 
 async def rebind(state: RunState[Any], agent: Agent[Any]) -> RunState[Any]:
@@ -56,9 +54,9 @@ def identify(state: RunState[Any]) -> Json:
     """Describe the point at which a run has paused. The decisions are left out, so that a retry cannot change them."""
     saved, open_calls = save(state), state.get_interruptions()
     responses = saved["model_responses"]
-    calls = [_codec.find_calls(response["output"]) for response in responses]
+    answers = [[one["response_id"], *map(vars, _codec.find_calls(one["output"]))] for one in responses]
     return {
-        "resumes": fingerprint([saved["original_input"], [response["response_id"] for response in responses], calls]),
+        "resumes": fingerprint({"input": saved["original_input"], "answers": answers}),
         "interruptions": [_call_of(item).id for item in open_calls],
         "decided": any(_sdk.decision_on(state, item)[0] is not None for item in open_calls),
         "input": saved["pending_input"],

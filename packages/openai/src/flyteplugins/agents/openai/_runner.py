@@ -47,7 +47,7 @@ class Runner(agents.Runner):
     """
 
     @classmethod
-    async def run(  # type: ignore[override]
+    async def run(
         cls,
         starting_agent: Agent[TContext],
         input: str | list[TResponseInputItem] | RunState[TContext],
@@ -63,7 +63,7 @@ class Runner(agents.Runner):
         return result
 
     @classmethod
-    def run_sync(  # type: ignore[override]
+    def run_sync(
         cls,
         starting_agent: Agent[TContext],
         input: str | list[TResponseInputItem] | RunState[TContext],

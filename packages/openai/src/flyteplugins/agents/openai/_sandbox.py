@@ -35,6 +35,7 @@ class Workspaces:
         self._agent = next((one for one in _team(agent, set()) if isinstance(one, SandboxAgent)), None)
         self._state = state
         self._temporary: Path | None = None
+        self._adopted: list[Path] = []
         self._sessions = 0
 
     @contextlib.contextmanager
@@ -43,8 +44,8 @@ class Workspaces:
         try:
             yield
         finally:
-            if self._temporary:
-                shutil.rmtree(self._temporary, ignore_errors=True)
+            for path in filter(None, (self._temporary, *self._adopted)):
+                shutil.rmtree(path, ignore_errors=True)
 
     async def folder(self, run: Run) -> Folder | None:
         """Return the folder to record, for a run whose caller has named none."""
@@ -53,7 +54,7 @@ class Workspaces:
         root = self._given_root(self._sandbox)
         if root is None:
             root = await self._make_temporary(run)
-        elif root.parent.name.startswith(_PREFIX):  # It is that of the run that paused.
+        elif root.parent.name.startswith(_PREFIX) and not self._sandbox.session:  # It is that of the run that paused.
             root = self._temporary = _private_folder(root.parent)
         return Folder(root, ignore=())
 
@@ -72,13 +73,20 @@ class Workspaces:
         root = self._temporary / str(len(set(taken)) + self._sessions)
         return (manifest or Manifest()).model_copy(update={"root": str(root)}, deep=True)
 
+    def adopt(self, state: SandboxSessionState) -> SandboxSessionState:
+        """Take over the removal of a workspace that the SDK made, since it is captured after the SDK has finished."""
+        if not getattr(state, "workspace_root_owned", False):
+            return state
+        self._adopted.append(Path(state.manifest.root))
+        return state.model_copy(update={"workspace_root_owned": False})
+
     def _given_root(self, sandbox: SandboxRunConfig) -> Path | None:
         if sandbox.session:
             return Path(sandbox.session.state.manifest.root)
         if self._state and (roots := _sdk.sandbox_roots(self._state)):
             return roots[0]
         manifest = sandbox.session_state.manifest if sandbox.session_state else sandbox.manifest
-        manifest = manifest or (self._agent and self._agent.default_manifest)
+        manifest = manifest or (self._agent.default_manifest if self._agent else None)
         return Path(manifest.root) if manifest and manifest.root != _NO_ROOT else None
 
     async def _make_temporary(self, run: Run) -> Path:
@@ -124,9 +132,7 @@ class _Client:
 
     async def resume(self, state: SandboxSessionState) -> SandboxSession:
         self._check_recorded(state.manifest)
-        # The run's folder is captured once more after the SDK has finished, so the SDK must not delete it.
-        state = state.model_copy(update={"workspace_root_owned": False})
-        return self._recorded(await self._client.resume(state))
+        return self._recorded(await self._client.resume(self._workspaces.adopt(state)))
 
     def _check_recorded(self, manifest: Manifest | None) -> None:
         given = self._run.options.folder

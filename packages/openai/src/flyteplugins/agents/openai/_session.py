@@ -26,7 +26,11 @@ _ALL = 2**31 - 1  # Without a limit, a session may apply one of its own.
 
 def identify(session: Session | None) -> str | None:
     """Return what tells a session's runs from another's. A server's conversation gets its id only once it is used."""
-    return None if session is None or isinstance(session, OpenAIConversationsSession) else str(session.session_id)
+    return None if isinstance(session, OpenAIConversationsSession) else _id_of(session)
+
+
+def _id_of(session: Session | None) -> str:
+    return str(getattr(session, "session_id", ""))
 
 
 class RecordedSession(_sdk.SessionProxy):
@@ -70,14 +74,14 @@ class RecordedSession(_sdk.SessionProxy):
             before = self._held[: len(self._held) - present]
             await self._add([*to_write, *new[present:]], wrapper)
             to_write = []
-            return {"before": fingerprint(before), "items": [slot for slot, _ in missing]}
+            return {"before": _digest(before), "items": [slot for slot, _ in missing]}
 
         self._take_noted(missing)
         while missing:
             note, is_replayed = await self._next_note(write)
             self._noted.update(note.get("items", ()))
             covered = self._take_noted(missing)
-            if is_replayed and note["before"] == fingerprint([*self._held, *map(_key, to_write)]):
+            if is_replayed and note["before"] == _digest([*self._held, *map(_key, to_write)]):
                 to_write += covered
         await self._add(to_write, wrapper)
 
@@ -106,13 +110,13 @@ class RecordedSession(_sdk.SessionProxy):
             after = await self._read_all(wrapper)
             compacted = to_json(after) if before != self._held else None
             tokens = {name: count - spent[name] for name, count in vars(_codec.to_tokens(usage)).items()}
-            return {"before": fingerprint(before), "compacted": compacted, "tokens": tokens}
+            return {"before": _digest(before), "compacted": compacted, "tokens": tokens}
 
         # Its name is the turn's, since a turn that is asked for again may lead to another compaction.
         note, is_replayed = await self._next_note(compact, f"compaction {self._run.branch().position}")
         if is_replayed and not self._run.forked:
             self.note_response((args or {}).get("response_id"))
-            if note.get("compacted") is not None and note["before"] == fingerprint(self._held):
+            if note.get("compacted") is not None and note["before"] == _digest(self._held):
                 await self.clear_session(wrapper=wrapper)
                 await self._add(copy.deepcopy(note["compacted"]), wrapper)
         if (tokens := Tokens(**note.get("tokens", {}))).requests:
@@ -133,11 +137,11 @@ class RecordedSession(_sdk.SessionProxy):
             return
 
         async def start() -> Json:
-            return {"before": fingerprint(self._held), "session": self.session.session_id}
+            return {"before": _digest(self._held), "session": _id_of(self.session)}
 
         await self._read_all(wrapper)
         note, _ = await self._next_note(start, "start")
-        if self._held and note["session"] != self.session.session_id and note["before"] != fingerprint(self._held):
+        if self._held and note["session"] != _id_of(self.session) and note["before"] != _digest(self._held):
             raise DriftError(
                 f"Run {self._run.id!r} was recorded with another conversation as its session=. "
                 "Give each conversation's run its own run_id= or name=."
@@ -188,11 +192,15 @@ class RecordedSession(_sdk.SessionProxy):
 
 def _slot(position: str, item: Json) -> str:
     """Identify an item by its turn and its kind, since its text may differ between attempts."""
-    return fingerprint([position, item.get("type", "message"), item.get("role"), item.get("call_id")])[:12]
+    return _digest([position, item.get("type", "message"), item.get("role"), item.get("call_id")])
 
 
 def _key(item: Json) -> str:
     """Identify an item by what any session keeps of it. Some add ids, or turn text into a list of parts."""
     content = item.get("content") or ""
     text = content if isinstance(content, str) else "".join(str(part.get("text", "")) for part in content)
-    return fingerprint([item.get("type", "message"), item.get("role"), item.get("call_id"), text])
+    return _digest([item.get("type", "message"), item.get("role"), item.get("call_id"), text])
+
+
+def _digest(parts: Sequence[object]) -> str:
+    return fingerprint({"parts": parts})[:24]

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import copy
 import dataclasses
+import functools
 from collections.abc import AsyncGenerator, Callable
 from typing import Any, cast
 
@@ -29,7 +30,7 @@ class StreamRelay:
         self._shown: dict[int, tuple[RunItem, RunItem]] = {}
 
     async def run(self, copies: AgentCopies, agent: Agent[Any], input: Any, **keywords: Any) -> RunResultStreaming:
-        source = await SDK.wrap_call(self._pass_on)(agent, input, original=copies.original, **keywords)
+        source = await SDK.wrap_call(functools.partial(self._pass_on, copies.original))(agent, input, **keywords)
         is_cut_short = _sdk.stops_after_turn(source) and source.final_output is None and not source.interruptions
         await copies.restore_originals(source, agent, is_paused=is_cut_short or bool(source.interruptions))
         _sdk.mirror(self._front, source)
@@ -38,7 +39,7 @@ class StreamRelay:
         return self._front
 
     async def _pass_on(
-        self, agent: Agent[Any], input: Any, *, original: Callable[[Any], Any], **keywords: Any
+        self, original: Callable[[Any], Any], agent: Agent[Any], input: Any, **keywords: Any
     ) -> RunResultStreaming:
         source = agents.Runner.run_streamed(agent, input, **keywords)
         async with contextlib.aclosing(cast(AsyncGenerator[StreamEvent, None], source.stream_events())) as events:

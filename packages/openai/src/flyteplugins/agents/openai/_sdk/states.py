@@ -14,8 +14,8 @@ with private_names("openai-agents", adapter="openai") as require:
         ToolCallOutputItem,
         agent_tool_state,
     )
+    from agents._tool_identity import get_tool_approval_item_call_id
     from agents.result import RunResultBase
-    from agents.run_internal.tool_execution import get_tool_approval_item_call_id
     from agents.run_state import _SerializedAgentToolRunResult
     from agents.tool_context import ToolContext
 
@@ -34,11 +34,6 @@ with private_names("openai-agents", adapter="openai") as require:
 
 def state_context(state: RunState[Any]) -> object:
     return state._context and state._context.context
-
-
-def set_state_context(state: RunState[Any], context: object) -> None:
-    assert state._context
-    state._context.context = context
 
 
 def decision_on(state: RunState[Any], item: ToolApprovalItem) -> tuple[bool | None, str | None]:
