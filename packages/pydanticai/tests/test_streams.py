@@ -5,8 +5,11 @@ import contextlib
 
 import pytest
 from pydantic_ai import Agent, DeferredToolRequests, PartDeltaEvent, PartStartEvent, ToolCallPart, ToolDefinition
+from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.exceptions import ModelAPIError
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
+from pydantic_ai.models.test import TestModel
+from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.toolsets import ExternalToolset
 from typing_extensions import TypedDict
 
@@ -182,3 +185,23 @@ async def test_slow_reader_does_not_delay_the_record(world):
         await asyncio.to_thread(world.wait_until, lambda: world.recorded("turn"))
         texts = [text async for text in result.stream_text(delta=True, debounce_by=None)]
     assert ("".join(texts), result.usage.output_tokens) == ("Refunded in full.", 10)
+
+
+async def test_capabilitys_model_wrapper_may_answer_a_stream_itself():
+    class Cached(WrapperModel):
+        def request_stream(self, *request):
+            return TestModel(custom_output_text="Cached.").request_stream(*request)
+
+    class Caching(AbstractCapability):
+        def get_wrapper_model(self, model):
+            return Cached(model)
+
+    model = Lockstep(WORDS)
+    async with model.agent().run_stream("Count.", capabilities=[Caching()]) as result:
+        assert (await result.get_output(), model.requests) == ("Cached.", 0)
+
+
+def test_sync_stream_is_live_too():
+    model = Lockstep(WORDS[:1])
+    with model.agent().run_stream_sync("Count.") as result:
+        assert next(iter(result.stream_text(debounce_by=None))) == WORDS[0]

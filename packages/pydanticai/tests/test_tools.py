@@ -271,3 +271,10 @@ async def test_flagged_call_that_was_approved_in_time_runs_after_the_deadline(wo
 
 async def test_sdks_sync_tool_outlasts_a_cancelled_run(world, caplog):
     assert await cancel_and_retry(world, caplog, Tool) == [False]
+
+
+async def test_tool_that_is_not_retry_safe_warns_outside_any_run(caplog):
+    def pay() -> None: ...
+
+    await Agent("test", tools=[tool(pay, retry_safe=False)]).run("Pay.")
+    assert "`pay` has retry_safe=False" in caplog.text

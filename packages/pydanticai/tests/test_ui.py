@@ -5,6 +5,7 @@ import json
 import httpx
 import pytest
 from pydantic_ai import Agent, DeferredToolRequests, Tool
+from pydantic_ai.conversation_store import InMemoryConversationStore
 from pydantic_ai.ui.ag_ui import AGUIAdapter
 from pydantic_ai.ui.vercel_ai import VercelAIAdapter
 from starlette.applications import Starlette
@@ -160,3 +161,18 @@ async def test_server_may_name_the_run_itself(world):
     for _ in range(2):
         await client.post(shop(), client.ask(), capabilities=[FlyteDurability(run_id="ann-run-1", labels={"a": "b"})])
     assert ((await Runs().get("ann-run-1")).labels, world.steps) == ({"a": "b"}, 3)
+
+
+async def test_conversation_store_gets_each_message_once(world):
+    async def converse(client, *, crashes):
+        keywords = {"conversation_store": (store := InMemoryConversationStore()), "conversation_scope": "ann"}
+        agent = shop() if crashes else Agent("openai:gpt-5", tools=[_ledger.lookup])
+        if crashes:
+            await world.crash(world.steps + 2, client.post(agent, client.ask(), **keywords))
+        await client.post(agent, client.ask(), **keywords)
+        saved = await store.load("thread-1", scope="ann")
+        return [part.part_kind for message in saved.messages for part in message.parts]
+
+    world.script = calling("lookup")
+    assert await converse(Vercel(), crashes=True) == await converse(Vercel(), crashes=False)
+    assert world.ran == ["lookup", "lookup"]

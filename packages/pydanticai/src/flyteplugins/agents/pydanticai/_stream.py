@@ -67,10 +67,10 @@ class LiveModel(_sdk.AroundDurableModel):
                 return recorded
 
         async with Relay(take_turn) as turn:
-            if (first := await anext(turn, None)) is None:  # The turn was replayed, or failed before it gave anything.
+            first = await anext(turn, None)
+            if first is None or feed.source is None:  # It was replayed, failed at once, or a wrapper has answered it.
                 yield await turn.result()
             else:
-                assert feed.source is not None
                 yield _LiveResponse(feed.source, first, turn)
 
 
