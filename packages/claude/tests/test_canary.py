@@ -1,5 +1,9 @@
 """What the adapter relies on in the bundled CLI. A failure here says which of `_cli.py`'s facts an upgrade broke."""
 
+import re
+import subprocess
+import sys
+
 import claude_agent_sdk as sdk
 
 from flyteplugins.agents.claude import _cli
@@ -75,3 +79,13 @@ async def test_structured_output_is_a_tool_call(world):
     schema = {"type": "object", "properties": {"total": {"type": "integer"}}}
     messages = await bare_query(world.driver.options(output_format={"type": "json_schema", "schema": schema}))
     assert messages[-1].structured_output == {"total": 3}
+
+
+def test_sdk_without_a_private_name_fails_at_import(world):
+    code = (
+        "from claude_agent_sdk._internal import permissions\n"
+        "del permissions.configure_can_use_tool\n"
+        "import flyteplugins.agents.claude"
+    )
+    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False).stderr
+    assert re.search(r"ImportError: .*configure_can_use_tool.*pip install .claude-agent-sdk", error.splitlines()[-1])

@@ -18,6 +18,15 @@ from flyteplugins.agents.core.testing import Call, ConformanceSuite, Driver
 NO_RETRIES = {"CLAUDE_CODE_MAX_RETRIES": "0"}
 
 
+def ending(result, options):
+    """The output and the result, or the error, that `run_agent` makes of the SDK's last message."""
+    if result.is_error:
+        raise sdk.ResultError(str(result.errors or result.result), vars(result))
+    if options.output_format and result.structured_output is None:
+        raise BadAnswerError(result.result, vars(result))
+    return result.structured_output or result.result or "", result
+
+
 class Claude(Driver):
     adapter = adapter
     instrumentation_name = "claude"
@@ -178,13 +187,21 @@ class Claude(Driver):
     async def run_bare(self, prompt, keywords):
         async with sdk.ClaudeSDKClient(keywords["options"]) as client:
             await client.query(prompt)
-            result = [message async for message in client.receive_response()][-1]
-        if result.is_error:
-            raise sdk.ResultError(str(result.errors or result.result), vars(result))
-        if keywords["options"].output_format and result.structured_output is None:
-            # The SDK hands over a message. `run_agent` returns the output itself, so it raises if there is none.
-            raise BadAnswerError(result.result, vars(result))
-        return result.structured_output or result.result or "", result
+            return ending([message async for message in client.receive_response()][-1], keywords["options"])
+
+    entries = ("query", "ClaudeSDKClient")
+
+    async def run_through(self, entry, prompt, keywords):
+        if entry == "ClaudeSDKClient":
+            async with adapter.ClaudeSDKClient(**keywords) as client:
+                await client.query(prompt)
+                result = [message async for message in client.receive_response()][-1]
+            return ending(result, keywords["options"])
+        async with contextlib.aclosing(adapter.query(prompt=prompt, **keywords)) as messages:
+            async for message in messages:
+                if isinstance(message, sdk.ResultMessage):
+                    break
+        return ending(message, keywords["options"])
 
     def final_state(self, native):
         denied = [denial["tool_use_id"] for denial in native.permission_denials or ()]

@@ -109,3 +109,44 @@ async def test_without_a_folder_an_edit_that_a_command_undid_is_not_missed(world
     await world.crash(2, world.run(**keywords))
     await world.run(**keywords)
     assert (len(world.provider.answered), "has edited" in caplog.text) == (3, False)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "edited"),
+    [
+        (["Read"], "Write", True),
+        pytest.param(["Write"], "Write", True, marks=pytest.mark.exhaustive),
+        pytest.param(["Read", "Edit"], "Write", True, marks=pytest.mark.exhaustive),
+        pytest.param(["Read"], "Edit", True, marks=pytest.mark.exhaustive),
+        pytest.param(["Write", "Bash"], "Write", False, marks=pytest.mark.exhaustive),
+    ],
+)
+async def test_resume_treats_a_file_that_changed_since_it_was_seen_as_the_cli_does(
+    world, tmp_path, before, after, edited
+):
+    ends = []
+    for crashes in (False, True):
+        with World(world.driver, tmp_path / str(crashes)) as own:
+            (note := own.folder / "note.txt").write_text("one\ntwo\n")
+            calls = {
+                "Read": Call("Read", {"file_path": str(note)}),
+                "Write": Call("Write", {"file_path": str(note), "content": "one\nmine\n"}),
+                "Edit": Call("Edit", {"file_path": str(note), "old_string": "one", "new_string": "1"}),
+                "Bash": Call("Bash", {"command": "echo formatted >> note.txt"}),
+            }
+            own.script = in_turns(*([calls[name]] for name in (*before, after, "Read", "Write")))
+            keywords = {"allowed_tools": TOOLS, "cwd": own.folder, "run_id": "coding"}
+
+            def somebody_edits(_, own=own, note=note):
+                if edited and own.steps == len(before):
+                    note.write_text(note.read_text() + "theirs\n")
+
+            if crashes:
+                await own.crash(len(before), own.run(**keywords))
+                somebody_edits(None)
+            else:
+                own.before_step = somebody_edits
+            await own.run(**keywords)
+            ends.append([result.text.replace(str(note), "") for result in own.last.results[len(before) :]])
+    assert ends[1] == ends[0]
+    assert ("theirs" in ends[1][1], "updated successfully" in ends[1][2]) == (edited, True)

@@ -66,8 +66,8 @@ async def test_cost_budget_prices_an_alias(world):
 
 
 async def test_budget_is_refused_where_turns_cannot_be_counted(world):
-    world.script, keywords = echo, world.built(durable=False, resume="earlier")
-    with pytest.raises(ConfigError, match=r"budget=.*resume="):
+    world.script, keywords = echo, world.built(durable=False, extra_args={"continue": None})
+    with pytest.raises(ConfigError, match=r"budget=.*--continue"):
         await world.run_with({**keywords, "budget": Budget(turns=5)})
     await start_job(world, keywords, budget=Budget(turns=5))
     await _jobs.worker().run_due()

@@ -14,7 +14,7 @@ REFUSED = {
     "Amazon Bedrock": {"env": {"CLAUDE_CODE_USE_BEDROCK": "1"}},
     "Google Vertex AI": {"settings": '{"env": {"CLAUDE_CODE_USE_VERTEX": "true"}}'},
     "Microsoft Foundry": {"env": {"CLAUDE_CODE_USE_FOUNDRY": "1"}},
-    "resume=": {"resume": "earlier"},
+    "resume='a title'": {"resume": "a title"},
     "--continue": {"extra_args": {"continue": None}},
     "background agent 'scout'": {"agents": {"scout": sdk.AgentDefinition("Scouts.", "Scout.", background=True)}},
     "`Monitor`": {"allowed_tools": ["Monitor"]},
@@ -34,10 +34,10 @@ async def test_what_cannot_be_recorded_is_refused_by_name(world, named):
 async def test_refused_run_goes_ahead_without_recording(world):
     world.script = lambda asked: dataclasses.replace(echo(asked), cache_write_tokens=30, reasoning_tokens=4)
     first = await world.run("One.", durable=False)
-    second = await world.run("Two.", durable=False, resume=first.native.session_id)
+    second = await world.run("Two.", durable=False, extra_args={"resume": first.native.session_id})
     assert world.last.prompts == ["One.", "Two."]
     assert (second.output, second.usage.requests) == (world.provider.answered[-1].reply.text, 1)
-    third = await world.run("Three.", durable=False, session_id=str(uuid.uuid4()))
+    third = await world.run("Three.", durable=False, extra_args={"session-id": str(uuid.uuid4())})
     for usage in (second.usage, third.usage):
         assert (usage.total_tokens, usage.cache_write_tokens, usage.reasoning_tokens) == (110, 30, 4)
 

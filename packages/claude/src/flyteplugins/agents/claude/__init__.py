@@ -8,7 +8,20 @@ if importlib.util.find_spec("flyteplugins.agents.core.adapter") is None:
         "and install packages/core from the repository that this adapter came from."
     )
 
+from . import _sdk as _sdk  # First, so that an SDK that lacks one of its private names fails with a clear message.
+from ._builtin import builtin
+from ._client import ClaudeSDKClient
 from ._entrypoints import run_agent, run_agent_result, run_agent_sync, stream_agent
+from ._query import query
 from ._tools import tool
 
-__all__ = ["run_agent", "run_agent_result", "run_agent_sync", "stream_agent", "tool"]
+__all__ = [
+    "ClaudeSDKClient",
+    "builtin",
+    "query",
+    "run_agent",
+    "run_agent_result",
+    "run_agent_sync",
+    "stream_agent",
+    "tool",
+]

@@ -47,6 +47,10 @@ class AfterHooks:
         fields = {"event": self.event and self.event | self._replaced, "from_commands": self.from_commands}
         return {name: value for name, value in fields.items() if value}
 
+    @property
+    def replaced_result(self) -> bool:
+        return bool(self._replaced)
+
     def _note_replacement(self, output: Json) -> None:
         # A hook may replace a result because it holds a secret, so the original is not stored.
         for name in _hook_output.specific(output).keys() & {"updatedToolOutput", "updatedMCPToolOutput"}:
@@ -71,6 +75,13 @@ class Step:
         notices: What the hooks that ran after the call told the model.
         over: The CLI's tool has returned, or the CLI has reported that it did not run.
         move: What the call did to the shell's folder, in the form that is recorded.
+        deciding: The user's `PreToolUse` hooks that have been called for it.
+        reply: What our `PreToolUse` hook answers, once the CLI may go on.
+        permitted: The arguments with which `can_use_tool` allowed a call that has yet to pass `builtin`'s options.
+        admitted: The call has passed all that could keep it from running.
+        final_input: The arguments with which the CLI ran it.
+        amend: Corrects the CLI's result.
+        shown: What the program got of the call besides its result. A replay of `query` yields that again.
     """
 
     def __init__(self, branch: Branch, call: Call, key: str) -> None:
@@ -85,6 +96,13 @@ class Step:
         self.move: Json = None
         self.grants: list[Json] = []
         self.notices: list[str] = []
+        self.deciding: list[asyncio.Future[Json]] = []
+        self.reply: asyncio.Future[Json] = loop.create_future()
+        self.permitted: asyncio.Future[Json] = loop.create_future()
+        self.admitted: asyncio.Future[None] = loop.create_future()
+        self.final_input: Json = None
+        self.amend: Callable[[Json], Json] | None = None
+        self.shown: dict[str, Json] = {}
         self._denied = False
         self.after_hooks = AfterHooks()
         self.task: asyncio.Task[Outcome] | None = None
@@ -102,7 +120,9 @@ class Step:
 
         It has the extra key `refused` if the call never reached its tool.
         """
-        if self._runs_in_process or not (outcome := self._finished) or not (outcome.replayed or self._denied):
+        if self._runs_in_process or not (outcome := self._finished):
+            return None
+        if not (outcome.replayed or self._denied or self.amend):
             return None
         block = {"type": "tool_result", "tool_use_id": self.call.id}
         if isinstance(outcome.extra, dict):
@@ -119,9 +139,24 @@ class Step:
     def _finished(self) -> Outcome | None:
         return self.task.result() if self.task and self.task.done() and not self.task.cancelled() else None
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether the call's tool returned, as opposed to being refused or interrupted."""
+        return self._ended
+
+    def recorded(self, name: str, default: Json) -> Json:
+        """Return one of the values that are recorded beside the result, if the call has finished."""
+        outcome = self._finished
+        return outcome.extra.get(name, default) if outcome and isinstance(outcome.extra, dict) else default
+
     async def run(self, execute: Execute) -> Outcome:
         self._runs_in_process = True
-        return await self._start(execute, writes=True)
+        try:
+            return await self._start(execute, writes=True)
+        except asyncio.CancelledError:
+            if (caller := asyncio.current_task()) and caller.cancelling():
+                raise
+            return Outcome(value="The call was interrupted.", failed=True)  # By `abandon`. The CLI no longer listens.
 
     async def replay(self) -> Outcome:
         """Return the outcome of a call that `was_finished`."""
@@ -133,23 +168,47 @@ class Step:
         await self._start(lambda: asyncio.sleep(0, outcome))
 
     async def open(self, execute: Execute, writes: bool | Sequence[Path]) -> bool:
-        """Start the step, and return whether the CLI may run the tool. If it may, `execute` waits for `result`."""
-        live = asyncio.get_running_loop().create_future()
+        """Start the step, and return whether the CLI may go on with the call.
 
-        async def started() -> Outcome:
-            live.set_result(None)
-            return await execute()
-
-        task = self.task if self.task and self.was_finished else self._start(started, writes=writes)
-        await asyncio.wait([task, live], return_when=asyncio.FIRST_COMPLETED)
-        if live.done():
+        `execute` calls `admit` and waits for `result`, or else returns an outcome in place of the tool's.
+        """
+        task = self.task if self.task and self.was_finished else self._start(execute, writes=writes)
+        await asyncio.wait([task, self.reply], return_when=asyncio.FIRST_COMPLETED)
+        if self.reply.done():
             return True
         outcome = task.result()
+        self._denied = not outcome.replayed
         # A skill that used tokens ran as a sub-agent.
         if self.call.name in _cli.CLI_STATE_TOOLS and not outcome.failed and not outcome.tokens.requests:
             return True
         self.skip(outcome)
         return False
+
+    def release(self, reply: Json) -> None:
+        """Let our `PreToolUse` hook answer."""
+        if not self.reply.done():
+            self.reply.set_result(reply)
+
+    def admit(self, reply: Json) -> None:
+        """Let the CLI run the call."""
+        self.release(reply)
+        self.admitted.set_result(None)
+
+    async def await_admission(self, args: Json) -> Outcome | None:
+        """Pass on the arguments that `can_use_tool` allowed. Returns the call's outcome if it still may not run."""
+        assert self.task is not None
+        self.permitted.set_result(args)
+        either: list[asyncio.Future[Json]] = [self.task, self.admitted]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if self.admitted.done():
+            return None
+        self._denied = True
+        return self.task.result()
+
+    def abandon(self) -> None:
+        """Stop a call that an interrupt has cut short, unless it only waits for the CLI's result."""
+        if self.task and not self._ended and (self._runs_in_process or not self.admitted.done()):
+            self.task.cancel()
 
     def skip(self, outcome: Outcome) -> None:
         """Note that the CLI does not run this finished call, and load what a replay must do in its place."""
@@ -157,9 +216,9 @@ class Step:
         self.skipped, self.after_hooks = True, AfterHooks(**extra.get("hooks", {}))
         self.grants = extra.get("grants", [])
 
-    def end(self) -> None:
-        """Note that the CLI's tool has returned."""
-        self._ended = True
+    def end(self, args: Json) -> None:
+        """Note that the CLI's tool has returned, after a call with `args`."""
+        self._ended, self.final_input = True, args
         self._note_over()
 
     def report(self, block: Json) -> None:
@@ -204,7 +263,12 @@ class Step:
             extra["grants"] = self.grants
         if hooks := self.after_hooks.to_json():
             extra["hooks"] = hooks
-        return Outcome(value=block.get("content") or "", failed=bool(block.get("is_error")), extra=extra)
+        if self.shown:
+            extra["shown"] = self.shown
+        content = block.get("content") or ""
+        return Outcome(
+            value=self.amend(content) if self.amend else content, failed=bool(block.get("is_error")), extra=extra
+        )
 
     def _note_over(self) -> None:
         if not self.over.done():

@@ -18,6 +18,15 @@ OUTPUT_TOOL = "StructuredOutput"
 SHELL_TOOL = "Bash"
 AGENT_TOOL = "Agent"
 EXIT_PLAN_TOOL = "ExitPlanMode"
+QUESTION_TOOL = "AskUserQuestion"
+READ_TOOL = "Read"
+EDIT_TOOL = "Edit"
+# The CLI's first message lists some tools by their former names.
+CURRENT_NAMES = {"Task": AGENT_TOOL}
+# After these commands the CLI is in another session, whose requests the gateway takes for another program's.
+SESSION_COMMANDS = ("/clear", "/new", "/reset", "/resume")
+# The `terminal_reason` of a response that was interrupted.
+INTERRUPTED = ("aborted_streaming", "aborted_tools")
 
 RESET_FOLDER = "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR"
 NO_BACKGROUND = "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS"
@@ -31,7 +40,10 @@ CLI_STATE_TOOLS = ("Read", "Skill", "TaskCreate", "TaskUpdate", "TodoWrite", "To
 WRITING_TOOLS = ("Edit", "NotebookEdit", "Write")
 # The argument in which each of those names its file.
 EDITED_FILE = ("file_path", "notebook_path")
-READING_TOOLS = ("Glob", "Grep", "Read", "TaskCreate", "TaskUpdate", "TodoWrite", "ToolSearch", *MODEL_CALLING_TOOLS)
+READING_TOOLS = (
+    *("Glob", "Grep", "Read", "TaskCreate", "TaskUpdate", "TodoWrite", "ToolSearch"),
+    *(QUESTION_TOOL, *MODEL_CALLING_TOOLS),
+)
 # Where the CLI makes a new Git worktree each time that it starts an isolated sub-agent.
 AGENT_WORKTREES = "/.claude/worktrees/agent-"
 # These tools keep working after their call ends, or put the session in a state that a new CLI would not have.
@@ -48,8 +60,24 @@ UNRECORDABLE_TOOLS = (
 # How the CLI tells the model why a hook has kept the agent from stopping.
 STOP_FEEDBACK = re.compile(r"^(?:Subagent)?Stop hook feedback:\n(.*)\n</system-reminder>", re.DOTALL | re.MULTILINE)
 
+STALE_WRITE = (
+    "<tool_use_error>File has been modified since read, either by the user or by a linter. "
+    "Read it again before attempting to write it.</tool_use_error>"
+)
+_EDITED = "has been updated successfully."
+_STALE_EDIT = (
+    " (note: the file had been modified on disk since you last read it \u2014 the edit applied cleanly, but the file "
+    "contains other changes not in your context. Read it before edits that depend on surrounding content.)"
+)
+
 _OPENING = "<system-reminder>"
 _TRAILING_REMINDERS = re.compile(r"\n\n<system-reminder>\n.*</system-reminder>\s*\Z", re.DOTALL)
+
+
+def as_edit_of_changed_file(result: Json) -> Json:
+    """Return the result of an `Edit` as the CLI words it when it knows that somebody else has changed the file."""
+    start, found, _ = result.partition(_EDITED) if isinstance(result, str) else ("", "", "")
+    return start + found + _STALE_EDIT if found else result
 
 
 def is_reminder(text: str) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import fnmatch
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from claude_agent_sdk import ClaudeAgentOptions, SdkMcpTool, create_sdk_mcp_server
@@ -16,10 +16,14 @@ from . import _cli, _codec, _tools
 
 
 async def apply_code_mode(
-    stack: contextlib.AsyncExitStack, options: ClaudeAgentOptions, tools: Sequence[SdkMcpTool[Any]], run: RunOptions
+    stack: contextlib.AsyncExitStack,
+    options: ClaudeAgentOptions,
+    tools: Sequence[SdkMcpTool[Any]],
+    builtins: Collection[str],
+    run: RunOptions,
 ) -> tuple[ClaudeAgentOptions, list[SdkMcpTool[Any]]]:
     """Return the options without their MCP servers, and a `run_code` tool that replaces those and `tools`."""
-    _check(options)
+    _check(options, builtins)
     assert isinstance(options.mcp_servers, dict)
     functions = [Function.of(core_tool) for made in tools if (core_tool := _tools.core_tool_of(made))]
     servers: dict[str, Json] = dict(options.mcp_servers)
@@ -36,11 +40,12 @@ async def apply_code_mode(
     return dataclasses.replace(options, mcp_servers={}, env=env), [_tools.tool(run_code, description=run_code.__doc__)]
 
 
-def _check(options: ClaudeAgentOptions) -> None:
+def _check(options: ClaudeAgentOptions, builtins: Collection[str]) -> None:
     guards = {
         "can_use_tool": options.can_use_tool,
         "a PreToolUse hook": (options.hooks or {}).get("PreToolUse"),
         "agents=": options.agents,
+        "builtin() for an MCP tool": any(name.startswith("mcp__") for name in builtins),
         "a file as mcp_servers=": not isinstance(options.mcp_servers, dict),
     }
     if found := next((name for name, given in guards.items() if given), None):

@@ -1,7 +1,7 @@
 """Convert the Messages API's requests and streams to and from core's records."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from flyteplugins.agents.core import Tokens
 from flyteplugins.agents.core.adapter import Answer, Call, Json, Prompt
@@ -18,14 +18,14 @@ def wire_name(name: str) -> str:
     return _TOOL_PREFIX + name
 
 
-def to_prompt(body: Json, instructions: object, settings: object) -> Prompt:
+def to_prompt(body: Json, instructions: object, settings: object, new_prompts: Sequence[str] = ()) -> Prompt:
     """Describe a request for drift checks by the user's options, since the CLI's prompt has dates, paths and ids."""
     return Prompt(
         model=body["model"],
         instructions=instructions,
         settings=settings,
         tools={tool["name"].removeprefix(_TOOL_PREFIX): _definition(tool) for tool in body.get("tools", ())},
-        messages=[sorted(latest_results(body["messages"]))],
+        messages=[[*sorted(latest_results(body["messages"])), *new_prompts]],
     )
 
 

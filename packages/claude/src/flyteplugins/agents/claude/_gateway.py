@@ -37,6 +37,11 @@ class ProviderError(Exception):
         self.response = response
         self.status_code = status_code
 
+    @classmethod
+    def refusal(cls, message: str) -> "ProviderError":
+        """Return an error that the CLI does not retry."""
+        return cls(message, _error(400, message))
+
 
 class Exchange:
     """One request for a model's answer. The CLI gets no tool call, and no end of the answer, before `finish`."""
@@ -100,6 +105,10 @@ class Exchange:
             return
         opening = [] if self.response is not None else [_codec.opening_event(message)]
         await self._send([*opening, *_codec.closing_events(message, self._blocks_sent)])
+
+    async def begin(self, message: Json) -> None:
+        """Stream the blocks of a message that was interrupted, and leave it unfinished."""
+        await self._send([_codec.opening_event(message), *list(_codec.closing_events(message, 0))[:-2]])
 
     def fail(self, error: ProviderError) -> None:
         """Let the CLI see the failure. It is the CLI that retries, compacts or falls back on another model."""

@@ -39,6 +39,12 @@ class History:
         """The messages of the latest turn's request."""
         return self._sent
 
+    def inherit(self, messages: list[Json]) -> None:
+        """Leave out of the record what a first request has from a resumed session, which every attempt finds there."""
+        length = max((place for place, message in enumerate(messages, 1) if message["role"] == "assistant"), default=0)
+        self._written = self._sent = list(map(_without_cache_control, messages[:length]))
+        self._marks = [(place, place) for place in range(length + 1)]
+
     def pin(self, body: Json, prompt: Prompt, results: Mapping[str, Json], notices: Mapping[str, list[str]]) -> Json:
         """Return the request to send for the CLI's `body`.
 

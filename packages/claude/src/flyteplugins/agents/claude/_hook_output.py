@@ -41,6 +41,11 @@ def restricts(output: Json) -> bool:
     return stops(output) or blocks or "updatedInput" in part
 
 
+def denies(output: Json) -> bool:
+    """Whether the output of a `PreToolUse` hook keeps a call from running at all."""
+    return stops(output) or output.get("decision") == "block" or specific(output).get("permissionDecision") == "deny"
+
+
 def decides(output: Json) -> bool:
     """Whether the output changes the course of the run. A hook whose output does not has only observed."""
     return stops(output) or bool(output.get("decision") or specific(output).keys() - {"hookEventName"})

@@ -19,7 +19,9 @@ from flyteplugins.agents.core.adapter import Json
 
 from . import _hook_output
 from ._calls import Step
+from ._history import digest
 from ._model import Conversation
+from ._prompts import Prompts
 from ._session import Session
 
 logger = logging.getLogger("flyteplugins.agents")
@@ -29,6 +31,8 @@ _STOPS = ("Stop", "SubagentStop")
 # We have a hook of our own for these events. It replays the decisions of hooks that are gone or that we cannot wrap.
 _OWN_EVENTS = ("UserPromptSubmit", "PreToolUse", *_AFTER_CALL, "PostToolBatch", *_STOPS)
 _CATCH_UP_EVENTS = ("PreToolUse", "PostToolBatch")
+# After these events the CLI looks for prompts that have come while it worked.
+_TAKING_PROMPTS = ("PostToolBatch", "Stop")
 _RECORDED_EVENTS = (*_OWN_EVENTS, "SubagentStart", "PreCompact")
 # Our hook waits for a person when a call has an open approval request. This is about the CLI's longest timer.
 _OWN_TIMEOUT = 2_000_000
@@ -47,8 +51,12 @@ class _Hook:
 class Hooks:
     """The hooks that one CLI gets: the user's, wrapped, and our own."""
 
-    def __init__(self, session: Session, given: dict[Any, list[sdk.HookMatcher]] | None) -> None:
+    def __init__(
+        self, session: Session, given: dict[Any, list[sdk.HookMatcher]] | None, session_id: str, prompts: Prompts | None
+    ) -> None:
         self._session = session
+        self._session_id = session_id
+        self._prompts = prompts
         self._hooks = collections.defaultdict[str, dict[str, _Hook]](dict)
         self._unobserved: list[tuple[Conversation, Step, Json]] = []
         self._observing = collections.defaultdict[Conversation, asyncio.Lock](asyncio.Lock)
@@ -74,6 +82,16 @@ class Hooks:
 
     async def _users(self, hook: _Hook, event: Json, call_id: str | None, context: sdk.HookContext) -> Json:
         """Answer for one of the user's hooks."""
+        step = self._session.find(call_id or "") if event["hook_event_name"] == "PreToolUse" else None
+        answered = asyncio.get_running_loop().create_future()
+        if step:
+            step.deciding.append(answered)
+        try:
+            return await self._replayable(hook, event | {"session_id": self._session_id}, call_id, context)
+        finally:
+            answered.set_result(None)
+
+    async def _replayable(self, hook: _Hook, event: Json, call_id: str | None, context: sdk.HookContext) -> Json:
         kind, (conversation, step) = event["hook_event_name"], await self._session.locate(event)
         if conversation is None:
             return await hook.callback(event, call_id, context)
@@ -104,7 +122,7 @@ class Hooks:
         kind = event["hook_event_name"]
         async with self._session.ending_on_error():
             await self._tell_observers(conversation, step)
-            answers = await _answers(conversation, step, kind)
+            answers = await _answers(conversation, step, kind, event)
             # A hook that has no answer here, where one that is gone has, was probably renamed.
             settled = hook.key in answers or bool(answers.keys() - self._hooks[kind].keys())
             settled = settled or conversation.went_on() or bool(await conversation.end())
@@ -116,7 +134,7 @@ class Hooks:
 
         async def record(answer: Json) -> None:
             async with self._session.ending_on_error():
-                await conversation.notes.add(_note_name(conversation, step, kind), {"hook": hook.key, **answer})
+                await conversation.notes.add(_note_name(conversation, step, kind, event), {"hook": hook.key, **answer})
 
         # Nothing has come of a call that is yet to run, so a hook may still prevent it.
         may_prevent = kind == "PreToolUse" and step is not None and not step.was_finished
@@ -146,12 +164,15 @@ class Hooks:
                 return await self._session.before_call(event) if kind == "PreToolUse" else {}
             texts = await self._catch_up(conversation, step, event) if kind in _CATCH_UP_EVENTS else []
             await self._tell_observers(conversation, step)
-            answers = await _answers(conversation, step, kind)
+            if kind == "PreToolUse" and step and step.deciding and self._session.needs_admission(event):
+                await asyncio.wait(step.deciding)  # Nobody is asked about a call that a hook denies or changes.
+            answers = await _answers(conversation, step, kind, event)
             outputs = [answer.get("output", {}) for key, answer in answers.items() if key not in self._hooks[kind]]
             if kind == "PreToolUse":
-                decided = _hook_output.specific(_hook_output.merge(one.get("output", {}) for one in answers.values()))
-                args = decided.get("updatedInput", event["tool_input"])
-                outputs.append(await self._session.before_call(event | {"tool_input": args}))
+                decided = _hook_output.merge(one.get("output", {}) for one in answers.values())
+                args = _hook_output.specific(decided).get("updatedInput", event["tool_input"])
+                is_denied = _hook_output.denies(decided)
+                outputs.append(await self._session.before_call(event | {"tool_input": args}, is_denied=is_denied))
                 if step and step.skipped:
                     texts += await self._after_skipped_call(conversation, step, event)
             elif kind in _STOPS and not any("output" in answer for answer in answers.values()):
@@ -160,6 +181,8 @@ class Hooks:
                 outputs.append(_hook_output.context(kind, conversation.placeholder_for(texts)))
             if step is None and await conversation.stops_at(kind):
                 outputs.append({"continue_": False})
+            if self._prompts and conversation is self._session.main and kind in _TAKING_PROMPTS:
+                await self._prompts.release(kind)
         return _hook_output.merge(outputs)
 
     async def _catch_up(self, conversation: Conversation, current: Step | None, event: Json) -> list[str]:
@@ -212,10 +235,13 @@ async def _observe(hook: _Hook, event: Json) -> None:
         logger.warning("A %s hook failed on a replayed call.", event["hook_event_name"], exc_info=True)
 
 
-async def _answers(conversation: Conversation, step: Step | None, kind: str) -> dict[str, Json]:
+async def _answers(conversation: Conversation, step: Step | None, kind: str, event: Json = None) -> dict[str, Json]:
     """Return the recorded answers to an event, by the key of their hook."""
-    return {note["hook"]: note for note in await conversation.notes.read(_note_name(conversation, step, kind))}
+    return {note["hook"]: note for note in await conversation.notes.read(_note_name(conversation, step, kind, event))}
 
 
-def _note_name(conversation: Conversation, step: Step | None, kind: str) -> str:
-    return f"hook-{step.key if step else conversation.position}-{kind}"
+def _note_name(conversation: Conversation, step: Step | None, kind: str, event: Json) -> str:
+    name = f"hook-{step.key if step else conversation.position}-{kind}"
+    if kind == "UserPromptSubmit" and conversation.responses:  # Several prompts may follow one turn.
+        return f"{name}-{conversation.responses.number}-{digest(event['prompt'])}"
+    return name

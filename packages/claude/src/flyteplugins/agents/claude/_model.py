@@ -7,6 +7,8 @@ import itertools
 import secrets
 from collections.abc import Callable
 
+import claude_agent_sdk as sdk
+
 from flyteplugins.agents.core.adapter import Answer, Json, Memory, Prompt, Run
 
 from . import _cli, _codec, _memory
@@ -14,6 +16,8 @@ from ._calls import Step
 from ._gateway import Exchange, ProviderError
 from ._history import History, digest
 from ._notes import Notes
+from ._responses import InterruptedTurnError, Responses
+from ._seen import SeenFiles
 from ._shell import Shell
 
 
@@ -24,6 +28,8 @@ class Conversation:
     `position` names the latest turn, in the same way in every attempt. `stopping` says that a hook stopped the
     conversation after a call of that turn, and that the CLI does not know because it skipped the call. Only the
     main agent has a `shell`, because each command of a sub-agent starts in the main agent's folder.
+
+    A run that takes several prompts has `responses`. Its `new_prompts` are digests of those since the latest turn.
     """
 
     def __init__(
@@ -33,8 +39,14 @@ class Conversation:
         settings: object,
         on_step: Callable[[Step], None],
         shell: Shell | None,
+        files: SeenFiles,
     ) -> None:
         self.run = run
+        self.files = files
+        self.responses: Responses | None = None
+        self.new_prompts: list[str] = []
+        self.on_turn: Callable[[], None] = lambda: None
+        self.is_resumed = False
         self.shell = shell
         self.failure: ProviderError | None = None
         self.side_failures: dict[str, ProviderError] = {}
@@ -61,17 +73,31 @@ class Conversation:
         return Memory(_memory.messages_to_keep(self._history.sent, self._latest) if self._latest else ())
 
     async def end(self) -> Json:
-        """Return where and how an earlier attempt finished the run, or `None` if none has."""
+        """Return where and how an earlier attempt finished the run, or else ended the current response at this turn."""
+        if self.responses:
+            return await self.responses.end_at(self.position) if self.shell else None
         return next(iter(await self.notes.read(f"end-{self.run.revision}")), None)
 
     async def record_end(self, result: Json) -> None:
         if not await self.end():
             await self.notes.add(f"end-{self.run.revision}", {"position": self.position, "result": result})
 
+    async def settle(self) -> None:
+        """Wait until no turn is being recorded, now that the CLI has given up on any."""
+        async with self._locks[""]:
+            self._delivered = True
+
+    async def end_response(self, result: sdk.ResultMessage) -> None:
+        assert self.responses is not None
+        await self.responses.record_end(result, self.position, self._latest)
+        self.stopping = False
+
     async def stops_at(self, event: str) -> bool:
         """Whether a replay must stop the CLI at this hook event, because an earlier attempt went no further."""
         if self.stopping:
             return True
+        if self.responses and self.shell:  # The next prompt would show that a hook had stopped it. See `refuse_turn`.
+            return False
         if not (end := await self.end()):
             return event == "PostToolBatch" and bool(self.steps) and self._finished_here()
         if end["position"] != self.position:
@@ -104,21 +130,26 @@ class Conversation:
         self._placeholders[placeholder := secrets.token_hex(16)] = notices
         return placeholder
 
+    def with_notices(self, text: str) -> str:
+        """Return a text of the CLI's with the notices in place of each placeholder."""
+        for placeholder, notices in self._placeholders.items():
+            if placeholder in text:
+                text = _cli.replace_hook_context(text, placeholder, notices).replace(placeholder, "\n".join(notices))
+        return text
+
+    def input_before(self, text: str) -> Json:
+        """Return the arguments of the finished command whose stand-in is in `text`, if there is one."""
+        return next((args for mark, args in self._replaced_inputs.items() if mark in text), None)
+
     def _as_first_written(self, body: Json) -> Json:
         """Undo in a request what we told the CLI only in order to replay finished calls."""
-
-        def fill(text: str) -> str:
-            for placeholder, notices in self._placeholders.items():
-                if placeholder in text:
-                    text = _cli.replace_hook_context(text, placeholder, notices)
-            return text
 
         def original(block: Json) -> Json:
             command = str(block["input"].get("command")) if block.get("name") == _cli.SHELL_TOOL else ""
             given = self._replaced_inputs.get(command.rpartition(" ")[2]) or self._before_move.get(block.get("id"))
             return {**block, "input": given} if given else block
 
-        messages = _codec.map_text(body["messages"], fill) if self._placeholders else body["messages"]
+        messages = _codec.map_text(body["messages"], self.with_notices) if self._placeholders else body["messages"]
         if self._replaced_inputs or self._before_move:
             messages = [
                 m if isinstance(m["content"], str) else m | {"content": list(map(original, m["content"]))}
@@ -206,27 +237,34 @@ class Conversation:
         for step in self.steps:
             if recorded := await step.ensure_recorded(results.get(step.call.id)):
                 self._restored[step.call.id] = recorded
+        self.files.learn_from(self.steps)
         notices, self.steps = self._notices(), []
-        prompt = _codec.to_prompt(body, self._instructions, self._settings)
+        prompt = _codec.to_prompt(body, self._instructions, self._settings, self.new_prompts)
+        if self.responses and (end := await self.end()):
+            await self.responses.refuse_turn(end, exchange)
+        if self.is_resumed and not self._turns:
+            self._history.inherit(body["messages"])
 
         async def ask() -> Answer:
             request = self._history.pin(body, prompt, self._restored, notices)
-            message = await exchange.forward(self._with_memory(request), branch.text)
+            asking = exchange.forward(self._with_memory(request), branch.text)
+            message = await (self.responses.unless_interrupted(asking) if self.responses else asking)
             return _codec.to_answer(message, self._history.change(request, prompt))
 
         try:
             answer = await branch.turn(prompt, ask)
         except ProviderError as error:
-            self.failure = error
+            self.failure = None if isinstance(error, InterruptedTurnError) else error
             raise
         self._history.advance(body, answer.payload["sent"])
-        self.failure, self._turns = None, self._turns + 1
+        self.failure, self._turns, self.new_prompts = None, self._turns + 1, []
         self.side_failures.clear()
         # The digest tells a turn from one that it has replaced.
         self.position, self.stopping = f"{self._turns}-{digest(answer.payload['message'])[:8]}", False
         self.steps = [Step(branch, call, f"{self.position}-{place}") for place, call in enumerate(answer.calls, 1)]
         for step in self.steps:
             self._on_step(step)
+        self.on_turn()
         return answer.payload["message"]
 
     async def _side_request(self, exchange: Exchange, purpose: str) -> None:

@@ -104,7 +104,7 @@ def with_tools(
 
 
 def through_gateway(
-    options: ClaudeAgentOptions, url: str, session_id: str, hooks: Mapping[Any, list[HookMatcher]]
+    options: ClaudeAgentOptions, url: str, hooks: Mapping[Any, list[HookMatcher]]
 ) -> ClaudeAgentOptions:
     """Return options that send the CLI's model requests to the gateway at `url`, and that have `hooks`."""
     environment, overrides = _settings.environment(options), {**_RECORDING, "ANTHROPIC_BASE_URL": url}
@@ -116,7 +116,6 @@ def through_gateway(
         hooks=dict(hooks),
         # These messages are the only sign of what a hook from a settings file decided.
         include_hook_events=True,
-        session_id=session_id,
         disallowed_tools=[*options.disallowed_tools, *_cli.UNRECORDABLE_TOOLS],
     )
 

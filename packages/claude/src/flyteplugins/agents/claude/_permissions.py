@@ -5,10 +5,9 @@ import functools
 
 import claude_agent_sdk as sdk
 
-from flyteplugins.agents.core.adapter import Json, Outcome, Verdict, approve
+from flyteplugins.agents.core.adapter import Call, Json, Outcome, Verdict, approve
 
 from ._calls import Step
-from ._errors import NoAnswerError
 from ._model import Conversation
 
 _BY = "can_use_tool"
@@ -21,14 +20,21 @@ async def decide(
     name: str,
     args: Json,
     context: sdk.ToolPermissionContext,
+    *,
+    has_own_gate: bool,
 ) -> sdk.PermissionResult:
-    """Answer the CLI's question about a call, from the record or else from `can_use_tool`."""
-    if not (step.was_finished or await conversation.notes.read(_note_name(step))):
+    """Answer the CLI's question about a call, from the record or else from `can_use_tool`.
+
+    The decision on a tool that `has_own_gate` is recorded under another name, so that neither stands in for the other.
+    """
+    asked = next(iter(await conversation.notes.read(_note_name(step))), None)
+    if not (step.was_finished or asked):
         suggestions = [suggestion.to_dict() for suggestion in context.suggestions]
         asked = {"args": args, "context": vars(context) | {"suggestions": suggestions}}
+        asked |= {"name": f"{step.call.name} ({_BY})"} if has_own_gate else {}
         await conversation.notes.add(_note_name(step), asked)
     ask = functools.partial(_ask, can_use_tool, name, args, context)
-    call, branch = dataclasses.replace(step.call, args=args), conversation.run.branch()
+    call, branch = _as_asked(step, asked, args), conversation.run.branch()
     verdict = await approve(call, ask=ask, branch=branch, flagged=not step.was_finished)
     extra: Json = verdict.extra or {}
     if not verdict.approved:
@@ -43,9 +49,6 @@ async def earlier_verdict(
     """Return the decision on a call that an earlier attempt asked about, even if nothing would ask about it today.
 
     A request that is still open is answered first. `gates_itself` says that the tool looks at the record when it runs.
-
-    Raises:
-        NoAnswerError: `can_use_tool` denied the call and interrupted the run.
     """
     asked = next(iter(await conversation.notes.read(_note_name(step))), None)
     if not asked and (gates_itself or step.was_finished):
@@ -56,13 +59,14 @@ async def earlier_verdict(
     ask = can_use_tool and functools.partial(_ask, can_use_tool, event["tool_name"], args, context)
     gate = functools.partial(approve, branch=conversation.run.branch())
     call = dataclasses.replace(step.call, args=args)
-    verdict = await gate(call, ask=ask, flagged=bool(asked) and not step.was_finished)
+    verdict = await gate(_as_asked(step, asked, args), ask=ask, flagged=bool(asked) and not step.was_finished)
+    if verdict.approved and not step.was_finished and not gates_itself and asked and "name" in asked:
+        own = await gate(call, flagged=False)
+        verdict = verdict if own.approved else own
     if verdict.approved and not step.was_finished and call.name.startswith("mcp__"):
         # `requires_approval` knows a tool by its name without the server's.
         own = await gate(dataclasses.replace(call, name=call.name.split("__", 2)[-1]), flagged=False)
         verdict = verdict if own.approved else own
-    if not verdict.approved and (verdict.extra or {}).get("interrupt"):
-        raise NoAnswerError(f"can_use_tool denied `{call.name}` and interrupted the run: {verdict.reason}")
     return verdict if verdict.by == _BY or asked or not verdict.approved else None
 
 
@@ -72,6 +76,15 @@ def denial(verdict: Verdict, tool: str) -> Outcome:
     assert refusal is not None
     text = verdict.reason if verdict.by == _BY and (verdict.reason or "").strip() else refusal.value
     return Outcome(value=text, failed=True, extra={"is_error": True, "refused": True})
+
+
+def interrupts(verdict: Verdict) -> bool:
+    """Whether `can_use_tool` denied a call and interrupted the response too."""
+    return not verdict.approved and bool((verdict.extra or {}).get("interrupt"))
+
+
+def _as_asked(step: Step, asked: Json, args: Json) -> Call:
+    return dataclasses.replace(step.call, name=(asked or {}).get("name", step.call.name), args=args)
 
 
 def _note_name(step: Step) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from claude_agent_sdk import ClaudeAgentOptions
 
 from . import _cli, _settings
+from ._stored_session import UUID
 
 logger = logging.getLogger("flyteplugins.agents")
 
@@ -18,15 +19,14 @@ _PROVIDERS = {
     "CLAUDE_CODE_USE_ANTHROPIC_GOOGLE_CLOUD": "Claude Platform on Google Cloud",
     "CLAUDE_CODE_USE_FOUNDRY": "Microsoft Foundry",
 }
-_SESSION_OPTIONS = ("resume", "continue_conversation", "session_id", "session_store")
-_SESSION_FLAGS = ("resume", "continue", "session-id")
+_SESSION_FLAGS = ("resume", "continue", "session-id", "fork-session", "from-pr")
 _BARE = "CLAUDE_CODE_SIMPLE"
 _DIRECT = "Use the Anthropic API, directly or through ANTHROPIC_BASE_URL."
 
 
-def find(input: object, options: ClaudeAgentOptions) -> tuple[str, str] | None:
+def find(options: ClaudeAgentOptions) -> tuple[str, str] | None:
     """Return the first thing in a run that cannot be recorded, and what to do instead."""
-    return next(_unrecordable(input, options), None)
+    return next(_unrecordable(options), None)
 
 
 def warn_of_missing_tools(options: ClaudeAgentOptions) -> None:
@@ -45,10 +45,7 @@ def _warn_once(tools: tuple[str, ...]) -> None:
         )
 
 
-def _unrecordable(input: object, options: ClaudeAgentOptions) -> Iterator[tuple[str, str]]:
-    if not isinstance(input, str | list):
-        yield "A stream of prompts", "Pass text, or a list of content blocks."
-
+def _unrecordable(options: ClaudeAgentOptions) -> Iterator[tuple[str, str]]:
     environment = _settings.environment(options)
     for variable, provider in _PROVIDERS.items():
         if _settings.is_on(environment, variable):
@@ -56,9 +53,15 @@ def _unrecordable(input: object, options: ClaudeAgentOptions) -> Iterator[tuple[
     if environment.get("ANTHROPIC_UNIX_SOCKET"):
         yield "A provider behind ANTHROPIC_UNIX_SOCKET", _DIRECT
 
-    sessions = [f"{name}=" for name in _SESSION_OPTIONS if getattr(options, name) not in (None, False)]
-    for name in (*sessions, *(f"--{flag}" for flag in _SESSION_FLAGS if flag in options.extra_args)):
-        yield f"A run with {name}", "A retry would add its messages to the session twice. Use memory_key=."
+    for flag in _SESSION_FLAGS:
+        if flag in options.extra_args:
+            yield (
+                f"A run with --{flag} in extra_args",
+                "Use the options resume=, continue_conversation= or session_id=.",
+            )
+    for name in ("resume", "session_id"):
+        if (given := getattr(options, name)) and not UUID.fullmatch(given):
+            yield f"A run with {name}={given!r}", "Pass the session's id, which is a UUID."
 
     approvals = ["permission_prompt_tool_name="] if options.permission_prompt_tool_name else []
     if (options.hooks or {}).get("PermissionRequest"):

@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import functools
-import uuid
-from collections.abc import AsyncIterable, AsyncIterator, Callable
+from collections.abc import AsyncIterable, AsyncIterator
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -13,30 +11,71 @@ import claude_agent_sdk as sdk
 from flyteplugins.agents.core import ConfigError, RunResult, Tokens
 from flyteplugins.agents.core.adapter import Answer, Json, Prompt, Request, Run, unrecordable
 
-from . import _code, _codec, _gateway, _options, _provider, _refusals, _sdk, _settings
-from ._errors import classify_error
+from . import (
+    _builtin,
+    _code,
+    _codec,
+    _gateway,
+    _options,
+    _provider,
+    _questions,
+    _refusals,
+    _sdk,
+    _settings,
+    _stored_session,
+)
+from ._builtin import Builtin
 from ._hooks import Hooks
+from ._messages import Emit, Messages
 from ._output import Output
+from ._process import run_cli
+from ._prompts import Prompts, check_recordable
 from ._session import SDK, Session
+from ._stored_session import StoredSession
 from ._tools import core_tool_of, tool_factory
 
 Input: TypeAlias = str | list[dict[str, Any]] | AsyncIterable[dict[str, Any]]
+_Prompt: TypeAlias = str | list[Json] | Prompts
 
 
-async def run_request(request: Request[Input, sdk.ClaudeAgentOptions]) -> RunResult[Any]:
-    _check_input(request.input)
-    output, tools = Output(request.output_type), tool_factory.convert(request.tools)
-    options = SDK.instrument(output.add_to(_options.from_request(request)))
-    refusal = _refusals.find(request.input, options)
-    if refusal and request.options.durable:
-        raise unrecordable(*refusal)
-    if refusal and request.options.memory_key is not None:
-        what, instead = refusal
-        raise ConfigError(
-            f"memory_key= works only for a run that could be recorded. {what} cannot be recorded. {instead}"
-        )
+async def run_request(
+    request: Request[Any, sdk.ClaudeAgentOptions], *, emit: Emit | None = None, prompts: Prompts | None = None
+) -> RunResult[Any]:
+    """Run an agent. `emit` gets the SDK's messages. A client passes its `prompts` in place of an input."""
+    if prompts is None and not isinstance(request.input, AsyncIterable):
+        _check_input(request.input)
+        return await _run(request, request.input, emit)
+    prompts = prompts or Prompts()
+    async with _reading(request.input, prompts):
+        return await _run(request, prompts, emit)
 
-    identity = request.input if isinstance(request.input, str | list) else None
+
+@contextlib.asynccontextmanager
+async def _reading(stream: AsyncIterable[Json] | None, prompts: Prompts) -> AsyncIterator[None]:
+    """Pass a stream's prompts on while the block runs, which starts once there is one."""
+    reading = asyncio.ensure_future(prompts.add_all(stream) if stream else asyncio.sleep(0))
+    try:
+        await prompts.until(lambda: prompts.has_first or prompts.is_closed)
+        if not prompts.has_first:
+            raise prompts.error or ConfigError("The stream of prompts is empty.")
+        yield
+    finally:
+        reading.cancel()
+        await asyncio.gather(reading, return_exceptions=True)
+
+
+async def _run(request: Request[Any, sdk.ClaudeAgentOptions], prompt: _Prompt, emit: Emit | None) -> RunResult[Any]:
+    output, given = Output(request.output_type), [item for item in request.tools if isinstance(item, Builtin)]
+    tools = tool_factory.convert(item for item in request.tools if not isinstance(item, Builtin))
+    options, builtins = _builtin.add_to(output.add_to(_options.from_request(request)), given)
+    options = SDK.instrument(options)
+    refusal = _check_options(request, options, has_builtins=bool(builtins))
+    first = prompt.first if isinstance(prompt, Prompts) else prompt
+    if not refusal and not options.verbatim_prompts:
+        check_recordable(first)
+
+    history = {name: value for name in _stored_session.OPTIONS if (value := getattr(options, name))}
+    identity = {"prompt": first, **history} if history else first
     async with contextlib.AsyncExitStack() as stack, SDK.open_run(request, input=identity) as run:
         if refusal and run._attempt.meters:  # The budget may be that of a job or a run around this one.
             raise ConfigError(
@@ -45,57 +84,96 @@ async def run_request(request: Request[Input, sdk.ClaudeAgentOptions]) -> RunRes
             )
         for core_tool in filter(None, map(core_tool_of, tools)):
             core_tool.check(run.options)
+        for builtin in builtins.values():
+            builtin.check(run.options)
         if run.options.code_mode:
-            options, tools = await _code.apply_code_mode(stack, options, tools, run.options)
-        session = Session(run, options, [tool.name for tool in tools if core_tool_of(tool)])
+            options, tools = await _code.apply_code_mode(stack, options, tools, builtins, run.options)
+        session = Session(run, options, [tool.name for tool in tools if core_tool_of(tool)], builtins)
         options = _options.with_tools(options, {tool.name: tool for tool in tools}, session.run_in_process)
         if refusal:
-            result = await _unrecorded(run, session, request.input, options)
+            result = await _unrecorded(run, session, prompt, options, emit)
         else:
-            result = await _recorded(session, request.input, options)
-        value = output.read(result, options)
+            result = await _recorded(run, session, prompt, options, emit)
+        # A program that reads the SDK's messages sees for itself whether there is a structured output.
+        value = output.read(result, options) if emit is None else result.structured_output or result.result or ""
         await session.record_end(result)
         return run.finish(value, result, run.memory and session.exchange())
 
 
-async def _recorded(session: Session, input: Input, options: sdk.ClaudeAgentOptions) -> sdk.ResultMessage:
+def _check_options(
+    request: Request[Any, Any], options: sdk.ClaudeAgentOptions, *, has_builtins: bool
+) -> tuple[str, str] | None:
+    """Refuse what cannot be done. Returns what keeps a run with `durable=False` from using the gateway, if anything."""
+    if request.options.memory_key is not None and _resumes(options):
+        name = "resume" if options.resume else "continue_conversation"
+        raise ConfigError(f"memory_key= and {name}= each give the conversation so far. Pass one of them.")
+    if not (refusal := _refusals.find(options)):
+        return None
+    if request.options.durable:
+        raise unrecordable(*refusal)
+    if has_builtins or request.options.memory_key is not None:
+        name, (what, instead) = "builtin()" if has_builtins else "memory_key=", refusal
+        raise ConfigError(f"{name} works only for a run that could be recorded. {what} cannot be recorded. {instead}")
+    return refusal
+
+
+async def _recorded(
+    run: Run, session: Session, prompt: _Prompt, options: sdk.ClaudeAgentOptions, emit: Emit | None
+) -> sdk.ResultMessage:
     _refusals.warn_of_missing_tools(options)
-    session_id = str(uuid.uuid4())
+    stored, prompts = StoredSession(run, options), prompt if isinstance(prompt, Prompts) else None
+    messages = Messages(session, stored, options, emit, prompts)
+    if prompts:
+        session.take_several_prompts()
     async with (
         _provider.client(_settings.environment(options)) as provider,
+        stored.opened(options) as options,
         contextlib.aclosing(session),
-        _gateway.serving(provider, session_id, session.answer) as url,
+        _gateway.serving(provider, stored.cli_id, session.answer) as url,
     ):
-        options = _options.through_gateway(options, url, session_id, Hooks(session, options.hooks).matchers)
-        options = replace(options, can_use_tool=options.can_use_tool and session.can_use_tool)
-        return await session.check_result(await _query(session, input, options, session.on_message))
+        session.main.is_resumed = stored.is_resumed
+        options = _options.through_gateway(options, url, Hooks(session, options.hooks, stored.id, prompts).matchers)
+        if options.can_use_tool:
+            options = replace(options, can_use_tool=session.can_use_tool)
+        elif _questions.is_asked_for(options):
+            options, session.control.denies_prompts = replace(options, permission_prompt_tool_name="stdio"), True
+        await run_cli(session, prompt, options, messages.handle)
+        await messages.save_session()
+    assert messages.result is not None
+    return messages.result
 
 
-async def _unrecorded(run: Run, session: Session, input: Input, options: sdk.ClaudeAgentOptions) -> sdk.ResultMessage:
+async def _unrecorded(
+    run: Run, session: Session, prompt: _Prompt, options: sdk.ClaudeAgentOptions, emit: Emit | None
+) -> sdk.ResultMessage:
     """Run without the gateway. Single turns cannot be seen then, so the whole query counts as one turn."""
     branch, answers, results = run.branch(), set[str | None](), list[sdk.ResultMessage]()
-    per_prompt: list[Tokens] = []
 
-    def on_message(message: sdk.Message) -> None:
+    async def handle(frame: Json) -> None:
+        if frame.get("sdk_host_only") or (message := _sdk.parse_message(frame)) is None:
+            return
         if isinstance(message, sdk.AssistantMessage):
             answers.add(message.message_id)
         elif isinstance(message, sdk.ResultMessage):
-            per_prompt.append(_codec.to_tokens(message.usage or {}, requests=0))
+            results.append(message)
         elif isinstance(message, sdk.StreamEvent) and (text := message.event.get("delta", {}).get("text")):
             branch.text(text)
+        if isinstance(prompt, Prompts):
+            prompt.follow(frame)
+        if emit and (options.include_partial_messages or not isinstance(message, sdk.StreamEvent)):
+            emit(message)
 
     async def ask() -> Answer:
         partial = options.include_partial_messages or run.streaming
-        results.append(
-            result := await _query(session, input, replace(options, include_partial_messages=partial), on_message)
-        )
+        await run_cli(session, prompt, replace(options, include_partial_messages=partial), handle)
         # `model_usage` has the sub-agents' tokens too, but also those of the earlier queries of a resumed session.
-        used = per_prompt if _resumes(options) else map(_model_tokens, (result.model_usage or {}).values())
+        per_prompt = (_codec.to_tokens(result.usage or {}, requests=0) for result in results)
+        used = per_prompt if _resumes(options) else map(_model_tokens, (results[-1].model_usage or {}).values())
         tokens = sum(used, Tokens(requests=len(answers)))
-        return Answer(payload=None, text=result.result or "", tokens=tokens)
+        return Answer(payload=None, text=results[-1].result or "", tokens=tokens)
 
     await branch.turn(Prompt(model=options.model or "default"), ask)
-    return results[0]
+    return results[-1]
 
 
 def _resumes(options: sdk.ClaudeAgentOptions) -> bool:
@@ -113,48 +191,11 @@ def _model_tokens(used: Json) -> Tokens:
     )
 
 
-async def _query(
-    session: Session, input: Input, options: sdk.ClaudeAgentOptions, on_message: Callable[[sdk.Message], None]
-) -> sdk.ResultMessage:
-    async def read() -> sdk.ResultMessage:
-        result, prompt = None, _one_message(input) if isinstance(input, list) else input
-        query = SDK.wrap_call(functools.partial(_sdk.query, session.control))
-        async for message in query(prompt=prompt, options=options):
-            on_message(message)
-            result = message if isinstance(message, sdk.ResultMessage) else result
-        if result is None:
-            raise sdk.ProcessError("Claude Code ended without a result")
-        if result.is_error:
-            raise sdk.ResultError(
-                f"Claude Code returned an error result: {result.errors or result.result}", vars(result)
-            )
-        return result
-
-    reading = asyncio.ensure_future(read())
-    try:
-        either: list[asyncio.Future[Any]] = [reading, session.stopped]
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        session.ending = True
-        reading.cancel()
-        await asyncio.gather(reading, return_exceptions=True)
-    if session.stopped.done():
-        raise session.stopped.result()
-    error = reading.exception()
-    if isinstance(error, sdk.ProcessError):
-        raise classify_error(error, answered=session.answered) from session.failure
-    return reading.result()
-
-
-async def _one_message(content: list[Json]) -> AsyncIterator[Json]:
-    yield {"type": "user", "message": {"role": "user", "content": content}, "parent_tool_use_id": None}
-
-
 def _check_input(input: object) -> None:
     if isinstance(input, list):
         fits = bool(input) and all(isinstance(block, dict) and block.keys() & {"text", "source"} for block in input)
     else:
-        fits = bool(input.strip()) if isinstance(input, str) else isinstance(input, AsyncIterable)
+        fits = isinstance(input, str) and bool(input.strip())
     if not fits:
         raise ConfigError(
             'The input must be text, or a list of content blocks such as {"type": "text", "text": ...}. '

@@ -4,8 +4,8 @@ import asyncio
 import collections
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterator, Collection, Iterator
-from pathlib import Path
+import functools
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping
 from typing import Any
 
 import claude_agent_sdk as sdk
@@ -14,12 +14,16 @@ from flyteplugins.agents.core import AgentError
 from flyteplugins.agents.core.adapter import Call, Json, Memory, Outcome, Run, Sdk, not_writing, unrecordable
 
 from . import _cli, _hook_output, _options, _permissions
+from ._admission import Admission
+from ._builtin import Builtin
 from ._calls import Execute, Step
 from ._errors import BadAnswerError, NoAnswerError
 from ._gateway import Exchange, ProviderError
 from ._grants import Grants
 from ._model import Conversation
+from ._responses import Responses, is_interrupted
 from ._sdk import Control
+from ._seen import SeenFiles
 from ._shell import Shell, check_worktree
 
 SDK = Sdk(name="claude", bad_answer=(BadAnswerError,), no_answer=(NoAnswerError, sdk.CLIConnectionError))
@@ -31,6 +35,7 @@ _START_WAIT = 5
 _RESULT_WAIT = 0.5
 # The parts of a result that depend on how hooks ended the run.
 _ENDING = ("result", "structured_output", "terminal_reason", "stop_reason", "num_turns")
+_DENIED = "This call was denied."
 _FINISHED = "This call finished in an earlier attempt of the run."
 
 
@@ -38,13 +43,19 @@ class Session:
     """The state of one CLI process.
 
     `stopped` gets the first exception that must end the attempt. If the CLI saw that exception, it would show it to
-    the model, or retry. `core_tools` names the tools that core made and that we serve.
+    the model, or retry. `core_tools` names the tools that core made and that we serve. `builtins` are the others that
+    have our options, by the CLI's names for them.
     """
 
-    def __init__(self, run: Run, options: sdk.ClaudeAgentOptions, core_tools: Collection[str]) -> None:
+    def __init__(
+        self, run: Run, options: sdk.ClaudeAgentOptions, core_tools: Collection[str], builtins: Mapping[str, Builtin]
+    ) -> None:
         loop = asyncio.get_running_loop()
         self.stopped: asyncio.Future[Exception] = loop.create_future()
         self.control = Control()
+        self.builtins = builtins
+        self._asks_user = not (options.can_use_tool and run.leaves_pauses_to_sdk)
+        self._conversations: list[Conversation] = []
         self._grants = Grants(options, self.control)
         self._callers: dict[Conversation, Step] = {}
         self._durable = run.options.durable
@@ -52,7 +63,7 @@ class Session:
         self._options = options
         self._core_tools = core_tools
         self._shell = Shell(options)
-        self._main = self._conversation(run, _options.instructions(options), _options.settings(options), self._shell)
+        self.main = self._conversation(run, _options.instructions(options), _options.settings(options), self._shell)
         self._agents = collections.defaultdict[str, asyncio.Future[Conversation]](loop.create_future)
         self._steps: dict[str, tuple[Conversation, Step]] = {}
         self._got_request = False
@@ -62,28 +73,61 @@ class Session:
     @property
     def answered(self) -> bool:
         """Whether the main agent's last request got an answer."""
-        return self._got_request and not self._main.failure and not self._main.side_failures
+        return self._got_request and not self.main.failure and not self.main.side_failures
 
     @property
     def failure(self) -> ProviderError | None:
         """The error of the main agent's last turn, if that got no answer."""
-        return self._main.failure
+        return self.main.failure
 
     async def answer(self, exchange: Exchange) -> None:
         """Handle a model request from the CLI."""
         self._got_request = True
+        await self.control.frames.join()  # They have the results that the request follows.
         with self._stop_on_error():
             if not (self.stopped.done() or self.ending):
                 await (await self._conversation_for(exchange.headers.get(_cli.AGENT_HEADER))).answer(exchange)
 
     def exchange(self) -> Memory:
-        return self._main.exchange()
+        return self.main.exchange()
+
+    def take_several_prompts(self) -> None:
+        self.main.responses = Responses(self.main.notes, self.control)
+
+    def find(self, call_id: str) -> Step | None:
+        return self._steps[call_id][1] if call_id in self._steps else None
+
+    def with_callers(self, call_id: str | None) -> Iterator[Step]:
+        """Yield a call, and then each call that delegated to it."""
+        step = self.find(call_id or "")
+        while step:
+            yield step
+            step = self._callers.get(self._steps[step.call.id][0])
+
+    def with_notices(self, value: Json) -> Json:
+        """Return part of a transcript with the notices of replayed hooks in place of their placeholders."""
+        if isinstance(value, dict):
+            return {name: self.with_notices(part) for name, part in value.items()}
+        if isinstance(value, list):
+            return list(map(self.with_notices, value))
+        for conversation in self._conversations if isinstance(value, str) else ():
+            value = conversation.with_notices(value)
+        return value
+
+    def needs_admission(self, event: Json) -> bool:
+        """Whether the call in a `PreToolUse` event may have to wait for a person."""
+        return event["tool_name"] in self.builtins or self._is_question(event)
+
+    def _is_question(self, event: Json) -> bool:
+        return self._asks_user and event["tool_name"] == _cli.QUESTION_TOOL
 
     async def locate(self, event: Json) -> tuple[Conversation | None, Step | None]:
         """Return the conversation and the call that a hook's event belongs to, as far as they are recorded."""
         if event.get("tool_use_id") in self._steps:
             return self._steps[event["tool_use_id"]]
-        conversation = self._main
+        if event["hook_event_name"] == "UserPromptSubmit":
+            await self.control.frames.join()  # They have the end of the response before.
+        conversation = self.main
         if agent_id := event.get("agent_id"):
             known = self._agents[agent_id]
             if event["hook_event_name"] == "SubagentStart":
@@ -93,8 +137,11 @@ class Session:
             conversation = known.result()
         return conversation, None
 
-    async def before_call(self, event: Json) -> Json:
-        """Start the step of a call that the CLI is about to run, and return our `PreToolUse` hook's output."""
+    async def before_call(self, event: Json, *, is_denied: bool = False) -> Json:
+        """Start the step of a call that the CLI is about to run, and return our `PreToolUse` hook's output.
+
+        `is_denied` says that one of the user's hooks keeps the call from running.
+        """
         if self.stopped.done():
             return _hook_output.deny("The run has stopped.")
         if event["tool_name"] == _cli.OUTPUT_TOOL or not (step := self._step(event["tool_use_id"])):
@@ -102,27 +149,50 @@ class Session:
         conversation, step.announced = self._steps[step.call.id][0], True
         for earlier in conversation.steps:
             await earlier.wait_until_recorded()
+        conversation.files.learn_from(conversation.steps)
+        end = conversation.responses and await conversation.end()
+        if conversation.responses and end and (step.key in end["cut"] or not step.was_finished):
+            await conversation.responses.interrupt_again()
+            return _hook_output.deny(_FINISHED)
         if conversation.shell and not step.was_finished and not event["tool_name"].startswith("mcp__"):
             conversation.shell.before_call(event, step.start_folder)
         if conversation in self._callers and not event["tool_name"].startswith("mcp__"):
             await check_worktree(conversation.notes, event["cwd"], self._shell.root)
+        own = None if is_denied else self.builtins.get(event["tool_name"])
+        gates_itself = step.call.name in self._core_tools or own is not None
         verdict = await _permissions.earlier_verdict(
-            self._options.can_use_tool, conversation, step, event, gates_itself=step.call.name in self._core_tools
+            self._options.can_use_tool, conversation, step, event, gates_itself=gates_itself
         )
+        if verdict and _permissions.interrupts(verdict):
+            if not conversation.responses:
+                raise NoAnswerError(f"can_use_tool denied `{step.call.name}` and interrupted the run: {verdict.reason}")
+            await conversation.responses.interrupt_again()
+            return _hook_output.deny(_DENIED)
         if verdict and not verdict.approved and not step.was_finished:
             await step.deny(_permissions.denial(verdict, step.call.name))
-            return _hook_output.deny("This call was denied.")
+            return _hook_output.deny(_DENIED)
+        changed = ((verdict and verdict.extra) or {}).get("input")
+        admission = Admission(
+            step=step,
+            event=event if changed is None else event | {"tool_input": changed},
+            files=conversation.files,
+            await_cli=lambda: self._await_cli_call(conversation, step),
+            options=own,
+            asks_user=self._is_question(event) and not (is_denied or verdict or "answers" in event["tool_input"]),
+            has_approver=bool(self._options.can_use_tool) and event.get("permission_mode") != "dontAsk",
+        )
         in_process = event.get("mcp_server", {}).get("source") == "sdk"
-        if not (in_process or await step.open(lambda: self._await_cli_call(conversation, step), _writes(event))):
+        if not (in_process or await step.open(admission.execute, admission.writes)):
             await self.restore_grants(conversation, step)
             return (
                 _hook_output.before_call(permissionDecision="allow") if step.stand_in else _hook_output.deny(_FINISHED)
             )
+        if in_process and own and not self._options.can_use_tool and await own.needs_approval(event["tool_input"]):
+            return _hook_output.before_call(permissionDecision="allow")  # The approval gate decides.
         if not (verdict and verdict.approved):
-            return {}
+            return step.reply.result() if step.reply.done() else {}
         if self._options.can_use_tool:  # Only its reply can give the CLI the permissions that came with the approval.
             return _hook_output.before_call(permissionDecision="ask")
-        changed = (verdict.extra or {}).get("input")
         return _hook_output.before_call(
             permissionDecision="allow", **{} if changed is None else {"updatedInput": changed}
         )
@@ -139,13 +209,12 @@ class Session:
             step.move = shell.to_record(event)
         elif event["tool_name"] == _cli.EXIT_PLAN_TOOL:
             self._note_grants(step, [{"type": "setMode", "mode": event["permission_mode"]}])
-        step.end()
+        step.end(event["tool_input"])
 
     def _note_grants(self, step: Step | None, updates: list[Json]) -> None:
         """Keep permission updates with a call, and with each call that delegated to it, since a replay may skip any."""
-        while step:
-            step.grants += updates
-            step = self._callers.get(self._steps[step.call.id][0])
+        for one in self.with_callers(step.call.id if step else None):
+            one.grants += updates
 
     @contextlib.asynccontextmanager
     async def ending_on_error(self) -> AsyncIterator[None]:
@@ -164,8 +233,14 @@ class Session:
             if step.stand_in:
                 return sdk.PermissionResultAllow()
             conversation = self._steps[step.call.id][0]
-            result = await _permissions.decide(self._options.can_use_tool, conversation, step, name, args, context)
+            result = await _permissions.decide(
+                self._options.can_use_tool, conversation, step, name, args, context, has_own_gate=name in self.builtins
+            )
             if isinstance(result, sdk.PermissionResultAllow):
+                if step.running and not (step.admitted.done() or step.was_finished):
+                    allowed = args if result.updated_input is None else result.updated_input
+                    if refusal := await step.await_admission(allowed):
+                        return sdk.PermissionResultDeny(message=refusal.text)
                 self._note_grants(step, [update.to_dict() for update in result.updated_permissions or ()])
             return result
         return await asyncio.Future[sdk.PermissionResult]()  # A denial would go to the model, so wait to be cancelled.
@@ -173,8 +248,10 @@ class Session:
     async def run_in_process(self, call: Call, execute: Execute) -> Outcome:
         """Run a call to an in-process server."""
         with self._stop_on_error():
-            step = self._step(call.id)
-            return await (step.run(execute) if step else self._main.run.branch().step(call, execute))
+            if not (step := self._step(call.id)):
+                return await self.main.run.branch().step(call, execute)
+            own = self.builtins.get(step.call.name)
+            return await step.run(functools.partial(own.run, call.args, execute) if own else execute)
         # The CLI would treat any reply as the tool's result, so wait until the query is cancelled.
         return await asyncio.Future[Outcome]()
 
@@ -202,25 +279,37 @@ class Session:
         ):
             self._stop(_gateway_bypassed_error())
 
-    async def check_result(self, result: sdk.ResultMessage) -> sdk.ResultMessage:
-        """Check a run that the CLI reports as a success, and return its result without the traces of a replay."""
-        # A hook can reject the prompt, and the CLI then sends no request at all.
-        if self._needs_gateway and not self._got_request and result.model_usage:
-            raise _gateway_bypassed_error()
-        if self._durable and result.deferred_tool_use:
-            raise unrecordable(f"The deferred call of `{result.deferred_tool_use.name}`", "Allow or deny it.")
-        for step in self._main.steps:
+    async def end_response(self, result: sdk.ResultMessage) -> sdk.ResultMessage:
+        """Check the result of a response, and return it without the traces of a replay."""
+        responses = self.main.responses
+        if responses:
+            responses.stop_waiting()
+            for _, step in self._steps.values() if is_interrupted(result) else ():
+                step.abandon()
+            for conversation in self._conversations:
+                await conversation.settle()
+        if not result.is_error:
+            # A hook can reject the prompt, and the CLI then sends no request at all.
+            if self._needs_gateway and not self._got_request and result.model_usage and not self.main.is_resumed:
+                raise _gateway_bypassed_error()
+            if self._durable and result.deferred_tool_use:
+                raise unrecordable(f"The deferred call of `{result.deferred_tool_use.name}`", "Allow or deny it.")
+        for step in self.main.steps if responses or not result.is_error else ():
             await step.ensure_recorded(None)
         # We skip a finished call by denying it. That counts as a denial only if the call was refused the first time.
         steps = [step for _, step in self._steps.values()]
         skipped = {step.call.id for step in steps if step.skipped and not (step.restored or {}).get("refused")}
         denials = [denial for denial in result.permission_denials or () if denial["tool_use_id"] not in skipped]
-        end = await self._main.end()
-        return dataclasses.replace(result, permission_denials=denials, **end["result"] if end else {})
+        end = await self.main.end() if responses or not result.is_error else None
+        result = dataclasses.replace(result, permission_denials=denials, **end["result"] if end else {})
+        if responses:
+            await self.main.end_response(result)
+        return result
 
     async def record_end(self, result: sdk.ResultMessage) -> None:
         """Record where the run finished, so that no hook can end a replay elsewhere."""
-        await self._main.record_end({name: getattr(result, name) for name in _ENDING})
+        if not self.main.responses:
+            await self.main.record_end({name: getattr(result, name) for name in _ENDING})
 
     async def aclose(self) -> None:
         """Finish recording the results that have arrived, and cancel the other calls."""
@@ -234,14 +323,18 @@ class Session:
         self, run: Run, instructions: object, settings: object = None, shell: Shell | None = None
     ) -> Conversation:
         run.works_in(self._shell.root)
-        made: Conversation = Conversation(
-            run, instructions, settings, lambda step: self._steps.update({step.call.id: (made, step)}), shell
-        )
+
+        def on_step(step: Step) -> None:
+            self._steps[step.call.id] = made, step
+
+        made = Conversation(run, instructions, settings, on_step, shell, SeenFiles(self._shell.root))
+        made.responses = self._conversations[0].responses if self._conversations else None
+        self._conversations.append(made)
         return made
 
     async def _conversation_for(self, agent_id: str | None) -> Conversation:
         if agent_id is None:
-            return self._main
+            return self.main
         known = self._agents[agent_id]
         await asyncio.wait([known], timeout=_ANNOUNCEMENT_WAIT)
         if not known.done():
@@ -295,6 +388,8 @@ class Session:
                 outcome = await step.outcome()
             finally:
                 del self._agents[agent_id]
+            for last in conversation.steps if not step.has_ended else ():  # It was interrupted.
+                last.abandon()
             if conversation.failure:
                 raise NoAnswerError(
                     f"The sub-agent {name!r} got no answer. {conversation.failure}"
@@ -314,14 +409,6 @@ class Session:
     def _stop(self, error: Exception) -> None:
         if not self.stopped.done():
             self.stopped.set_result(error)
-
-
-def _writes(event: Json) -> bool | list[Path]:
-    """Return the file that the call in a `PreToolUse` event edits, or else whether it may write at all."""
-    if event["tool_name"] in _cli.WRITING_TOOLS:
-        names = (event["tool_input"].get(argument) for argument in _cli.EDITED_FILE)
-        return [Path(event["cwd"], name).resolve() for name in names if isinstance(name, str)]
-    return event["tool_name"] not in _cli.READING_TOOLS
 
 
 def _gateway_bypassed_error() -> AgentError:

@@ -1,0 +1,211 @@
+"""Give the SDK's own session, on disk or in a `session_store`, each item of a run once.
+
+The first attempt's CLI works on the session itself, as it would without us. A later CLI would add the replayed turns
+again, with our denials in place of the finished calls' results. So it works on a scratch copy of the session as the run
+found it, and we carry over what the session lacks at the end of each response.
+"""
+
+import asyncio
+import collections
+import contextlib
+import json
+import os
+import re
+import uuid
+from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
+from pathlib import Path
+
+import claude_agent_sdk as sdk
+
+from flyteplugins.agents.core.adapter import Json, Run
+
+from . import _sdk, _transcript
+
+OPTIONS = ("resume", "continue_conversation", "session_id", "fork_session", "resume_session_at")
+UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+
+
+class StoredSession:
+    """The session of one attempt.
+
+    Attributes:
+        id: The session's id, which is the same in every attempt.
+        cli_id: The id under which this attempt's CLI works.
+        is_resumed: The session has a history from before the run.
+    """
+
+    def __init__(self, run: Run, options: sdk.ClaudeAgentOptions) -> None:
+        self.id = self.cli_id = ""
+        self.is_resumed = False
+        self._run = run
+        self._options = options
+        self._store = options.session_store
+        self._project = sdk.project_key_for_directory(options.cwd)
+        self._base: list[Json] = []
+        self._entries: list[Json] = []
+        self._of_sub_agents = collections.defaultdict[str, list[Json]](list)
+        self._done = 0
+        self._earlier_ids: dict[str, str] = {}
+        self._aliases: dict[str, str] = {}
+        self._written_to: set[str] = set()
+
+    @contextlib.asynccontextmanager
+    async def opened(self, options: sdk.ClaudeAgentOptions) -> AsyncIterator[sdk.ClaudeAgentOptions]:
+        """Yield `options` with the session that the CLI is to work on."""
+        is_first = False
+
+        async def choose() -> Json:
+            nonlocal is_first
+            is_first = not (self._run.forked or self._run.branch().has_later_turn)
+            source = options.resume or (await self._latest() if options.continue_conversation else None)
+            own = options.session_id or (None if options.fork_session else source) or str(uuid.uuid4())
+            return {"id": own, "source": source, "leaf": _transcript.leaf(await self._load(source))}
+
+        _sdk.validate_session_store_options(options)
+        chosen = await self._run.once("session", choose)
+        self.id = self.cli_id = _derived(chosen["id"], self._run.id) if self._run.forked else chosen["id"]
+        source = chosen["source"]
+        self.is_resumed = source is not None
+        async with contextlib.AsyncExitStack() as stack:
+            options = await _sdk.with_session_on_disk(
+                stack, replace(options, resume=source, continue_conversation=False)
+            )
+            if is_first:
+                options = replace(options, session_id=None if source == self.id else self.id)
+            else:
+                options = await self._on_scratch_copy(stack, options, source, chosen["leaf"])
+            # With this flag the CLI sends us each entry that it writes.
+            mirror = {"session-mirror": None} if self._store or not is_first else {}
+            yield replace(options, session_store=None, extra_args=options.extra_args | mirror)
+
+    def add(self, frame: Json) -> None:
+        """Take the entries that the CLI has written to one of its transcripts."""
+        _, is_of_sub_agent, name = frame["filePath"].removesuffix(".jsonl").partition(f"/{self.cli_id}/")
+        (self._of_sub_agents[name] if is_of_sub_agent else self._entries).extend(frame["entries"])
+
+    def as_stored(self, item: Json) -> Json:
+        """Return a message or an entry with the ids that it has in the session."""
+        if self.cli_id == self.id:
+            return item
+        name = _transcript.key(item) or ""
+        if name in self._earlier_ids and "uuid" in item and not name.startswith("prompt"):
+            self._aliases[item["uuid"]] = self._earlier_ids[name]
+        ids = {field: self.id for field in ("session_id", "sessionId") if item.get(field) == self.cli_id}
+        return item | ids | ({"uuid": self._aliases[item["uuid"]]} if item.get("uuid") in self._aliases else {})
+
+    async def save_sub_agents(self, repair: Callable[[Json], Json]) -> None:
+        """Write out the transcripts of sub-agents. Each one that a CLI starts has a new name."""
+        while self._of_sub_agents:
+            name, entries = self._of_sub_agents.popitem()
+            if self.cli_id != self.id:
+                entries = self._repaired(entries, repair)
+                if self._has_file:
+                    lines = [entry for entry in entries if entry["type"] != "agent_metadata"]
+                    file = self._file().with_suffix("") / f"{name}.jsonl"
+                    await asyncio.to_thread(_transcript.write, file, lines, append=True)
+            if self._store:
+                await self._store.append({**self._key(self.id), "subpath": name}, entries)
+
+    async def save(self, repair: Callable[[Json], Json]) -> None:
+        """Bring the session up to date. `repair` takes the traces of a replay out of an entry."""
+        await self.save_sub_agents(repair)
+        new = self._entries[self._done :]
+        if new and self.cli_id == self.id and self._store:
+            await self._store.append(self._key(self.id), new)
+        elif new:
+            self._entries[self._done :] = self._repaired(new, repair)
+            if self._store and (merge := self._merge("store", await self._store.load(self._key(self.id)) or [])):
+                await self._store.append(self._key(self.id), merge.added)
+            if self._has_file:
+                await asyncio.to_thread(self._save_file)
+        self._done = len(self._entries)
+
+    @property
+    def _has_file(self) -> bool:
+        """Whether the session is kept on this machine. The SDK resumes a stored one in a temporary folder."""
+        return not (self._store and self.is_resumed)
+
+    def _save_file(self) -> None:
+        stored = _transcript.read(file := self._file())
+        if merge := self._merge("file", stored):
+            _transcript.write(file, [*stored[: merge.kept], *merge.added])
+
+    def _merge(self, target: str, stored: list[Json]) -> _transcript.Merge | None:
+        # A fork's session may not have been made yet.
+        missing = [] if stored else [self.as_stored(entry) for entry in self._base]
+        start = len(missing or _transcript.up_to(stored, _transcript.leaf(self._base)))
+        merge = _transcript.merge(missing or stored, start, self._entries, self._done, may_drop=target == "file")
+        if merge:
+            self._written_to.add(target)
+            return _transcript.Merge(min(merge.kept, len(stored)), [*missing, *merge.added])
+        new = self._entries[self._done :]
+        only_describes = not any(map(_transcript.key, new))
+        return _transcript.Merge(len(stored), new) if only_describes and target in self._written_to else None
+
+    def _repaired(self, entries: list[Json], repair: Callable[[Json], Json]) -> list[Json]:
+        # The CLI's log of its own requests is not part of the conversation, and shows our denials.
+        entries = [self.as_stored(repair(entry)) for entry in entries if not entry["type"].startswith("api-request")]
+        text = UUID.sub(lambda found: self._aliases.get(found[0], found[0]), json.dumps(entries))
+        return list(json.loads(text))
+
+    async def _on_scratch_copy(
+        self, stack: contextlib.AsyncExitStack, options: sdk.ClaudeAgentOptions, source: str | None, leaf: str | None
+    ) -> sdk.ClaudeAgentOptions:
+        attempts = range(1, self._run._attempt.state.attempts + 1)
+        scratch_ids = [_derived(self.id, f"{self._run.id}/{number}") for number in attempts]
+        self.cli_id, projects = scratch_ids[-1], _projects_folder(options)
+
+        def remove_copies() -> None:
+            for name in scratch_ids:
+                (projects / self._project / f"{name}.jsonl").unlink(missing_ok=True)
+
+        remove_copies()
+        stack.callback(remove_copies)
+        stored = await self._load(self.id)
+        self._earlier_ids = {name: entry["uuid"] for entry in stored if (name := _transcript.key(entry))}
+        if source is None:
+            return replace(options, session_id=self.cli_id, fork_session=False)
+        now = stored if source == self.id else await self._load(source)
+        base = _transcript.up_to(now, leaf) if leaf else []
+        if not base:
+            raise sdk.ProcessError(f"No conversation found with session ID: {source}, as it was when this run began.")
+        self._base = [entry | {"sessionId": self.cli_id} if "sessionId" in entry else entry for entry in base]
+        await asyncio.to_thread(_transcript.write, projects / self._project / f"{self.cli_id}.jsonl", self._base)
+        return replace(options, resume=self.cli_id, session_id=None, fork_session=False)
+
+    def _key(self, session_id: str) -> sdk.SessionKey:
+        return {"project_key": self._project, "session_id": session_id}
+
+    def _file(self, session_id: str | None = None) -> Path:
+        projects, name = _projects_folder(self._options), f"{session_id or self.id}.jsonl"
+        own = projects / self._project / name
+        return own if own.exists() else next(projects.glob(f"*/{name}"), own)
+
+    async def _load(self, session_id: str | None) -> list[Json]:
+        if session_id is None:
+            return []
+        if self._store and (entries := await self._store.load(self._key(session_id))):
+            return list(entries)
+        return await asyncio.to_thread(lambda: _transcript.read(self._file(session_id)))
+
+    async def _latest(self) -> str | None:
+        """Return the session that `continue_conversation` means: the working folder's latest, if it has any."""
+        if self._store:
+            times = {one["session_id"]: one["mtime"] for one in await self._store.list_sessions(self._project)}
+        else:
+            files = (_projects_folder(self._options) / self._project).glob("*.jsonl")
+            times = {file.stem: file.stat().st_mtime_ns for file in files}
+        for name in sorted(filter(UUID.fullmatch, times), key=times.__getitem__, reverse=True):
+            if any("parentUuid" in entry and not entry.get("isSidechain") for entry in await self._load(name)):
+                return name
+        return None
+
+
+def _derived(session_id: str, name: str) -> str:
+    return str(uuid.uuid5(uuid.UUID(session_id), name))
+
+
+def _projects_folder(options: sdk.ClaudeAgentOptions) -> Path:
+    inherited = {**os.environ, **options.env}
+    return Path(inherited.get("CLAUDE_CONFIG_DIR") or Path(inherited.get("HOME") or Path.home(), ".claude"), "projects")

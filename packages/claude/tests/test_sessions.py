@@ -1,0 +1,126 @@
+"""The SDK's own sessions get each item once, whichever attempt comes to it."""
+
+import json
+import re
+import shutil
+import uuid
+
+import claude_agent_sdk as sdk
+import pytest
+
+from flyteplugins.agents.claude import ClaudeSDKClient, query
+from flyteplugins.agents.core import ConfigError, DriftError
+from flyteplugins.agents.core.testing import Call, Reply, World
+from flyteplugins.agents.core.testing._suite.base import echo
+
+exhaustive = pytest.mark.exhaustive
+CHOSEN = str(uuid.UUID(int=7, version=4))
+
+
+def two_commands(conversation):
+    if conversation.turn > 2:
+        return Reply(text="Done.")
+    name = f"{conversation.prompts[-1]}{conversation.turn}"
+    return Reply(calls=[Call("Bash", {"command": f"echo {name} | tee -a log"})])
+
+
+def shell(world, **options):
+    env = {"CLAUDE_CODE_MAX_RETRIES": "0", "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1"}
+    return world.driver.options(tools=["Bash"], allowed_tools=["Bash"], cwd=world.folder, env=env, **options)
+
+
+async def ask(entry, prompt, options):
+    keywords = {"run_id": prompt} if entry is query else {}
+    return [message async for message in entry(prompt=prompt, options=options, **keywords)][-1].session_id
+
+
+def plain(value):
+    return re.sub(r'[0-9a-f]{12}|"signature": "[^"]*"|, "is_error": false', "", json.dumps(value, sort_keys=True))
+
+
+def items(entries):
+    return [plain(entry["message"]["content"]) for entry in entries if entry["type"] in ("user", "assistant")]
+
+
+async def sessions(world, store):
+    """The messages of every session, as they lie on disk and in the store, dead branches included."""
+    files = (world.folder / "home/.claude/projects").glob("*/*.jsonl")
+    found = [sorted(items(map(json.loads, file.read_text().splitlines())) for file in files)]
+    if store:
+        project = sdk.project_key_for_directory(world.folder)
+        keys = [{"project_key": project, "session_id": one["session_id"]} for one in await store.list_sessions(project)]
+        found.append(sorted([items(await store.load(key)) for key in keys]))
+    return found
+
+
+WAYS = {
+    "resume": lambda earlier: {"resume": earlier},
+    "continue": lambda _: {"continue_conversation": True},
+    "fork": lambda earlier: {"resume": earlier, "fork_session": True},
+}
+
+
+@pytest.mark.parametrize(
+    ("way", "stored", "crash"),
+    [
+        ("resume", False, 5),
+        pytest.param("resume", True, 5, marks=exhaustive),
+        pytest.param("resume", True, 2, marks=exhaustive),
+        pytest.param("continue", False, 4, marks=exhaustive),
+        pytest.param("continue", True, 7, marks=exhaustive),
+        pytest.param("fork", False, 5, marks=exhaustive),
+        pytest.param("fork", True, 5, marks=exhaustive),
+    ],
+)
+async def test_restarted_program_leaves_the_bare_sdks_sessions(world, tmp_path, way, stored, crash):
+    async def program(world, entry, store):
+        world.script = two_commands
+        ids = [await ask(entry, "One", shell(world, session_store=store, session_id=CHOSEN))]
+        for prompt in ("Two", "Three"):
+            ids.append(await ask(entry, prompt, shell(world, session_store=store, **WAYS[way](ids[-1]))))
+        history = [(result.args, result.text.split()[0]) for result in world.last.results], world.last.prompts
+        return ids[0], len(set(ids)), history, (world.folder / "log").read_text(), await sessions(world, store)
+
+    expected = await program(world, sdk.query, sdk.InMemorySessionStore() if stored else None)
+    with World(world.driver, tmp_path / "ours") as own:
+        store = sdk.InMemorySessionStore() if stored else None
+        await own.crash(crash, program(own, query, store))
+        assert await program(own, query, store) == expected
+        assert (len(own.provider.answered), own.provider.refused) == (9, [])
+
+
+@exhaustive
+@pytest.mark.parametrize("new_machine", [False, True])
+async def test_clients_session_can_be_resumed_by_the_bare_sdk(world, new_machine):
+    async def chat():
+        messages = []
+        async with ClaudeSDKClient(shell(world), run_id="chat") as client:
+            for prompt in ("One", "Two"):
+                await client.query(prompt)
+                messages += [message async for message in client.receive_response()]
+        return messages
+
+    world.script = two_commands
+    await world.crash(5, chat())
+    if new_machine:
+        shutil.rmtree(world.folder / "home/.claude")
+    messages = await chat()
+    stored = sdk.get_session_messages(messages[-1].session_id, directory=str(world.folder))
+    answers = [message.uuid for message in messages if isinstance(message, sdk.AssistantMessage)]
+    assert answers == [message.uuid for message in stored if message.type == "assistant"]
+    world.script = echo
+    await ask(sdk.query, "Three", shell(world, continue_conversation=True))
+    assert [result.text.split()[0] for result in world.last.results] == ["One1", "One2", "Two1", "Two2"]
+    assert (world.last.prompts, len((await sessions(world, None))[0])) == (["One", "Two", "Three"], 1)
+
+
+@exhaustive
+async def test_resumed_history_is_part_of_the_identity_but_is_not_stored_again(world):
+    world.script = lambda _: Reply(text="Done.")
+    earlier = await ask(sdk.query, "The albatross.", shell(world))
+    await ask(query, "Go on.", shell(world, resume=earlier))
+    assert ("The albatross." in world.last.prompts, b"albatross" in world.stored()) == (True, False)
+    with pytest.raises(DriftError):
+        await ask(query, "Go on.", shell(world, resume=CHOSEN))
+    with pytest.raises(ConfigError, match="memory_key= and resume="):
+        await world.run(resume=earlier, memory_key="chat", run_id="both")
