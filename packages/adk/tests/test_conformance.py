@@ -4,6 +4,7 @@ import os
 
 import pytest
 from google.adk.agents import BaseAgent, LlmAgent, SequentialAgent
+from google.adk.apps import App
 from google.adk.models import BaseLlm, Gemini, LlmResponse
 from google.adk.plugins import BasePlugin
 from google.adk.runners import InMemoryRunner
@@ -187,8 +188,15 @@ class GeminiApi(Driver):
             options |= {"before_agent_callback": check_input, "after_model_callback": check_output}
         return {"agent": self.agent(agent.name, instruction=agent.instructions, **options)}
 
-    async def run_bare(self, prompt, keywords):
-        runner, schema = InMemoryRunner(keywords["agent"], app_name="support"), keywords["agent"].output_schema
+    entries = ("Runner with FlyteDurability",)
+
+    async def run_through(self, entry, prompt, keywords):
+        options = {name: value for name, value in keywords.items() if name != "agent"}
+        return await self.run_bare(prompt, keywords, [adapter.FlyteDurability(**options)])
+
+    async def run_bare(self, prompt, keywords, plugins=()):
+        app = App(name="support", root_agent=keywords["agent"], plugins=list(plugins))
+        runner, schema = InMemoryRunner(app=app), keywords["agent"].output_schema
         last = (await runner.run_debug(prompt, user_id="user", session_id="one", quiet=True))[-1]
         session = await runner.session_service.get_session(app_name="support", user_id="user", session_id="one")
         # ADK has only events. The adapter's output is the last answer or, if a tool ended the run, its result.

@@ -1,20 +1,26 @@
 """What cannot be recorded is refused by name, and runs with `durable=False`."""
 
+import runpy
+
 import pytest
-from google.adk.agents import LiveRequestQueue, RunConfig
+from google.adk.agents import InvocationContext, LiveRequestQueue, RunConfig
 from google.adk.agents.run_config import StreamingMode
 from google.adk.apps import App
 from google.adk.apps.app import EventsCompactionConfig
-from google.adk.code_executors import BuiltInCodeExecutor, UnsafeLocalCodeExecutor
-from google.adk.tools import AgentTool, ToolContext
-from google.adk.workflow import Workflow
+from google.adk.code_executors import BaseCodeExecutor, BuiltInCodeExecutor
+from google.adk.tools import AgentTool
+from google.adk.workflow import Workflow, node
 
+from flyteplugins.agents.adk import _sdk
 from flyteplugins.agents.core import ConfigError
 from flyteplugins.agents.core.testing import Call, Reply
 
 
-async def progress():
-    yield "half way"
+class Stateful(BaseCodeExecutor):
+    stateful: bool = True
+
+    def execute_code(self, invocation_context, code_execution_input):
+        raise NotImplementedError
 
 
 def compacting(agent):
@@ -24,13 +30,12 @@ def compacting(agent):
 
 REFUSED = {
     "StreamingMode.BIDI": lambda make: {"agent": make("a"), "run_config": RunConfig(streaming_mode=StreamingMode.BIDI)},
-    "events_compaction_config": lambda make: {"agent": compacting(make("a"))},
-    "UnsafeLocalCodeExecutor of 'b'": lambda make: {
-        "agent": make("a", tools=[AgentTool(make("b", code_executor=UnsafeLocalCodeExecutor()))])
+    "stateful Stateful of 'b'": lambda make: {
+        "agent": Workflow(
+            name="flow", edges=[("START", make("a", tools=[AgentTool(make("b", code_executor=Stateful()))]))]
+        )
     },
-    "generator behind `progress`": lambda make: {"agent": make("a", tools=[progress])},
-    "mode='single_turn'": lambda make: {"agent": make("a", sub_agents=[make("b", mode="single_turn")])},
-    "Workflow 'flow'": lambda make: {"agent": Workflow(name="flow", edges=[("START", make("a"))])},
+    "node 'greet' on its own": lambda make: {"agent": node(lambda: "Hello.", name="greet")},
 }
 
 
@@ -79,10 +84,9 @@ async def test_built_in_code_executor_is_part_of_the_turn(world):
     assert [exchange.body["tools"] for exchange in world.provider.exchanges] == [[{"codeExecution": {}}]]
 
 
-async def test_confirmation_that_a_tools_body_asks_for_stops_the_run(world):
-    def lookup(order: str, tool_context: ToolContext):
-        tool_context.request_confirmation(hint="Sure?")
-
-    with pytest.raises(ConfigError, match="confirmation that `lookup`"):
-        await world.run(tools=[lookup], run_id="r")
-    assert world.recorded("outcome") == 0
+def test_private_name_that_has_gone_is_named_at_import(monkeypatch):
+    monkeypatch.delattr(InvocationContext, "_enqueue_event")
+    with pytest.raises(
+        ImportError, match=r"google-adk 2\.17.*`InvocationContext._enqueue_event` has gone.*pip install"
+    ):
+        runpy.run_path(_sdk.__file__)

@@ -1,4 +1,4 @@
-"""A user's session service is read once, and written once."""
+"""A user's session service gets each event as it happens, and once."""
 
 import datetime
 import decimal
@@ -10,6 +10,7 @@ from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.adk.tools import ToolContext
 
 from flyteplugins.agents.core import ConfigError, DriftError
+from flyteplugins.agents.core.adapter import Run
 from flyteplugins.agents.core.testing import Call, Reply, _ledger
 
 WHERE = {"app_name": "shop", "user_id": "u", "session_id": "s"}
@@ -49,7 +50,7 @@ ONE_RUN = ["user", "model", "user", "model"]
 async def test_events_and_state_are_stored_once(world, service):
     for step in (1, 2):
         await world.crash(step, run(world, service))
-        assert await stored(service) == ([], {"count": 0})
+        assert await stored(service) == (ONE_RUN[: step + 1], {"count": step - 1})
     for _ in range(2):
         result = await run(world, service, on_drift="raise")
         assert await stored(service) == (ONE_RUN, {"count": 1})
@@ -84,15 +85,32 @@ async def test_run_in_between_is_kept_and_not_seen_by_the_retry(world, service):
     await run(world, service, "Second.")
     session = (await run(world, service, on_drift="raise")).native
     assert world.last.prompts == ["First."]
-    assert (await stored(service))[0] == ONE_RUN * 2
-    assert [session.events[index].content.parts[0].text for index in (0, 4)] == ["Second.", "First."]
+    assert await stored(service) == ([*ONE_RUN[:3], *ONE_RUN, "model"], {"count": 2})
+    assert [session.events[index].content.parts[0].text for index in (0, 3)] == ["First.", "Second."]
 
 
-async def test_finished_run_that_is_redone_is_stored_whole(world, service):
+async def test_finished_run_that_is_redone_adds_its_new_events_once(world, service):
     await run(world, service)
     for on_drift in ("rerun", "raise"):
         await run(world, service, instructions="Be firm.", on_drift=on_drift)
-        assert (await stored(service))[0] == ONE_RUN * 2
+        assert (await stored(service))[0] == ONE_RUN + ONE_RUN[1:]
+
+
+async def test_run_that_an_earlier_release_stored_at_its_end_is_not_stored_again(world, service, monkeypatch):
+    once = Run.once
+
+    async def as_earlier_release(self, name, read):
+        async def without_marker():
+            return {key: value for key, value in (await read()).items() if key != "live_events"}
+
+        return await (read() if name.startswith("event") else once(self, name, without_marker))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "once", as_earlier_release)
+        await run(world, service)
+    for _ in range(2):
+        await run(world, service, on_drift="raise")
+        assert (await stored(service), world.steps) == ((ONE_RUN, {"count": 1}), 3)
 
 
 async def test_another_session_is_another_input(world, service):

@@ -17,13 +17,17 @@ from google.adk.tools.function_tool import FunctionTool
 from google.adk.tools.tool_confirmation import ToolConfirmation
 from google.adk.tools.tool_context import ToolContext
 
-from flyteplugins.agents.core import Tokens, fingerprint, jsonable
-from flyteplugins.agents.core.adapter import Answer, Branch, Call, Outcome, Prompt, approve, in_thread
+from flyteplugins.agents.core import Tokens, UnstorableResultError, fingerprint, jsonable
+from flyteplugins.agents.core.adapter import Answer, Branch, Call, Json, Outcome, Prompt, approve, in_thread
 
-from . import _codec, _refusals, _sdk
+from . import _artifacts, _codec, _refusals, _sdk, _transcript
+from ._custom import with_recorded_custom_agents
 from ._effects import Effects
+from ._nodes import Children
 from ._scope import SDK, AgentTurns, Scope
+from ._steps import NotRecordedError
 from ._tools import FlyteTool, for_sdk
+from ._transcript import Transcript
 
 logger = logging.getLogger("flyteplugins.agents")
 
@@ -38,14 +42,14 @@ def record_tools(request: LlmRequest, agent_turns: AgentTurns, plugin: BasePlugi
     for name, tool in request.tools_dict.items():
         if not is_recorded(tool):
             _refusals.check_tool(tool, agent_turns.scope.run.options)
-            request.tools_dict[name] = _recording_copy(tool, name, agent_turns, plugin)
+            request.tools_dict[name] = recording_copy(tool, name, agent_turns, plugin)
 
 
-def _recording_copy(tool: BaseTool, name: str, agent_turns: AgentTurns, plugin: BasePlugin) -> BaseTool:
+def recording_copy(tool: BaseTool, name: str, agent_turns: AgentTurns, plugin: BasePlugin) -> BaseTool:
     async def run_async(*, args: dict[str, Any], tool_context: ToolContext) -> object:
         return await ToolCall(tool, name, args, tool_context, agent_turns, plugin).run()
 
-    return with_run_async(tool, run_async)
+    return with_run_async(tool, run_async, pauses=agent_turns.scope.shared.pauses)
 
 
 def is_recorded(tool: BaseTool) -> bool:
@@ -57,13 +61,17 @@ def original(copied: BaseTool) -> BaseTool:
     return tool
 
 
-def with_run_async(tool: BaseTool, run_async: Callable[..., Awaitable[object]]) -> BaseTool:
+def with_run_async(tool: BaseTool, run_async: Callable[..., Awaitable[object]], *, pauses: bool = False) -> BaseTool:
+    """Copy a tool. With `pauses`, ADK asks for its confirmation as it does without us."""
+
     async def needs_no_confirmation(*_: object) -> bool:
         """ADK would end the run to ask for confirmation. Instead, the call asks for approval and waits."""
         return False
 
     copied = copy.copy(tool)
-    vars(copied).update({"run_async": run_async, "check_require_confirmation": needs_no_confirmation, _ORIGINAL: tool})
+    vars(copied).update({"run_async": run_async, _ORIGINAL: tool})
+    if not pauses:
+        vars(copied)["check_require_confirmation"] = needs_no_confirmation
     return copied
 
 
@@ -95,7 +103,10 @@ class ToolCall:
         self._run = agent_turns.scope.run
         self._call = Call(context.function_call_id or "", name, jsonable(args))
         self._effects = Effects(name, context, agent_turns.scope.writes)
+        self._shared = agent_turns.scope.shared
+        self._transcript = Transcript(context.session, self._shared, watch_state=False)
         self._result: object = None
+        self._interrupts: list[str] | None = None
 
     async def run(self) -> object:
         branch, call = await self._find_branch()
@@ -119,10 +130,19 @@ class ToolCall:
                 raise
             return self._outcome(self._result)
 
-        outcome = await branch.call(call, execute)
+        try:
+            outcome = await branch.call(call, execute)
+        except NotRecordedError:
+            if self._interrupts is not None:
+                raise _sdk.NodeInterruptedError(interrupt_ids=self._interrupts) from None
+            return for_sdk(self._result, self._agent_turns.model) if isinstance(self._result, Outcome) else self._result
+        extra = outcome.extra or {}
         if outcome.replayed:
-            await self._effects.restore(outcome.extra or {})
-        elif _codec.has_media(self._result):
+            await _transcript.replay(extra.get("nodes", {}), _sdk.invocation(self._context))
+            await self._effects.restore(extra)
+        if "interrupts" in extra:
+            raise _sdk.NodeInterruptedError(interrupt_ids=extra["interrupts"])
+        if not outcome.replayed and _codec.has_media(self._result):
             return self._result
         return for_sdk(outcome, self._agent_turns.model)
 
@@ -137,16 +157,30 @@ class ToolCall:
 
     def _scope(self, call: Call) -> Scope:
         """Return the scope for agents that this call runs. Any tool can run one, by creating an `AgentTool`."""
-        return Scope(self._run, prefix=self._agent_turns.new_branch_names(f"{call.name}.{call.id}"))
+        return Scope(self._run, self._shared, prefix=self._agent_turns.new_branch_names(f"{call.name}.{call.id}"))
 
     async def _approve_and_invoke(self, inner: Scope) -> None:
-        with self._effects.tracking(), inner.entered():
-            self._result = await self._denial() or await self._invoke()
+        (children := Children(inner)).adopt(self._context)
+        try:
+            with self._effects.tracking(), inner.entered(), self._transcript.collecting(), _artifacts.saved_from(None):
+                self._result = await self._denial() or await self._invoke()
+        except _sdk.NodeInterruptedError as pause:  # A node that the tool runs has asked for input.
+            if not self._run.options.durable:
+                raise
+            self._interrupts = sorted(pause.interrupt_ids)
+        if isinstance(self._tool, AgentTool):  # ADK gives the model a sub-agent's error as text, even a provider's.
+            for error in children.errors:
+                if error in self._shared.model_errors:
+                    raise error
 
     async def _find_branch(self) -> tuple[Branch, Call]:
         """Find the branch whose latest turn asked for this call. A call from a callback gets a turn of its own."""
         if self._agent_turns.branch.asked_for(self._call.id):
             return self._agent_turns.branch, self._call
+        if self._is_from_before_pause():
+            branch = self._run.branch(*self._agent_turns.new_branch_names(f"resumed.{self._call.name}.{self._call.id}"))
+            branch.adopt([self._call])
+            return branch, self._call
 
         async def ask() -> Answer:
             return Answer(payload=None, calls=[self._call], tokens=Tokens())
@@ -155,8 +189,18 @@ class ToolCall:
         branch = self._run.branch(*self._agent_turns.new_branch_names(f"callback.{digest}"))
         return branch, (await branch.turn(Prompt(model="callback"), ask)).calls[0]
 
+    def _is_from_before_pause(self) -> bool:
+        """Whether a message from the user has come since this call was asked for."""
+        has_message = False
+        for event in reversed(self._context.session.events):
+            if any(call.id == self._call.id for call in event.get_function_calls()):
+                return has_message
+            has_message |= event.author == "user" and bool(event.get_function_responses())
+        return False
+
     async def _denial(self) -> Outcome | None:
-        if flagged := bool(await self._tool.check_require_confirmation(self._args, self._context)):
+        is_decided = self._context.tool_confirmation is not None
+        if flagged := not is_decided and bool(await self._tool.check_require_confirmation(self._args, self._context)):
             self._context.tool_confirmation = ToolConfirmation(confirmed=True)  # The tool checks this too when it runs.
         if isinstance(self._tool, FlyteTool):
             return await self._tool.tool.admit(self._args, flagged=True) if flagged else None
@@ -173,23 +217,42 @@ class ToolCall:
     async def _run_sub_agent(self, tool: AgentTool) -> object:
         name = tool.agent.name
         async with SDK.open_sub_run(self._run, name=name, input=self._call.args) as run:
-            with Scope(run, root=name).entered(), contextlib.ExitStack() as stack:
+            with Scope(run, self._shared, root=name).entered(), contextlib.ExitStack() as stack:
+                stack.enter_context(_artifacts.saved_from(""))
+                tool = copy.copy(tool)
+                if self._shared.records_custom_agents:
+                    tool.agent = with_recorded_custom_agents(tool.agent)
                 if not tool.include_plugins:
-                    tool = copy.copy(tool)
                     tool.include_plugins = True
                     stack.enter_context(_sdk.only_plugin(self._context, self._plugin))
                 return run.finish(await tool.run_async(args=self._args, tool_context=self._context), None).output
 
     def _outcome(self, result: object) -> Outcome:
         durable = self._run.options.durable
-        if durable:
+        if durable and not self._shared.is_users_runner:
             _refusals.check_actions(self._call.name, self._context.actions)
+        if durable and (self._context.actions.requested_auth_configs or self._transcript.asks_for_sign_in):
+            raise NotRecordedError  # The request holds the client's secret.
         if isinstance(result, Outcome):
             outcome = dataclasses.replace(result, value=_codec.tagged(result.value))
         else:
             outcome = self._recordable(result) if durable else Outcome.unrecorded(result)
             outcome = dataclasses.replace(outcome, failed=outcome.failed or _sdk.reports_error(self._tool, result))
-        return dataclasses.replace(outcome, extra=self._effects.capture()) if durable else outcome
+        return dataclasses.replace(outcome, extra=self._extra()) if durable else outcome
+
+    def _extra(self) -> Json:
+        """What a replay restores besides the result."""
+        extra = self._effects.capture() or {}
+        if self._transcript.has_events:
+            extra["nodes"] = self._transcript.capture()
+        if problem := self._transcript.problem:
+            raise UnstorableResultError(
+                f"`{self._call.name}` made {problem}, which cannot be stored. The call did run, so a retry stops here "
+                'and does not repeat it; on_drift="rerun" runs it again.'
+            )
+        if self._interrupts is not None:
+            extra["interrupts"] = self._interrupts
+        return extra or None
 
     def _recordable(self, result: object) -> Outcome:
         name = self._call.name

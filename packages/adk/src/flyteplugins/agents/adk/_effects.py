@@ -14,7 +14,7 @@ from google.genai import types
 from flyteplugins.agents.core import UnstorableResultError
 from flyteplugins.agents.core.adapter import Json, Outcome, to_json
 
-from . import _codec, _sdk
+from . import _artifacts, _codec, _sdk
 
 logger = logging.getLogger("flyteplugins.agents")
 
@@ -149,7 +149,8 @@ class Effects:
         if service is None or version not in await service.list_versions(
             app_name=session.app_name, user_id=session.user_id, session_id=session.id, filename=filename
         ):
-            await self._context.save_artifact(filename, _codec.untagged(artifact), metadata)
+            with _artifacts.saved_from(None):
+                await self._context.save_artifact(filename, _codec.untagged(artifact), metadata)
             return
         for context in _sdk.artifact_route(self._context):
             context.actions.artifact_delta[filename] = version

@@ -16,7 +16,7 @@ from google.genai import types
 from flyteplugins.agents.core import jsonable
 from flyteplugins.agents.core.adapter import Call, Decision, DecisionPoint, Json
 
-from . import _codec, _refusals, _sdk
+from . import _artifacts, _codec, _refusals, _sdk
 from ._calls import is_recorded
 from ._scope import current_scope
 
@@ -154,15 +154,21 @@ class _HookCall:
         )
         self._hook, self._context, self._kind, self._shown = hook, context, kind, shown
         self._invocation = _sdk.invocation(context)
-        self._callbacks = vars(self._invocation.agent).get(_MOVED, {}).get(hook) if callbacks is None else callbacks
+        self._callbacks = (
+            getattr(self._invocation.agent, "__dict__", {}).get(_MOVED, {}).get(hook)
+            if callbacks is None
+            else callbacks
+        )
         self._hooked = bool(self._callbacks) or manager._any_plugin_has(hook)
         self._before = self._dump(shown) if self._hooked else None
         self._flow_before = self._flow()
 
     async def run(self, for_plugins: dict[str, Any], for_callbacks: dict[str, Any]) -> Any:
-        result = await self._plugins(**for_plugins)
-        if self._callbacks and (result is None or (self._kind and not result)):
-            return await _sdk.run_callbacks(self._hook, self._callbacks, for_callbacks)
+        call_id = self._context.function_call_id or ""
+        with _artifacts.saved_from(f"{self.branch.position} {self._hook} {self.branch.asked_for(call_id) and call_id}"):
+            result = await self._plugins(**for_plugins)
+            if self._callbacks and (result is None or (self._kind and not result)):
+                return await _sdk.run_callbacks(self._hook, self._callbacks, for_callbacks)
         return result
 
     async def settle(self, result: object, point: DecisionPoint, *, record: bool = True) -> Any:

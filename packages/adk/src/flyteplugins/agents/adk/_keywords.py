@@ -1,4 +1,4 @@
-"""The types of the keywords of `run_agent` and `tool`. A test compares them with the SDK's signatures."""
+"""The keywords of `run_agent`, `FlyteDurability` and `tool`. A test compares them with the SDK's signatures."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypedDict
@@ -13,7 +13,8 @@ from google.adk.plugins import BasePlugin
 from google.adk.sessions import BaseSessionService
 from google.genai import types
 
-from flyteplugins.agents.core.adapter import AgentKeywords, ToolOptions
+from flyteplugins.agents.core import CodeLimits
+from flyteplugins.agents.core.adapter import AgentKeywords, RecordingKeywords, ToolOptions
 
 
 class RunnerKeywords(TypedDict, total=False):
@@ -37,6 +38,12 @@ class RunKeywords(AgentKeywords, RunnerKeywords, total=False):
 
     model: str | BaseLlm | None
     instructions: str | Callable[[ReadonlyContext], str | Awaitable[str]] | None
+
+
+class DurabilityKeywords(RecordingKeywords, total=False):
+    """The keywords of `FlyteDurability`. There is no `memory_key`, since the session holds the conversation."""
+
+    code_mode: bool | CodeLimits
 
 
 class ToolKeywords(ToolOptions, total=False):

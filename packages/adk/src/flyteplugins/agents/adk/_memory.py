@@ -6,7 +6,7 @@ from google.adk.sessions import InMemorySessionService, State
 from flyteplugins.agents.core.adapter import Memory, to_json
 
 from . import _codec
-from ._session import SessionStore
+from ._snapshot import SessionStore
 
 
 async def restore(store: SessionStore, memory: Memory) -> None:
@@ -23,4 +23,6 @@ def exchange(events: list[Event]) -> Memory:
     state = {key: _codec.tagged(value) for key, value in changes.items() if not key.startswith(State.TEMP_PREFIX)}
     bare: dict[str, dict[str, object]] = {"state_delta": {}, "artifact_delta": {}}
     agent_events = [event.model_copy(update={"actions": event.actions.model_copy(update=bare)}) for event in events]
-    return Memory([_codec.dump(event) for event in agent_events if event.content], to_json(state))
+    return Memory(
+        [_codec.dump(event) for event in agent_events if event.content or event.actions.compaction], to_json(state)
+    )

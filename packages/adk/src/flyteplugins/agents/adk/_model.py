@@ -25,9 +25,9 @@ class RecordedModel(BaseLlm):
 
     inner: BaseLlm
     agent_turns: InstanceOf[AgentTurns]
-    before: Callable[[LlmRequest], None]
-    stand_in: Callable[[LlmRequest, list[str]], None]
-    may_stream: bool
+    before: Callable[[LlmRequest], None] = lambda _: None
+    stand_in: Callable[[LlmRequest, list[str]], None] = lambda *_: None
+    may_stream: bool = False
     stale: InstanceOf[StaleThinking]
 
     async def generate_content_async(
@@ -60,8 +60,9 @@ class RecordedModel(BaseLlm):
         async def ask() -> Answer:
             try:
                 return _codec.to_answer(await self.stale.send(request, send))
-            except Exception:
+            except Exception as error:
                 agent_turns.failed_turn = prompt
+                agent_turns.scope.shared.model_errors.append(error)
                 raise
 
         agent_turns.in_model_call, agent_turns.failed_turn, agent_turns.model = True, None, prompt.model

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import pydantic
-from google.adk.agents import BaseAgent
+from google.adk.agents import BaseAgent, LlmAgent, SequentialAgent
 from google.adk.events import Event
-from google.adk.workflow import BaseNode
+from google.adk.workflow import BaseNode, Workflow
 from google.genai import types
 
 from flyteplugins.agents.core import jsonable
@@ -18,28 +18,67 @@ from ._refusals import reachable_agents
 from ._scope import NoAnswerError, Scope
 
 
-def output(root: BaseNode | None, events: list[Event], scope: Scope) -> object:
-    """Return an agent's last answer or, if no agent gave one, the last result of a tool."""
-    agent_events = [event for event in events if event.author != "user" and not event.partial]
-    last = next((event for event in reversed(agent_events) if event.content or event.error_code), None)
+def output(root: BaseNode, events: list[Event], scope: Scope) -> object:
+    """Return `last_result`, as the answering agent's `output_schema` if it has one. Raises if there is no answer."""
+    last = next((e for e in _newest_first(events) if e.content or e.error_code or e.output is not None), None)
     if last and last.error_code and not _codec.text(last.content):
         reason = ": ".join(filter(None, [last.error_code, last.error_message]))
         with _blaming(scope, last):
             raise NoAnswerError(f"The model of {last.author!r} gave no answer ({reason}). A retry asks it again.")
-    if not isinstance(root, BaseAgent) and (
-        outputs := [event.output for event in agent_events if event.output is not None]
-    ):
-        return outputs[-1]  # The output of a workflow.
-    answer = next((e for e in reversed(agent_events) if e.is_final_response() and _codec.text(e.content)), None)
-    if answer is None:
-        results = [result.response for event in agent_events for result in event.get_function_responses()]
-        return json.dumps(jsonable(results[-1]), ensure_ascii=False) if results else ""
-    author = next((node for node in reachable_agents(root) if node.name == answer.author), None)
-    if (schema := getattr(author, "output_schema", None)) is None:
-        return _codec.text(answer.content)
+    answer = _answer(root, events)
+    author = next((node for node in reachable_agents(root) if answer and node.name == answer.author), None)
+    if not (answer and answer.output is None and isinstance(author, BaseAgent) and (schema := author.output_schema)):
+        return last_result(root, events)
     kind = Any if isinstance(schema, dict | types.Schema) else schema
     with _blaming(scope, answer):
         return pydantic.TypeAdapter(kind).validate_json(_sdk.without_code_fence(_codec.text(answer.content)))
+
+
+def last_result(root: BaseNode, events: list[Event]) -> object:
+    """Return a workflow's or a task's output, or else the last answer, or else the last result of a tool."""
+    if answer := _answer(root, events):
+        return _codec.text(answer.content) if answer.output is None else answer.output
+    results = [results[-1].response for event in _newest_first(events) if (results := event.get_function_responses())]
+    return json.dumps(jsonable(results[0]), ensure_ascii=False) if results else ""
+
+
+def is_last_answer(root: BaseNode, event: Event) -> bool:
+    """Whether the agents' structure shows that no agent or node runs after this event."""
+    if event.partial or not event.is_final_response() or event.long_running_tool_ids or event.error_code:
+        return False
+    if isinstance(root, Workflow):
+        _, *below = event.node_info.path.split("/")
+        sources = {edge.from_node.name for edge in root.graph.edges} if root.graph else set()
+        is_at_end = len(below) == 1 and event.node_info.name not in sources
+        return _is_roots_output(event) or (is_at_end and event.content is not None)
+    agent = root.find_agent(event.author) if isinstance(root, BaseAgent) and event.content else None
+    if not (isinstance(agent, LlmAgent) and (agent is root or agent.mode in (None, "chat"))):
+        return False
+    inner: BaseAgent = agent
+    while inner is not root and (outer := inner.parent_agent):
+        if not (isinstance(outer, LlmAgent) or (type(outer) is SequentialAgent and outer.sub_agents[-1] is inner)):
+            return False
+        inner = outer
+    return True
+
+
+def _newest_first(events: list[Event]) -> Iterator[Event]:
+    return (event for event in reversed(events) if event.author != "user" and not event.partial)
+
+
+def _is_roots_output(event: Event) -> bool:
+    return any("/" not in path for path in event.node_info.output_for or ())
+
+
+def _answer(root: BaseNode, events: list[Event]) -> Event | None:
+    has_output = not isinstance(root, BaseAgent) or getattr(root, "mode", None) == "task"
+    if has_output and (found := next(filter(_is_roots_output, _newest_first(events)), None)):
+        return found
+    for event in _newest_first(events):
+        is_output = event.output is not None and not isinstance(root, BaseAgent)
+        if is_output or (event.is_final_response() and _codec.text(event.content)):
+            return event
+    return None
 
 
 @contextlib.contextmanager

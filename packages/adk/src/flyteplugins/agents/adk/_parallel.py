@@ -1,7 +1,8 @@
-"""Make what a `ParallelAgent` leaves in the session independent of the order in which its branches finish."""
+"""Make what a `ParallelAgent` leaves in the session the same in a replay, whose branches finish in another order."""
 
 import asyncio
 import itertools
+from collections import deque
 from collections.abc import Callable
 
 from google.adk.agents import BaseAgent, InvocationContext
@@ -14,7 +15,10 @@ from ._scope import Scope
 
 
 async def order_events(agent: BaseAgent, invocation: InvocationContext, scope: Scope, earlier: set[str]) -> None:
-    """Sort the events of `agent` in the order of its sub-agents. The `earlier` events stay where they are."""
+    """Sort the events of `agent`. The `earlier` events stay where they are.
+
+    Under the user's runner they keep the order in which they first came. `run_agent` uses that of the sub-agents.
+    """
     if (task := asyncio.current_task()) and task.cancelling():  # ADK calls back for a cancelled agent too.
         return
     base = f"{invocation.branch}.{agent.name}" if invocation.branch else agent.name
@@ -25,9 +29,13 @@ async def order_events(agent: BaseAgent, invocation: InvocationContext, scope: S
 
     events = invocation.session.events
     own = sorted((event for event in events if event.id not in earlier and rank(event) >= 0), key=rank)
+    scope.rounds[base] += 1
+    if scope.shared.is_users_runner:
+        own = await _as_first_stored(
+            own, rank, events, "/".join([*scope.prefix, base, f"order-{scope.rounds[base]}"]), scope
+        )
     _resolve_state_conflicts(own, rank, invocation, scope)
     names = {sub_agent.name for sub_agent in agent.sub_agents}
-    scope.rounds[base] += 1
     if exits := [event for event in own if event.actions.escalate and event.author in names]:
         calls = [result.id or "" for result in exits[0].get_function_responses()]  # A redone turn has new ids.
         own = await _record_events(own, "/".join([*scope.prefix, base, str(scope.rounds[base]), *calls]), scope)
@@ -36,12 +44,28 @@ async def order_events(agent: BaseAgent, invocation: InvocationContext, scope: S
     events[:] = [*(event for event in events if event.id in earlier or rank(event) < 0), *own]
 
 
+async def _as_first_stored(
+    own: list[Event], rank: Callable[[Event], int], events: list[Event], name: str, scope: Scope
+) -> list[Event]:
+    """Interleave the branches' events as they were when the agent first ended."""
+
+    async def read() -> Json:
+        stored = scope.shared.session.stored.events if scope.shared.session else []
+        places = {event.id: place for place, event in reversed(list(enumerate([*stored, *events])))}
+        return [rank(event) for event in sorted(own, key=lambda event: places[event.id])]
+
+    order = await scope.run.once(name, read)
+    branches = {number: deque(group) for number, group in itertools.groupby(own, rank)}
+    merged = [branches[number].popleft() for number in order if branches.get(number)]
+    return [*merged, *itertools.chain(*branches.values())]
+
+
 def _resolve_state_conflicts(
     own: list[Event], rank: Callable[[Event], int], invocation: InvocationContext, scope: Scope
 ) -> None:
     """Of the branches that wrote one key, the tool that wrote last wins, as it may have built on the others' values.
 
-    Where no tool's write is the final one, as with an `output_key`, the last sub-agent wins.
+    Where no tool's write is the final one, as with an `output_key`, the last event wins.
     """
     for key in {key for event in own for key in event.actions.state_delta}:
         writers = [event for event in own if key in event.actions.state_delta]
@@ -50,6 +74,8 @@ def _resolve_state_conflicts(
             latest = scope.writes.latest.get(key)
             winner = latest[1] if latest and latest[1] in finals else finals[-1]
             invocation.session.state[key] = writers[-1].actions.state_delta[key] = winner
+            if (session := scope.shared.session) and session.session is invocation.session:
+                session.save_again(key)
 
 
 async def _record_events(own: list[Event], name: str, scope: Scope) -> list[Event]:

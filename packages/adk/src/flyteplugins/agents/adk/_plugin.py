@@ -1,23 +1,45 @@
 """The ADK plug-in that adds recording to every agent of a run, however and whenever the agent was created."""
 
+from collections.abc import Callable
 from typing import Any
 
 from flyte.extend import TaskTemplate
 from google.adk.agents import BaseAgent, Context, InvocationContext, LlmAgent, ParallelAgent
 from google.adk.agents.readonly_context import ReadonlyContext
+from google.adk.code_executors import BuiltInCodeExecutor
 from google.adk.models import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 from google.adk.plugins import BasePlugin
 from google.adk.tools.base_tool import BaseTool
+from google.adk.tools.base_toolset import BaseToolset
 from google.genai import types
 
-from . import _code, _hooks, _parallel, _refusals, _sdk
-from ._calls import record_tools
+from . import _code, _compaction, _executor, _hooks, _parallel, _refusals, _sdk
+from ._calls import record_tools, recording_copy
 from ._model import RecordedModel, record_fallback
 from ._scope import current_scope
 from ._stale import StaleThinking
 from ._tools import tool
+
+
+class _AfterAllTools(BaseToolset):
+    """Sees a request once it has its tools. ADK runs a paused invocation's open calls before any model callback."""
+
+    def __init__(self, see: Callable[[LlmRequest], None]) -> None:
+        super().__init__()
+        self._see = see
+
+    async def get_tools(self, readonly_context: ReadonlyContext | None = None) -> list[BaseTool]:
+        return []
+
+    async def process_llm_request(self, *, tool_context: Context, llm_request: LlmRequest) -> None:
+        self._see(llm_request)
+
+
+def _has_called_before(context: Context) -> bool:
+    own = (event for event in context.session.events if event.invocation_id == context.invocation_id)
+    return any(event.author == context.agent_name and event.get_function_calls() for event in own)
 
 
 class Recording(BasePlugin):
@@ -29,14 +51,17 @@ class Recording(BasePlugin):
     async def on_user_message_callback(
         self, *, invocation_context: InvocationContext, user_message: types.Content
     ) -> None:
-        if current_scope().run.options.durable:
-            invocation_context.plugin_manager = _hooks.Callbacks(invocation_context.plugin_manager, self)
+        manager = invocation_context.plugin_manager  # That of an `AgentTool`'s runner is ADK's own.
+        if current_scope().run.options.durable and not isinstance(manager, _hooks.Callbacks):
+            invocation_context.plugin_manager = _hooks.Callbacks(manager, self)
 
     async def before_agent_callback(self, *, agent: BaseAgent, callback_context: Context) -> None:
         _refusals.check_one_agent(agent, current_scope().run.options)
         if isinstance(agent, LlmAgent):
             # Each run of an agent has an invocation of its own, from which ADK takes the model and the tools.
-            _sdk.invocation(callback_context).agent = self._recording_copy(agent, callback_context)
+            invocation = _sdk.invocation(callback_context)
+            invocation.agent = self._recording_copy(agent, callback_context)
+            invocation.events_compaction_config = _compaction.recorded(invocation.events_compaction_config, agent)
         elif isinstance(agent, ParallelAgent):
             events = callback_context.session.events
             current_scope().agent_turns(callback_context).earlier_events = {event.id for event in events}
@@ -48,6 +73,15 @@ class Recording(BasePlugin):
             _hooks.move_callbacks(copied)
         if any(isinstance(item, TaskTemplate) for item in agent.tools):
             copied.tools = [tool(item) if isinstance(item, TaskTemplate) else item for item in agent.tools]
+        if agent.code_executor and not isinstance(agent.code_executor, BuiltInCodeExecutor):
+            copied.code_executor = _executor.recorded(agent.code_executor, agent_turns)
+        if _has_called_before(context):
+            copied.tools = [*copied.tools, _AfterAllTools(lambda request: record_tools(request, agent_turns, self))]
+
+        async def canonical_tools(ctx: ReadonlyContext | None = None) -> list[BaseTool]:
+            """ADK takes its tools from here when it goes on with a call after a confirmation or a sign-in."""
+            tools = await type(agent).canonical_tools(copied, ctx)
+            return [recording_copy(one, one.name, agent_turns, self) for one in tools]
 
         def before(request: LlmRequest) -> None:
             record_tools(request, agent_turns, self)
@@ -70,7 +104,7 @@ class Recording(BasePlugin):
                 may_stream=not (config and config.service_tier == "deferred"),
             )
 
-        vars(copied)["canonical_model_async"] = canonical_model_async
+        vars(copied).update(canonical_model_async=canonical_model_async, canonical_tools=canonical_tools)
         return copied
 
     async def after_agent_callback(self, *, agent: BaseAgent, callback_context: Context) -> None:

@@ -1,16 +1,12 @@
 """Refuse the ADK features that cannot be recorded."""
 
-import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from google.adk.agents import BaseAgent, LlmAgent, LoopAgent, ParallelAgent, RunConfig, SequentialAgent
-from google.adk.apps import App
-from google.adk.code_executors import BuiltInCodeExecutor
 from google.adk.events import Event, EventActions
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.tools.base_tool import BaseTool
-from google.adk.tools.function_tool import FunctionTool
-from google.adk.workflow import BaseNode
+from google.adk.workflow import BaseNode, Workflow
 
 from flyteplugins.agents.core.adapter import RunOptions, unrecordable
 
@@ -19,64 +15,64 @@ from ._tools import FlyteTool
 
 # ADK's other agents (remote, managed, LangGraph) call models in ways of their own.
 _SUPPORTED_AGENTS = {BaseNode, BaseAgent, LlmAgent, LoopAgent, ParallelAgent, SequentialAgent}
-_USE_AGENTS = "Use LlmAgent, AgentTool, and the sequential, parallel and loop agents."
+_SIGN_IN = "Give it its credential before the run, or use your own Runner with FlyteDurability."
 
 
-def check_run(app: App, config: RunConfig, options: RunOptions) -> None:
-    for node in reachable_agents(app.root_agent):
+def check_run(root: BaseNode, config: RunConfig, options: RunOptions) -> None:
+    for node in reachable_agents(root):
         check_one_agent(node, options)
     if not options.durable:
         return
+    if not isinstance(root, BaseAgent | Workflow):
+        raise unrecordable(f"The node {root.name!r} on its own", 'Run it in a Workflow with edges=[("START", node)].')
     if config.streaming_mode.name == "BIDI" or config.support_cfc:
         option = "support_cfc" if config.support_cfc else "StreamingMode.BIDI"
         raise unrecordable(f"A live session ({option})", "It has no turns. Use stream_agent for text as it arrives.")
-    if app.events_compaction_config:
-        raise unrecordable(
-            "The summariser of events_compaction_config", "Shorten the history in a before_model_callback."
-        )
 
 
 def reachable_agents(root: BaseNode | None) -> Iterator[BaseNode]:
-    """Yield an agent, and all the sub-agents and `AgentTool` agents that it can reach."""
+    """Yield an agent or a workflow, and all the agents and nodes that it can reach, also through its tools."""
     pending, seen = [root], set()
     while pending:
         if (node := pending.pop()) is not None and id(node) not in seen:
             seen.add(id(node))
             yield node
-            pending += getattr(node, "sub_agents", ())
-            pending += [tool.agent for tool in getattr(node, "tools", ()) if isinstance(tool, AgentTool)]
+            pending += _sdk.static_children(node)
+            for tool in _tools_of(node):
+                if isinstance(tool, AgentTool | _sdk.NodeTool):
+                    pending.append(tool.agent if isinstance(tool, AgentTool) else tool.node)
+                elif isinstance(tool, BaseNode):
+                    pending.append(tool)
+
+
+def _tools_of(node: BaseNode) -> Iterable[object]:
+    return [node.tool] if isinstance(node, _sdk.ToolNode) else getattr(node, "tools", None) or ()
 
 
 def check_one_agent(agent: BaseNode, options: RunOptions) -> None:
-    for tool in getattr(agent, "tools", ()):
-        check_tool(FunctionTool(tool) if inspect.isroutine(tool) else tool, options)
-    if not options.durable:
+    for tool in _tools_of(agent):
+        check_tool(tool, options)
+    if not (options.durable and isinstance(agent, BaseAgent)):
         return
-    from_adk = {kind for kind in type(agent).__mro__ if kind.__module__.startswith("google.adk.")}
-    if not isinstance(agent, BaseAgent) or from_adk - _SUPPORTED_AGENTS:
-        raise unrecordable(f"The {type(agent).__name__} {agent.name!r}", _USE_AGENTS)
-    if not isinstance(agent, LlmAgent):
-        return
-    if agent.mode not in (None, "chat"):
-        raise unrecordable(f"The agent {agent.name!r} with mode={agent.mode!r}", "Call it through an AgentTool.")
-    # The built-in one runs on the provider's side, within a model turn.
-    if agent.code_executor and not isinstance(agent.code_executor, BuiltInCodeExecutor):
+    if {kind for kind in type(agent).__mro__ if kind.__module__.startswith("google.adk.")} - _SUPPORTED_AGENTS:
         raise unrecordable(
-            f"The {type(agent.code_executor).__name__} of {agent.name!r}",
-            "Run code in a function tool, or use BuiltInCodeExecutor.",
+            f"The {type(agent).__name__} {agent.name!r}", "Call it from a function tool or a function node."
+        )
+    if isinstance(agent, LlmAgent) and agent.code_executor and agent.code_executor.stateful:
+        raise unrecordable(
+            f"The stateful {type(agent.code_executor).__name__} of {agent.name!r}",
+            "A resume would lose the variables of the code that has run. Give it stateful=False.",
         )
 
 
 def check_tool(tool: object, options: RunOptions) -> None:
     if isinstance(tool, FlyteTool):
         tool.tool.check(options)
-    if not options.durable:
-        return
-    name = f"`{tool.name}`" if isinstance(tool, BaseTool) else f"the {type(tool).__name__}"
-    if isinstance(tool, BaseTool) and _sdk.runs_as_node(tool):
-        raise unrecordable(f"The node or generator behind {name}", "Make it a function that returns its result.")
-    if any(kind.__name__ == "ModelConsultTool" for kind in type(tool).__mro__):
-        raise unrecordable(f"The model call of the ModelConsultTool {name}", "Offer the advisor as an AgentTool.")
+    is_consult = any(kind.__name__ == "ModelConsultTool" for kind in type(tool).__mro__)
+    if options.durable and is_consult and isinstance(tool, BaseTool):
+        raise unrecordable(
+            f"The model call of the ModelConsultTool `{tool.name}`", "Offer the advisor as an AgentTool."
+        )
 
 
 def is_delegate(tool: AgentTool) -> bool:
@@ -85,20 +81,12 @@ def is_delegate(tool: AgentTool) -> bool:
 
 
 def check_actions(tool: str, actions: EventActions) -> None:
-    if actions.requested_tool_confirmations:
-        raise unrecordable(f"The confirmation that `{tool}` asked for", "Use require_confirmation=.")
+    """Refuse a sign-in under `run_agent`, whose caller cannot answer it."""
     if actions.requested_auth_configs:
-        raise unrecordable(f"The sign-in that `{tool}` asked for", "Give the tool its credential before the run.")
+        raise unrecordable(f"The sign-in that `{tool}` asked for", _SIGN_IN)
 
 
 def check_event(event: Event) -> None:
-    """Refuse the pauses that only appear while running: a confirmation that a callback asks for, or a sign-in."""
-    for call in event.get_function_calls():
-        if call.name == "adk_request_confirmation":
-            name = (call.args or {}).get("originalFunctionCall", {}).get("name")
-            raise unrecordable(f"The confirmation that `{name}` needs", "Use require_confirmation=.")
-        if call.name == "adk_request_credential":
-            raise unrecordable(
-                f"The sign-in that a toolset of {event.author!r} needs",
-                "Give the toolset its credential before the run.",
-            )
+    """As `check_actions`, for a toolset or a node."""
+    if any(call.name == "adk_request_credential" for call in event.get_function_calls()):
+        raise unrecordable(f"The sign-in that {event.author!r} needs", _SIGN_IN)

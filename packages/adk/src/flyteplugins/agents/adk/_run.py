@@ -1,7 +1,7 @@
 """Build an agent or take the user's, and run it."""
 
-import contextlib
 import copy
+import dataclasses
 import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -9,26 +9,22 @@ from typing import Any, TypeAlias
 from google.adk.agents import LlmAgent, RunConfig
 from google.adk.apps import App
 from google.adk.artifacts import InMemoryArtifactService
-from google.adk.events import Event
-from google.adk.sessions import InMemorySessionService, Session
+from google.adk.runners import Runner
+from google.adk.sessions import InMemorySessionService, Session, State
 from google.adk.workflow import BaseNode
 from google.genai import types
 
-from flyteplugins.agents.core import (
-    AgentError,
-    ConfigError,
-    RunResult,
-    fingerprint,
-)
+from flyteplugins.agents.core import ConfigError, RunResult, fingerprint
 from flyteplugins.agents.core.adapter import Request, Run
 
-from . import _codec, _memory, _refusals, _sdk
+from . import _codec, _memory
 from ._closing import closing
+from ._durability import FlyteDurability
+from ._invocation import Invocation
 from ._keywords import RunnerKeywords
 from ._output import output
-from ._plugin import Recording
-from ._scope import SDK, Scope
-from ._session import BufferedSessionService, SessionStore
+from ._scope import SDK, Shared
+from ._snapshot import SessionStore
 from ._tools import tool_factory
 
 Input: TypeAlias = str | types.Content | list[str | types.Part]
@@ -43,6 +39,10 @@ async def run_request(request: Request[Input, Agent]) -> RunResult[Any]:
     message = _message(request.input)
     keywords = SDK.instrument(dict(request.extra))
     app, config = _app(request, keywords), _config(request, keywords)
+    for plugin in app.plugins:
+        if isinstance(plugin, FlyteDurability):
+            request = dataclasses.replace(request, options=request.options.with_defaults(plugin.options))
+    app.plugins = [plugin for plugin in app.plugins if not isinstance(plugin, FlyteDurability)]
     if keywords.get("session_service") is not None and not keywords.get("session_id"):
         raise ConfigError("session_service= needs session_id=, and user_id= and app_name= if the session has them.")
     request.check_one_history("session_service")
@@ -51,7 +51,6 @@ async def run_request(request: Request[Input, Agent]) -> RunResult[Any]:
     context = {key: keywords[key] for key in (*_SESSION, "state_delta") if keywords.get(key)}
     identity = [_codec.dump(message), fingerprint(context)] if context else _codec.dump(message)
     async with SDK.open_run(request, input=identity, agent_name=_root(app).name) as run:
-        _refusals.check_run(app, config, run.options)
         answer, session = await _invoke(run, app, message, config, keywords)
         return run.finish(answer, session, run.memory and _memory.exchange(session.events[len(run.memory.messages) :]))
 
@@ -66,45 +65,34 @@ async def _invoke(
         user_id=keywords.get("user_id") or "user",
         session_id=keywords.get("session_id") or fingerprint({"run": run.id})[:32],
         create=service is None or bool(keywords.get("auto_create_session")),
+        private=service is None,
     )
     if run.memory:
         await _memory.restore(store, run.memory)
-    buffered = await BufferedSessionService.open(store, run, config.get_session_config) if run.options.durable else None
     services: dict[str, Any] = {key: keywords[key] for key in _SERVICES if key in keywords}
     services.setdefault("artifact_service", InMemoryArtifactService())
-    runner = _sdk.Runner(
-        app=app,
-        app_name=store.app_name,
-        session_service=buffered or store.service,
-        auto_create_session=store.create,
-        **services,
+    runner = Runner(
+        app=app, app_name=store.app_name, session_service=store.service, auto_create_session=store.create, **services
     )
-    runner.invocation_id = buffered.invocation_id if buffered else None
-    stream = SDK.wrap_call(runner.run_async)(
-        user_id=store.user_id,
-        session_id=store.session_id,
-        new_message=message,
-        state_delta=copy.deepcopy(keywords.get("state_delta")) if buffered else keywords.get("state_delta"),
-        run_config=config,
-    )
-    events: list[Event] = []
-    scope = Scope(run, root=_root(app).name)
-    try:
-        with scope.entered():
-            async with closing(app), contextlib.aclosing(stream):
-                async for event in stream:
-                    if buffered:
-                        _refusals.check_event(event)
-                    events.append(event)
-    except RuntimeError as error:
-        if isinstance(cause := error.__cause__, AgentError):  # ADK wraps what a plug-in raises.
-            raise cause from cause.__cause__
-        raise
-    if buffered is None:
+    state_delta = keywords.get("state_delta")
+    arguments = {
+        "user_id": store.user_id,
+        "session_id": store.session_id,
+        "new_message": message,
+        "state_delta": copy.deepcopy(state_delta) if run.options.durable else state_delta,
+        "run_config": config,
+    }
+    invocation = Invocation(run, runner, store, shared := Shared())
+    async with closing(app):
+        await invocation.run(app.plugins, arguments)
+    if (session := shared.session) is None:
         await store.service.flush()
-        return output(app.root_agent, events, scope), await store.read()
-    answer = output(app.root_agent, buffered.added, scope)
-    return answer, await buffered.commit()
+        return output(_root(app), invocation.events, invocation.scope), await store.read()
+    answer = output(_root(app), session.added, invocation.scope)
+    if not (store.private or run.forked):
+        return answer, session.stored
+    state = {key: value for key, value in session.session.state.items() if not key.startswith(State.TEMP_PREFIX)}
+    return answer, session.session.model_copy(update={"state": state})
 
 
 def _message(input: object) -> types.Content:
@@ -129,12 +117,7 @@ def _app(request: Request[Input, Agent], keywords: Mapping[str, Any]) -> App:
     given = request.agent
     agent = _agent(request, given.root_agent if isinstance(given, App) else given)
     app = given if isinstance(given, App) else App.model_construct(name=agent.name)
-    changes = {
-        "root_agent": agent,
-        "plugins": [Recording(), *app.plugins, *(keywords.get("plugins") or ())],
-        "events_compaction_config": copy.copy(app.events_compaction_config),  # ADK writes its summariser there.
-    }
-    return app.model_copy(update=changes)
+    return app.model_copy(update={"root_agent": agent, "plugins": [*app.plugins, *(keywords.get("plugins") or ())]})
 
 
 def _agent(request: Request[Input, Agent], agent: BaseNode | None) -> BaseNode:

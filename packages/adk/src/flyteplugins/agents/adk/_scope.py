@@ -1,6 +1,8 @@
 """Track the run and the branch that each agent's steps belong to."""
 
+import asyncio
 import contextlib
+import weakref
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar
@@ -14,6 +16,7 @@ from flyteplugins.agents.core.adapter import Branch, Prompt, Run, Sdk
 
 from . import _sdk
 from ._effects import StateWrites
+from ._session import RecordedSession
 
 
 class NoAnswerError(AgentError):
@@ -21,6 +24,36 @@ class NoAnswerError(AgentError):
 
 
 SDK = Sdk(name="google", bad_answer=(pydantic.ValidationError, NoAnswerError))
+
+
+@dataclass
+class Shared:
+    """What all the agents, nodes and tools of one message have in common, those of its sub-runs included.
+
+    Attributes:
+        session: `None` if the run is not durable.
+        is_users_runner: The run has come through `FlyteDurability`, and not through `run_agent`.
+        pauses: A confirmation or a request for input ends the run, as in ADK. Otherwise the run waits for it.
+        first_revision: The run's `revision` when this attempt began.
+        is_over: The caller has had the last answer and has stopped reading, so the run ends where it is.
+        contexts: The contexts of the calls and nodes that have started.
+        model_errors: The exceptions that model calls have raised.
+        background: Tasks that ADK does not know of, and so does not cancel.
+    """
+
+    session: RecordedSession | None = None
+    is_users_runner: bool = False
+    pauses: bool = False
+    first_revision: int = 0
+    is_over: bool = False
+    contexts: weakref.WeakSet[Context] = field(default_factory=weakref.WeakSet)
+    model_errors: list[Exception] = field(default_factory=list)
+    background: set[asyncio.Task[object]] = field(default_factory=set)
+
+    @property
+    def records_custom_agents(self) -> bool:
+        """A run that an earlier release began has their sub-agents' turns at other paths, so it goes on as it was."""
+        return self.session is not None and not self.session.is_from_earlier_release
 
 
 @dataclass
@@ -54,14 +87,24 @@ class AgentTurns:
 
 @dataclass
 class Scope:
-    """The agents of one run or, with a `prefix`, those that one of its tools runs. `root` is on the main branch."""
+    """The agents of one run or, with a `prefix`, those that one of its steps runs. `root` is on the main branch."""
 
     run: Run
+    shared: Shared
     root: str = ""
     prefix: tuple[str, ...] = ()
     writes: StateWrites = field(default_factory=StateWrites)
     rounds: Counter[str] = field(default_factory=Counter)
     _turns_by_agent: dict[tuple[str, ...], AgentTurns] = field(default_factory=dict)
+
+    def within(self, prefix: tuple[str, ...]) -> "Scope":
+        """Return the scope of a node or a custom agent, which works in the same session."""
+        return Scope(self.run, self.shared, prefix=prefix, writes=self.writes)
+
+    def unique_names(self, name: str) -> tuple[str, ...]:
+        """Return branch names for the next occurrence of something that belongs to no agent."""
+        self.rounds[f"/{name}"] += 1
+        return (*self.prefix, f"{name}.{self.rounds[f'/{name}']}")
 
     def agent_turns(self, context: Context) -> AgentTurns:
         return self.turns_of(context.agent_name, _sdk.invocation(context).branch)

@@ -2,36 +2,178 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any
 
-from google.adk import runners
-from google.adk.agents import Context, InvocationContext
-from google.adk.agents._callback_metadata import CallbackType
-from google.adk.flows.llm_flows.functions import generate_client_function_call_id as new_call_id
-from google.adk.flows.llm_flows.functions import handle_function_call_list_async as dispatch
-from google.adk.plugins import BasePlugin, PluginManager
-from google.adk.sessions import Session, State
-from google.adk.tools._forwarding_artifact_service import ForwardingArtifactService
-from google.adk.tools._node_tool import NodeTool
-from google.adk.tools.base_tool import BaseTool
-from google.adk.tools.function_tool import FunctionTool
-from google.adk.utils._callback_pipeline import _run_callbacks, _stop_on_non_none, _stop_on_truthy
-from google.adk.utils._schema_utils import _strip_json_code_fence as without_code_fence
-from google.genai import types
-from google.genai._common import encode_unserializable_types
+from flyteplugins.agents.core.adapter import Json, private_names
 
-__all__ = ["dispatch", "new_call_id", "without_code_fence"]
+with private_names("google-adk", adapter="adk") as require:
+    from google.adk.agents import BaseAgent, Context, InvocationContext
+    from google.adk.agents._callback_metadata import CallbackType
+    from google.adk.agents.invocation_context import _AbortState
+    from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
+    from google.adk.errors._stale_session_error import StaleSessionError
+    from google.adk.events import Event
+    from google.adk.events._abort_events import is_abort_event
+    from google.adk.events._interrupts import index_open_interrupts as open_interrupts
+    from google.adk.events._rewind_events import get_active_events as without_rewound
+    from google.adk.flows.llm_flows.functions import generate_client_function_call_id as new_call_id
+    from google.adk.flows.llm_flows.functions import handle_function_call_list_async as dispatch
+    from google.adk.models import BaseLlm
+    from google.adk.plugins import BasePlugin, PluginManager
+    from google.adk.runners import Runner
+    from google.adk.sessions import Session, State
+    from google.adk.tools._forwarding_artifact_service import ForwardingArtifactService
+    from google.adk.tools._node_tool import NodeTool
+    from google.adk.tools.base_tool import BaseTool
+    from google.adk.tools.function_tool import FunctionTool
+    from google.adk.utils._callback_pipeline import _run_callbacks, _stop_on_non_none, _stop_on_truthy
+    from google.adk.utils._schema_utils import _strip_json_code_fence as without_code_fence
+    from google.adk.workflow import BaseNode, FunctionNode, JoinNode, _node_runner
+    from google.adk.workflow._errors import NodeInterruptedError
+    from google.adk.workflow._parallel_worker import _ParallelWorker as ParallelWorker
+    from google.adk.workflow._tool_node import _ToolNode as ToolNode
+    from google.genai import types
+    from google.genai._common import encode_unserializable_types
+
+    require(Runner, "_new_invocation_context")
+    require(BaseAgent, "_run_async_impl")
+    require(BaseNode, "_run_impl", "_iter_static_children")
+    require(FunctionNode, "_unwrapped_func")
+    require(FunctionTool, "_get_declaration")
+    require(Context, "_invocation_context", "_run_node_standalone", "_interrupt_ids", "_event_actions")
+    require(InvocationContext, "_event_queue", "_enqueue_event", "_abort_state")
+    require(_AbortState, "aborted")
+    require(_node_runner.NodeRunner, "_create_child_context")
+    require(LlmEventSummarizer, "_llm")
+
+__all__ = [
+    "NodeInterruptedError",
+    "NodeTool",
+    "ParallelWorker",
+    "StaleSessionError",
+    "ToolNode",
+    "dispatch",
+    "is_abort_event",
+    "new_call_id",
+    "open_interrupts",
+    "without_code_fence",
+    "without_rewound",
+]
+
+# `Runner.__init__` reaches a plug-in's name through `PluginManager.__init__` and `register_plugin`.
+_FRAMES_TO_RUNNER = 8
 
 
-class Runner(runners.Runner):
-    """A runner whose invocation has a given id. Passing one to `run_async` would ask ADK to resume it."""
+def runner_being_built() -> Runner | None:
+    """Return the runner whose constructor is registering a plug-in, if that is what has called this.
 
-    invocation_id: str | None = None
+    No plug-in hook is given the runner or a workflow, or can keep a message that is sent again out of the session.
+    """
+    constructor, frame = inspect.unwrap(Runner.__init__).__code__, inspect.currentframe()
+    for _ in range(_FRAMES_TO_RUNNER):
+        if frame is None or frame.f_code is constructor:
+            return frame and frame.f_locals["self"]
+        frame = frame.f_back
+    return None
 
-    def _new_invocation_context(self, session: Session, **keywords: Any) -> InvocationContext:
-        keywords["invocation_id"] = keywords.get("invocation_id") or self.invocation_id
-        return super()._new_invocation_context(session, **keywords)
+
+def on_invocation(runner: Runner, default_id: str, created: Callable[[InvocationContext], None]) -> None:
+    """Give a runner's invocation an id, unless it continues another. Passing one to `run_async` would resume it."""
+    create = runner._new_invocation_context
+
+    def new_invocation_context(session: Session, **keywords: Any) -> InvocationContext:
+        created(made := create(session, **keywords | {"invocation_id": keywords.get("invocation_id") or default_id}))
+        return made
+
+    vars(runner)["_new_invocation_context"] = new_invocation_context
+
+
+def has_aborted_itself(invocation: InvocationContext) -> bool:
+    """Whether code within the invocation has aborted it, as opposed to the caller's `abort_signal`."""
+    return invocation._abort_state.aborted
+
+
+def static_children(node: BaseNode) -> Iterator[BaseNode]:
+    return node._iter_static_children()
+
+
+def yields_only_at_end(node: BaseNode) -> bool:
+    if isinstance(node, FunctionNode):
+        function = node._unwrapped_func
+        return not (inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function))
+    return isinstance(node, ToolNode | JoinNode)
+
+
+class NodeRunner(_node_runner.NodeRunner):
+    """Runs one node with its retries, and tells `on_context` of the context of each try."""
+
+    on_context: Callable[[Context], None]
+
+    def _create_child_context(self, resume_inputs: dict[str, Any] | None, attempt_count: int = 1) -> Context:
+        self.on_context(context := super()._create_child_context(resume_inputs, attempt_count))
+        return context
+
+    def context_without_running(self, resume_inputs: dict[str, Any] | None) -> Context:
+        return self._create_child_context(resume_inputs)
+
+
+def run_children_with(parent: Context, run: Callable[..., Awaitable[Context]]) -> None:
+    """Have `run(parent, node, node_input, ...)` stand in for ADK's `NodeRunner`, for each node that `parent` starts."""
+    vars(parent)["_run_node_standalone"] = functools.partial(run, parent)
+
+
+def with_context_hook(node: BaseNode, on_context: Callable[[Context], None]) -> BaseNode:
+    """Copy a runner's root node, so that `on_context` gets its context. ADK's own copies of it keep the hook."""
+
+    def run_impl(*, ctx: Context, node_input: object) -> object:
+        on_context(ctx)
+        assert ctx.node is not None
+        return type(ctx.node)._run_impl(ctx.node, ctx=ctx, node_input=node_input)
+
+    copied = node.model_copy()
+    vars(copied)["_run_impl"] = run_impl
+    return copied
+
+
+def own_implementation(agent: BaseAgent) -> Callable[..., Any]:
+    """The method that holds what an agent's class does."""
+    return type(agent)._run_async_impl
+
+
+def replace_implementation(copied: BaseAgent, run: Callable[[InvocationContext], object]) -> None:
+    vars(copied)["_run_async_impl"] = run
+
+
+def add_interrupts(context: Context, ids: Iterable[str]) -> None:
+    context._interrupt_ids.update(ids)
+
+
+def pending_state(context: Context) -> dict[str, Json]:
+    """What has been set through a context's state. Reading `Context.actions` instead would change it."""
+    return context._event_actions.state_delta
+
+
+def event_queue(invocation: InvocationContext) -> Any:
+    """The queue through which nodes send their events to the runner. A sequential or custom root agent has none."""
+    return invocation._event_queue
+
+
+def set_event_queue(invocation: InvocationContext, queue: Any) -> None:
+    invocation._event_queue = queue
+
+
+async def send_event(invocation: InvocationContext, event: Event) -> None:
+    """Send an event to the runner, and wait until its caller has had it."""
+    await invocation._enqueue_event(event)
+
+
+def with_model(summarizer: LlmEventSummarizer, wrap: Callable[[BaseLlm], BaseLlm]) -> LlmEventSummarizer:
+    copied = copy.copy(summarizer)
+    copied._llm = wrap(summarizer._llm)
+    return copied
 
 
 class DeclaredTool(FunctionTool):
@@ -85,11 +227,6 @@ def artifact_route(context: Context) -> Iterator[Context]:
     yield context
     if isinstance(service := context._invocation_context.artifact_service, ForwardingArtifactService):
         yield from artifact_route(service.tool_context)
-
-
-def runs_as_node(tool: BaseTool) -> bool:
-    """Whether a call adds events of its own to the session."""
-    return isinstance(tool, NodeTool) or (isinstance(tool, FunctionTool) and tool._spec.is_generator)
 
 
 def reports_error(tool: BaseTool, response: object) -> bool:
