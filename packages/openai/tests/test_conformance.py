@@ -1,6 +1,7 @@
 import asyncio
 import base64
 import contextlib
+import inspect
 
 import agents
 import agents.mcp
@@ -136,6 +137,19 @@ class Responses(Driver):
     def user_context(self):
         return {"context": object()}
 
+    state_keyword = "context"
+
+    def with_state(self, func):
+        def call(wrapper: agents.RunContextWrapper, order: str):
+            return func(wrapper.context, order)
+
+        async def call_async(wrapper: agents.RunContextWrapper, order: str):
+            return await func(wrapper.context, order)
+
+        made = call_async if inspect.iscoroutinefunction(func) else call
+        made.__name__ = func.__name__
+        return made
+
     def media_input(self, text, *, png, pdf):
         image, file = (base64.b64encode(content).decode() for content in (png, pdf))
         content = [
@@ -204,7 +218,7 @@ class Responses(Driver):
         result = await agents.Runner.run(keywords["agent"], prompt, context=keywords["context"])
         return result.final_output, result
 
-    entries = ("Runner.run", "Runner.run_streamed")
+    entries = ("Runner.run", "Runner.run_sync", "Runner.run_streamed")
 
     async def run_through(self, entry, prompt, keywords):
         keywords = dict(keywords)

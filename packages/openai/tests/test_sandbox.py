@@ -1,3 +1,4 @@
+import asyncio
 import re
 from pathlib import Path
 
@@ -5,7 +6,7 @@ import agents
 import pytest
 from agents.sandbox import Manifest, SandboxAgent, SandboxRunConfig
 from agents.sandbox.capabilities import Filesystem, Memory, Shell
-from agents.sandbox.entries import File
+from agents.sandbox.entries import Dir, File
 from agents.sandbox.sandboxes.unix_local import UnixLocalSandboxClient
 
 from flyteplugins.agents.core import ConfigError
@@ -103,9 +104,34 @@ async def test_agent_tool_may_have_a_sandbox(world):
     outer = in_turns([Call("code", {"input": "Go."})])
     world.script = lambda asked: outer(asked) if "code" in asked.tools else SCRIPT(asked)
     await world.crash(3, run())
+    # The SDK does not await a call that it cancels, so the sub-agent holds its folder longer than after a kill.
+    workspace = Path(re.search(r"/[^\s`]*flyte-agents-sandbox-\w+", str(world.provider.answered[-1].body))[0])
+    await asyncio.to_thread(world.wait_until, lambda: not workspace.exists())
     await run()
     assert re.search(r"start\s+more\s+patched", world.provider.answered[-2].conversation.results[-1].text)
     assert len(world.provider.answered) == 6
+
+
+@pytest.mark.exhaustive
+async def test_runs_share_a_session_in_their_own_folders(world):
+    async def program():
+        client = UnixLocalSandboxClient()
+        session = await client.create(
+            manifest=Manifest(entries={name: Dir(children=manifest().entries) for name in "ab"})
+        )
+        try:
+            async with session:
+                configs = {name: config(session=session, cwd=name) for name in "ab"}
+                await asyncio.gather(
+                    *(Runner.run(coder(world), name, run_config=configs[name], run_id=name) for name in "ab")
+                )
+                return [(await session.read(Path(name, "log.txt"))).read() for name in "ab"]
+        finally:
+            await client.delete(session)
+
+    world.script = SCRIPT
+    assert [await program() for _ in range(2)] == [[b"start\nmore\n"] * 2] * 2
+    assert len(world.provider.answered) == 8
 
 
 async def test_what_cannot_be_recorded_is_refused(world):
@@ -117,3 +143,33 @@ async def test_what_cannot_be_recorded_is_refused(world):
     with pytest.raises(ConfigError, match="outside the run's folder"):
         await Runner.run(coder(world), "Hi.", run_config=config(), run_id="elsewhere", folder=world.folder / "other")
     assert world.provider.exchanges == []
+
+
+@pytest.mark.exhaustive
+async def test_retry_waits_until_a_cancelled_agent_tool_has_closed_its_sandbox(world, caplog):
+    class SlowToDelete(UnixLocalSandboxClient):
+        async def delete(self, session):
+            while "is waiting for" not in caplog.text and not retried.done():  # noqa: ASYNC110
+                await asyncio.sleep(0.005)
+            return await super().delete(session)
+
+    class CancelsAfterTheCommand(agents.RunHooks):
+        async def on_tool_end(self, *args):
+            first.cancel()
+            await asyncio.Future()
+
+    def run(hooks):
+        tool = coder(world).as_tool("code", "Code.", run_config=config(client=SlowToDelete()), hooks=hooks)
+        return Runner.run(world.driver.agent("front", tools=[tool]), "Hi.", run_id="r")
+
+    outer, retried = in_turns([Call("code", {"input": "Go."})]), asyncio.Future()
+    world.script = lambda asked: outer(asked) if "code" in asked.tools else SCRIPT(asked)
+    first = asyncio.ensure_future(run(CancelsAfterTheCommand()))
+    await asyncio.wait([first])
+    assert first.cancelled()
+    try:
+        await run(None)
+    finally:
+        retried.set_result(None)
+    assert re.search(r"start\s+more\s+patched", world.provider.answered[-2].conversation.results[-1].text)
+    assert len(world.provider.answered) == 6

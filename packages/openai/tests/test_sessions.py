@@ -114,6 +114,7 @@ async def test_retry_after_an_error_adds_the_message_once(world):
 async def test_each_session_has_its_own_runs(world):
     async def program():
         sessions = [agents.SQLiteSession(name) for name in order]
+        agent = support(world)  # A task has its own event loop, and a client works on one loop only.
         results = await asyncio.gather(*(Runner.run(agent, "Hi.", session=session) for session in sessions))
         return {name: result.final_output for name, result in zip(order, results, strict=True)}
 

@@ -47,6 +47,10 @@ class ToolRunner:
         else:
             self.returns = return_type(wrapped) if (wrapped := getattr(tool, "__wrapped__", None)) else Any
 
+    def declare(self) -> None:
+        """Say that calls of this name now run this tool, since another agent of the run may have one like it."""
+        self.run.branch().uses(self.tool.qualified_name, self.core_tool or getattr(self.tool, "__wrapped__", None))
+
     async def execute(self, call: Call, context: ToolContext[Any], arguments: str, *, to_sdk: bool = False) -> Outcome:
         """Run a call. `to_sdk` says that the SDK gets the result. Otherwise the model's code gets its JSON."""
         if denial := await self._denial(call, context, arguments, is_left_to_sdk=to_sdk and self.pauses):
@@ -118,6 +122,7 @@ def recording_copy(inner: ToolRunner) -> FunctionTool:
 
     async def invoke(context: ToolContext[Any], arguments: str) -> object:
         call = Call(context.tool_call_id, tool.qualified_name, arguments)
+        inner.declare()
         outcome = await inner.run.branch().call(call, lambda: inner.execute(call, context, arguments, to_sdk=True))
         if sub_agent := _sdk.sub_agent_of(tool):
             if outcome.replayed:

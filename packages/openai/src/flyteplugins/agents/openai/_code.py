@@ -19,6 +19,7 @@ def apply_code_mode(tools: list[agents.Tool], options: RunOptions) -> list[agent
     for item in tools:
         inner = runner_of(item)
         if inner and not (inner.tool.tool_input_guardrails or inner.tool.tool_output_guardrails):
+            inner.declare()
             functions.append(_function(inner))
         else:
             rest.append(item)

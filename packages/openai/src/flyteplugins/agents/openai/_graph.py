@@ -238,18 +238,17 @@ class AgentCopies:
         workspaces = Workspaces(agent, keywords["run_config"], state)
         # The model's code cannot pause.
         pauses = self._turns.pauses and self._run.branch().asked_for(context.tool_call_id) is not None
-        with workspaces.removing():
-            async with SDK.open_sub_run(
-                self._run, name=agent.name, input=arguments, default_folder=workspaces.folder
-            ) as run:
-                copies = AgentCopies(run, pauses=pauses)
-                if state:
-                    _sdk.set_nested_state(context, await copies.resume(state, agent), resuming=True)
-                start = _sdk.agent_tool_runner(tool, copies.agent(agent), copies.keywords(keywords, workspaces))
-                output = run.finish(await start(context, arguments), None).output
-                copies._link_all()
-                paused = _sdk.nested_state(context)
-                return _pauses.Paused(_pauses.save(paused)) if paused else output
+        async with SDK.open_sub_run(
+            self._run, name=agent.name, input=arguments, default_folder=workspaces.folder
+        ) as run:
+            copies = AgentCopies(run, pauses=pauses)
+            if state:
+                _sdk.set_nested_state(context, await copies.resume(state, agent), resuming=True)
+            start = _sdk.agent_tool_runner(tool, copies.agent(agent), copies.keywords(keywords, workspaces))
+            output = run.finish(await start(context, arguments), None).output
+            copies._link_all()
+            paused = _sdk.nested_state(context)
+            return _pauses.Paused(_pauses.save(paused)) if paused else output
 
     def _existing_copy(self, item: T) -> T | None:
         if id(item) in self._originals:

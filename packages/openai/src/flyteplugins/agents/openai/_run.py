@@ -50,14 +50,13 @@ async def run_request(
         request = dataclasses.replace(request, options=await _pauses.with_own_id(request.options, identity))
     workspaces = Workspaces(agent, config, state)
     try:
-        with workspaces.removing():
-            async with SDK.open_run(
-                _with_bare_context(request), input=identity, agent_name=agent.name, default_folder=workspaces.folder
-            ) as run:
-                # A memory holds only whole exchanges, so a run that has one cannot end with open calls.
-                pauses = runner_keywords is not None and run.leaves_pauses_to_sdk and not run.memory
-                copies = AgentCopies(run, pauses=pauses)
-                return await _attempt(run, copies, start, agent, request.input, copies.keywords(keywords, workspaces))
+        async with SDK.open_run(
+            _with_bare_context(request), input=identity, agent_name=agent.name, default_folder=workspaces.folder
+        ) as run:
+            # A memory holds only whole exchanges, so a run that has one cannot end with open calls.
+            pauses = runner_keywords is not None and run.leaves_pauses_to_sdk and not run.memory
+            copies = AgentCopies(run, pauses=pauses)
+            return await _attempt(run, copies, start, agent, request.input, copies.keywords(keywords, workspaces))
     finally:
         # The SDK closes a provider only if it made the config.
         if given is None or (isinstance(given, dict) and "model_provider" not in given):

@@ -1,13 +1,14 @@
 """Record the workspace of the SDK's local sandbox as the run's folder."""
 
-import contextlib
 import dataclasses
+import functools
+import logging
 import re
 import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from agents import Agent, RunConfig, RunState
@@ -18,6 +19,8 @@ from flyteplugins.agents.core import Folder
 from flyteplugins.agents.core.adapter import Call, Outcome, Run, unrecordable
 
 from . import _sdk
+
+logger = logging.getLogger("flyteplugins.agents")
 
 _PREFIX = "flyte-agents-sandbox-"
 _NO_ROOT = Manifest().root  # With this root, the SDK makes a temporary workspace.
@@ -35,17 +38,7 @@ class Workspaces:
         self._agent = next((one for one in _team(agent, set()) if isinstance(one, SandboxAgent)), None)
         self._state = state
         self._temporary: Path | None = None
-        self._adopted: list[Path] = []
         self._sessions = 0
-
-    @contextlib.contextmanager
-    def removing(self) -> Iterator[None]:
-        """Remove the temporary workspaces as the block ends, as the SDK does with its own."""
-        try:
-            yield
-        finally:
-            for path in filter(None, (self._temporary, *self._adopted)):
-                shutil.rmtree(path, ignore_errors=True)
 
     async def folder(self, run: Run) -> Folder | None:
         """Return the folder to record, for a run whose caller has named none."""
@@ -54,8 +47,10 @@ class Workspaces:
         root = self._given_root(self._sandbox)
         if root is None:
             root = await self._make_temporary(run)
-        elif root.parent.name.startswith(_PREFIX) and not self._sandbox.session:  # It is that of the run that paused.
-            root = self._temporary = _private_folder(root.parent)
+        elif self._sandbox.session:
+            root = await _own_part(run, root, self._sandbox.cwd)
+        elif root.parent.name.startswith(_PREFIX):  # It is that of the run that paused.
+            root = self._temporary = _temporary_folder(run, root.parent)
         return Folder(root, ignore=())
 
     def configure(self, config: RunConfig, run: Run) -> None:
@@ -73,11 +68,11 @@ class Workspaces:
         root = self._temporary / str(len(set(taken)) + self._sessions)
         return (manifest or Manifest()).model_copy(update={"root": str(root)}, deep=True)
 
-    def adopt(self, state: SandboxSessionState) -> SandboxSessionState:
+    def adopt(self, run: Run, state: SandboxSessionState) -> SandboxSessionState:
         """Take over the removal of a workspace that the SDK made, since it is captured after the SDK has finished."""
         if not getattr(state, "workspace_root_owned", False):
             return state
-        self._adopted.append(Path(state.manifest.root))
+        _remove_at_end(run, Path(state.manifest.root))
         return state.model_copy(update={"workspace_root_owned": False})
 
     def _given_root(self, sandbox: SandboxRunConfig) -> Path | None:
@@ -94,14 +89,38 @@ class Workspaces:
             return uuid.uuid4().hex
 
         name = re.sub(r"\W", "", await run.once("sandbox", draw))  # An imported run may hold any text.
-        self._temporary = _private_folder(Path(tempfile.gettempdir(), _PREFIX + name))
+        self._temporary = _temporary_folder(run, Path(tempfile.gettempdir(), _PREFIX + name))
         return self._temporary
 
 
-def _private_folder(path: Path) -> Path:
+async def _own_part(run: Run, root: Path, cwd: str | PurePath | None) -> Path:
+    """Runs may share the caller's session, each with its own `cwd`, but two live runs cannot record one folder."""
+    is_first = False
+
+    async def note() -> None:
+        nonlocal is_first
+        is_first = True
+
+    if cwd is None:
+        return root
+    await run.once("sandbox cwd", note)
+    if not is_first:
+        logger.warning(
+            "Run %r gets back only its sandbox's cwd, %s. To record it all, pass the workspace as folder=.",
+            *(run.id, cwd),
+        )
+    return root / cwd
+
+
+def _temporary_folder(run: Run, path: Path) -> Path:
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
     path.chmod(0o700)  # This fails on another user's folder.
+    _remove_at_end(run, path)
     return path.resolve()
+
+
+def _remove_at_end(run: Run, path: Path) -> None:
+    run.at_end(functools.partial(shutil.rmtree, path, ignore_errors=True))
 
 
 def _team(agent: Agent[Any], seen: set[int]) -> Iterator[Agent[Any]]:
@@ -132,7 +151,7 @@ class _Client:
 
     async def resume(self, state: SandboxSessionState) -> SandboxSession:
         self._check_recorded(state.manifest)
-        return self._recorded(await self._client.resume(self._workspaces.adopt(state)))
+        return self._recorded(await self._client.resume(self._workspaces.adopt(self._run, state)))
 
     def _check_recorded(self, manifest: Manifest | None) -> None:
         given = self._run.options.folder

@@ -37,8 +37,8 @@ def tool(func: Callable[..., Any] | None = None, **options: Unpack[ToolKeywords]
 
     Args:
         func: A task runs as a child action, with its own container, resources and retries.
-        **options: `name`, `description`, `params`, `requires_approval` and `retry_safe`, as under every SDK.
-            Also those of the SDK's `function_tool`, such as `is_enabled`, `timeout` and `failure_error_function`.
+        **options: `name`, `description`, `params`, `requires_approval`, `retry_safe` and `on_replay`, as under every
+            SDK. Also those of the SDK's `function_tool`, such as `is_enabled`, `timeout` and `failure_error_function`.
 
     Raises:
         ConfigError: `func` is a tool already, or its signature cannot be shown to a model.

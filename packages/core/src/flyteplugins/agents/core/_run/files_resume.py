@@ -44,6 +44,8 @@ async def open_folder(attempt: Attempt) -> None:
     was_missing = _make(folder.root)
     attempt.resources.enter_context(claiming(folder.root))
     attempt.resources.push_async_callback(folder.heartbeat.close)
+    for outer in attempt.outer.with_outer() if attempt.outer else ():  # An SDK may not await a call that it cancels.
+        outer.running.nested.append(attempt.running.closed)
     if not folder.history.captures and attempt.state.edits:  # It began without a folder, so the guard comes first.
         folder.when_live.append(functools.partial(_start, folder, was_missing=was_missing))
     elif not folder.history.captures:

@@ -21,7 +21,7 @@ from .attempt import Attempt
 from .failure import Kind, classify
 from .identity import USE_A_SECRET, Caller, Identity, another_callers
 from .interruption import check_not_cancelled, record_cancellation
-from .lingering import wait_for_earlier_attempt
+from .lingering import RunningCalls, wait_for_earlier_attempt
 from .meter import Meter
 from .options import RunOptions
 from .scope import current_call
@@ -38,7 +38,8 @@ async def opening(
     if parent and activity.supervisor.is_stopped:  # As in a `finally` block. Its start would leave an unfinished run.
         raise asyncio.CancelledError
     async with contextlib.AsyncExitStack() as stack:
-        log = Log(RunState(id=identity.run_id))
+        log, running = Log(RunState(id=identity.run_id)), RunningCalls()
+        stack.callback(running.closed.set_result, None)
         if identity.stored:
             journal = stores.shared if identity.pinned else stores.of_flyte_run
             stack.callback(signals.ring, (journal.location, identity.run_id))
@@ -60,6 +61,7 @@ async def opening(
             depth=parent.address.depth + 1 if parent else 0,
             outer=outer,
             resources=stack,
+            running=running,
             folder=hold.folder if hold else outer.folder if outer else None,
             outer_hold=hold,
             forked=log.state.forked or bool(parent and parent.address.forked),

@@ -117,11 +117,14 @@ class RunningCalls:
     """The calls of one attempt that have started and have no outcome.
 
     Attributes:
-        nested: The ends of what nested runs have left running, and that still needs this attempt's log.
+        nested: The ends of what nested runs have left running, and that still needs this attempt's log. Also
+            those of the nested runs that hold a folder, which a retry needs back.
+        closed: Done once the attempt has released its log and all else that it held.
     """
 
     def __init__(self) -> None:
         self.nested: list[Future[None]] = []
+        self.closed = Future[None]()
         self._calls: dict[_Task[Any], _Threads] = {}
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
@@ -178,7 +181,7 @@ class RunningCalls:
 
 async def wait_for_earlier_attempt(location: str, run_id: str) -> None:
     if ends := _left_running.get(_key(location, run_id)):
-        logger.warning("Run %r is waiting for a sync tool that its cancelled attempt left running.", run_id)
+        logger.warning("Run %r is waiting for a sync tool or a run that its cancelled attempt left running.", run_id)
         await asyncio.wait([asyncio.wrap_future(end) for end in ends])
 
 

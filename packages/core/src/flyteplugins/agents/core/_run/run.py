@@ -115,6 +115,10 @@ class Run:
         """Mark a block in which the run only waits for its caller's next prompt, so that a job can be suspended."""
         return self._attempt.activity.resting()
 
+    def at_end(self, callback: Callable[[], object]) -> None:
+        """Call `callback` once this attempt has stopped all its work, and before another attempt can start."""
+        self._attempt.resources.callback(callback)
+
     def works_in(self, folder: Path) -> None:
         """Say where the run's tools work, which is where a retry looks for the files that `Branch.call` was told of."""
         self._attempt.edits.base = folder
