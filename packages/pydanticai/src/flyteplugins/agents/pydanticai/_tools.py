@@ -41,8 +41,8 @@ def tool(func: Callable[..., Any] | None = None, **options: Unpack[ToolKeywords]
 
     Args:
         func: A task runs as a child action, with its own container, resources and retries.
-        **options: `name`, `description`, `params`, `requires_approval` and `retry_safe`, as under every SDK.
-            Also those of the SDK's `Tool`, such as `prepare`, `timeout`, `sequential` and `max_retries`.
+        **options: `name`, `description`, `params`, `requires_approval`, `retry_safe` and `on_replay`, as under every
+            SDK. Also those of the SDK's `Tool`, such as `prepare`, `timeout`, `sequential` and `max_retries`.
 
     Raises:
         ConfigError: `func` is a tool already, or its signature cannot be shown to a model.

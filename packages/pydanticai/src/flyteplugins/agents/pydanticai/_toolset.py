@@ -36,6 +36,7 @@ class RecordedToolset(WrapperToolset[Any]):
         for name, tool in tools.items():
             if core_tool := _core_tool_of(tool):
                 core_tool.check(self.options())
+            self.run().branch().uses(name, core_tool or _sdk.function_of(tool))
             if tool.tool_def.kind == "unapproved" and not self.deferrals().pauses:
                 self.flagged.add(name)
                 tools[name] = dataclasses.replace(tool, tool_def=dataclasses.replace(tool.tool_def, kind="function"))

@@ -9,6 +9,9 @@ from .._records.paths import StepPath
 from .kinds import has_parts
 from .tracker import Tracker, tracking
 
+# The attribute in which a `Tool`, or a function that `tool` has returned, keeps its `on_replay` option.
+ON_REPLAY = "_on_replay"
+
 
 @dataclass
 class ContextState:
@@ -17,6 +20,7 @@ class ContextState:
     Attributes:
         trackers: One for each context that can change, by its keyword.
         on_replay: That option of the tools on offer, by name. Two agents may have a tool of one name.
+        in_use: The tool that each branch has last called under each name, if the adapter says which it is.
         running: The calls that are running live.
         arrived: The paths of the calls that have begun, live or replayed.
         returning: The paths of the live calls that have ended, until the hooks that follow them have had time to run.
@@ -28,6 +32,7 @@ class ContextState:
 
     trackers: dict[str, Tracker] = field(default_factory=dict)
     on_replay: dict[str, set[str | None]] = field(default_factory=dict)
+    in_use: dict[tuple[str, str], object] = field(default_factory=dict)
     running: list[Any] = field(default_factory=list)
     arrived: set[str] = field(default_factory=set)
     returning: set[StepPath] = field(default_factory=set)
@@ -42,7 +47,9 @@ class ContextState:
             if has_parts(context):
                 self.trackers[keyword] = stack.enter_context(tracking(context))
 
-    def option_of(self, tool: str, recorded: str | None = None) -> str | None:
-        """A tool's `on_replay` option today or, if its name does not settle that, the `recorded` one."""
+    def option_of(self, path: StepPath, tool: str, recorded: str | None = None) -> str | None:
+        """Today's `on_replay` of a tool that is called at or beside `path`, or else the `recorded` one."""
+        if (key := (path.branch, tool)) in self.in_use:
+            return getattr(self.in_use[key], ON_REPLAY, recorded)
         options = self.on_replay.get(tool, set())
         return next(iter(options)) if len(options) == 1 else recorded

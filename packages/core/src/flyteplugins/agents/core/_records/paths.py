@@ -1,5 +1,6 @@
 """Step paths. Their spelling is part of the stored format, and only this module knows it."""
 
+from itertools import takewhile
 from urllib.parse import quote
 
 from .._codec import digest
@@ -57,6 +58,11 @@ class StepPath(str):
     def parent(self) -> "StepPath":
         """The step that this one is within. For a turn, that is its branch."""
         return StepPath(self.rpartition("/")[0])
+
+    @property
+    def branch(self) -> "StepPath":
+        """The branch that this step belongs to."""
+        return StepPath("/".join(takewhile(lambda name: name.startswith("@"), self.split("/"))))
 
     @property
     def name(self) -> str:

@@ -170,6 +170,13 @@ class Branch:
         """Say that an exception arose in this conversation. If it is due to an answer, it is this branch's latest."""
         self._blamed_for = error
 
+    def uses(self, name: str, tool: object) -> None:
+        """Say what a call of `name` runs in this branch from now on: a `Tool`, or the function of an SDK's own tool.
+
+        Call this before `call`. A replay then follows that tool's `on_replay`, and not that of another with its name.
+        """
+        self._attempt.context.in_use[self._path, name] = tool
+
     async def call(self, call: Call, execute: Execute, *, writes: Writes = True) -> Outcome:
         """Run a tool call of the latest turn: return its recorded outcome, or else that of `execute`, once durable.
 

@@ -97,7 +97,7 @@ class Changing:
         _warn_of_repeats(self.attempt, self.path, self.tool, {name_of(keyword, path) for path in finding.fields})
         if self.on_replay or self.wraps_steps:
             return
-        for name, why, _ in [] if any(map(state.option_of, tools)) else lost:
+        for name, why, _ in [] if any(state.option_of(self.path, tool) for tool in tools) else lost:
             _warn(self.attempt, f"{_loss(self.tool, name, why)} This run cannot be resumed without it. {_ADVICE}")
         if names := "`, `".join(written.renewed):
             _warn(self.attempt, f"`{self.tool}` changed `{names}`. A login or a client is not stored or restored.")
@@ -112,7 +112,7 @@ _current: ContextVar[Changing | None] = ContextVar("flyteplugins.agents.changing
 def changing(attempt: Attempt, path: StepPath, tool: str) -> Iterator[Changing]:
     """Watch the run's contexts while a call runs."""
     state, outer = attempt.context, _current.get()
-    call = Changing(attempt, path, tool, outer, state.option_of(tool))
+    call = Changing(attempt, path, tool, outer, state.option_of(path, tool))
     call.after += state.follows.pop(path, ())
     call.follows_changes = bool(call.after)
     if outer and (attempt.is_sub_agent or attempt is outer.attempt):
@@ -143,7 +143,7 @@ async def replay(attempt: Attempt, entry: CallFinished, run_again: Callable[[], 
         UnstorableResultError: The call changed something that was not stored, and its tool has no `on_replay`.
     """
     state, record = attempt.context, entry.context or {}
-    option = state.option_of(entry.tool, record.get("on_replay"))
+    option = state.option_of(entry.path, entry.tool, record.get("on_replay"))
     if attempt.stores.replay:  # It only checks a record, and runs no tool.
         option = "skip"
     await context_order.wait_for_turn(attempt, after=record.get("after", []), beside=record.get("beside", []))
@@ -161,7 +161,7 @@ async def replay(attempt: Attempt, entry: CallFinished, run_again: Callable[[], 
             raise UnstorableResultError(printable(f"{what} had to run again for its effects, and it failed: {error}"))
         _warn_of_repeats(attempt, entry.path, entry.tool, {name for name, _, _ in record.get("lost", ())})
     else:
-        lost = (loss for loss in record.get("lost", ()) if not any(map(state.option_of, loss[2])))
+        lost = (loss for loss in record.get("lost", ()) if not any(state.option_of(entry.path, one) for one in loss[2]))
         problems = [_loss(entry.tool, name, why) for name, why, _ in lost]
         for keyword, tracker, changes in objects:
             problems += tracker.restore(keyword, changes, attempt.stop)
@@ -176,7 +176,7 @@ async def replay(attempt: Attempt, entry: CallFinished, run_again: Callable[[], 
 
 def check_may_repeat(attempt: Attempt, path: StepPath, tool: str) -> None:
     """Refuse to run an interrupted call again if a restored record has a part of its work."""
-    if (names := attempt.context.tangled.get(path)) and not attempt.context.option_of(tool):
+    if (names := attempt.context.tangled.get(path)) and not attempt.context.option_of(path, tool):
         raise UnstorableResultError(
             printable(
                 f"`{tool}` ({path} of run {attempt.run_id!r}) was interrupted after it had changed `{names[0]}`. "

@@ -10,6 +10,7 @@ from typing import Any, overload
 import flyte
 import pydantic
 
+from .._context.state import ON_REPLAY
 from .._errors import ConfigError, ToolError
 from .._flyte.private import AsyncFunctionTaskTemplate
 from .._flyte.sync import call_any, is_async
@@ -84,7 +85,7 @@ def tool(
             pass
     wrapper = _wrap_task(func) if isinstance(func, AsyncFunctionTaskTemplate) else _wrap_callable(func, on_replay)
     _rename(wrapper, name, description)
-    vars(wrapper)[SOURCE] = wrapper, func, plain
+    vars(wrapper).update({SOURCE: (wrapper, func, plain), ON_REPLAY: on_replay})
     return wrapper
 
 
@@ -122,7 +123,7 @@ def _guarded(target: Callable[..., Any], options: dict[str, Any]) -> Callable[..
 
     run.__annotations__ = {key: hints[key] for key in signature.parameters if key in hints} | {"return": made.returns}
     run.__name__, run.__qualname__, run.__doc__ = made.name, made.name, made.description
-    vars(run).update({"__signature__": signature, SOURCE: (run, target, options)})
+    vars(run).update({"__signature__": signature, SOURCE: (run, target, options), ON_REPLAY: options.get("on_replay")})
     made.expose(run)
     return run
 

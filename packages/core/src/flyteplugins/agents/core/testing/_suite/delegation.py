@@ -7,7 +7,7 @@ import pytest
 
 from ... import AgentEvent, RunResult
 from .. import _ledger
-from .._driver import Keywords
+from .._driver import Driver, Keywords
 from .._provider import Call, Conversation, Failure, Reply, Script
 from .._world import World
 from .base import Scenarios, Worlds
@@ -61,6 +61,31 @@ class Delegation(Scenarios):
     async def test_delegating_crash_at_every_step(self, worlds: Worlds, scenario: Any) -> None:
         """A crash before any step of either agent repeats nothing, and the totals are the uncrashed run's"""
         await crash_at_every_step(worlds, scenario, ["lookup", "refund"])
+
+    @pytest.mark.parametrize("kind", ["with_sub_agent", "with_handoff"])
+    async def test_tool_of_the_same_name_keeps_its_own_on_replay(self, world: World, kind: str) -> None:
+        """A replay does not run a tool again because another agent's tool of that name has `on_replay="rerun"`"""
+        driver = self.driver
+        if getattr(type(driver), kind) is getattr(Driver, kind):
+            pytest.skip("This SDK has no handoffs.")
+
+        async def refund(order: str) -> str:
+            """Refund an order."""
+            return await _ledger.act_async("refund", order=order)
+
+        async def run() -> None:
+            tools = [driver.native_tool(_ledger.lookup), driver.adapter.tool(refund, on_replay="rerun")]
+            its_tools = [driver.native_tool(refund)]
+            agent = getattr(driver, kind)(tools=tools, instructions=SPECIALIST, its_tools=its_tools)
+            await world.run_with(agent | {"run_id": "order-42"})
+
+        script = delegating(driver.hand_off() if kind == "with_handoff" else driver.ask_specialist("Refund it."))
+        world.script = lambda c: Failure(400) if any(one.name == "refund" for one in c.results) else script(c)
+        with pytest.raises(Exception, match="scripted failure"):
+            await run()
+        world.script = script
+        await run()
+        assert world.ran == ["lookup", "refund"]
 
     async def test_sub_agents_steps_are_streamed_and_counted(self, world: World) -> None:
         """A sub-agent's steps are in the stream, one level down, and its tokens are in the usage"""

@@ -8,6 +8,7 @@ from typing import Any
 import pytest
 
 from ... import UnstorableResultError
+from ... import tool as core_tool
 from .. import _ledger
 from .._driver import Keywords
 from .._provider import Call
@@ -154,6 +155,21 @@ class State(Scenarios):
         expected = (["load", "load", "show"], "{'table 0': '2024'}") if option == "rerun" else (["load", "show"], "{}")
         assert (world.ran, world.last.results[1].text) == expected
         assert "load #1" in world.last.results[0].text
+
+    async def test_on_replay_added_to_an_sdks_own_tool(self, world: World, given: str) -> None:
+        """Core's `tool(on_replay=...)` counts under the SDK's own decorator, even if it is added after the crash"""
+        driver = self.driver
+
+        async def run(**options: Any) -> None:
+            tools = core_tool(driver.with_state(load), **options), driver.with_state(show)
+            await world.run_with(self._agent(*map(driver.native_tool, tools)) | {given: Booking()})
+
+        world.script = in_turns([Call("load", {"order": "2024"})], [Call("show", {"order": "all"})])
+        await world.crash(2, run())
+        with pytest.raises(UnstorableResultError, match="`load` changed"):
+            await run()
+        await run(on_replay="rerun")
+        assert (world.ran, world.last.results[1].text) == (["load", "load", "show"], "{'table 0': '2024'}")
 
     async def test_state_is_loaded_again_in_code_mode(self, world: World, given: str) -> None:
         """A tool with `on_replay="rerun"` runs again within a snippet that has finished, and no other tool does"""
