@@ -38,10 +38,11 @@ async def test_last_agent_is_the_users_own(world):
 @pytest.mark.parametrize("streamed", [False, True])
 async def test_agent_tool_keeps_its_options_and_is_recorded(world, streamed):
     async def extract(result):
+        assert result.last_agent is result.new_items[-1].agent is specialist
         return f"<{result.final_output}>"
 
-    events = []
-    tool = agents.Agent("specialist", instructions="Specialist").as_tool(
+    events, specialist = [], agents.Agent("specialist", instructions="Specialist")
+    tool = specialist.as_tool(
         "ask",
         "Ask.",
         custom_output_extractor=extract,
@@ -54,6 +55,8 @@ async def test_agent_tool_keeps_its_options_and_is_recorded(world, streamed):
     result = await world.run_with(keywords)
     assert [exchange.conversation.model for exchange in world.provider.answered] == ["gpt-5", "gpt-4.1", "gpt-5"]
     assert (world.last.results[0].text[:7], bool(events)) == ("<Answer", streamed)
+    if streamed:
+        assert events[0]["event"].new_agent is events[-1]["event"].item.agent is events[-1]["agent"] is specialist
     assert result.native.context_wrapper.usage.total_tokens == result.usage.total_tokens == 330
 
 

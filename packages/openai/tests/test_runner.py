@@ -10,7 +10,7 @@ from flyteplugins.agents.core import ConfigError, Runs
 from flyteplugins.agents.core.testing import Call, Reply, _ledger
 from flyteplugins.agents.core.testing._suite.base import in_turns
 from flyteplugins.agents.core.testing._world import calling
-from flyteplugins.agents.openai import Runner
+from flyteplugins.agents.openai import Runner, tool
 
 
 def support(world, **options):
@@ -106,6 +106,49 @@ async def test_what_a_handoff_callback_changed_comes_back(like_bare):
 
     _, trip = await like_bare(program, in_turns([Call("transfer_to_booking")], [Call("book", {"seat": "4A"})]))
     assert trip == {"flight": "lookup #1 done: flight", "seat": "4A"}
+
+
+@pytest.mark.exhaustive
+async def test_hooks_tools_and_handoffs_each_change_the_context_once(like_bare):
+    async def program(run, world):
+        class Hooks(agents.RunHooks):
+            async def on_tool_start(self, context, agent, tool):
+                context.context["log"].append(f"start {tool.name}")
+
+            async def on_tool_end(self, context, agent, tool, result):
+                context.context["ended"] += 1
+
+            async def on_handoff(self, context, from_agent, to_agent):
+                context.context["log"].append(f"to {to_agent.name}")
+
+        async def book(context: agents.RunContextWrapper, order: str) -> str:
+            context.context["log"].append(f"book {order}")
+            return await _ledger.act_async("book", order=order)
+
+        hooks, state = Hooks(), {"log": [], "ended": 0}
+        clerk = world.driver.agent("clerk", instructions="Clerk", tools=[agents.function_tool(book)])
+        booking = clerk.clone(
+            name="booking", instructions="", tools=[*clerk.tools, clerk.as_tool("ask", "", hooks=hooks)]
+        )
+        handoff = agents.handoff(booking, on_handoff=lambda context: context.context["log"].append("on_handoff"))
+        await run(world.driver.agent("triage", handoffs=[handoff]), "Hi.", context=state, hooks=hooks)
+        return state
+
+    inner = in_turns([Call("book", {"order": "2"})])
+    outer = in_turns([Call("transfer_to_booking")], [Call("book", {"order": "1"})], [Call("ask", {"input": "Go."})])
+    _, state = await like_bare(program, lambda asked: inner(asked) if list(asked.tools) == ["book"] else outer(asked))
+    log = ["on_handoff", "to booking", "start book", "book 1", "start ask", "start book", "book 2"]
+    assert state == {"log": log, "ended": 3}
+
+
+@pytest.mark.exhaustive
+async def test_our_options_do_not_pretend_under_the_sdks_own_runner(world, caplog):
+    unsafe, gated = tool(_ledger.lookup, retry_safe=False), tool(_ledger.refund, requires_approval=True)
+    world.script = calling("lookup", "refund")
+    with pytest.raises(agents.UserError, match=r"refund.*approval"):
+        await agents.Runner.run(world.driver.agent("support", tools=[unsafe, gated]), "Hi.")
+    assert world.ran == ["lookup"]
+    assert "`lookup` has retry_safe=False, but was called outside a run" in caplog.text
 
 
 async def test_stream_has_the_sdks_events_with_the_users_agents(tmp_path, world):

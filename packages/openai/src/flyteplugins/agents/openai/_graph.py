@@ -27,6 +27,7 @@ from flyteplugins.agents.core.adapter import Run, Sdk
 from . import _code, _hooks, _local, _pauses, _refusals, _sdk
 from ._calls import ToolRunner, recording_copy, runner_of
 from ._model import RecordedModel, RecordedProvider
+from ._originals import LiveView, restore
 from ._sandbox import Workspaces
 from ._session import RecordedSession
 from ._turns import Turns
@@ -146,15 +147,7 @@ class AgentCopies:
 
     def _restore_items(self, result: RunResult | RunResultStreaming | agents.RunErrorDetails) -> None:
         for item in (*result.new_items, *result.tool_input_guardrail_results, *result.tool_output_guardrail_results):
-            self.restore(item, self.original)
-
-    @staticmethod
-    def restore(item: T, original: Callable[[Any], Any]) -> T:
-        """Change an item of a result, so that it refers to the user's objects."""
-        for name in ("agent", "source_agent", "target_agent", "guardrail"):
-            if hasattr(item, name):
-                setattr(item, name, original(getattr(item, name)))
-        return item
+            restore(item, self.original)
 
     def _update(self, copied: Agent[Any]) -> None:
         """Give a copy the fields that hooks or tools have changed on the user's agent since the last turn."""
@@ -244,11 +237,26 @@ class AgentCopies:
             copies = AgentCopies(run, pauses=pauses)
             if state:
                 _sdk.set_nested_state(context, await copies.resume(state, agent), resuming=True)
-            start = _sdk.agent_tool_runner(tool, copies.agent(agent), copies.keywords(keywords, workspaces))
+            keywords = copies.keywords(keywords, workspaces) | copies._agent_tool_callbacks(keywords, agent)
+            start = _sdk.agent_tool_runner(tool, copies.agent(agent), keywords)
             output = run.finish(await start(context, arguments), None).output
             copies._link_all()
             paused = _sdk.nested_state(context)
             return _pauses.Paused(_pauses.save(paused)) if paused else output
+
+    def _agent_tool_callbacks(self, given: dict[str, Any], agent: Agent[Any]) -> dict[str, Any]:
+        """Return callbacks for `as_tool` that call the given ones with the user's own agents."""
+        view = LiveView(self.original)
+
+        def on_stream(one: agents.AgentToolStreamEvent) -> object:
+            return given["on_stream"]({**one, "agent": self.original(one["agent"]), "event": view.event(one["event"])})
+
+        async def extract(result: RunResult | RunResultStreaming) -> object:
+            await self.restore_originals(result, agent, is_paused=False)
+            return await given["custom_output_extractor"](result)
+
+        made = {"on_stream": on_stream, "custom_output_extractor": extract}
+        return {name: callback for name, callback in made.items() if given[name] is not None}
 
     def _existing_copy(self, item: T) -> T | None:
         if id(item) in self._originals:

@@ -5,17 +5,16 @@ The caller gets a `RunResultStreaming` whose task opens the run, starts the SDK'
 
 import asyncio
 import contextlib
-import copy
-import dataclasses
 import functools
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from typing import Any, cast
 
 import agents
-from agents import Agent, AgentUpdatedStreamEvent, RunItem, RunItemStreamEvent, RunResultStreaming, StreamEvent
+from agents import Agent, RunResultStreaming, StreamEvent
 
 from . import _sdk
 from ._graph import SDK, AgentCopies
+from ._originals import LiveView
 
 
 class StoppedAfterTurn(asyncio.CancelledError):
@@ -27,10 +26,10 @@ class StreamRelay:
 
     def __init__(self, front: RunResultStreaming) -> None:
         self._front = front
-        self._shown: dict[int, tuple[RunItem, RunItem]] = {}
 
     async def run(self, copies: AgentCopies, agent: Agent[Any], input: Any, **keywords: Any) -> RunResultStreaming:
-        source = await SDK.wrap_call(functools.partial(self._pass_on, copies.original))(agent, input, **keywords)
+        view = LiveView(copies.original)
+        source = await SDK.wrap_call(functools.partial(self._pass_on, view))(agent, input, **keywords)
         is_cut_short = _sdk.stops_after_turn(source) and source.final_output is None and not source.interruptions
         await copies.restore_originals(source, agent, is_paused=is_cut_short or bool(source.interruptions))
         _sdk.mirror(self._front, source)
@@ -38,9 +37,7 @@ class StreamRelay:
             raise StoppedAfterTurn
         return self._front
 
-    async def _pass_on(
-        self, original: Callable[[Any], Any], agent: Agent[Any], input: Any, **keywords: Any
-    ) -> RunResultStreaming:
+    async def _pass_on(self, view: LiveView, agent: Agent[Any], input: Any, **keywords: Any) -> RunResultStreaming:
         source = agents.Runner.run_streamed(agent, input, **keywords)
         async with contextlib.aclosing(cast(AsyncGenerator[StreamEvent, None], source.stream_events())) as events:
             try:
@@ -48,8 +45,8 @@ class StreamRelay:
                     if event.type == "raw_response_event":
                         _sdk.put_event(self._front, event)
                     else:
-                        self._show(source, original)
-                        _sdk.put_event(self._front, self._event(event, original))
+                        self._show(source, view)
+                        _sdk.put_event(self._front, view.event(event))
                         # The SDK gives its consumer the time to cancel before the next turn, so ours gets that too.
                         await _sdk.wait_for_consumer(self._front)
                     if _sdk.stops_after_turn(self._front):
@@ -59,23 +56,10 @@ class StreamRelay:
                 await asyncio.gather(*filter(None, [source.run_loop_task]), return_exceptions=True)
                 raise
             finally:
-                self._show(source, original)
+                self._show(source, view)
         return source
 
-    def _show(self, source: RunResultStreaming, original: Callable[[Any], Any]) -> None:
+    def _show(self, source: RunResultStreaming, view: LiveView) -> None:
         _sdk.mirror(self._front, source)
-        self._front.current_agent = original(source.current_agent)
-        self._front.new_items = [self._item(item, original) for item in source.new_items]
-
-    def _event(self, event: StreamEvent, original: Callable[[Any], Any]) -> StreamEvent:
-        if isinstance(event, AgentUpdatedStreamEvent):
-            return dataclasses.replace(event, new_agent=original(event.new_agent))
-        if isinstance(event, RunItemStreamEvent):
-            return dataclasses.replace(event, item=self._item(event.item, original))
-        return event
-
-    def _item(self, item: RunItem, original: Callable[[Any], Any]) -> RunItem:
-        """Return a copy of an item for the user, since the SDK is still working with the item itself."""
-        if id(item) not in self._shown:
-            self._shown[id(item)] = item, AgentCopies.restore(copy.copy(item), original)
-        return self._shown[id(item)][1]
+        self._front.current_agent = view.original(source.current_agent)
+        self._front.new_items = list(map(view.item, source.new_items))

@@ -1,8 +1,9 @@
 """Reach the agent behind a handoff, or behind a tool that `Agent.as_tool` made.
 
 `as_tool` keeps its agent and its options only in a closure, which calls the SDK's own `Runner`. No public hook lets a
-caller wrap that agent's model object or tools, and the options cannot be read back to call `as_tool` anew. So this
-module runs a copy of the closure in which a few variables are replaced.
+caller wrap that agent's model object or tools, and the options cannot be read back to call `as_tool` anew.
+`set_default_agent_runner` could catch the call, but it is global, and the SDK says that it is not public. So this
+module runs a copy of the closure in which a few variables are replaced. The user's tool is not changed.
 """
 
 import copy
@@ -32,6 +33,7 @@ with private_names("openai-agents", adapter="openai") as require:
     _sample = _implementation(Agent("sample").as_tool(None, None))
     require(_variables(_sample), "func")
     require(_variables(_sample.__wrapped__), "self", "hooks", "session", "conversation_id", "resolve_run_config")
+    require(_variables(_sample.__wrapped__), "on_stream", "custom_output_extractor")
 
 Invoke: TypeAlias = Callable[[ToolContext[Any], str], Awaitable[Any]]
 
@@ -55,7 +57,8 @@ def sub_agent_of(tool: FunctionTool) -> Agent[Any] | None:
 def agent_tool_keywords(tool: FunctionTool, inherited: RunConfig | None = None) -> dict[str, Any]:
     """Return the keywords with which an `as_tool` tool runs its agent, given the config of the run that calls it."""
     found = _variables(_implementation(tool).__wrapped__)
-    keywords = {name: getattr(found, name) for name in ("hooks", "session", "conversation_id")}
+    names = "hooks", "session", "conversation_id", "on_stream", "custom_output_extractor"
+    keywords = {name: getattr(found, name) for name in names}
     return keywords | {"run_config": found.resolve_run_config(inherited) or RunConfig()}
 
 
@@ -65,9 +68,8 @@ def agent_tool_runner(tool: FunctionTool, agent: Agent[Any], keywords: dict[str,
     inner = _with_cells(
         outer.__wrapped__,
         self=agent,
-        hooks=keywords["hooks"],
-        session=keywords["session"],
         resolve_run_config=lambda _: keywords["run_config"],
+        **{name: keywords[name] for name in ("hooks", "session", "on_stream", "custom_output_extractor")},
     )
     return _with_cells(outer, func=inner)
 
