@@ -1,3 +1,7 @@
+import asyncio
+import tempfile
+from pathlib import Path
+
 import agents
 import pytest
 
@@ -155,7 +159,7 @@ class FileEditor:
 
 
 @pytest.mark.parametrize("has_folder", [False, True])
-async def test_patch_that_is_missing_in_a_fresh_checkout(world, has_folder):
+async def test_patch_that_is_missing_in_a_fresh_checkout(world, has_folder, caplog):
     def checkout(name):
         (root := world.folder / name).mkdir()
         (root / "app.py").write_text("bug\n")
@@ -173,3 +177,47 @@ async def test_patch_that_is_missing_in_a_fresh_checkout(world, has_folder):
             await run(fresh)
     await run(last := fresh if has_folder else first)
     assert ((last / "app.py").read_text(), world.steps) == ("fix\n", 3)
+    assert "are not there" not in caplog.text
+    await run(later := checkout("later"))
+    assert ((later / "app.py").read_text(), "are not there" in caplog.text) == (
+        ("fix\n", False) if has_folder else ("bug\n", True)
+    )
+
+
+def patching(world, root):
+    return world.driver.agent("a", tools=[agents.ApplyPatchTool(FileEditor(root))])
+
+
+def append_the_prompt(asked):
+    name, line = asked.prompts[0].split()
+    return in_turns([Call("apply_patch", {"type": "update_file", "path": name, "diff": f"@@\n start\n+{line}\n"})])(
+        asked
+    )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("step", [2, 3, 5])
+async def test_editors_temporary_folder_gets_its_files_back(world, step):
+    async def program():
+        with tempfile.TemporaryDirectory() as root:
+            (notes := Path(root, "notes")).write_text("start\n")
+            for line in ("one", "two"):
+                await Runner.run(patching(world, Path(root)), f"notes {line}", run_id=line)
+            return await asyncio.to_thread(notes.read_text)
+
+    world.script = append_the_prompt
+    await world.crash(step, program())
+    assert [await program() for _ in range(2)] == ["start\ntwo\none\n"] * 2
+    assert world.steps == 6
+
+
+@pytest.mark.exhaustive
+async def test_runs_may_share_an_editors_temporary_folder(world):
+    world.script = append_the_prompt
+    with tempfile.TemporaryDirectory() as root:
+        files = [Path(root, name) for name in "ab"]
+        for file in files:
+            file.write_text("start\n")
+        for _ in range(2):
+            await asyncio.gather(*(Runner.run(patching(world, Path(root)), f"{n} more", run_id=n) for n in "ab"))
+        assert ([file.read_text() for file in files], world.steps) == (["start\nmore\n"] * 2, 6)

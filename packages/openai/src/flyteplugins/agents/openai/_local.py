@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import os
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -15,7 +14,7 @@ from agents.tool_context import ToolContext
 from flyteplugins.agents.core import AgentError
 from flyteplugins.agents.core.adapter import Call, Outcome
 
-from . import _approvals, _codec, _computer
+from . import _approvals, _codec, _computer, _editors
 from ._hooks import resolved
 from ._turns import Turns
 
@@ -102,8 +101,7 @@ class _RecordedEditor:
         self._turns = turns
         self._operations: Counter[tuple[str, str]] = Counter()
         # The protocol does not say where an editor works, so the folders that it refers to are watched too.
-        own = (value for value in getattr(tool.editor, "__dict__", {}).values() if isinstance(value, str | Path))
-        self._folders = [*(Path(value).resolve() for value in own if os.path.isdir(value)), Path.cwd()]  # noqa: PTH112
+        self._folders = [*_editors.folders_of(tool), Path.cwd()]
         turns.run.works_in(self._folders[0])
 
     def _apply(self, operation: ApplyPatchOperation) -> Awaitable[Any]:

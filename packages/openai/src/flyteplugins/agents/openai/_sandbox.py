@@ -18,7 +18,7 @@ from agents.sandbox.session import SandboxSession, SandboxSessionState
 from flyteplugins.agents.core import Folder
 from flyteplugins.agents.core.adapter import Call, Outcome, Run, unrecordable
 
-from . import _sdk
+from . import _editors, _sdk
 
 logger = logging.getLogger("flyteplugins.agents")
 
@@ -35,15 +35,18 @@ class Workspaces:
 
     def __init__(self, agent: Agent[Any], config: RunConfig, state: RunState[Any] | None) -> None:
         self._sandbox = config.sandbox
-        self._agent = next((one for one in _team(agent, set()) if isinstance(one, SandboxAgent)), None)
+        self._team = list(_team(agent, set()))
+        self._agent = next((one for one in self._team if isinstance(one, SandboxAgent)), None)
         self._state = state
         self._temporary: Path | None = None
         self._sessions = 0
 
     async def folder(self, run: Run) -> Folder | None:
         """Return the folder to record, for a run whose caller has named none."""
-        if self._sandbox is None or not run.options.durable or not (self._sandbox.session or self._agent):
+        if not run.options.durable:
             return None
+        if self._sandbox is None or not (self._sandbox.session or self._agent):
+            return await _editors.temporary_folder(run, self._team)
         root = self._given_root(self._sandbox)
         if root is None:
             root = await self._make_temporary(run)

@@ -75,6 +75,19 @@ class EditedFiles:
             )
         self.versions, self._is_checked = now | self.versions, True
 
+    async def warn_if_missing(self, run_id: str, state: RunState) -> None:
+        """For a run that was replayed to its end. This is no error, since later code may have undone the edits."""
+        if self._is_checked or not state.edits:
+            return
+        recorded = self.recorded(state)
+        now = await self._read(recorded)
+        if undone := [str(path) for path, was in recorded.items() if now[path] != was[-1] and now[path] in was]:
+            logger.warning(
+                "Run %r has edited %s, but those edits are not there, and a replay does not make them again. "
+                "With folder=, its files would be recorded and restored.",
+                *(run_id, named(undone)),
+            )
+
     def recorded(self, state: RunState) -> dict[Path, list[str]]:
         """Every version that the log has of each file, oldest first."""
         return {(self.base or Path.cwd()) / name: versions for name, versions in state.edits.items()}

@@ -164,6 +164,7 @@ class Run:
         await files_resume.capture_at_end(self._attempt)
         if (call := current_call.get()) and call.address.path:
             await files.hand_edits_to_outer_call(self._attempt)
+        await self._attempt.edits.warn_if_missing(self.id, self._attempt.state)
         if self._recalled:
             if self._added is None:
                 raise ConfigError(f"The {self._sdk} adapter keeps no memory. Leave out memory_key=.")
