@@ -275,3 +275,13 @@ async def test_time_in_a_providers_details_keeps_its_type(world, turns):
     agent = support(FlyteDurability(run_id="r"))
     first, replayed = [(await agent.run("Hello.")).response.provider_details for _ in range(2)]
     assert (type(first["timestamp"]), replayed) == (datetime.datetime, first)
+
+
+@pytest.mark.parametrize("is_agents_own", [True, False])
+async def test_realtime_session_is_refused_by_name(world, is_agents_own):
+    agent = Agent(capabilities=[FlyteDurability()] * is_agents_own)
+    keywords = {} if is_agents_own else {"capabilities": [FlyteDurability()]}
+    with pytest.raises(ConfigError, match=r"A realtime session cannot be recorded.*each run that is not realtime"):
+        async with agent.realtime("openai:gpt-realtime", **keywords).session():
+            pass
+    assert not world.provider.exchanges

@@ -7,9 +7,10 @@ from pydantic import BaseModel, Field, SecretStr
 from pydantic_ai import Agent, BinaryImage, TextOutput, Tool, ToolReturn
 
 from flyteplugins.agents.core import UnstorableResultError
+from flyteplugins.agents.core import tool as core_tool
 from flyteplugins.agents.core.testing import Call, Reply
 from flyteplugins.agents.core.testing._suite.media import png
-from flyteplugins.agents.pydanticai import run_agent, tool
+from flyteplugins.agents.pydanticai import FlyteDurability, run_agent, tool
 
 MODEL = "openai:gpt-5"
 IMAGE = BinaryImage(png(3), media_type="image/png")
@@ -107,3 +108,19 @@ async def test_output_function_gives_back_its_class_and_every_field(world):
     agent = Agent(MODEL, name="a", output_type=TextOutput(parse))
     assert [await run_agent("Quote.", agent=agent, run_id="r") for _ in range(2)] == [[OFFER], [OFFER]]
     assert ran == ["Five."]
+
+
+@pytest.mark.exhaustive
+async def test_tool_that_is_run_again_gives_its_recorded_metadata(world, turns):
+    loads = []
+
+    def load() -> ToolReturn:
+        loads.append(len(loads) + 1)
+        return ToolReturn(f"Version {loads[-1]}.", metadata={"version": loads[-1]})
+
+    turns("load")
+    agent = Agent(MODEL, tools=[Tool(core_tool(load, on_replay="rerun"))], capabilities=[FlyteDurability(run_id="r")])
+    for _ in range(2):
+        (part,) = (await agent.run("Load it.")).all_messages()[2].parts
+        assert (part.content, part.metadata) == ("Version 1.", {"version": 1})
+    assert loads == [1, 2]

@@ -93,6 +93,8 @@ class ToolCall:
             return dataclasses.replace(outcome, value=outcome.text) if failed else outcome
 
         outcome = await steps.call(self.call, execute, ctx.usage)
+        if outcome.replayed:  # With on_replay="rerun" the tool has run, but its recorded result is the one that counts.
+            self.returned = None
         rest = {name: value for name, value in (outcome.extra or {}).items() if name != "usage"}
         self.plain, self.typed = (None, outcome) if "kind" in rest else (outcome, None)
         if self.plain:

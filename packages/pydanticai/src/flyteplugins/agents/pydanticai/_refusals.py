@@ -23,6 +23,13 @@ def check_settings(model: Model, settings: ModelSettings | None) -> None:
         )
 
 
+def realtime() -> ConfigError:
+    return ConfigError(
+        "A realtime session cannot be recorded, because its live connection cannot be replayed. Leave FlyteDurability "
+        "out of this agent, and pass it in capabilities= to each run that is not realtime."
+    )
+
+
 def pause_with_memory(what: str) -> ConfigError:
     return ConfigError(
         f"{what} cannot be used with memory_key=, because a memory holds no call without its result. Keep the "

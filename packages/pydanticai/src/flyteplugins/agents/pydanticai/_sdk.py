@@ -36,7 +36,7 @@ with private_names("pydantic-ai-slim", adapter="pydanticai") as require:
 
     require(AbstractCapability, "_has_wrap_node_run")
     require(Agent, "_output_schema", "_output_validators")
-    require(BaseDurabilityCapability, "_build_durable_model", "_extra_models", "_one_per_agent")
+    require(BaseDurabilityCapability, "_build_durable_model", "_check_realtime", "_extra_models", "_one_per_agent")
     require(BaseDurabilityCapability, "_model_id_for_request", "_resolve_model_for_request")
     require(FunctionToolsetTool, "call_func", "is_async")
     require(GraphAgentDeps, "output_schema")
@@ -49,6 +49,8 @@ with private_names("pydantic-ai-slim", adapter="pydanticai") as require:
     require(_CombinedToolsetTool, "source_tool", "source_toolset")
     require(_GraphOutputSubmitter, "ctx")
     require(_WrapRunHandoff, "handler_errors", "run_capability", "run_done", "run_ready")
+
+from . import _refusals
 
 _REQUESTED = "flyte:requested"
 
@@ -72,6 +74,11 @@ class InProcessDurability(BaseDurabilityCapability[Any]):
     @property
     def has_resolve_model_id(self) -> bool:
         return False
+
+    def _check_realtime(self) -> None:
+        """The SDK's own refusal says to leave the run, but an agent with this capability is always in one."""
+        if self.in_durable_context:
+            raise _refusals.realtime()
 
     def _model_id_for_request(self, ctx: RunContext[Any], request_context: ModelRequestContext) -> str:
         self.register_model(_REQUESTED, request_context.model)
