@@ -84,7 +84,8 @@ class Signature:
         except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
             raise ConfigError(
                 f"The tool `{name}` has a parameter that a model cannot supply as JSON. Give it a JSON-like type, "
-                f"a dataclass or a pydantic model. ({str(error).splitlines()[0]})"
+                "a dataclass or a pydantic model. If it is an SDK's context, use the tool() of that SDK's adapter. "
+                f"({str(error).splitlines()[0]})"
             ) from error
         self.schema.pop("title", None)
 
