@@ -55,10 +55,11 @@ async def stored(agents, user):
 
 
 @contextlib.asynccontextmanager
-async def api_server(world, agents):
+async def api_server(world, agents, *options):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    server = asyncio.ensure_future(world.process(*ADK, "api_server", "--port", str(port), "--no-reload", str(agents)))
+    command = (*ADK, "api_server", "--port", str(port), "--no-reload", *options, str(agents))
+    server = asyncio.ensure_future(world.process(*command))
     try:
         async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", timeout=120) as client:
             while True:
@@ -72,18 +73,21 @@ async def api_server(world, agents):
         await asyncio.wait([server])
 
 
-async def test_api_server_finishes_the_request_that_it_was_killed_in(world, agents):
+@pytest.mark.parametrize("options", [(), ("--extra_plugins", "flyteplugins.agents.adk.FlyteDurability")])
+async def test_api_server_finishes_the_request_that_it_was_killed_in(world, agents, options):
+    if options:
+        (agents / "shop" / "agent.py").write_text(AGENT.replace("plugins=[FlyteDurability()]", "plugins=[]"))
     message = {"role": "user", "parts": [{"text": "Refund it."}]}
     request = {"app_name": "shop", "user_id": "u", "session_id": "s", "new_message": message}
     world.crash_at(4)
-    async with api_server(world, agents) as (client, server):
+    async with api_server(world, agents, *options) as (client, server):
         (await client.post("/apps/shop/users/u/sessions", json={"session_id": "s"})).raise_for_status()
         with pytest.raises(httpx.TransportError):
             await client.post("/run", json=request)
         assert (await server)[0] == -9
     assert await stored(agents, "u") == WHOLE[:-1]
 
-    async with api_server(world, agents) as (client, _):
+    async with api_server(world, agents, *options) as (client, _):
         events = (await client.post("/run", json=request)).raise_for_status().json()
         session = (await client.get("/apps/shop/users/u/sessions/s")).json()
         assert [event["id"] for event in events] == [event["id"] for event in session["events"][1:]]

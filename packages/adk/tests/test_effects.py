@@ -153,6 +153,23 @@ async def test_state_that_cannot_be_stored_is_named(world):
     assert (await world.run(tools=[hold], durable=False)).output == "Done."
 
 
+@pytest.mark.parametrize(("on_replay", "loads"), [("rerun", 2), pytest.param("skip", 1, marks=pytest.mark.exhaustive)])
+async def test_on_replay_lets_a_tool_set_state_that_cannot_be_stored(world, on_replay, loads):
+    async def hold(tool_context: ToolContext):
+        tool_context.state["temp:lock"] = threading.Lock()
+        tool_context.state["receipt"] = receipt = await _ledger.act_async("hold")
+        return receipt
+
+    async def use(tool_context: ToolContext):
+        return await _ledger.act_async("use", has_lock="temp:lock" in tool_context.state)
+
+    world.script, keywords = calls("hold", "use"), {"tools": [tool(hold, on_replay=on_replay), use], "run_id": "r"}
+    await world.crash(2, world.run(**keywords))
+    state = (await world.run(**keywords, on_drift="raise")).native.state
+    assert (world.ran, world.executions[-1].args) == ([*["hold"] * loads, "use"], {"has_lock": on_replay == "rerun"})
+    assert (world.last.results[0].text, state) == ("hold #1 done: ", {"receipt": "hold #1 done: "})
+
+
 async def test_credentials_are_not_stored(world):
     def sign_in(tool_context: ToolContext):
         tool_context.state["credential"] = AuthCredential(auth_type="apiKey", api_key="hush-1")

@@ -136,8 +136,10 @@ async def test_job_is_suspended_at_a_request_and_run_agent_waits_too(world, setu
 
     await _jobs.start(body)
     wait = await _jobs.suspended()
-    await (Runs().approve(wait.id) if setup is asking else Runs().answer(wait.id, answer))
+    await Runs().answer(wait.id, answer)
     assert (" done: " in await _jobs.finished(), world.ran) == (True, ran)
+    if setup is asking:
+        assert world.executions[-1].args == {"amount": 5}
 
 
 async def test_node_that_needs_confirmation_waits_for_approval(world):

@@ -8,15 +8,18 @@ import uuid
 import pytest
 from google.adk.agents import ParallelAgent, SequentialAgent
 from google.adk.apps import App, ResumabilityConfig
-from google.adk.plugins import BasePlugin
+from google.adk.events import Event, EventActions
+from google.adk.plugins import BasePlugin, ReflectAndRetryToolPlugin
 from google.adk.plugins.save_files_as_artifacts_plugin import SaveFilesAsArtifactsPlugin
 from google.adk.runners import InMemoryRunner
+from google.adk.sessions.base_session_service import GetSessionConfig
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.genai import types
 
 from flyteplugins.agents.adk import FlyteDurability, tool
-from flyteplugins.agents.core import ConfigError, DriftError, OutcomeUnknownError, Runs
+from flyteplugins.agents.core import Budget, BudgetExceededError, ConfigError, DriftError, OutcomeUnknownError, Runs
 from flyteplugins.agents.core.testing import Call, Reply, _ledger
+from flyteplugins.agents.core.testing._world import calling
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated in favor of Workflow")
 
@@ -80,6 +83,59 @@ async def test_program_with_a_session_in_memory_replays_only_after_a_crash(world
     assert (world.ran, world.steps) == (["refund"] * 2, 7)
     await program()
     assert world.steps == 14
+
+
+async def test_program_that_makes_its_session_anew_for_each_message_resumes_the_unfinished_one(world, chat):
+    async def program():
+        for text in ("Hello.", "Go."):
+            await chat(support(world)).send(text)
+
+    await world.crash(3, program())
+    await program()
+    assert (world.ran, await statuses()) == (["refund"], ["finished"] * 3)
+
+
+async def script_with_random_sessions(world, **options):
+    """Has the same conversation in two sessions, and gives the answers."""
+    runner = InMemoryRunner(app=App(name="shop", root_agent=support(world)(), plugins=[FlyteDurability(**options)]))
+    answers = []
+    for _ in range(2):
+        where = {"user_id": "u"}
+        where["session_id"] = (await runner.session_service.create_session(app_name="shop", **where)).id
+        for text in ("Go.", "Hello.", "Go."):
+            events = [event async for event in runner.run_async(**where, new_message=types.UserContent(text))]
+            answers.append(events[-1].content.parts[-1].text)
+    return answers
+
+
+async def test_run_id_names_every_message_of_a_script_whose_sessions_have_random_ids(world, caplog):
+    def script():
+        return script_with_random_sessions(world, run_id="demo", on_drift="raise")
+
+    await world.crash(9, script())
+    answers = await script()
+    assert (world.ran, world.steps, len(set(answers))) == (["refund"] * 4, 14, 6)
+    assert (await script(), world.steps) == (answers, 14)
+    assert ((await Runs().list())[-1].id, await statuses()) == ("demo", ["finished"] * 6)
+    assert "random id" not in caplog.text
+
+
+@pytest.mark.exhaustive
+async def test_message_that_failed_under_a_run_id_resumes_in_the_same_process(world, chat):
+    talk = chat(support(world), run_id="demo")
+    runner = talk.runner()
+    talk.runner = lambda: runner
+    await talk.send("Hello.")
+    with pytest.raises(BudgetExceededError):
+        await talk.send(budget=Budget(turns=1))
+    await talk.send()
+    assert (world.ran, len((await talk.session()).events), await statuses()) == (["refund"], 6, ["finished"] * 2)
+
+
+@pytest.mark.exhaustive
+async def test_session_that_no_restart_can_find_is_warned_of_once(world, caplog):
+    await script_with_random_sessions(world)
+    assert (caplog.text.count("has a random id"), world.steps) == (1, 14)
 
 
 async def test_break_in_the_middle_leaves_the_run_and_break_at_the_answer_ends_it(world, chat):
@@ -211,6 +267,60 @@ async def test_parallel_agents_keep_the_order_in_which_they_ended(like_bare):
         return build
 
     await like_bare(setup)
+
+
+async def test_callback_that_reads_the_service_sees_only_what_events_have_carried(like_bare):
+    async def note(callback_context, llm_request):
+        callback_context.state["turns"] = callback_context.state.get("turns", 0) + 1
+        service, config = (
+            callback_context.get_invocation_context().session_service,
+            GetSessionConfig(num_recent_events=2),
+        )
+        read = await service.get_session(app_name="shop", user_id="u", session_id="s", config=config)
+        callback_context.state["seen"] = [read.state.get("turns"), len(read.events)]
+
+    _, events = await like_bare(lambda world: support(world, before_model_callback=note), crashes=[2])
+    assert [event.actions.state_delta.get("seen") for event in events] == [[None, 1], None, [1, 2]]
+
+
+@pytest.mark.exhaustive
+async def test_event_that_a_callback_adds_to_a_session_it_has_read_is_stored_once(world, chat):
+    async def note(callback_context):
+        service = callback_context.get_invocation_context().session_service
+        read = await service.get_session(app_name="shop", **talk.where)
+        await service.append_event(read, Event(author="audit", actions=EventActions(state_delta={"seen": True})))
+        assert read.state == {"seen": True}
+
+    talk = chat(support(world, before_agent_callback=note))
+    await world.crash(2, talk.send())
+    await talk.send()
+    session = await talk.session()
+    assert (session.state, [event.author for event in session.events].count("audit")) == ({"seen": True}, 1)
+
+
+@pytest.mark.exhaustive
+async def test_restarted_program_whose_unfinished_message_has_changed_is_warned(world, chat, caplog):
+    async def program(last):
+        talk = chat(support(world))
+        for text in ("Hello.", last):
+            await talk.send(text)
+
+    await world.crash(3, program("Go."))
+    await program("Stop.")
+    assert (world.steps, caplog.text.count("may repeat that run's calls")) == (4, 1)
+
+
+async def test_retry_plugin_keeps_its_count_of_failures(like_bare):
+    async def refund(order: str):
+        raise KeyError(await _ledger.act_async("refund"))
+
+    def setup(world):
+        world.script = calling("refund", "refund")
+        agent = world.driver.agent("support", tools=[refund])
+        return lambda: App(name="shop", root_agent=agent, plugins=[ReflectAndRetryToolPlugin()])
+
+    _, events = await like_bare(setup, crashes=[3])
+    assert [result.response["retry_count"] for event in events for result in event.get_function_responses()] == [1, 2]
 
 
 async def test_runner_takes_our_keywords_for_one_message_and_leaves_the_app_alone(world, chat):

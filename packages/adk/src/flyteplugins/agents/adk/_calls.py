@@ -42,6 +42,7 @@ def record_tools(request: LlmRequest, agent_turns: AgentTurns, plugin: BasePlugi
     for name, tool in request.tools_dict.items():
         if not is_recorded(tool):
             _refusals.check_tool(tool, agent_turns.scope.run.options)
+            agent_turns.branch.uses(name, tool.tool if isinstance(tool, FlyteTool) else getattr(tool, "func", None))
             request.tools_dict[name] = recording_copy(tool, name, agent_turns, plugin)
 
 
@@ -102,7 +103,8 @@ class ToolCall:
         self._plugin = plugin
         self._run = agent_turns.scope.run
         self._call = Call(context.function_call_id or "", name, jsonable(args))
-        self._effects = Effects(name, context, agent_turns.scope.writes)
+        has_on_replay = isinstance(tool, FlyteTool) and tool.on_replay is not None
+        self._effects = Effects(name, context, agent_turns.scope.writes, may_omit_state=has_on_replay)
         self._shared = agent_turns.scope.shared
         self._transcript = Transcript(context.session, self._shared, watch_state=False)
         self._result: object = None
@@ -144,7 +146,10 @@ class ToolCall:
             raise _sdk.NodeInterruptedError(interrupt_ids=extra["interrupts"])
         if not outcome.replayed and _codec.has_media(self._result):
             return self._result
-        return for_sdk(outcome, self._agent_turns.model)
+        result = for_sdk(outcome, self._agent_turns.model)
+        if outcome.replayed and outcome.failed:
+            await _sdk.count_replayed_failure(self._tool, self._args, self._context, result)
+        return result
 
     async def execute(self) -> Outcome:
         """Run the call without recording it. Code mode records its calls itself."""

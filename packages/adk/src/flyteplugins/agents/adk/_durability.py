@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import logging
 from collections.abc import AsyncGenerator
@@ -36,6 +37,9 @@ class FlyteDurability(BasePlugin):
     Each message is a run. If it is interrupted, sending the same message to the same session resumes it. Once it has
     finished, the same text is a new run. In a Flyte task or a job, runs are numbered as those of `run_agent` are.
 
+    A script that makes a new session at each start needs a `run_id`. It names all the messages that the script sends,
+    and a restart replays those that have finished.
+
     Args:
         name: The plug-in's name in ADK.
         **options: `budget`, `labels`, `on_drift`, `approval_callback`, `on_wait`, `folder` and the other keywords of a
@@ -55,12 +59,14 @@ class FlyteDurability(BasePlugin):
             raise TypeError(f"FlyteDurability() got an unexpected keyword argument {unknown[0]!r}")
         super().__init__(name)
         self.options = RunOptions(**options)
+        self._named_runs = _identity.NamedRuns(self.options.run_id) if self.options.run_id else None
+        self._has_warned = False
 
     @property
     def name(self) -> str:
         """The plug-in's name. A runner reads it as it is built, which is a plug-in's only way to reach it."""
         if (runner := _sdk.runner_being_built()) and "run_async" not in vars(runner):
-            run_async = functools.partial(_run_async, runner, self.options)
+            run_async = functools.partial(_run_async, runner, self)
             vars(runner)["run_async"] = functools.update_wrapper(run_async, runner.run_async)
         return self._name
 
@@ -86,9 +92,9 @@ class FlyteDurability(BasePlugin):
         )
 
 
-async def _run_async(runner: Runner, defaults: RunOptions, /, **keywords: Any) -> AsyncGenerator[Event, None]:
+async def _run_async(runner: Runner, plugin: FlyteDurability, /, **keywords: Any) -> AsyncGenerator[Event, None]:
     ours = {name: keywords.pop(name) for name in DurabilityKeywords.__annotations__ if name in keywords}
-    message = _Message(runner, RunOptions(**ours).with_defaults(defaults), keywords)
+    message = _Message(runner, plugin, RunOptions(**ours), keywords)
     place = (asyncio.get_running_loop(), runner.app_name, message.store.user_id, message.store.session_id)
     await _let_previous_end(place)
     _latest[place] = task = Handover(message.answer, message.is_last)
@@ -114,7 +120,7 @@ class _Aborted(BaseException):
 class _Message:
     """One call of the runner's `run_async`."""
 
-    def __init__(self, runner: Runner, options: RunOptions, arguments: dict[str, Any]) -> None:
+    def __init__(self, runner: Runner, plugin: FlyteDurability, options: RunOptions, arguments: dict[str, Any]) -> None:
         if missing := [name for name in ("user_id", "session_id") if name not in arguments]:
             raise TypeError(f"Runner.run_async() is missing the keyword argument {missing[0]!r}")
         self.store = SessionStore(
@@ -124,7 +130,8 @@ class _Message:
             session_id=arguments["session_id"],
             create=runner.auto_create_session,
         )
-        self._runner, self._options = runner, options
+        self._runner, self._plugin, self._options = runner, plugin, options.with_defaults(plugin.options)
+        self._named_runs = plugin._named_runs if self._options.durable and not options.run_id else None
         self._arguments = {**arguments, "run_config": arguments.get("run_config") or RunConfig()}
         self._shared = Shared(is_users_runner=True)
 
@@ -134,6 +141,30 @@ class _Message:
         return self._shared.is_over
 
     async def answer(self, give: Give) -> None:
+        if named := self._named_runs:
+            run_id = named.take(_identity.run_input(self.store, self._arguments.get("new_message")))
+            self._options = dataclasses.replace(self._options, run_id=run_id)
+        try:
+            await self._answer(give)
+        except BaseException as error:
+            if named:
+                named.give_back(run_id)
+            if not isinstance(error, _Aborted):
+                raise
+
+    async def _default_id(self, conversation: _identity.Conversation, message: types.Content | None) -> str:
+        run_id, is_recorded = await conversation.run_id(message)
+        if is_recorded:
+            logger.warning("This message belongs to run %r, so its recorded steps are replayed.", run_id)
+        elif _identity.is_lost_in_a_restart(self.store) and not self._plugin._has_warned:
+            self._plugin._has_warned = True
+            logger.warning(
+                "This session is kept in memory and has a random id, so a restarted program cannot resume its runs. "
+                'Give it a fixed session_id, or name the work of a script with FlyteDurability(run_id="...").'
+            )
+        return run_id
+
+    async def _answer(self, give: Give) -> None:
         runner, store, arguments = self._runner, self.store, self._arguments
         if (session := await store.find()) is None and not store.create:
             await store.read()
@@ -143,23 +174,14 @@ class _Message:
             arguments |= {"new_message": unfinished, "invocation_id": None}
         if message := arguments.get("new_message"):  # ADK and plug-ins edit it, and the caller may send it again.
             arguments["new_message"] = types.Content(role="user", parts=message.model_copy(deep=True).parts)
-
-        async def default_id() -> str:
-            run_id, is_recorded = await conversation.run_id(message)
-            if is_recorded:
-                logger.warning("This message belongs to run %r, so its recorded steps are replayed.", run_id)
-            return run_id
-
         identity = _identity.run_input(store, arguments.get("new_message"))
         request: Request[object, None] = Request(input=identity, options=self._options)
         plugins = [plugin for plugin in runner.plugin_manager.plugins if not isinstance(plugin, FlyteDurability)]
-        with contextlib.suppress(_Aborted):
-            async with SDK.open_run(
-                request, input=identity, agent_name=runner.agent.name, default_id=default_id
-            ) as run:
-                self._shared.pauses = run.leaves_pauses_to_sdk
-                invocation = Invocation(run, runner, store, self._shared)
-                await invocation.run(plugins, arguments, give)
-                if invocation.was_aborted:
-                    raise _Aborted
-                run.finish(_output.last_result(runner.agent, invocation.events), None)
+        default_id = functools.partial(self._default_id, conversation, message)
+        async with SDK.open_run(request, input=identity, agent_name=runner.agent.name, default_id=default_id) as run:
+            self._shared.pauses = run.leaves_pauses_to_sdk
+            invocation = Invocation(run, runner, store, self._shared)
+            await invocation.run(plugins, arguments, give)
+            if invocation.was_aborted:
+                raise _Aborted
+            run.finish(_output.last_result(runner.agent, invocation.events), None)

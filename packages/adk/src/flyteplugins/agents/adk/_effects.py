@@ -40,10 +40,11 @@ class StateWrites:
 
 
 class Effects:
-    """The effects of one tool call."""
+    """The effects of one tool call. With `may_omit_state`, state that cannot be stored is left out of its record."""
 
-    def __init__(self, tool: str, context: ToolContext, writes: StateWrites) -> None:
+    def __init__(self, tool: str, context: ToolContext, writes: StateWrites, *, may_omit_state: bool = False) -> None:
         self._tool = tool
+        self._may_omit_state = may_omit_state
         self._context = context
         self._writes = writes
         self._saved: list[Json] = []
@@ -92,7 +93,8 @@ class Effects:
                     edits[key] = self._storable(key, value)
                 except UnstorableResultError:
                     message = "`%s` edited the state key %r in place. It cannot be stored, so a replay loses that edit."
-                    logger.warning(message, self._tool, key)
+                    if not self._may_omit_state:
+                        logger.warning(message, self._tool, key)
                 else:
                     self._writes.register(key, value, order)
         for key in sorted(self._edited_inside - delta.keys()):
@@ -107,7 +109,12 @@ class Effects:
             # A callback runs again in a replay, and may have put a client or a token there.
             if isinstance(value, AuthCredential) or (key in self._set_by_callbacks and self._is_as_read(key, value)):
                 continue
-            state[key] = self._storable(key, value)
+            try:
+                state[key] = self._storable(key, value)
+            except UnstorableResultError:
+                if self._may_omit_state:
+                    continue
+                raise
             if session.get(key) is value:
                 self._writes.register(key, value, order)
             else:
@@ -167,8 +174,9 @@ class Effects:
             kind = cause if isinstance(cause, TypeError) else type(value).__qualname__
             raise UnstorableResultError(
                 f"`{self._tool}` put a `{kind}` under {key!r} in its context, which cannot be stored. Keep state and "
-                "artifact metadata to JSON values, dataclasses and pydantic models. The call did run, so a retry stops "
-                'here and does not repeat it; on_drift="rerun" runs it again.'
+                "artifact metadata to JSON values, dataclasses and pydantic models. A tool that only loads state can "
+                'have tool(..., on_replay="rerun"), and one whose state may be lost on_replay="skip". The call did '
+                'run, so a retry stops here and does not repeat it; on_drift="rerun" runs it again.'
             ) from error
 
 

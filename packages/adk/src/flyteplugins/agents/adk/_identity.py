@@ -1,10 +1,13 @@
 """Which run a message to the user's own runner belongs to."""
 
+import itertools
+import logging
 import re
+import threading
 from typing import NamedTuple
 
 from google.adk.events import Event
-from google.adk.sessions import Session
+from google.adk.sessions import InMemorySessionService, Session
 from google.genai import types
 
 from flyteplugins.agents.core import ConfigError, Runs, RunStatus, fingerprint
@@ -13,6 +16,8 @@ from flyteplugins.agents.core.adapter import Json, recorded_runs
 from . import _codec, _sdk
 from ._snapshot import SessionStore
 from ._transcript import SIGN_IN
+
+logger = logging.getLogger("flyteplugins.agents")
 
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
 
@@ -31,6 +36,38 @@ def run_input(store: SessionStore, message: types.Content | None) -> Json:
     has_credential = any(result.name == SIGN_IN for result in _results(message))
     where = fingerprint({"app": store.app_name, "user": store.user_id, "session": session})
     return [_digest(message) if has_credential else message and _codec.dump(message), where]
+
+
+def is_lost_in_a_restart(store: SessionStore) -> bool:
+    """Whether neither a session nor its id outlasts the process, so that no later message can name it."""
+    return isinstance(store.service, InMemorySessionService) and bool(_UUID.fullmatch(store.session_id))
+
+
+class NamedRuns:
+    """The runs of a plug-in that has a `run_id`. A program that sends the same messages again gets the same ids.
+
+    The first message gets the id itself. A later one adds a digest of its input, and its number among those alike.
+    """
+
+    def __init__(self, run_id: str) -> None:
+        self._run_id = run_id
+        self._first: str | None = None
+        self._taken: set[str] = set()
+        self._lock = threading.Lock()  # `Runner.run` answers each message on a thread of its own.
+
+    def take(self, identity: Json) -> str:
+        digest = fingerprint({"input": identity})[:12]
+        numbered = (f"{self._run_id}-{digest}-{number}" for number in itertools.count(1))
+        with self._lock:
+            self._first = self._first or digest
+            ids = itertools.chain([self._run_id] if digest == self._first else [], numbered)
+            self._taken.add(run_id := next(one for one in ids if one not in self._taken))
+        return run_id
+
+    def give_back(self, run_id: str) -> None:
+        """Let the same message have the id of its unfinished run again."""
+        with self._lock:
+            self._taken.remove(run_id)
 
 
 class Conversation:
@@ -52,6 +89,18 @@ class Conversation:
             for run in _leading_to_last(runs):
                 if (run.position, run.message) == (position, digest):
                     return self._spelled(run), True
+            if 0 < position == runs[-1].position:
+                logger.warning(
+                    "Run %r is unfinished, and was given another message at this point of the conversation. This one "
+                    "starts a new run, which may repeat that run's calls. To resume, send the same message, with no "
+                    "time or random value in it.",
+                    self._spelled(runs[-1]),
+                )
+        # A program may also make the session anew for each message, so that later runs have not built on this one.
+        openings = [run for run in runs if (run.position, run.message) == (0, digest)]
+        is_opening = [_digest(event.content) for event in self._messages[:2]] in ([], [digest])
+        if is_opening and openings and await self._is_unfinished(openings[-1]):
+            return self._spelled(openings[-1]), True
         return self._spelled(_RunId(runs[-1].number + 1 if runs else 1, position, digest)), False
 
     async def unfinished_message(self, invocation_id: str) -> types.Content | None:

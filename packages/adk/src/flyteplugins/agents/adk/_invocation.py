@@ -88,6 +88,7 @@ class Invocation:
             runner.session_service = shared.session = session
             session.should_store = self._should_store
             session.on_event = functools.partial(_transcript.note_appended, session.session)
+            _sdk.use_session(runner, session.session)
             _sdk.on_invocation(runner, session.invocation_id, functools.partial(setattr, self, "_context"))
             if runner.artifact_service:
                 runner.artifact_service = _artifacts.saving_once(runner.artifact_service, _next_note)

@@ -23,6 +23,7 @@ with private_names("google-adk", adapter="adk") as require:
     from google.adk.flows.llm_flows.functions import handle_function_call_list_async as dispatch
     from google.adk.models import BaseLlm
     from google.adk.plugins import BasePlugin, PluginManager
+    from google.adk.plugins.reflect_retry_tool_plugin import REFLECT_AND_RETRY_RESPONSE_TYPE, ReflectAndRetryToolPlugin
     from google.adk.runners import Runner
     from google.adk.sessions import Session, State
     from google.adk.tools._forwarding_artifact_service import ForwardingArtifactService
@@ -38,7 +39,7 @@ with private_names("google-adk", adapter="adk") as require:
     from google.genai import types
     from google.genai._common import encode_unserializable_types
 
-    require(Runner, "_new_invocation_context")
+    require(Runner, "_new_invocation_context", "_get_or_create_session")
     require(BaseAgent, "_run_async_impl")
     require(BaseNode, "_run_impl", "_iter_static_children")
     require(FunctionNode, "_unwrapped_func")
@@ -89,6 +90,16 @@ def on_invocation(runner: Runner, default_id: str, created: Callable[[Invocation
         return made
 
     vars(runner)["_new_invocation_context"] = new_invocation_context
+
+
+def use_session(runner: Runner, session: Session) -> None:
+    """Have a runner work on this very object, where it would read a session from its service."""
+
+    async def get_or_create_session(**_: object) -> Session:
+        return session
+
+    vars(runner)["_get_or_create_session"] = get_or_create_session
+    runner.auto_create_session = False  # With it, a call without a message reads the service directly.
 
 
 def has_aborted_itself(invocation: InvocationContext) -> bool:
@@ -232,6 +243,19 @@ def artifact_route(context: Context) -> Iterator[Context]:
 def reports_error(tool: BaseTool, response: object) -> bool:
     detect = getattr(tool, "_detect_error_in_response", None)
     return bool(detect and detect(response))
+
+
+async def count_replayed_failure(tool: BaseTool, args: dict[str, Any], context: Context, result: object) -> None:
+    """Tell ADK's retry plug-in of a failure that it has answered before, since it keeps its count only in memory."""
+    if not (isinstance(result, dict) and result.get("response_type") == REFLECT_AND_RETRY_RESPONSE_TYPE):
+        return
+    for plugin in context._invocation_context.plugin_manager.plugins:
+        if isinstance(plugin, ReflectAndRetryToolPlugin):
+            error = RuntimeError(result.get("error_details"))
+            await ReflectAndRetryToolPlugin.on_tool_error_callback(
+                plugin, tool=tool, tool_args=args, tool_context=context, error=error
+            )
+            return
 
 
 def as_gemini_sends(result: types.FunctionResponse) -> object:

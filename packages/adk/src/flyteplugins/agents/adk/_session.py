@@ -38,6 +38,7 @@ class RecordedSession(BaseSessionService):
         self.on_event: Callable[[Event], None] = lambda _: None
         self._store, self._run, self._fixes_ids, self._rereads = store, run, fixes_ids, rereads
         self._earlier = {event.id for event in self.session.events}
+        self._committed_state = dict(self.session.state)
         self._found = {event.id: event for event in self.stored.events}
         self._occurrences = Counter[str]()
         self._key_of_call: dict[str | None, str] = {}
@@ -49,10 +50,12 @@ class RecordedSession(BaseSessionService):
         return [event for event in self.session.events if event.id not in self._earlier]
 
     async def append_event(self, session: Session, event: Event) -> Event:
-        if session is not self.session:
+        if session is not self.session and not self._is_ours(session.app_name, session.user_id, session.id):
             return await self._store.service.append_event(session, event)
         if event.partial:
             return event
+        if session is not self.session:
+            return await super().append_event(session, await self.append_event(self.session, event))
         self.on_event(event)
         async with self._lock:
             is_kept = self.should_store(event)
@@ -61,6 +64,7 @@ class RecordedSession(BaseSessionService):
             event = await super().append_event(session, event)
             # The state shares these values, and a later tool that edits one in place must not rewrite this event.
             event.actions.state_delta = copy.deepcopy(event.actions.state_delta)
+            self._committed_state |= event.actions.state_delta
             if is_kept:
                 await self._save(event)
         return event
@@ -147,10 +151,18 @@ class RecordedSession(BaseSessionService):
     async def get_session(
         self, *, app_name: str, user_id: str, session_id: str, config: GetSessionConfig | None = None
     ) -> Session | None:
-        if (app_name, user_id, session_id) == (self._store.app_name, self._store.user_id, self._store.session_id):
-            return self.session
-        service = self._store.service
-        return await service.get_session(app_name=app_name, user_id=user_id, session_id=session_id, config=config)
+        """Give a tool or a callback what a service would have at this point of the run, without pending state."""
+        if not self._is_ours(app_name, user_id, session_id):
+            service = self._store.service
+            return await service.get_session(app_name=app_name, user_id=user_id, session_id=session_id, config=config)
+        events = self.session.events
+        if config and config.num_recent_events is not None:
+            events = events[max(len(events) - config.num_recent_events, 0) :]
+        events = [event for event in events if event.timestamp >= ((config and config.after_timestamp) or 0)]
+        return self.session.model_copy(update={"events": events, "state": dict(self._committed_state)})
+
+    def _is_ours(self, app_name: str, user_id: str, session_id: str) -> bool:
+        return (app_name, user_id, session_id) == (self._store.app_name, self._store.user_id, self._store.session_id)
 
     # These delegate to the real service, for tools and callbacks that use other sessions.
 

@@ -32,8 +32,8 @@ def tool(func: Callable[..., Any] | None = None, **options: Unpack[ToolKeywords]
 
     Args:
         func: A task runs as a child action, with its own container, resources and retries.
-        **options: `name`, `description`, `params`, `requires_approval` and `retry_safe`, as under every SDK.
-            Also those of ADK's `FunctionTool` and `BaseTool`, such as `is_long_running` and `custom_metadata`.
+        **options: `name`, `description`, `params`, `requires_approval`, `retry_safe` and `on_replay`, as under every
+            SDK. Also those of ADK's `FunctionTool` and `BaseTool`, such as `is_long_running` and `custom_metadata`.
 
     Raises:
         ConfigError: `func` is a tool already, or its signature cannot be shown to a model.
@@ -48,13 +48,13 @@ def tool(func: Callable[..., Any] | None = None, **options: Unpack[ToolKeywords]
 
 
 def _make_tool(func: Callable[..., Any], options: dict[str, Any]) -> FunctionTool:
-    ours = Tool(func, context_types=(ToolContext,), **take_options(options))
+    ours = Tool(func, context_types=(ToolContext,), **(shared := take_options(options)))
     if "tool_context" in ours.parameters.get("properties", {}):
         raise ConfigError(f"The model would be asked for `tool_context` of `{ours.name}`. Annotate it: ToolContext.")
     attributes = {key: options.pop(key) for key in _ATTRIBUTES if key in options}
     made = FlyteTool(ours.task.func if ours.task else func, **options)
     made.tool, made.name, made.description, made.parameters = ours, ours.name, ours.description, ours.parameters
-    vars(made).update(attributes)
+    vars(made).update(attributes, on_replay=shared.get("on_replay"))
     ours.expose(made)
     return made
 
@@ -70,6 +70,7 @@ class FlyteTool(_sdk.DeclaredTool):
     """The tool type that `tool` returns. It also works under ADK's own `Runner`."""
 
     tool: Tool
+    on_replay: str | None
 
     async def check_require_confirmation(self, args: dict[str, Any], tool_context: ToolContext) -> bool:
         # ADK's gate stops a call only for `True` itself, and leaves other true values to the `run_async` replaced here.

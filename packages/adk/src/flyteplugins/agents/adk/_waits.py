@@ -21,6 +21,11 @@ _INPUT = "adk_request_input"
 _NODE_CONFIRMATION = "wf_tool_confirmation:"
 
 
+class _Confirmation(pydantic.BaseModel):
+    confirmed: bool
+    payload: Any = None
+
+
 def requests_in(event: Event) -> list[types.FunctionCall]:
     waiting = event.long_running_tool_ids or ()
     return [call for call in event.get_function_calls() if call.name in (_CONFIRMATION, _INPUT) and call.id in waiting]
@@ -49,10 +54,10 @@ async def _answer(scope: Scope, request: types.FunctionCall) -> types.Part:
     async def execute() -> Outcome:
         if request.name == _CONFIRMATION:
             call, asked = args["originalFunctionCall"], args.get("toolConfirmation", {})
-            return await _confirmation(call["name"], call.get("args", {}), asked.get("payload"))
+            return await _confirmation(scope, call["name"], call.get("args", {}), asked.get("payload"))
         if (request.id or "").startswith(_NODE_CONFIRMATION):
             asked = args["payload"]
-            return await _confirmation(asked["tool_name"], asked["args"], asked.get("confirmation_payload"))
+            return await _confirmation(scope, asked["tool_name"], asked["args"], asked.get("confirmation_payload"))
         return await _input(args)
 
     outcome = await run_step(scope, request.name or "", execute)
@@ -61,11 +66,17 @@ async def _answer(scope: Scope, request: types.FunctionCall) -> types.Part:
     return types.Part(function_response=response)
 
 
-async def _confirmation(tool: str, args: Json, payload: Json) -> Outcome:
-    """The approver sees the payload that the tool has proposed, and an approval gives it back to the tool."""
-    proposed = {} if payload is None else {"payload": payload}
-    verdict = await approve(Call("", tool, args), defaults=proposed)
-    return Outcome(value={"confirmed": verdict.approved, **proposed})
+async def _confirmation(scope: Scope, tool: str, args: Json, payload: Json) -> Outcome:
+    """A payload is a form for a person to fill in, so that is a question. A callback can only accept it as it is."""
+    if payload is None or scope.run.options.approval_callback:
+        verdict = await approve(Call("", tool, args), defaults=None if payload is None else {"payload": payload})
+        answer = _Confirmation(confirmed=verdict.approved)
+    else:
+        call, form = Outcome(value=args).text, Outcome(value=payload).text
+        answer = await ask_user(f"Confirm {tool}({call})? Its payload is {form}.", answer_type=_Confirmation)
+    if answer.confirmed and answer.payload is None:
+        answer.payload = payload
+    return Outcome(value=answer.model_dump(exclude_none=True))
 
 
 async def _input(args: Json) -> Outcome:
