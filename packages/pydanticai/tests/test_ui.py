@@ -1,12 +1,14 @@
 """The SDK's AG-UI and Vercel adapters, behind a Starlette app, with a client that sends a lost request again."""
 
+import itertools
 import json
 
 import httpx
 import pytest
+from ag_ui.core import StateSnapshotEvent
 from pydantic_ai import Agent, DeferredToolRequests, Tool
 from pydantic_ai.conversation_store import InMemoryConversationStore
-from pydantic_ai.ui.ag_ui import AGUIAdapter
+from pydantic_ai.ui.ag_ui import AGUIAdapter, AGUIEventStream
 from pydantic_ai.ui.vercel_ai import VercelAIAdapter
 from starlette.applications import Starlette
 from starlette.routing import Route
@@ -176,3 +178,20 @@ async def test_conversation_store_gets_each_message_once(world):
     world.script = calling("lookup")
     assert await converse(Vercel(), crashes=True) == await converse(Vercel(), crashes=False)
     assert world.ran == ["lookup", "lookup"]
+
+
+@pytest.mark.parametrize("in_list", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+async def test_time_that_ag_ui_sets_in_a_tools_event_is_no_drift(world, turns, monkeypatch, in_list):
+    def plan():
+        _ledger.act("plan")
+        event = StateSnapshotEvent(snapshot={"steps": ["pack"]})
+        return [event] if in_list else event
+
+    monkeypatch.setattr(AGUIEventStream, "_get_timestamp", staticmethod(itertools.count().__next__))
+    turns("plan")
+    client, agent = AgUi(), Agent("openai:gpt-5", tools=[plan])
+    for _ in range(2):
+        events = await client.post(agent, client.ask(), capabilities=[FlyteDurability(run_id="r", on_drift="raise")])
+        snapshots = [event["snapshot"] for event in events if event["type"] == "STATE_SNAPSHOT"]
+        assert (snapshots, events[-1]["type"]) == ([{"steps": ["pack"]}], "RUN_FINISHED")
+    assert (world.ran, len(world.provider.answered)) == (["plan"], 2)

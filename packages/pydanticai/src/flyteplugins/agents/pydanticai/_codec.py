@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -44,17 +45,28 @@ def to_input(prompt: str | Sequence[UserContent] | None, history: Sequence[Model
 def normalized(value: object) -> Json:
     """Convert a value to JSON, leaving timestamps, ids and metadata out of any message in it."""
     if isinstance(value, ModelRequest | ModelResponse):
-        return [_without(jsonable(_without_metadata(part)), _VOLATILE_FIELDS) for part in value.parts]
+        return [_without(jsonable(_steady(part)), _VOLATILE_FIELDS) for part in value.parts]
     return [normalized(item) for item in value] if isinstance(value, list | tuple) else jsonable(value)
 
 
-def _without_metadata(part: object) -> object:
-    """Converting a tool's metadata would consume any iterator in it."""
-    return (
-        dataclasses.replace(part, metadata=None)
-        if isinstance(part, ToolReturnPart) and part.metadata is not None
-        else part
-    )
+def _steady(part: object) -> object:
+    """Return a part as it is in every attempt. Converting a tool's metadata would consume any iterator in it."""
+    if not isinstance(part, ToolReturnPart):
+        return part
+    content = _without_event_times(part.content)
+    is_same = content is part.content and part.metadata is None
+    return part if is_same else dataclasses.replace(part, content=content, metadata=None)
+
+
+def _without_event_times(content: Any) -> Any:
+    """The AG-UI adapter sets the time in each event that a tool has returned, as it sends that event."""
+    if (ag_ui := sys.modules.get("ag_ui.core")) is None:
+        return content
+    if isinstance(content, ag_ui.BaseEvent):
+        return content.model_copy(update={"timestamp": None})
+    if isinstance(content, list | tuple) and any(isinstance(item, ag_ui.BaseEvent) for item in content):
+        return [_without_event_times(item) for item in content]
+    return content
 
 
 def to_prompt(
