@@ -5,7 +5,7 @@ from dataclasses import replace
 import claude_agent_sdk as sdk
 import pytest
 
-from flyteplugins.agents.claude import builtin, query
+from flyteplugins.agents.claude import builtin, query, tool
 from flyteplugins.agents.core import ConfigError, OutcomeUnknownError, Runs, RunSuspended
 from flyteplugins.agents.core.testing import Call, _jobs, _ledger
 from flyteplugins.agents.core.testing._suite.base import in_turns, once
@@ -158,3 +158,15 @@ async def test_can_use_tool_answers_a_question_unless_the_caller_asks_for_waits(
     assert '"Which wall?"="blue"' in world.last.results[0].text
     with pytest.raises(RunSuspended, match="question"):
         await world.run_with({"options": options, "run_id": "waits", "on_wait": "suspend"})
+
+
+@exhaustive
+async def test_tool_with_our_options_never_pretends_under_the_bare_sdk(world, caplog):
+    served = [tool(_ledger.lookup, retry_safe=False), tool(_ledger.reserve, requires_approval=True)]
+    world.script = in_turns([Call("lookup", {"order": "1"})], [Call("reserve", {"order": "1"})])
+    async for _ in sdk.query(prompt="Go.", options=world.driver.options(served)):
+        pass
+    assert (world.ran, "outside a run" in caplog.text) == (["lookup"], True)
+    assert "approval" in world.last.results[1].text
+    with pytest.raises(TypeError, match="Builtin"):
+        await anext(sdk.query(prompt="Go.", options=world.driver.options(tools=[builtin("Bash", retry_safe=False)])))

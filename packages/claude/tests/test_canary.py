@@ -87,5 +87,7 @@ def test_sdk_without_a_private_name_fails_at_import(world):
         "del permissions.configure_can_use_tool\n"
         "import flyteplugins.agents.claude"
     )
-    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False).stderr
-    assert re.search(r"ImportError: .*configure_can_use_tool.*pip install .claude-agent-sdk", error.splitlines()[-1])
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    error = ended.stdout + ended.stderr  # Flyte's exception hook prints the message to standard output.
+    assert ended.returncode == 1
+    assert re.search(r"ImportError: .*configure_can_use_tool.*pip install .claude-agent-sdk", error)

@@ -7,11 +7,12 @@ import threading
 
 import claude_agent_sdk as sdk
 import pytest
+import trio
 
-from flyteplugins.agents.claude import ClaudeSDKClient
+from flyteplugins.agents.claude import ClaudeSDKClient, _inbox, query
 from flyteplugins.agents.core import ConfigError, DriftError, Runs, ask_user
 from flyteplugins.agents.core.testing import Call, Failure, Reply, World, _jobs, _ledger
-from flyteplugins.agents.core.testing._suite.base import echo
+from flyteplugins.agents.core.testing._suite.base import echo, once
 
 exhaustive = pytest.mark.exhaustive
 FOREGROUND = {"CLAUDE_CODE_MAX_RETRIES": "0", "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1"}
@@ -118,6 +119,36 @@ async def test_interrupted_response_ends_in_the_same_place(world, tmp_path, duri
 
 
 @exhaustive
+@pytest.mark.parametrize("interrupts_again", [True, False])
+async def test_replay_gives_an_interrupted_end_only_once_the_program_interrupts(world, monkeypatch, interrupts_again):
+    started, events = world.folder / "started", []
+    command = Reply(calls=[Call("Bash", {"command": "printf x >> started; sleep 60"})])
+    world.script = lambda asked: command if asked.prompts[-1] == "Count." else echo(asked)
+    options = world.driver.options(tools=["Bash"], allowed_tools=["Bash"], env=FOREGROUND, cwd=world.folder)
+
+    async def program(when_to_interrupt):
+        async def read():
+            events.append((await response(client))[1])
+
+        async with ClaudeSDKClient(options, run_id="chat") as client:
+            await client.query("Count.")
+            reading = asyncio.ensure_future(read())
+            if when_to_interrupt:
+                await asyncio.to_thread(world.wait_until, lambda: when_to_interrupt(client))
+                events.append("interrupt")
+                await client.interrupt()
+            await reading
+            return await say(client, "Stop.")
+
+    first = await program(lambda _: started.exists())
+    if interrupts_again:  # As late as can be: the CLI has already ended the replayed response.
+        monkeypatch.setattr(_inbox, "_MARGIN_SECONDS", 3600)
+    assert await program(interrupts_again and (lambda client: client._connection._prompts.is_idle)) == first
+    assert events == ["interrupt", "aborted_tools", *["interrupt"] * interrupts_again, "aborted_tools"]
+    assert (started.read_text(), len(world.provider.answered)) == ("x", 2)
+
+
+@exhaustive
 @pytest.mark.parametrize("has_call", [True, False])
 async def test_prompt_that_comes_while_the_cli_works_keeps_its_place(world, tmp_path, has_call):
     async def program(world, client):
@@ -191,6 +222,36 @@ async def test_denial_that_interrupts_ends_only_that_response(world, tmp_path):
     await four_ways(world, tmp_path, program, [1])
 
 
+@exhaustive
+async def test_totals_include_a_sub_agent_that_the_replay_skips(world, tmp_path):
+    async def program(world, client):
+        delegate = Reply(calls=[world.driver.ask_specialist("Go.")])
+        world.script = lambda asked: delegate if (asked.prompts[-1], asked.turn) == ("One.", 1) else Reply(text="Done.")
+        agents = {"specialist": sdk.AgentDefinition("Helps.", "Help.", tools=[], model="claude-haiku-4-5")}
+        totals = []
+        async with client(world.driver.options(tools=["Agent"], agents=agents, env=FOREGROUND)) as connected:
+            for prompt in ("One.", "Two."):
+                await connected.query(prompt)
+                result = [message async for message in connected.receive_response()][-1]
+                used = {name: (one["inputTokens"], one["contextWindow"]) for name, one in result.model_usage.items()}
+                totals.append((round(result.total_cost_usd, 9), used))
+        return totals
+
+    totals = await four_ways(world, tmp_path, program, ["Two."])
+    assert [tokens for tokens, _ in totals[1][1].values()] == [300, 100]
+
+
+@exhaustive
+async def test_commands_that_the_cli_answers_itself_may_come_first(world, tmp_path):
+    async def program(world, client):
+        world.script = echo
+        said = await chat(client(world.driver.options()), "/context", "One.", "/context", "Two.")
+        return [(texts[0].splitlines()[0], ending) for texts, ending in said]
+
+    said = await four_ways(world, tmp_path, program, ["Two."])
+    assert said[0][0] == said[2][0] == "## Context Usage"
+
+
 async def test_another_prompt_never_gets_the_recorded_answer(world):
     world.script, options = echo, world.driver.options()
     first = await chat(ClaudeSDKClient(options, run_id="chat"), "One.", "Two.")
@@ -237,6 +298,42 @@ async def test_job_is_suspended_between_two_prompts(world):
 
 
 @exhaustive
+async def test_can_use_tool_that_raises_denies_the_call_as_in_the_sdk(world, tmp_path):
+    asked = []
+
+    async def ask_terminal(name, *_):
+        asked.append(name)
+        raise EOFError("Nobody is there.")
+
+    def options(world):
+        world.script = look_up_each
+        served = [world.driver.native_tool(_ledger.lookup)]
+        return world.driver.options(served, allowed_tools=[], can_use_tool=ask_terminal)
+
+    await four_ways(world, tmp_path, lambda world, client: chat(client(options(world)), "One."), [1])
+    assert (len(asked), world.ran) == (3, [])  # Once in each of the three worlds, and never in a replay.
+    with pytest.raises(EOFError):
+        await chat(ClaudeSDKClient(options(world), run_id="waits", on_wait="suspend"), "Two.")
+
+
+@exhaustive
+async def test_only_a_client_that_is_not_durable_can_rewind_files(world):
+    note = world.folder / "note.txt"
+    world.script = once("Write", {"file_path": str(note), "content": "Draft."})
+    writes = {"tools": ["Write"], "allowed_tools": ["Write"], "extra_args": {"replay-user-messages": None}}
+    options = world.driver.options(enable_file_checkpointing=True, cwd=world.folder, **writes)
+    with pytest.raises(ConfigError, match=r"enable_file_checkpointing.*folder="):
+        await chat(ClaudeSDKClient(options, run_id="chat"), "Write.")
+    assert world.provider.exchanges == []
+    async with ClaudeSDKClient(options, durable=False) as client:
+        await client.query("Write.")
+        prompt, *_ = [one async for one in client.receive_response() if isinstance(one, sdk.UserMessage)]
+        assert note.read_text() == "Draft."
+        await client.rewind_files(prompt.uuid)
+    assert not note.exists()
+
+
+@exhaustive
 async def test_control_methods_work_before_and_after_the_first_prompt(world):
     world.script, options = echo, world.driver.options([world.driver.native_tool(_ledger.lookup)])
     client = ClaudeSDKClient(options, run_id="chat")
@@ -265,3 +362,36 @@ async def test_missing_cli_is_reported_by_connect(world):
 
 def test_every_method_of_the_sdks_client_is_ours():
     assert {name for name in vars(sdk.ClaudeSDKClient) if not name.startswith("_")} <= vars(ClaudeSDKClient).keys()
+
+
+@exhaustive
+def test_program_under_trio_is_durable_too(world):
+    async def program():
+        said = await chat(ClaudeSDKClient(world.driver.options(), run_id="chat"), "One.", "Two.")
+        messages = [one async for one in query(prompt="Three.", options=world.driver.options(), run_id="r")]
+        return said, messages[-1].result
+
+    world.script = echo
+    assert trio.run(program) == trio.run(program)
+    assert len(world.provider.answered) == 3
+    with pytest.raises(ConfigError, match=r"Under trio.*can_use_tool"):
+        trio.run(ClaudeSDKClient(world.driver.options(can_use_tool=print)).connect)
+    with pytest.raises(ConfigError, match=r"Under trio.*async approval_callback"):
+        trio.run(ClaudeSDKClient(world.driver.options(), approval_callback=trio.sleep).connect)
+
+
+@exhaustive
+def test_reader_that_trio_keeps_cancelling_loses_no_message(world):
+    async def program():
+        async with ClaudeSDKClient(options, run_id="chat") as client:
+            await client.query("One.")
+            messages = []
+            while not (messages and isinstance(messages[-1], sdk.ResultMessage)):
+                with trio.move_on_after(0.002):
+                    async for message in client.receive_response():
+                        messages.append(message)
+        return [one.event.get("delta", {}).get("text", "") for one in messages if isinstance(one, sdk.StreamEvent)]
+
+    text, options = "word " * 200 + "end", world.driver.options(include_partial_messages=True)
+    world.script = lambda _: Reply(text=text)
+    assert "".join(trio.run(program)) == text

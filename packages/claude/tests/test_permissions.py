@@ -63,8 +63,8 @@ class Deploys:
                 await asyncio.Future()
             return answer
 
-        async def decide_and_crash(*arguments, decide=_permissions.decide):
-            await decide(*arguments)
+        async def decide_and_crash(*arguments, decide=_permissions.decide, **keywords):
+            await decide(*arguments, **keywords)
             self.world.crash_now()
             await asyncio.Future()
 

@@ -25,6 +25,8 @@ EDIT_TOOL = "Edit"
 CURRENT_NAMES = {"Task": AGENT_TOOL}
 # After these commands the CLI is in another session, whose requests the gateway takes for another program's.
 SESSION_COMMANDS = ("/clear", "/new", "/reset", "/resume")
+# The model of an answer that the CLI has written itself, such as the output of `/context`.
+NO_MODEL = "<synthetic>"
 # The `terminal_reason` of a response that was interrupted.
 INTERRUPTED = ("aborted_streaming", "aborted_tools")
 
@@ -60,6 +62,7 @@ UNRECORDABLE_TOOLS = (
 # How the CLI tells the model why a hook has kept the agent from stopping.
 STOP_FEEDBACK = re.compile(r"^(?:Subagent)?Stop hook feedback:\n(.*)\n</system-reminder>", re.DOTALL | re.MULTILINE)
 
+FAILED_PERMISSION_REQUEST = "Tool permission request failed: Error: "
 STALE_WRITE = (
     "<tool_use_error>File has been modified since read, either by the user or by a linter. "
     "Read it again before attempting to write it.</tool_use_error>"

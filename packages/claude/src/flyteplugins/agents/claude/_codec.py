@@ -135,8 +135,9 @@ def closing_events(message: Json, first_block: int) -> Iterator[Json]:
         yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
         yield {"type": "content_block_stop", "index": index}
     rest = {name: part for name, part in message.items() if name not in (*_START_EVENT_FIELDS, "content", "usage")}
-    # The API has some of these in the delta and some beside it, and the record does not say which.
-    yield {**rest, "type": "message_delta", "delta": rest, "usage": message.get("usage", {})}
+    # The API has some of the others in the delta and some beside it, and the record does not say which.
+    beside = {name: part for name, part in rest.items() if name not in ("stop_reason", "stop_sequence")}
+    yield {**beside, "type": "message_delta", "delta": rest, "usage": message.get("usage", {})}
     yield {"type": "message_stop"}
 
 

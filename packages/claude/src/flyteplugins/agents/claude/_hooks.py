@@ -19,6 +19,7 @@ from flyteplugins.agents.core.adapter import Json
 
 from . import _hook_output
 from ._calls import Step
+from ._dispatch import Dispatcher
 from ._history import digest
 from ._model import Conversation
 from ._prompts import Prompts
@@ -52,9 +53,15 @@ class Hooks:
     """The hooks that one CLI gets: the user's, wrapped, and our own."""
 
     def __init__(
-        self, session: Session, given: dict[Any, list[sdk.HookMatcher]] | None, session_id: str, prompts: Prompts | None
+        self,
+        session: Session,
+        dispatcher: Dispatcher,
+        given: dict[Any, list[sdk.HookMatcher]] | None,
+        session_id: str,
+        prompts: Prompts | None,
     ) -> None:
         self._session = session
+        self._dispatcher = dispatcher
         self._session_id = session_id
         self._prompts = prompts
         self._hooks = collections.defaultdict[str, dict[str, _Hook]](dict)
@@ -159,12 +166,12 @@ class Hooks:
         kind, (conversation, step) = event["hook_event_name"], await self._session.locate(event)
         async with self._session.ending_on_error():
             if kind in _AFTER_CALL and step and not event.get("is_interrupt"):
-                self._session.after_call(step, event)
+                self._dispatcher.after_call(step, event)
             if conversation is None:
-                return await self._session.before_call(event) if kind == "PreToolUse" else {}
+                return await self._dispatcher.before_call(event) if kind == "PreToolUse" else {}
             texts = await self._catch_up(conversation, step, event) if kind in _CATCH_UP_EVENTS else []
             await self._tell_observers(conversation, step)
-            if kind == "PreToolUse" and step and step.deciding and self._session.needs_admission(event):
+            if kind == "PreToolUse" and step and step.deciding and self._dispatcher.needs_admission(event):
                 await asyncio.wait(step.deciding)  # Nobody is asked about a call that a hook denies or changes.
             answers = await _answers(conversation, step, kind, event)
             outputs = [answer.get("output", {}) for key, answer in answers.items() if key not in self._hooks[kind]]
@@ -172,7 +179,7 @@ class Hooks:
                 decided = _hook_output.merge(one.get("output", {}) for one in answers.values())
                 args = _hook_output.specific(decided).get("updatedInput", event["tool_input"])
                 is_denied = _hook_output.denies(decided)
-                outputs.append(await self._session.before_call(event | {"tool_input": args}, is_denied=is_denied))
+                outputs.append(await self._dispatcher.before_call(event | {"tool_input": args}, is_denied=is_denied))
                 if step and step.skipped:
                     texts += await self._after_skipped_call(conversation, step, event)
             elif kind in _STOPS and not any("output" in answer for answer in answers.values()):
@@ -190,7 +197,7 @@ class Hooks:
         texts, common = list[str](), {name: value for name, value in event.items() if not name.startswith("tool_")}
         for step in conversation.rejected_before(current):
             step.skip(await step.replay())
-            await self._session.restore_grants(conversation, step)
+            await self._dispatcher.restore_grants(conversation, step)
             call = {"tool_name": step.call.name, "tool_input": step.call.args, "tool_use_id": step.call.id}
             self._unobserved.append((conversation, step, common | call | {"hook_event_name": "PreToolUse"}))
             for answer in (await _answers(conversation, step, "PreToolUse")).values():

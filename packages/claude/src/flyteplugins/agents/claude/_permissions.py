@@ -2,15 +2,35 @@
 
 import dataclasses
 import functools
+import logging
 
 import claude_agent_sdk as sdk
 
+from flyteplugins.agents.core import AgentError
 from flyteplugins.agents.core.adapter import Call, Json, Outcome, Verdict, approve
 
+from . import _cli
 from ._calls import Step
 from ._model import Conversation
 
+logger = logging.getLogger("flyteplugins.agents")
+
 _BY = "can_use_tool"
+
+
+def denying_on_error(can_use_tool: sdk.CanUseTool) -> sdk.CanUseTool:
+    """Return a callback that denies the call if `can_use_tool` raises, as the SDK does. The denial is recorded."""
+
+    async def ask(name: str, args: Json, context: sdk.ToolPermissionContext) -> sdk.PermissionResult:
+        try:
+            return await can_use_tool(name, args, context)
+        except AgentError:
+            raise
+        except Exception as error:
+            logger.warning("can_use_tool raised, so the call of `%s` is denied.", name, exc_info=True)
+            return sdk.PermissionResultDeny(message=f"{_cli.FAILED_PERMISSION_REQUEST}{error}")
+
+    return ask
 
 
 async def decide(

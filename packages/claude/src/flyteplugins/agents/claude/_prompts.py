@@ -6,6 +6,7 @@ answered. So we hold such a prompt until a hook shows that the CLI is at one of 
 
 import asyncio
 import copy
+import time
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 
 import claude_agent_sdk as sdk
@@ -37,12 +38,14 @@ class Prompts:
         client: The SDK's client, once the CLI has started.
         error: What a stream of prompts raised.
         setup: The requests that the CLI gets before the first prompt, such as for another model.
+        hold_messages: Keeps the next messages from the program until it interrupts, or for that many seconds.
         is_busy: The CLI has a prompt that it has not answered. It `has_begun` once it has started on the response.
     """
 
     def __init__(self) -> None:
         self.client: sdk.ClaudeSDKClient | None = None
         self.setup: list[Callable[[sdk.ClaudeSDKClient], Awaitable[object]]] = []
+        self.hold_messages: Callable[[float], None] = lambda _: None
         self.main: Conversation | None = None
         self.error: Exception | None = None
         self.is_closed = False
@@ -52,6 +55,8 @@ class Prompts:
         self._sent: list[str] = []
         self._checked = 0
         self._answered = 0
+        self._busy_since = 0.0
+        self._has_met_interrupt = False
         self._lock = asyncio.Lock()
         self._changed = asyncio.Event()
 
@@ -75,6 +80,8 @@ class Prompts:
             raise ConfigError(
                 f'A prompt must be like {{"type": "user", "message": {{"content": ...}}}}, not {prompt!r}.'
             )
+        if self.is_idle:
+            self._busy_since, self._has_met_interrupt = time.monotonic(), False
         self._given.append(copy.deepcopy(prompt))
         self.notify()
 
@@ -103,6 +110,16 @@ class Prompts:
         while not condition():
             await self._changed.wait()
 
+    def note_interrupt(self) -> None:
+        """Note that the program has asked to interrupt the response in progress."""
+        self._has_met_interrupt = True
+
+    def await_interrupt(self, seconds: float) -> None:
+        """Hold back the end of a replayed response, which the program first interrupted after that many seconds."""
+        if not self._has_met_interrupt:
+            self._has_met_interrupt = True
+            self.hold_messages(seconds)
+
     async def interrupt(self) -> None:
         """Interrupt the response in progress, once any recorded part of it has been replayed."""
         await self.until(lambda: self.has_begun or self.is_idle)
@@ -112,14 +129,15 @@ class Prompts:
             await self.until(lambda: self._answered > answered or not main.went_on())
             if await main.end() or self._answered > answered:
                 return
-            main.responses.expect_interrupt([step.key for step in main.steps if not step.over.done()])
+            unfinished = [step.key for step in main.steps if not step.over.done()]
+            main.responses.expect_interrupt(unfinished, time.monotonic() - self._busy_since)
         await self.client.interrupt()
 
     def follow(self, frame: Json) -> None:
         """Note when the CLI begins and ends a response, given a line of its output."""
         if frame["type"] == "result":
             self.is_busy, self.has_begun = bool(frame.get("queued_turn_count")), False
-            self._answered += 1
+            self._answered, self._has_met_interrupt = self._answered + 1, False
             self.notify()
         elif frame.get("subtype") == "init":
             self.has_begun = True

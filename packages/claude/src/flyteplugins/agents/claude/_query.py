@@ -1,6 +1,5 @@
 """The SDK's `query`, as a durable run."""
 
-import asyncio
 import functools
 from collections.abc import AsyncGenerator, AsyncIterable
 from typing import Any, Unpack
@@ -10,6 +9,7 @@ import claude_agent_sdk as sdk
 from flyteplugins.agents.core import ConfigError, RunResult
 from flyteplugins.agents.core.adapter import AgentKeywords, Entrypoints, Relay
 
+from . import _trio
 from ._messages import Emit
 from ._prompts import Prompts
 from ._run import Input, run_request
@@ -44,7 +44,26 @@ async def query(
         ```
     """
     check_arguments("query", transport, keywords)
-    check_loop("query")
+    _trio.check(prompt, options, keywords)
+    messages: Any = _messages(prompt, options, keywords)
+
+    async def next_message() -> sdk.Message | None:
+        return await anext(messages, None)
+
+    async def close() -> None:
+        if not messages.ag_running:  # Under trio, its cancellation may still be on the way. That closes it too.
+            await messages.aclose()
+
+    try:
+        while message := await _trio.on_asyncio(next_message()):
+            yield message
+    finally:
+        await _trio.on_asyncio(close(), shield=True)
+
+
+async def _messages(
+    prompt: Input, options: sdk.ClaudeAgentOptions | None, keywords: AgentKeywords
+) -> AsyncGenerator[sdk.Message, None]:
     prompts = Prompts() if isinstance(prompt, AsyncIterable) else None
     run = functools.partial(run_for_program, prompt, options, keywords, prompts)
     async with Relay[sdk.Message, RunResult[Any]](run) as messages:
@@ -91,10 +110,3 @@ def check_arguments(entry: str, transport: object, keywords: AgentKeywords) -> N
             "transport= cannot be recorded, since its CLI would not send its requests through the recording gateway. "
             f"To choose the CLI, set cli_path in the options. Otherwise use the SDK's own {entry}."
         )
-
-
-def check_loop(entry: str) -> None:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        raise ConfigError(f"A durable {entry} needs asyncio, and cannot run under trio. Use asyncio.run.") from None

@@ -5,7 +5,7 @@ provider failed, ends where a replay would go on. The turns after it belong to t
 """
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import NoReturn, TypeVar
 
 import claude_agent_sdk as sdk
@@ -13,16 +13,18 @@ import claude_agent_sdk as sdk
 from flyteplugins.agents.core.adapter import Json
 
 from . import _cli
+from ._cost import TOTALS
 from ._gateway import Exchange, ProviderError
 from ._notes import Notes
 from ._sdk import Control
 
 T = TypeVar("T")
 
-# The parts of a result that depend on how the response ended.
+# The parts of a result that depend on how the response ended, or on calls that a replay skips.
 _ENDING = (
     *("result", "structured_output", "terminal_reason", "stop_reason", "num_turns"),
     *("subtype", "is_error", "errors", "api_error_status"),
+    *TOTALS,
 )
 # The CLI ignores an interrupt that comes between two responses, so nothing waits for one longer than this.
 _INTERRUPT_SECONDS = 10
@@ -39,18 +41,21 @@ def is_interrupted(result: sdk.ResultMessage) -> bool:
 class Responses:
     """The responses of one CLI.
 
+    `on_interrupt` is called when a replay comes to where the program interrupted, with the seconds it had waited then.
+
     Attributes:
         number: That of the response in progress, or else of the next.
         cut: The keys of the calls that were unfinished when the program interrupted this response.
     """
 
-    def __init__(self, notes: Notes, control: Control) -> None:
+    def __init__(self, notes: Notes, control: Control, on_interrupt: Callable[[float], None]) -> None:
         self.number = 1
         self.cut: list[str] = []
         self._notes = notes
         self._control = control
+        self._on_interrupt = on_interrupt
         self._over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._is_interrupting = False
+        self._interrupted_after: float | None = None
         self._answer: Json = None
         self._block_arrived = asyncio.Event()
         self._failure: tuple[str, Json] | None = None
@@ -76,14 +81,18 @@ class Responses:
 
     async def record_end(self, result: sdk.ResultMessage, position: str, latest: Json) -> None:
         """Record the end of the response, whose last recorded answer is `latest`, and go on to the next."""
-        if not await self.end_at(position):
+        if earlier := await self.end_at(position):
+            self._note_replayed_end(earlier)
+        else:
             end = {"position": position, "result": {name: getattr(result, name) for name in _ENDING}, "cut": self.cut}
             if is_interrupted(result) and self._answer and self._answer["id"] != (latest or {}).get("id"):
                 end["partial"] = self._answer
+            if is_interrupted(result) and self._interrupted_after is not None:
+                end["interrupted_after"] = self._interrupted_after
             self._failure = f"response-{self.number}", end
             if is_interrupted(result) or not result.is_error:
                 await self.accept_failure()
-        self.number, self.cut, self._is_interrupting, self._answer = self.number + 1, [], False, None
+        self.number, self.cut, self._interrupted_after, self._answer = self.number + 1, [], None, None
         self._over = asyncio.get_running_loop().create_future()
 
     async def accept_failure(self) -> None:
@@ -92,8 +101,8 @@ class Responses:
             self._failure = None
             await self._notes.add(*failure)
 
-    def expect_interrupt(self, unfinished: list[str]) -> None:
-        self._is_interrupting, self.cut = True, unfinished
+    def expect_interrupt(self, unfinished: list[str], seconds: float) -> None:
+        self._interrupted_after, self.cut = seconds, unfinished
 
     async def unless_interrupted(self, request: Awaitable[T]) -> T:
         """Return the provider's answer. It is dropped if the response is interrupted first."""
@@ -101,7 +110,7 @@ class Responses:
         try:
             either: list[asyncio.Future[Json]] = [task, over]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if self._is_interrupting:
+            if self._interrupted_after is not None:
                 await asyncio.wait([over], timeout=_INTERRUPT_SECONDS)
             if over.done():
                 raise InterruptedTurnError("The response was interrupted.")
@@ -110,9 +119,12 @@ class Responses:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
 
-    async def interrupt_again(self) -> None:
-        """Interrupt a replay, and wait until the CLI has ended the response."""
+    async def interrupt_again(self, end: Json = None) -> None:
+        """Interrupt a replay that has come to the recorded `end`, and wait until the CLI has ended the response."""
         over = self._over
+        if end:
+            await self._control.frames.join()  # The program had these messages before it interrupted.
+            self._note_replayed_end(end)
         await self._control.send({"subtype": "interrupt"})
         await asyncio.wait([over], timeout=_INTERRUPT_SECONDS)
 
@@ -128,5 +140,9 @@ class Responses:
                 while not self._answer or len(self._answer["content"]) < len(partial["content"]):
                     self._block_arrived.clear()
                     await self._block_arrived.wait()
-        await self.interrupt_again()
+        await self.interrupt_again(end)
         raise InterruptedTurnError("The response was interrupted.")
+
+    def _note_replayed_end(self, end: Json) -> None:
+        if "interrupted_after" in end:
+            self._on_interrupt(end["interrupted_after"])

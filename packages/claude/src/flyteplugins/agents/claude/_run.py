@@ -17,6 +17,7 @@ from . import (
     _codec,
     _gateway,
     _options,
+    _permissions,
     _provider,
     _questions,
     _refusals,
@@ -25,6 +26,7 @@ from . import (
     _stored_session,
 )
 from ._builtin import Builtin
+from ._dispatch import Dispatcher
 from ._hooks import Hooks
 from ._messages import Emit, Messages
 from ._output import Output
@@ -88,12 +90,15 @@ async def _run(request: Request[Any, sdk.ClaudeAgentOptions], prompt: _Prompt, e
             builtin.check(run.options)
         if run.options.code_mode:
             options, tools = await _code.apply_code_mode(stack, options, tools, builtins, run.options)
-        session = Session(run, options, [tool.name for tool in tools if core_tool_of(tool)], builtins)
-        options = _options.with_tools(options, {tool.name: tool for tool in tools}, session.run_in_process)
+        if emit and options.can_use_tool and run.leaves_pauses_to_sdk:
+            options = replace(options, can_use_tool=_permissions.denying_on_error(options.can_use_tool))
+        session = Session(run, options, builtins)
+        dispatcher = Dispatcher(session, options, [tool.name for tool in tools if core_tool_of(tool)])
+        options = _options.with_tools(options, {tool.name: tool for tool in tools}, dispatcher.run_in_process)
         if refusal:
             result = await _unrecorded(run, session, prompt, options, emit)
         else:
-            result = await _recorded(run, session, prompt, options, emit)
+            result = await _recorded(run, session, dispatcher, prompt, options, emit)
         # A program that reads the SDK's messages sees for itself whether there is a structured output.
         value = output.read(result, options) if emit is None else result.structured_output or result.result or ""
         await session.record_end(result)
@@ -118,13 +123,18 @@ def _check_options(
 
 
 async def _recorded(
-    run: Run, session: Session, prompt: _Prompt, options: sdk.ClaudeAgentOptions, emit: Emit | None
+    run: Run,
+    session: Session,
+    dispatcher: Dispatcher,
+    prompt: _Prompt,
+    options: sdk.ClaudeAgentOptions,
+    emit: Emit | None,
 ) -> sdk.ResultMessage:
     _refusals.warn_of_missing_tools(options)
     stored, prompts = StoredSession(run, options), prompt if isinstance(prompt, Prompts) else None
     messages = Messages(session, stored, options, emit, prompts)
     if prompts:
-        session.take_several_prompts()
+        session.take_several_prompts(prompts.await_interrupt)
     async with (
         _provider.client(_settings.environment(options)) as provider,
         stored.opened(options) as options,
@@ -132,9 +142,10 @@ async def _recorded(
         _gateway.serving(provider, stored.cli_id, session.answer) as url,
     ):
         session.main.is_resumed = stored.is_resumed
-        options = _options.through_gateway(options, url, Hooks(session, options.hooks, stored.id, prompts).matchers)
+        hooks = Hooks(session, dispatcher, options.hooks, stored.id, prompts)
+        options = _options.through_gateway(options, url, hooks.matchers)
         if options.can_use_tool:
-            options = replace(options, can_use_tool=session.can_use_tool)
+            options = replace(options, can_use_tool=dispatcher.can_use_tool)
         elif _questions.is_asked_for(options):
             options, session.control.denies_prompts = replace(options, permission_prompt_tool_name="stdio"), True
         await run_cli(session, prompt, options, messages.handle)

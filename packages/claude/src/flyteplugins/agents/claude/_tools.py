@@ -33,8 +33,8 @@ def tool(func: Callable[..., Any] | None = None, **options: Unpack[ToolKeywords]
 
     Args:
         func: A task runs as a child action, with its own container, resources and retries.
-        **options: `name`, `description`, `params`, `requires_approval` and `retry_safe`, as under every SDK.
-            Also the SDK's `annotations`. Calls in one turn run side by side only with `readOnlyHint`.
+        **options: `name`, `description`, `params`, `requires_approval`, `retry_safe` and `on_replay`, as under every
+            SDK. Also the SDK's `annotations`. Calls in one turn run side by side only with `readOnlyHint`.
 
     Raises:
         ConfigError: `func` is a tool already, or its signature cannot be shown to a model.
