@@ -136,14 +136,14 @@ class ToolCall:
             outcome = await branch.call(call, execute)
         except NotRecordedError:
             if self._interrupts is not None:
-                raise _sdk.NodeInterruptedError(interrupt_ids=self._interrupts) from None
+                raise _sdk.NodeInterruptedError(interrupt_ids=set(self._interrupts)) from None
             return for_sdk(self._result, self._agent_turns.model) if isinstance(self._result, Outcome) else self._result
         extra = outcome.extra or {}
         if outcome.replayed:
             await _transcript.replay(extra.get("nodes", {}), _sdk.invocation(self._context))
             await self._effects.restore(extra)
         if "interrupts" in extra:
-            raise _sdk.NodeInterruptedError(interrupt_ids=extra["interrupts"])
+            raise _sdk.NodeInterruptedError(interrupt_ids=set(extra["interrupts"]))
         if not outcome.replayed and _codec.has_media(self._result):
             return self._result
         result = for_sdk(outcome, self._agent_turns.model)

@@ -29,7 +29,7 @@ _CREDENTIAL = re.compile(r"(token|secret|password|api_?key|credentials?)$", re.I
 
 def with_recorded_custom_agents(agent: AgentT) -> AgentT:
     """Return an agent or, if it holds a custom one, a copy of it and of the agents in it. No hook can replay one."""
-    return _copy(agent, {}) if any(map(_is_custom, _agents_in(agent, set()))) else agent  # type: ignore[no-any-return]
+    return _copy(agent, {}) if any(map(_is_custom, _agents_in(agent, set()))) else agent
 
 
 def _is_custom(agent: BaseAgent) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 from concurrent.futures import Future
+from typing import Any
 
 from google.adk.agents import InvocationContext
 from google.adk.code_executors import BaseCodeExecutor
@@ -38,7 +39,8 @@ def recorded(executor: BaseCodeExecutor, agent_turns: AgentTurns) -> BaseCodeExe
         may_start, ended = Future[None](), Future[CodeExecutionResult]()
         ended.set_running_or_notify_cancel()
         outcome = asyncio.run_coroutine_threadsafe(step(code.code, may_start, ended), loop)
-        concurrent.futures.wait([may_start, outcome], return_when=concurrent.futures.FIRST_COMPLETED)  # type: ignore[misc]
+        either: list[Future[Any]] = [may_start, outcome]
+        concurrent.futures.wait(either, return_when=concurrent.futures.FIRST_COMPLETED)
         if may_start.done():
             try:
                 ended.set_result(executor.execute_code(invocation, code))

@@ -29,7 +29,7 @@ def output(root: BaseNode, events: list[Event], scope: Scope) -> object:
     author = next((node for node in reachable_agents(root) if answer and node.name == answer.author), None)
     if not (answer and answer.output is None and isinstance(author, BaseAgent) and (schema := author.output_schema)):
         return last_result(root, events)
-    kind = Any if isinstance(schema, dict | types.Schema) else schema
+    kind: Any = Any if isinstance(schema, dict | types.Schema) else schema
     with _blaming(scope, answer):
         return pydantic.TypeAdapter(kind).validate_json(_sdk.without_code_fence(_codec.text(answer.content)))
 

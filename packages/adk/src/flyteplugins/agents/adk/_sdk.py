@@ -23,7 +23,8 @@ with private_names("google-adk", adapter="adk") as require:
     from google.adk.flows.llm_flows.functions import handle_function_call_list_async as dispatch
     from google.adk.models import BaseLlm
     from google.adk.plugins import BasePlugin, PluginManager
-    from google.adk.plugins.reflect_retry_tool_plugin import REFLECT_AND_RETRY_RESPONSE_TYPE, ReflectAndRetryToolPlugin
+    from google.adk.plugins._reflect_retry_utils import REFLECT_AND_RETRY_RESPONSE_TYPE
+    from google.adk.plugins.reflect_retry_tool_plugin import ReflectAndRetryToolPlugin
     from google.adk.runners import Runner
     from google.adk.sessions import Session, State
     from google.adk.tools._forwarding_artifact_service import ForwardingArtifactService
@@ -86,7 +87,8 @@ def on_invocation(runner: Runner, default_id: str, created: Callable[[Invocation
     create = runner._new_invocation_context
 
     def new_invocation_context(session: Session, **keywords: Any) -> InvocationContext:
-        created(made := create(session, **keywords | {"invocation_id": keywords.get("invocation_id") or default_id}))
+        keywords["invocation_id"] = keywords.get("invocation_id") or default_id
+        created(made := create(session, **keywords))
         return made
 
     vars(runner)["_new_invocation_context"] = new_invocation_context

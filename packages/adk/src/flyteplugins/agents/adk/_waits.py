@@ -84,7 +84,7 @@ async def _input(args: Json) -> Outcome:
     if (payload := args.get("payload")) is not None:
         prompt += f"\n{Outcome(value=payload).text}"
     schema = args.get("response_schema") or {}
-    answer_type = Annotated[Any, pydantic.WithJsonSchema(_inlined(schema, schema.get("$defs", {})))]  # type: ignore[valid-type]
+    answer_type = Annotated[Any, pydantic.WithJsonSchema(_inlined(schema, schema.get("$defs", {})))]
     answer = await ask_user(prompt, answer_type=answer_type)
     return Outcome(value=answer if isinstance(answer, dict) else {"result": answer})
 
