@@ -84,7 +84,8 @@ class Responses:
         if earlier := await self.end_at(position):
             self._note_replayed_end(earlier)
         else:
-            end = {"position": position, "result": {name: getattr(result, name) for name in _ENDING}, "cut": self.cut}
+            ending = {name: getattr(result, name) for name in _ENDING}
+            end: Json = {"position": position, "result": ending, "cut": self.cut}
             if is_interrupted(result) and self._answer and self._answer["id"] != (latest or {}).get("id"):
                 end["partial"] = self._answer
             if is_interrupted(result) and self._interrupted_after is not None:
