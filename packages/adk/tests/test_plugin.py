@@ -64,6 +64,18 @@ async def test_another_message_sees_what_has_happened_and_ends_the_chance_to_res
     assert list(world.last.prompts) == ["Go.", "Did it work?", "Go."]
 
 
+@pytest.mark.exhaustive
+async def test_unfinished_message_that_was_rewound_is_a_new_run_which_can_resume(world, chat):
+    talk = chat(support(world))
+    await world.crash(2, talk.send())
+    invocation_id = (await talk.session()).events[0].invocation_id
+    await talk.runner().rewind_async(**talk.where, rewind_before_invocation_id=invocation_id)
+    await world.crash(4, talk.send())
+    await talk.send()
+    await talk.send("Thanks.")
+    assert (list(world.last.prompts), len(world.last.results), len(world.ran)) == (["Go.", "Thanks."], 1, 2)
+
+
 async def test_other_sessions_and_users_have_runs_of_their_own(world, chat):
     talk = chat(support(world))
     await world.crash(2, talk.send())

@@ -78,6 +78,9 @@ class Conversation:
         self._prefix = f"adk-{where[:20]}-"
         events = _sdk.without_rewound(session.events) if session else []
         self._messages = [event for event in events if event.author == "user" and event.content]
+        active = {event.id for event in events}
+        rewound = [event for event in (session.events if session else ()) if event.id not in active and event.content]
+        self._latest_rewound = max((event.timestamp for event in rewound), default=0)
 
     async def run_id(self, message: types.Content | None) -> tuple[str, bool]:
         """Return the id of the run for a message, and whether that run has been recorded before."""
@@ -128,7 +131,10 @@ class Conversation:
         return sorted(_RunId(int(end[0]), int(end[1]), end[2]) for end in ends if len(end) == len(_RunId._fields))
 
     async def _is_unfinished(self, run: _RunId) -> bool:
-        return (await Runs().get(self._spelled(run))).status not in (RunStatus.FINISHED, RunStatus.CANCELLED)
+        """A run whose events have been rewound is over too, since a resume would not store them again."""
+        found = await Runs().get(self._spelled(run))
+        has_ended = found.status in (RunStatus.FINISHED, RunStatus.CANCELLED)
+        return not has_ended and found.started.timestamp() > self._latest_rewound
 
     def _spelled(self, run: _RunId) -> str:
         return f"{self._prefix}{run.number}-{run.position}-{run.message}"
