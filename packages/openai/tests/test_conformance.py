@@ -10,6 +10,7 @@ import pytest
 from openai.types.responses import ResponseOutputMessage
 
 from flyteplugins.agents import openai as adapter
+from flyteplugins.agents.core._flyte.background import loop_of_this_thread
 from flyteplugins.agents.core.testing import Call, ConformanceSuite, Driver
 
 
@@ -18,12 +19,30 @@ def new_client():
     return openai.AsyncOpenAI(max_retries=0, http_client=openai.DefaultAsyncHttpx2Client())
 
 
+async def in_thread(run_sync):
+    """A staged crash is a cancellation, which no thread can see. This passes it on to the run, as Ctrl-C would."""
+    loops = []
+
+    def call():
+        loops.append(loop_of_this_thread())
+        return run_sync()
+
+    thread = asyncio.ensure_future(asyncio.to_thread(call))
+    try:
+        return await asyncio.shield(thread)
+    except asyncio.CancelledError:
+        if loops and (running := loops[0]._call):
+            loops[0]._loop.call_soon_threadsafe(running.interrupt)
+        await asyncio.gather(thread, return_exceptions=True)
+        raise
+
+
 async def through(entry, agent, input, runner=adapter.Runner, **keywords):
     """Run an agent to its end, through one of a `Runner`'s methods."""
     if entry == "Runner.run":
         return await runner.run(agent, input, **keywords)
     if entry == "Runner.run_sync":
-        return await asyncio.to_thread(runner.run_sync, agent, input, **keywords)
+        return await in_thread(lambda: runner.run_sync(agent, input, **keywords))
     result = runner.run_streamed(agent, input, **keywords)
     async for _ in result.stream_events():
         pass

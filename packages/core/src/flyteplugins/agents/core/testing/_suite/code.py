@@ -1,7 +1,10 @@
 """Code mode."""
 
 import asyncio
+import contextvars
+import functools
 import json
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pytest
@@ -86,8 +89,13 @@ class Code(Scenarios):
                 world.before_step = lambda _: None
                 raise Hangup
 
+        async def run() -> object:
+            call = functools.partial(contextvars.copy_context().run, adapter.run_agent_sync, "Go.", **keywords)
+            return await asyncio.wrap_future(thread.submit(call))
+
         world.before_step = before
-        await world.in_task(lambda: asyncio.to_thread(adapter.run_agent_sync, "Go.", **keywords), retries=1)
+        with ThreadPoolExecutor(1) as thread:  # Both attempts use one client, which works only on its thread's loop.
+            await world.in_task(run, retries=1)
         assert (world.ran, len(approver.asked), world.recorded("attempt")) == (["reserve", "refund"], 1, 2)
         assert "was denied" in world.last.results[0].text
 
