@@ -13,6 +13,7 @@ from google.adk.tools.base_toolset import BaseToolset
 from google.genai import types
 
 from flyteplugins.agents import adk as adapter
+from flyteplugins.agents.adk._scope import NoAnswerError
 from flyteplugins.agents.core import ToolError, jsonable
 from flyteplugins.agents.core.testing import Call, ConformanceSuite, Driver
 
@@ -200,6 +201,8 @@ class GeminiApi(Driver):
         last = (await runner.run_debug(prompt, user_id="user", session_id="one", quiet=True))[-1]
         session = await runner.session_service.get_session(app_name="support", user_id="user", session_id="one")
         # ADK has only events. The adapter's output is the last answer or, if a tool ended the run, its result.
+        if last.error_code and not (last.content and last.content.parts):
+            raise NoAnswerError(last.error_code)  # ADK ends with an error event, for which `run_agent` raises this.
         if results := last.get_function_responses():
             return json.dumps(jsonable(results[-1].response), ensure_ascii=False), session
         text = last.content.parts[-1].text
