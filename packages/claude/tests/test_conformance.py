@@ -181,6 +181,8 @@ class Claude(Driver):
             options["output_format"] = {"type": "json_schema", "schema": agent.output_type.model_json_schema()}
         # The adapter runs nothing in the background, which changes the built-in tools. So the bare run must not either.
         options["env"] = NO_RETRIES | {"CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1"}
+        # A sub-agent would be told the Git status of this repository, which may change between two compared runs.
+        options["env"]["CLAUDE_CODE_DISABLE_GIT_INSTRUCTIONS"] = "1"
         options |= {"system_prompt": agent.instructions, "tools": built_in, "allowed_tools": ["mcp__own", *built_in]}
         return {"options": self.options([*map(served, tools)], **options)}
 
