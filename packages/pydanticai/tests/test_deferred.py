@@ -11,14 +11,19 @@ from pydantic_ai import (
     CallDeferred,
     DeferredToolRequests,
     DeferredToolResults,
+    ModelResponse,
     ModelRetry,
     RunContext,
+    TextPart,
     Tool,
+    ToolCallPart,
     ToolDefinition,
     ToolDenied,
     ToolReturn,
+    UserError,
 )
 from pydantic_ai.capabilities import HandleDeferredToolCalls
+from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.toolsets import ExternalToolset
 
 from flyteplugins.agents.core import ConfigError, DriftError, Runs, RunSuspended
@@ -324,3 +329,27 @@ async def test_approver_is_not_asked_again_about_a_call_that_has_finished(world,
     for _ in range(2):
         assert (await shop(durability, paying=paying).run(**keywords)).output == "Done."
     assert (asked, world.ran) == ([1], ["pay_back", "lookup"])
+
+
+@pytest.mark.exhaustive
+async def test_results_that_the_sdk_refused_can_be_corrected(world, asks_for):
+    asks_for("pay_back")
+    agent = shop(FlyteDurability(run_id="r"))
+    paused = await agent.run("Go.")
+    with pytest.raises(UserError, match="need to be provided for all deferred tool calls"):
+        await agent.run(**going_on(paused, DeferredToolResults(approvals={"mistyped": True})))
+    assert ((await agent.run(**going_on(paused))).output, world.ran) == ("Done.", ["pay_back", "lookup"])
+
+
+@pytest.mark.exhaustive
+async def test_pauses_are_told_apart_if_the_model_repeats_its_call_ids(world):
+    def answer(messages, info):
+        call = ToolCallPart("pay_back", {"order": str(len(messages))}, "call_0")
+        return ModelResponse([call if len(messages) < 5 else TextPart("Done.")])
+
+    agent, model = shop(FlyteDurability(run_id="r")), FunctionModel(answer)
+    for _ in range(2):
+        result = await agent.run("Go.", model=model)
+        while isinstance(result.output, DeferredToolRequests):
+            result = await agent.run(**going_on(result), model=model)
+        assert (result.output, world.ran) == ("Done.", ["pay_back", "pay_back"])

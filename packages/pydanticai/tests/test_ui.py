@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 
 import httpx
 import pytest
@@ -195,3 +196,16 @@ async def test_time_that_ag_ui_sets_in_a_tools_event_is_no_drift(world, turns, m
         snapshots = [event["snapshot"] for event in events if event["type"] == "STATE_SNAPSHOT"]
         assert (snapshots, events[-1]["type"]) == ([{"steps": ["pack"]}], "RUN_FINISHED")
     assert (world.ran, len(world.provider.answered)) == (["plan"], 2)
+
+
+@pytest.mark.exhaustive
+@each_client
+async def test_suspended_request_tells_the_client_and_goes_on_when_sent_again(world, client):
+    def post():
+        return client.post(shop(), client.ask(), capabilities=[FlyteDurability(on_wait="suspend")])
+
+    world.script = calling("ship")
+    events = json.dumps(await post())
+    await Runs().approve(re.search(r"is waiting for: approval (\w+)", events)[1])
+    assert "All done" in client.text(await post())
+    assert (world.ran, len(world.provider.answered)) == (["ship"], 2)

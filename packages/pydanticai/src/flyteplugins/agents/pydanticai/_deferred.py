@@ -65,13 +65,16 @@ class Deferrals:
         run = self._steps.run
         if run.options.memory_key is not None:
             raise _refusals.pause_with_memory("deferred_tool_results=")
+        calls = [_codec.to_call(part) for part in open_calls(ctx.messages)]
         given = Decision("go on from deferred_tool_results=", _digest(results))
-        if await self._branch.decision("the caller").settle(given) != given:
+        point = self._branch.decision("the caller")
+        # The SDK refuses results that do not match the calls. They are not recorded, so the caller can correct them.
+        fits = {call.id for call in calls} == {*results.approvals, *results.calls}
+        if (fits or point.recorded) and await point.settle(given) != given:
             raise DriftError(
                 f"Run {run.id!r} was recorded with other deferred_tool_results=, and may have acted on them. Pass the "
                 'same results, use a new run_id=, or pass on_drift="rerun" to go on with the new ones.'
             )
-        calls = [_codec.to_call(part) for part in open_calls(ctx.messages)]
         self._branch.adopt(calls)
         if not self._has_approver:
             self.approved.update(key for key, one in results.approvals.items() if _approval.is_approval(one))

@@ -15,14 +15,22 @@ from pydantic_ai.capabilities import WrapRunHandler
 from flyteplugins.agents.core import RunCancelledError, RunSuspended
 from flyteplugins.agents.core.adapter import Run
 
+from ._identity import is_for_request
 from ._sdk import Caller
 
 
+class _SuspendedRequestError(RunSuspended, Exception):
+    """A UI adapter tells its client only of an `Exception`. Anything else would break off the response."""
+
+
 @contextlib.contextmanager
-def raising_in(caller: Caller) -> Iterator[None]:
+def raising_in(caller: Caller, ctx: RunContext[Any]) -> Iterator[None]:
     try:
         yield
     except (RunSuspended, RunCancelledError) as reason:
+        if isinstance(reason, RunSuspended) and is_for_request(reason.run_id, ctx):
+            caller.raise_instead(error := _SuspendedRequestError(reason.run_id, reason.waits))
+            raise error from None
         caller.raise_instead(reason)
         raise
 

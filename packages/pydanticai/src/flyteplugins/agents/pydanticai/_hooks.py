@@ -128,6 +128,8 @@ class HookDecisions:
         else:
             decision = point.recorded or Decision()
         if decision.action != _SKIP_CALL and self._steps.run.options.on_drift != "rerun":
+            if not decision.goes_on:  # A hook may have made this error of the tool's exception.
+                await self._branch.answered_by_hook(call)
             _signals.raise_if_error(decision)
         return ending
 
@@ -141,6 +143,7 @@ class HookDecisions:
             ending = await ending_of(execution, _CALL_SIGNALS)
             result = ending.result if isinstance(ending, SkipToolExecution) else ending
             if call.id not in self._returned:  # A hook skipped the tool, or gave a result in place of its exception.
+                await self._branch.answered_by_hook(call)
                 now = _signals.of_result(result, _SKIP_CALL)
                 if not (decision := await before.settle(now)).goes_on:
                     return give(ending if decision == now else SkipToolExecution(_signals.to_result(decision)))
@@ -168,6 +171,7 @@ class HookDecisions:
             return await run()
         point = self._branch.before_call(call, "before_tool_execute")
         if not (decision := await point.settle(Decision(), record=False)).goes_on:
+            await self._branch.skipping(call)
             raise SkipToolExecution(_signals.to_result(decision))
         result = await ending_of(run(), (ModelRetry, ToolFailed, pydantic.ValidationError))
         hooked = self.has("after_tool_execute", "wrap_tool_execute", "on_tool_execute_error")

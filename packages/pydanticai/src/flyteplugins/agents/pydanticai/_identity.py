@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import uuid
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from flyteplugins.agents.core import NotFoundError, RunInfo, Runs, fingerprint
 from flyteplugins.agents.core.adapter import RunOptions
 
 from . import _codec, _sdk
+
+REQUEST_PREFIX = "request-"
 
 
 def open_calls(history: Sequence[ModelMessage]) -> list[ToolCallPart]:
@@ -35,10 +38,11 @@ async def for_continuation(options: RunOptions, history: Sequence[ModelMessage])
     paused = [
         call for kind in ("calls", "approvals") if isinstance(calls := requests.get(kind), list) for call in calls
     ]
-    asked = {call.tool_call_id for one in history if isinstance(one, ModelResponse) for call in one.tool_calls}
+    asked = Counter(call.tool_call_id for one in history if isinstance(one, ModelResponse) for call in one.tool_calls)
     if not any(isinstance(call, dict) and call.get("tool_call_id") in asked for call in paused):
         return options
-    key = fingerprint({"calls": [call.tool_call_id for call in pending]})
+    # Some providers use the same ids in every turn.
+    key = fingerprint({"calls": [[call.tool_call_id, asked[call.tool_call_id]] for call in pending]})
     return dataclasses.replace(options, run_id=f"{options.run_id}-continued-{key[:8]}")
 
 
@@ -56,7 +60,7 @@ async def default_id(ctx: RunContext[Any], name: str) -> str | None:
         "input": _codec.to_input(ctx.prompt, ctx.messages),
         "calls": pending,
     }
-    first = f"request-{fingerprint(request)[:20]}"
+    first = f"{REQUEST_PREFIX}{fingerprint(request)[:20]}"
     if pending:  # However often a client sends its approval, the tool runs once.
         return first
     # A client that has had its answer sends the same messages again to get another.
@@ -64,6 +68,11 @@ async def default_id(ctx: RunContext[Any], name: str) -> str | None:
         if (found := await _find(run_id)) is None or found.status != "finished":
             break
     return run_id
+
+
+def is_for_request(run_id: str, ctx: RunContext[Any]) -> bool:
+    """Whether a run's id is one that `default_id` has made for a UI adapter's request."""
+    return run_id.startswith(REQUEST_PREFIX) and _sdk.is_from_ui_adapter(ctx)
 
 
 def _is_generated(run_id: str) -> bool:

@@ -118,7 +118,7 @@ class Recording(_sdk.NodeWrapper):
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
         caller = _sdk.Caller()
-        with _ending.raising_in(caller):
+        with _ending.raising_in(caller, ctx):
             return await self._run(ctx, caller, handler)
 
     async def _run(self, ctx: RunContext[Any], caller: _sdk.Caller, handler: WrapRunHandler) -> AgentRunResult[Any]:
