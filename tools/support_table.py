@@ -24,7 +24,8 @@ against a hosted provider. "n/a" means that the SDK has no such thing. Each SDK'
 
 def drivers_of(package: str) -> list[Driver]:
     found = runpy.run_path(str(ROOT / "packages" / package / "tests/test_conformance.py")).values()
-    return [kind.driver for kind in found if inspect.isclass(kind) and ConformanceSuite in kind.__bases__]
+    suites: list[type[ConformanceSuite]] = [one for one in found if ConformanceSuite in getattr(one, "__bases__", ())]
+    return [suite.driver for suite in suites]
 
 
 def applies(scenario: Callable[..., object], driver: Driver) -> bool:
