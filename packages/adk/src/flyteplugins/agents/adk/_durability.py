@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import dataclasses
 import functools
 import logging
@@ -141,14 +142,15 @@ class _Message:
         return self._shared.is_over
 
     async def answer(self, give: Give) -> None:
+        message = self._arguments.get("new_message")
         if named := self._named_runs:
-            run_id = named.take(_identity.run_input(self.store, self._arguments.get("new_message")))
+            run_id = named.take(self.store, message)
             self._options = dataclasses.replace(self._options, run_id=run_id)
         try:
             await self._answer(give)
         except BaseException as error:
             if named:
-                named.give_back(run_id)
+                named.give_back(run_id, self.store, message, has_failed=isinstance(error, Exception))
             if not isinstance(error, _Aborted):
                 raise
 
@@ -171,7 +173,8 @@ class _Message:
         conversation = _identity.Conversation(store, session)
         is_by_id = arguments.get("new_message") is None and arguments.get("invocation_id") and self._options.durable
         if is_by_id and (unfinished := await conversation.unfinished_message(arguments["invocation_id"])):
-            arguments |= {"new_message": unfinished, "invocation_id": None}
+            state_delta = copy.deepcopy(unfinished.actions.state_delta) | (arguments.get("state_delta") or {})
+            arguments |= {"new_message": unfinished.content, "state_delta": state_delta, "invocation_id": None}
         if message := arguments.get("new_message"):  # ADK and plug-ins edit it, and the caller may send it again.
             arguments["new_message"] = types.Content(role="user", parts=message.model_copy(deep=True).parts)
         identity = _identity.run_input(store, arguments.get("new_message"))

@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 
 from google.adk.events import Event
 
+from . import _sdk
+
 # Hands over an event, and returns once the reader wants the next. It returns false if the reader has had its last.
 Give: TypeAlias = Callable[[Event], Awaitable[bool]]
 
@@ -31,6 +33,8 @@ class Handover(asyncio.Task[None]):
         self.add_done_callback(self._on_done)
 
     async def _give(self, event: Event) -> bool:
+        if self._is_finishing:
+            return False
         self._offers.put_nowait((event, wants_more := self.get_loop().create_future()))
         return bool(await wants_more)
 
@@ -47,15 +51,27 @@ class Handover(asyncio.Task[None]):
             self._with_reader[1].set_result(False)
         return not self._is_finishing and super().cancel(msg)
 
+    def _finish(self) -> None:
+        self._is_finishing = True
+        while not self._offers.empty():
+            if (offer := self._offers.get_nowait()) and not offer[1].done():
+                offer[1].set_result(False)
+
     async def events(self) -> AsyncGenerator[Event, None]:
         """Yield the task's events, and then raise whatever it raised."""
+        latest: Event | None = None
         try:
             while offer := await self._offers.get():
-                self._with_reader = offer
+                self._with_reader, latest = offer, offer[0]
                 yield offer[0]
                 self._with_reader = None
                 if not offer[1].done():
                     offer[1].set_result(True)
+        except asyncio.CancelledError as error:
+            # `Runner.run` reads ahead of its caller, so a `break` at the last answer arrives after that event.
+            if _sdk.is_break_in_sync_run(error) and latest and self._is_last(latest):
+                self._finish()
+            raise
         finally:
             if not self.done():
                 self.cancel()

@@ -43,6 +43,12 @@ def is_lost_in_a_restart(store: SessionStore) -> bool:
     return isinstance(store.service, InMemorySessionService) and bool(_UUID.fullmatch(store.session_id))
 
 
+class _Unfinished(NamedTuple):
+    digest: str
+    session: str
+    has_failed: bool
+
+
 class NamedRuns:
     """The runs of a plug-in that has a `run_id`. A program that sends the same messages again gets the same ids.
 
@@ -53,29 +59,51 @@ class NamedRuns:
         self._run_id = run_id
         self._first: str | None = None
         self._taken: set[str] = set()
+        self._unfinished: dict[str, _Unfinished] = {}
         self._lock = threading.Lock()  # `Runner.run` answers each message on a thread of its own.
 
-    def take(self, identity: Json) -> str:
-        digest = fingerprint({"input": identity})[:12]
+    def take(self, store: SessionStore, message: types.Content | None) -> str:
+        """Return the id for a message. After it, no other unfinished run of its session can be resumed."""
+        digest, session = _input_digest(store, message), _place(store)
         numbered = (f"{self._run_id}-{digest}-{number}" for number in itertools.count(1))
         with self._lock:
+            fitting = (
+                run_id
+                for run_id, left in self._unfinished.items()
+                if left.digest == digest and (left.session == session or left.has_failed)
+            )
+            resumed = next(fitting, None)
+            self._unfinished = {
+                run_id: left
+                for run_id, left in self._unfinished.items()
+                if run_id != resumed and left.session != session
+            }
+            if resumed:
+                return resumed
             self._first = self._first or digest
             ids = itertools.chain([self._run_id] if digest == self._first else [], numbered)
             self._taken.add(run_id := next(one for one in ids if one not in self._taken))
         return run_id
 
-    def give_back(self, run_id: str) -> None:
-        """Let the same message have the id of its unfinished run again."""
+    def give_back(self, run_id: str, store: SessionStore, message: types.Content | None, *, has_failed: bool) -> None:
+        """Let the same message have the id of its unfinished run again. After a failure, it may in any session."""
         with self._lock:
-            self._taken.remove(run_id)
+            self._unfinished[run_id] = _Unfinished(_input_digest(store, message), _place(store), has_failed)
+
+
+def _input_digest(store: SessionStore, message: types.Content | None) -> str:
+    return fingerprint({"input": run_input(store, message)})[:12]
+
+
+def _place(store: SessionStore) -> str:
+    return fingerprint({"app": store.app_name, "user": store.user_id, "session": store.session_id})
 
 
 class Conversation:
     """The runs of one session outside a task or a job. Their ids say which message each of them answers."""
 
     def __init__(self, store: SessionStore, session: Session | None) -> None:
-        where = fingerprint({"app": store.app_name, "user": store.user_id, "session": store.session_id})
-        self._prefix = f"adk-{where[:20]}-"
+        self._prefix = f"adk-{_place(store)[:20]}-"
         events = _sdk.without_rewound(session.events) if session else []
         self._messages = [event for event in events if event.author == "user" and event.content]
         active = {event.id for event in events}
@@ -106,8 +134,8 @@ class Conversation:
             return self._spelled(openings[-1]), True
         return self._spelled(_RunId(runs[-1].number + 1 if runs else 1, position, digest)), False
 
-    async def unfinished_message(self, invocation_id: str) -> types.Content | None:
-        """Return the message to send again, for a client that resumes an invocation by its id, as ADK allows."""
+    async def unfinished_message(self, invocation_id: str) -> Event | None:
+        """Return the event of the message to send again, for a client that resumes an invocation by its id."""
         last = (await self._runs())[-1:]
         if not (last and self._is_current(last[0]) and last[0].message != _digest(None)):
             return None
@@ -119,7 +147,7 @@ class Conversation:
                 f"Invocation {invocation_id!r} is unfinished, and a plug-in has changed the message that began it. "
                 "Send that message again, without invocation_id, to resume it."
             )
-        return event.content
+        return event
 
     def _is_current(self, run: _RunId) -> bool:
         """Whether the user has said nothing since a run's message. The run's own waits add function responses."""

@@ -82,7 +82,10 @@ class Invocation:
         if run.options.durable:
             runner.plugin_manager = Callbacks(runner.plugin_manager, recording)
             store, is_users = self._store, shared.is_users_runner
-            start = await _snapshot.start(store, run, config.get_session_config, copy_history=not is_users)
+            sent = arguments.get("state_delta") or {}
+            start = await _snapshot.start(
+                store, run, config.get_session_config, copy_history=not is_users, state_delta=sent
+            )
             fixes_ids = not store.private or compaction is not None
             session = RecordedSession(store, run, start, fixes_ids=fixes_ids, rereads=not is_users)
             runner.session_service = shared.session = session

@@ -13,7 +13,7 @@ from google.genai import types
 
 from flyteplugins.agents.core import jsonable
 
-from . import _codec, _sdk
+from . import _codec, _sdk, _waits
 from ._refusals import reachable_agents
 from ._scope import NoAnswerError, Scope
 
@@ -43,8 +43,14 @@ def last_result(root: BaseNode, events: list[Event]) -> object:
 
 
 def is_last_answer(root: BaseNode, event: Event) -> bool:
-    """Whether the agents' structure shows that no agent or node runs after this event."""
-    if event.partial or not event.is_final_response() or event.long_running_tool_ids or event.error_code:
+    """Whether the agents' structure shows that no agent or node runs after this answer, or request to a person."""
+    is_pause = isinstance(root, BaseAgent) and _waits.requests_in(event)
+    if (
+        event.partial
+        or not event.is_final_response()
+        or (event.long_running_tool_ids and not is_pause)
+        or event.error_code
+    ):
         return False
     if isinstance(root, Workflow):
         _, *below = event.node_info.path.split("/")

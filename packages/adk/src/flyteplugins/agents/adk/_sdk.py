@@ -1,5 +1,6 @@
 """Everything private to ADK that this adapter relies on. Check these first when ADK is upgraded."""
 
+import asyncio
 import contextlib
 import copy
 import functools
@@ -32,6 +33,7 @@ with private_names("google-adk", adapter="adk") as require:
     from google.adk.tools.base_tool import BaseTool
     from google.adk.tools.function_tool import FunctionTool
     from google.adk.utils._callback_pipeline import _run_callbacks, _stop_on_non_none, _stop_on_truthy
+    from google.adk.utils._runner_utils import _CALLER_CLOSED_EARLY_MSG
     from google.adk.utils._schema_utils import _strip_json_code_fence as without_code_fence
     from google.adk.workflow import BaseNode, FunctionNode, JoinNode, _node_runner
     from google.adk.workflow._errors import NodeInterruptedError
@@ -102,6 +104,11 @@ def use_session(runner: Runner, session: Session) -> None:
 
     vars(runner)["_get_or_create_session"] = get_or_create_session
     runner.auto_create_session = False  # With it, a call without a message reads the service directly.
+
+
+def is_break_in_sync_run(error: asyncio.CancelledError) -> bool:
+    """Whether `Runner.run` has cancelled its thread's task because the caller has stopped reading."""
+    return error.args == (_CALLER_CLOSED_EARLY_MSG,)
 
 
 def has_aborted_itself(invocation: InvocationContext) -> bool:

@@ -11,9 +11,10 @@ from google.adk.sessions import BaseSessionService, Session
 from google.adk.sessions.base_session_service import GetSessionConfig, ListSessionsResponse
 
 from flyteplugins.agents.core import fingerprint
-from flyteplugins.agents.core.adapter import Json, Outcome, Run
+from flyteplugins.agents.core.adapter import Json, Run
 
 from . import _codec, _sdk
+from ._outside import OutsideChanges, differs
 from ._snapshot import SessionStore, Start
 
 
@@ -43,6 +44,7 @@ class RecordedSession(BaseSessionService):
         self._occurrences = Counter[str]()
         self._key_of_call: dict[str | None, str] = {}
         self._state_to_save: set[str] = set()
+        self._outside = OutsideChanges(run, start)
         self._lock = asyncio.Lock()
 
     @property
@@ -129,15 +131,20 @@ class RecordedSession(BaseSessionService):
         delta = event.actions.state_delta
         if found := self._found.get(event.id):
             # A callback, or a node that had not finished, has run again and may have set other values this time.
-            self._state_to_save.update(key for key in delta if _differs(key, delta, found.actions.state_delta))
+            self._state_to_save.update(key for key in delta if differs(key, delta, found.actions.state_delta))
+            if not self._run.forked:
+                changes = await self._outside.after(event)
+                self.session.state |= changes
+                self._committed_state |= changes
         elif not self._run.forked:
+            await self._outside.record()
             actions = event.actions.model_copy(update={"state_delta": self._unsaved_state() | delta})
             self._state_to_save.clear()
             await self._append(event.model_copy(update={"actions": actions}))
 
     def _unsaved_state(self) -> dict[str, Any]:
         state = self.session.state
-        return {key: state[key] for key in sorted(self._state_to_save) if _differs(key, state, self.stored.state)}
+        return {key: state[key] for key in sorted(self._state_to_save) if differs(key, state, self.stored.state)}
 
     async def _append(self, event: Event) -> None:
         try:
@@ -185,8 +192,3 @@ class RecordedSession(BaseSessionService):
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._store.service, name)
-
-
-def _differs(key: str, ours: dict[str, Any], stored: dict[str, Any]) -> bool:
-    """Compare as JSON, since a database gives back nothing else."""
-    return key not in stored or Outcome.unrecorded(ours[key]).value != Outcome.unrecorded(stored[key]).value

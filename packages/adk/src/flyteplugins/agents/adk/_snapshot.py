@@ -1,14 +1,16 @@
 """The session as it was when a run began, which is what every attempt of the run starts from."""
 
+import contextlib
 import copy
 import itertools
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from google.adk.auth import AuthCredential
 from google.adk.errors.session_not_found_error import SessionNotFoundError
 from google.adk.events import Event
-from google.adk.sessions import BaseSessionService, Session
+from google.adk.sessions import BaseSessionService, Session, State
 from google.adk.sessions.base_session_service import GetSessionConfig
 
 from flyteplugins.agents.core import DriftError, fingerprint
@@ -59,19 +61,27 @@ class Start:
     is_from_earlier_release: bool
 
 
-async def start(store: SessionStore, run: Run, config: GetSessionConfig | None, *, copy_history: bool) -> Start:
+async def start(
+    store: SessionStore,
+    run: Run,
+    config: GetSessionConfig | None,
+    *,
+    copy_history: bool,
+    state_delta: Mapping[str, object],
+) -> Start:
     """Record the session in a run's first attempt, and get it back in a later one.
 
     Without `copy_history`, only the bounds of the history are recorded, and a later attempt reads it from the service.
     """
     first: Session | None = None
+    sent = _digests({key: value for key, value in state_delta.items() if not key.startswith(State.TEMP_PREFIX)})
 
     async def read() -> Json:
         nonlocal first
         first = await store.read(config)
         # A session that was built from the run's memory is the same in every attempt, so it needs no copy.
         copied = {} if run.memory else _to_snapshot(first, copy_history=copy_history)
-        return {"invocation": f"e-{uuid.uuid4()}", "live_events": True, **copied}
+        return {"invocation": f"e-{uuid.uuid4()}", "live_events": True, **copied} | ({"sent": sent} if sent else {})
 
     snapshot = await run.once("session", read)
     stored = first or await store.read()
@@ -86,6 +96,9 @@ async def start(store: SessionStore, run: Run, config: GetSessionConfig | None, 
             if session.id != stored.id:
                 _check_same_conversation(run, snapshot, stored.model_copy(update={"events": session.events}))
                 session.id = stored.id
+            elif not (stored.events or snapshot["history"] or run.forked):
+                _check_same_state(run, "The session starts with", _digests(session.state), _digests(stored.state))
+            _check_same_state(run, "The message's state_delta has", snapshot.get("sent", {}), sent)
     return Start(
         session=session,
         stored=stored,
@@ -96,20 +109,37 @@ async def start(store: SessionStore, run: Run, config: GetSessionConfig | None, 
 
 def _to_snapshot(session: Session, *, copy_history: bool) -> Json:
     """Copy a session, with the types in its state. `live` lists the keys that are not stored, such as a client's."""
-    state, live = {}, []
-    for key, value in session.state.items():
-        try:
-            if not isinstance(value, AuthCredential):
-                state[key] = _codec.tagged(value, f"the session's state key {key!r}")
-                continue
-        except TypeError:
-            pass
-        live.append(key)
+    state = storable_state(session.state)
+    live = [key for key in session.state if key not in state]
     events = session.events
     bare = session.model_copy(update={"state": {}, "events": events if copy_history else []})
     snapshot = {"session": _codec.dump(bare), "state": state, "live": live}
     bounds = [event.id for event in (*events[:1], *events[-1:])]
     return snapshot if copy_history else {**snapshot, "history": bounds, "conversation": _conversation(session)}
+
+
+def storable_state(state: Mapping[str, object]) -> dict[str, Json]:
+    """Return state as it is recorded, without credentials and the values that cannot be stored."""
+    stored = {}
+    for key, value in state.items():
+        if not isinstance(value, AuthCredential):
+            with contextlib.suppress(TypeError):
+                stored[key] = _codec.tagged(value, f"the session's state key {key!r}")
+    return stored
+
+
+def _digests(state: Mapping[str, object]) -> dict[str, str]:
+    return {key: fingerprint({"is": Outcome.unrecorded(state[key]).value})[:12] for key in storable_state(state)}
+
+
+def _check_same_state(run: Run, where: str, recorded: dict[str, str], now: dict[str, str]) -> None:
+    """The same text with other state may be another request, which must not get this run's results."""
+    may_go_on = run.options.on_drift == "continue" and run.options._was_given("on_drift")
+    if not may_go_on and (keys := sorted(key for key in recorded | now if recorded.get(key) != now.get(key))):
+        raise DriftError(
+            f"{where} other values for {', '.join(map(repr, keys))} than in the record of run {run.id!r}. To resume "
+            'that run, undo the change or pass on_drift="continue". For a new request, use a new session_id or run_id.'
+        )
 
 
 def _recorded_state(snapshot: Json, stored: Session) -> dict[str, object]:
