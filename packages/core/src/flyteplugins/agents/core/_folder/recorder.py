@@ -34,6 +34,7 @@ class Recorder:
         tree: The sum of the captures that count.
         postponed: As in `History.postponed`.
         when_live: What has to be done before the attempt's first live step.
+        changed_since_end: The paths that were changed after the run had finished, and before this attempt.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class Recorder:
         self.tree = history.tree()
         self.postponed = history.postponed()
         self.when_live: list[Callable[[], Awaitable[None]]] = []
+        self.changed_since_end: set[str] = set()
         self.writers = WriterQueue()
         self.heartbeat = Heartbeat(store, run_id)
         self._generation = generation

@@ -65,6 +65,20 @@ async def capture_at_end(attempt: Attempt) -> None:
             await folder.capture()
 
 
+async def before_prompt(attempt: Attempt, *, is_recorded: bool) -> None:
+    """Capture what the caller has changed before a new prompt, or undo what it has changed again before an old one."""
+    folder = attempt.folder
+    if not is_recorded:
+        await capture_at_end(attempt)
+    elif folder and folder.run_id == attempt.run_id and folder.history.captures:
+        async with folder.alone():
+            comparison = await folder.compare()
+            changed = {path for one in folder.history.standing()[1:] for path in one.changes}
+            if paths := (comparison.differing & changed) - folder.changed_since_end:
+                await folder.restore(comparison, paths)
+                await folder.capture(only=())
+
+
 def _check_none_recorded(attempt: Attempt) -> None:
     state = attempt.state
     if state.has_folder and not (state.finished or attempt.stores.replay or attempt.options._accepts_drift):
@@ -109,7 +123,9 @@ async def _replay_finished(attempt: Attempt, folder: Recorder) -> None:
     """A later run, or a person, may have gone on in the folder of a finished run. That is nobody's fault."""
     comparison = await folder.compare()
     verdict = await run_in_thread(lambda: comparison.judge(set()))
+    folder.changed_since_end = set(comparison.differing)
     if not verdict.conflicts and (verdict.is_fresh or folder.history.unfinished):
+        folder.changed_since_end -= verdict.restore
         await folder.restore(comparison, verdict.restore)
         await folder.capture(only=())
         if names := {path for path in verdict.restore if tree.is_pointer(path) or not git.is_own_file(path)}:

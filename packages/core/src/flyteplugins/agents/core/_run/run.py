@@ -115,6 +115,13 @@ class Run:
         """Mark a block in which the run only waits for its caller's next prompt, so that a job can be suspended."""
         return self._attempt.activity.resting()
 
+    async def before_prompt(self, *, is_recorded: bool) -> None:
+        """Call this after `resting`, before recording the next prompt or else replaying one that `is_recorded`.
+
+        The caller may have changed the run's folder meanwhile. In a replay, that would overwrite later steps' work.
+        """
+        await files_resume.before_prompt(self._attempt, is_recorded=is_recorded)
+
     def at_end(self, callback: Callable[[], object]) -> None:
         """Call `callback` once this attempt has stopped all its work, and before another attempt can start."""
         self._attempt.resources.callback(callback)
