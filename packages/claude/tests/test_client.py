@@ -395,3 +395,33 @@ def test_reader_that_trio_keeps_cancelling_loses_no_message(world):
     text, options = "word " * 200 + "end", world.driver.options(include_partial_messages=True)
     world.script = lambda _: Reply(text=text)
     assert "".join(trio.run(program)) == text
+
+
+@exhaustive
+@pytest.mark.parametrize("mode", ["w", "a"])
+async def test_programs_writes_between_prompts_do_not_undo_the_agents_in_a_replay(world, mode):
+    folder, edit = world.folder / "work", Reply(calls=[Call("Bash", {"command": "echo agent >> draft"})])
+    folder.mkdir()
+    world.script = lambda asked: edit if (asked.prompts[-1], asked.turn) == ("Two.", 1) else echo(asked)
+    options = world.driver.options(tools=["Bash"], allowed_tools=["Bash"], env=FOREGROUND, cwd=folder)
+
+    async def program():
+        async with ClaudeSDKClient(options, run_id="chat", folder=folder) as client:
+            await say(client, "One.")
+            with (folder / "draft").open(mode) as draft:
+                draft.write("program\n")
+            await say(client, "Two.")
+        return (folder / "draft").read_text().split()
+
+    await world.crash(2, program())
+    assert await program() == await program() == ["program", "agent"]
+    assert len(world.provider.answered) == 3
+
+
+@exhaustive
+async def test_session_command_is_refused_only_if_the_cli_would_obey_it(world):
+    world.script = echo
+    said = await chat(ClaudeSDKClient(world.driver.options(verbatim_prompts=True), run_id="text"), "/new a", "/new b")
+    assert [texts[0][:6] for texts, _ in said] == ["/new a", "/new b"]
+    with pytest.raises(ConfigError, match="/new"):
+        await chat(ClaudeSDKClient(world.driver.options(), run_id="command"), "One.", "/new b")

@@ -145,6 +145,32 @@ async def test_stream_of_prompts_may_wait_for_each_answer(world):
     assert (answer, world.last.prompts[-1], (await Runs().get("r")).status) == (second, f"You said {first}", "finished")
 
 
+@pytest.mark.parametrize(
+    "second", ["waits", pytest.param("joins", marks=exhaustive), pytest.param("is blocked", marks=exhaustive)]
+)
+async def test_stream_that_has_ended_is_answered_in_full(world, second):
+    async def check(event, *_):
+        return {"decision": "block", "reason": "No."} if (event["prompt"], second) == ("Two.", "is blocked") else {}
+
+    async def prompts():
+        yield user("One.")
+        yield user("Two.")
+
+    def script(asked):
+        has_call = not asked.results and (second != "waits" or asked.prompts[-1] == "Two.")
+        return Reply(calls=[Call("lookup", {"order": "7"})]) if has_call else Reply(text="Done.")
+
+    async def results():
+        messages = query(prompt=prompts(), options=options, run_id="r")
+        return [one.result async for one in messages if isinstance(one, sdk.ResultMessage)]
+
+    world.script, hooks = script, {"UserPromptSubmit": [sdk.HookMatcher(hooks=[check])]}
+    options = world.driver.options([world.driver.native_tool(_ledger.lookup)], hooks=hooks)
+    first = await results()
+    assert (first.count("Done."), await results()) == (2 if second == "waits" else 1, first)
+    assert (world.ran, (await Runs().get("r")).status) == (["lookup"], "finished")
+
+
 @exhaustive
 async def test_run_agent_takes_a_stream_and_raises_its_error(world):
     async def prompts(fails):

@@ -4,11 +4,13 @@ import json
 import re
 import shutil
 import uuid
+from unittest import mock
 
 import claude_agent_sdk as sdk
 import pytest
 
 from flyteplugins.agents.claude import ClaudeSDKClient, query
+from flyteplugins.agents.claude._stored_session import StoredSession
 from flyteplugins.agents.core import ConfigError, DriftError
 from flyteplugins.agents.core.testing import Call, Reply, World
 from flyteplugins.agents.core.testing._suite.base import echo
@@ -124,3 +126,95 @@ async def test_resumed_history_is_part_of_the_identity_but_is_not_stored_again(w
         await ask(query, "Go on.", shell(world, resume=CHOSEN))
     with pytest.raises(ConfigError, match="memory_key= and resume="):
         await world.run(resume=earlier, memory_key="chat", run_id="both")
+
+
+@exhaustive
+@pytest.mark.parametrize("way", WAYS)
+async def test_run_goes_on_in_a_session_that_a_replay_has_made_again(world, way):
+    async def program():
+        await ask(query, "Two", shell(world, **WAYS[way](await ask(query, "One", shell(world)))))
+
+    world.script = two_commands
+    await world.crash(4, program())
+    shutil.rmtree(world.folder / "home/.claude")
+    await program()
+    done = ["One1", "One2", "Two1", "Two2"]
+    assert [result.text.split()[0] for result in world.last.results] == done
+    assert ((world.folder / "log").read_text().split(), len(world.provider.answered)) == (done, 6)
+
+
+@exhaustive
+async def test_append_that_fails_is_tried_again(world):
+    class Unsteady(sdk.InMemorySessionStore):
+        failures = 2
+
+        async def append(self, key, entries):
+            if self.failures:
+                self.failures -= 1
+                raise ConnectionError
+            await super().append(key, entries)
+
+    world.script, store = echo, Unsteady()
+    await ask(query, "One", shell(world, session_store=store))
+    on_disk, in_store = await sessions(world, store)
+    assert in_store == on_disk != []
+
+
+@exhaustive
+@pytest.mark.parametrize("flush", ["eager", "batched"])
+async def test_store_has_the_calls_of_a_response_that_is_cut_short(world, flush):
+    class Watched(sdk.InMemorySessionStore):
+        text = ""
+
+        async def append(self, key, entries):
+            await super().append(key, entries)
+            self.text += "".join(items(entries))
+
+    def has_result(name):
+        return f'"content": "{name}"' in store.text
+
+    def at_turn_after(name, steps):
+        def condition(_):
+            if world.steps == steps:
+                world.wait_until(lambda: has_result(name) if flush == "eager" else name in mirrored)
+            return world.steps == steps
+
+        return condition
+
+    def add(self, frame):
+        original(self, frame)
+        mirrored.extend(re.findall(r'"content": "(One\d)"', "".join(items(frame["entries"]))))
+
+    world.script, store, mirrored, original = two_commands, Watched(), [], StoredSession.add
+    options = shell(world, session_store=store, session_store_flush=flush)
+    with mock.patch.object(StoredSession, "add", add):
+        for steps, name in enumerate(["One1", "One2"], 1):
+            world.crash_when(at_turn_after(name, steps))
+            await world.crash(None, ask(query, "One", options))
+            assert has_result(name)
+    session = await ask(query, "One", options)
+    on_disk, in_store = await sessions(world, store)
+    assert (in_store, len(in_store[0])) == (on_disk, 9)  # The prompt, three answers of two blocks, and two results.
+    world.script = echo
+    await ask(sdk.query, "Two", shell(world, session_store=store, resume=session))
+    assert [result.text.split()[0] for result in world.last.results] == ["One1", "One2"]
+
+
+@exhaustive
+async def test_copy_that_a_retry_works_on_is_never_the_conversation_to_continue(world):
+    world.script, projects = two_commands, world.folder / "home/.claude/projects"
+    await world.crash(1, ask(query, "One", shell(world, session_id=CHOSEN)))
+    left = {}
+
+    def keep_copy(_):
+        copies = lambda: [file for file in projects.glob("*/*.jsonl") if file.stem != CHOSEN]  # noqa: E731
+        world.wait_until(lambda: any("parentUuid" in file.read_text() for file in copies()))
+        left.update({file: file.read_bytes() for file in copies()})
+        return True
+
+    world.crash_when(keep_copy)
+    await world.crash(None, ask(query, "One", shell(world, session_id=CHOSEN)))
+    for file, content in left.items():  # As a SIGKILL leaves it.
+        file.write_bytes(content)
+    world.script = echo
+    assert await ask(query, "Two", shell(world, continue_conversation=True)) == CHOSEN

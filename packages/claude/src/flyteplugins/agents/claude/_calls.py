@@ -140,6 +140,10 @@ class Step:
         return self.task.result() if self.task and self.task.done() and not self.task.cancelled() else None
 
     @property
+    def has_outcome(self) -> bool:
+        return self._finished is not None
+
+    @property
     def has_ended(self) -> bool:
         """Whether the call's tool returned, as opposed to being refused or interrupted."""
         return self._ended

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 from collections.abc import Callable
 
 import claude_agent_sdk as sdk
@@ -13,6 +14,8 @@ from ._calls import Step
 from ._prompts import Prompts
 from ._session import Session
 from ._stored_session import StoredSession
+
+logger = logging.getLogger("flyteplugins.agents")
 
 Emit = Callable[[sdk.Message], None]
 
@@ -54,9 +57,13 @@ class Messages:
         """Take the next line of the CLI's output."""
         if frame["type"] == "transcript_mirror":
             self._stored.add(frame)
+            if self._options.session_store_flush == "eager":
+                await self._stored.save_to_store(self._repaired, self._can_repair)
             return
         if frame["type"] == "conversation_reset":
             raise unrecordable("A conversation that was reset", "Start another client for another conversation.")
+        if frame.get("subtype") == "session_state_changed" and self._prompts:
+            self._prompts.follow(frame)
         if frame.get("sdk_host_only") or (message := _sdk.parse_message(self._stored.as_stored(frame))) is None:
             return
         if isinstance(message, sdk.ResultMessage):
@@ -69,6 +76,13 @@ class Messages:
 
     async def save_session(self) -> None:
         await self._stored.save(self._repaired)
+
+    async def save_unfinished(self) -> None:
+        """Give the session what it lacks of a response that was cut short, since the program may go on from it."""
+        try:
+            await self._stored.save(self._repaired, self._can_repair)
+        except Exception:  # The attempt has an error of its own to raise.
+            logger.warning("Could not add an unfinished response to the session %s.", self._stored.id, exc_info=True)
 
     async def _observe(self, frame: Json) -> None:
         responses = self._session.main.responses
@@ -132,6 +146,11 @@ class Messages:
         if (args := self._session.main.input_before(delta.get("partial_json", ""))) is None:
             return frame
         return frame | {"event": frame["event"] | {"delta": delta | {"partial_json": json.dumps(args)}}}
+
+    def _can_repair(self, entry: Json) -> bool:
+        """Whether we have the outcome yet that may have to take the place of a transcript's entry."""
+        step = self._step_of(entry)
+        return not (step and (step.was_finished or step.amend)) or step.has_outcome
 
     def _repaired(self, item: Json) -> Json:
         """Undo in a message or a transcript's entry what we told the CLI only in order to replay a finished call."""

@@ -7,6 +7,7 @@ answered. So we hold such a prompt until a hook shows that the CLI is at one of 
 import asyncio
 import copy
 import time
+import uuid
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 
 import claude_agent_sdk as sdk
@@ -39,6 +40,7 @@ class Prompts:
         error: What a stream of prompts raised.
         setup: The requests that the CLI gets before the first prompt, such as for another model.
         hold_messages: Keeps the next messages from the program until it interrupts, or for that many seconds.
+        is_verbatim: The CLI takes no prompt for a command.
         is_busy: The CLI has a prompt that it has not answered. It `has_begun` once it has started on the response.
     """
 
@@ -48,11 +50,13 @@ class Prompts:
         self.hold_messages: Callable[[float], None] = lambda _: None
         self.main: Conversation | None = None
         self.error: Exception | None = None
+        self.is_verbatim = False
         self.is_closed = False
         self.is_busy = False
         self.has_begun = False
         self._given: list[Json] = []
         self._sent: list[str] = []
+        self._queued: set[str] = set()
         self._checked = 0
         self._answered = 0
         self._busy_since = 0.0
@@ -136,11 +140,16 @@ class Prompts:
     def follow(self, frame: Json) -> None:
         """Note when the CLI begins and ends a response, given a line of its output."""
         if frame["type"] == "result":
-            self.is_busy, self.has_begun = bool(frame.get("queued_turn_count")), False
+            self._queued.difference_update(frame.get("user_message_uuids") or ())
+            self.is_busy, self.has_begun = bool(self._queued), False
             self._answered, self._has_met_interrupt = self._answered + 1, False
             self.notify()
         elif frame.get("subtype") == "init":
             self.has_begun = True
+            self.notify()
+        elif frame.get("state") == "idle" and self._queued and not self.has_begun:  # The CLI has dropped them.
+            self._queued.clear()
+            self.is_busy = False
             self.notify()
 
     async def lead(self, main: Conversation) -> None:
@@ -169,6 +178,9 @@ class Prompts:
                 self._sent.append(digest(content_of(prompt)))
                 main.new_prompts += self._sent[-1:] if len(self._sent) > 1 else []
                 self.is_busy = True
+                if point != _IDLE:  # Only a result that lists its id shows that it needs no response of its own.
+                    prompt = prompt | {"uuid": prompt.get("uuid") or str(uuid.uuid4())}
+                    self._queued.add(prompt["uuid"])
                 await self._send(prompt)
                 if point == _IDLE:
                     return
@@ -177,7 +189,7 @@ class Prompts:
         """Return the next prompt if it belongs here, once that is recorded."""
         number = len(self._sent) + 1
         given = self._given[number - 1] if number <= len(self._given) else None
-        if given and main.responses:
+        if given and main.responses and not self.is_verbatim:
             check_recordable(content_of(given))
         if number == 1:  # It identifies the run.
             return given
@@ -185,12 +197,15 @@ class Prompts:
         note = next((one for one in reversed(notes) if one["position"] == main.position), None)
         if point != _IDLE and (note["point"] != point if note else main.went_on() or await main.end()):
             return None
-        if note and given is None:  # The program is slower than in the first attempt.
-            return note["prompt"]
-        if given is None or (note and content_of(note["prompt"]) == content_of(given)):
-            return given
-        if note and main.went_on() and main.run.options.on_drift != "rerun":
+        if given is None:  # If there is a note, the program is slower than in the first attempt.
+            return note and note["prompt"]
+        is_recorded = bool(note and content_of(note["prompt"]) == content_of(given))
+        if note and not is_recorded and main.went_on() and main.run.options.on_drift != "rerun":
             raise _another_prompt(main, number)
+        if point == _IDLE:
+            await main.run.before_prompt(is_recorded=is_recorded)
+        if is_recorded:
+            return given
         if main.responses:
             await main.responses.accept_failure()
         await main.notes.add(name, {"position": main.position, "point": point, "prompt": given})

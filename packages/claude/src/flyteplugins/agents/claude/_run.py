@@ -134,6 +134,7 @@ async def _recorded(
     stored, prompts = StoredSession(run, options), prompt if isinstance(prompt, Prompts) else None
     messages = Messages(session, stored, options, emit, prompts)
     if prompts:
+        prompts.is_verbatim = options.verbatim_prompts
         session.take_several_prompts(prompts.await_interrupt)
     async with (
         _provider.client(_settings.environment(options)) as provider,
@@ -148,7 +149,11 @@ async def _recorded(
             options = replace(options, can_use_tool=dispatcher.can_use_tool)
         elif _questions.is_asked_for(options):
             options, session.control.denies_prompts = replace(options, permission_prompt_tool_name="stdio"), True
-        await run_cli(session, prompt, options, messages.handle)
+        try:
+            await run_cli(session, prompt, options, messages.handle)
+        except BaseException:
+            await messages.save_unfinished()
+            raise
         await messages.save_session()
     assert messages.result is not None
     return messages.result

@@ -8,6 +8,7 @@ found it, and we carry over what the session lacks at the end of each response.
 import asyncio
 import collections
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -24,6 +25,11 @@ from . import _sdk, _transcript
 
 OPTIONS = ("resume", "continue_conversation", "session_id", "fork_session", "resume_session_at")
 UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+# As in the SDK: the pauses before a failed `append` is tried again, and how long one may take.
+_RETRY_SECONDS = (0.2, 0.8)
+_APPEND_SECONDS = 60
+# How the id of a scratch copy begins. A process that is killed leaves its copy behind until the next attempt.
+_SCRATCH = "5c7a7c40-f17e"
 
 
 class StoredSession:
@@ -43,9 +49,11 @@ class StoredSession:
         self._store = options.session_store
         self._project = sdk.project_key_for_directory(options.cwd)
         self._base: list[Json] = []
+        self._waiting: list[Json] = []
         self._entries: list[Json] = []
         self._of_sub_agents = collections.defaultdict[str, list[Json]](list)
-        self._done = 0
+        self._saved = {"store": 0, "file": 0}
+        self._is_append_in_doubt = False
         self._earlier_ids: dict[str, str] = {}
         self._aliases: dict[str, str] = {}
         self._written_to: set[str] = set()
@@ -60,7 +68,13 @@ class StoredSession:
             is_first = not (self._run.forked or self._run.branch().has_later_turn)
             source = options.resume or (await self._latest() if options.continue_conversation else None)
             own = options.session_id or (None if options.fork_session else source) or str(uuid.uuid4())
-            return {"id": own, "source": source, "leaf": _transcript.leaf(await self._load(source))}
+            found = await self._load(source)
+            return {
+                "id": own,
+                "source": source,
+                "leaf": _transcript.leaf(found),
+                "last": _transcript.last_answer(found),
+            }
 
         _sdk.validate_session_store_options(options)
         chosen = await self._run.once("session", choose)
@@ -74,7 +88,7 @@ class StoredSession:
             if is_first:
                 options = replace(options, session_id=None if source == self.id else self.id)
             else:
-                options = await self._on_scratch_copy(stack, options, source, chosen["leaf"])
+                options = await self._on_scratch_copy(stack, options, chosen)
             # With this flag the CLI sends us each entry that it writes.
             mirror = {"session-mirror": None} if self._store or not is_first else {}
             yield replace(options, session_store=None, extra_args=options.extra_args | mirror)
@@ -82,7 +96,7 @@ class StoredSession:
     def add(self, frame: Json) -> None:
         """Take the entries that the CLI has written to one of its transcripts."""
         _, is_of_sub_agent, name = frame["filePath"].removesuffix(".jsonl").partition(f"/{self.cli_id}/")
-        (self._of_sub_agents[name] if is_of_sub_agent else self._entries).extend(frame["entries"])
+        (self._of_sub_agents[name] if is_of_sub_agent else self._waiting).extend(frame["entries"])
 
     def as_stored(self, item: Json) -> Json:
         """Return a message or an entry with the ids that it has in the session."""
@@ -105,21 +119,32 @@ class StoredSession:
                     file = self._file().with_suffix("") / f"{name}.jsonl"
                     await asyncio.to_thread(_transcript.write, file, lines, append=True)
             if self._store:
-                await self._store.append({**self._key(self.id), "subpath": name}, entries)
+                await _append(self._store, {**self._key(self.id), "subpath": name}, entries)
 
-    async def save(self, repair: Callable[[Json], Json]) -> None:
-        """Bring the session up to date. `repair` takes the traces of a replay out of an entry."""
+    async def save(self, repair: Callable[[Json], Json], is_ready: Callable[[Json], bool] = bool) -> None:
+        """Bring the session up to date, as far as the first entry that `is_ready` rejects.
+
+        `repair` takes the traces of a replay out of an entry.
+        """
         await self.save_sub_agents(repair)
-        new = self._entries[self._done :]
-        if new and self.cli_id == self.id and self._store:
-            await self._store.append(self._key(self.id), new)
-        elif new:
-            self._entries[self._done :] = self._repaired(new, repair)
-            if self._store and (merge := self._merge("store", await self._store.load(self._key(self.id)) or [])):
-                await self._store.append(self._key(self.id), merge.added)
-            if self._has_file:
-                await asyncio.to_thread(self._save_file)
-        self._done = len(self._entries)
+        await self.save_to_store(repair, is_ready)
+        if self.cli_id != self.id and self._has_file and self._entries[self._saved["file"] :]:
+            await asyncio.to_thread(self._save_file)
+
+    async def save_to_store(self, repair: Callable[[Json], Json], is_ready: Callable[[Json], bool]) -> None:
+        """As `save`, but only for the main agent's entries in the `session_store`."""
+        ready = list(itertools.takewhile(is_ready, self._waiting))
+        self._entries += ready if self.cli_id == self.id else self._repaired(ready, repair)
+        del self._waiting[: len(ready)]
+        if self._is_append_in_doubt or not (self._store and (new := self._entries[self._saved["store"] :])):
+            return
+        if self.cli_id != self.id:
+            merge = self._merge("store", await self._store.load(self._key(self.id)) or [])
+            new = merge.added if merge else []
+        if new:
+            self._is_append_in_doubt = True  # If it fails or is cancelled, only a retry finds out what has landed.
+            await _append(self._store, self._key(self.id), new)
+        self._saved["store"], self._is_append_in_doubt = len(self._entries), False
 
     @property
     def _has_file(self) -> bool:
@@ -130,16 +155,18 @@ class StoredSession:
         stored = _transcript.read(file := self._file())
         if merge := self._merge("file", stored):
             _transcript.write(file, [*stored[: merge.kept], *merge.added])
+        self._saved["file"] = len(self._entries)
 
     def _merge(self, target: str, stored: list[Json]) -> _transcript.Merge | None:
         # A fork's session may not have been made yet.
         missing = [] if stored else [self.as_stored(entry) for entry in self._base]
         start = len(missing or _transcript.up_to(stored, _transcript.leaf(self._base)))
-        merge = _transcript.merge(missing or stored, start, self._entries, self._done, may_drop=target == "file")
+        done = self._saved[target]
+        merge = _transcript.merge(missing or stored, start, self._entries, done, may_drop=target == "file")
         if merge:
             self._written_to.add(target)
             return _transcript.Merge(min(merge.kept, len(stored)), [*missing, *merge.added])
-        new = self._entries[self._done :]
+        new = self._entries[done:]
         only_describes = not any(map(_transcript.key, new))
         return _transcript.Merge(len(stored), new) if only_describes and target in self._written_to else None
 
@@ -150,10 +177,10 @@ class StoredSession:
         return list(json.loads(text))
 
     async def _on_scratch_copy(
-        self, stack: contextlib.AsyncExitStack, options: sdk.ClaudeAgentOptions, source: str | None, leaf: str | None
+        self, stack: contextlib.AsyncExitStack, options: sdk.ClaudeAgentOptions, chosen: Json
     ) -> sdk.ClaudeAgentOptions:
         attempts = range(1, self._run._attempt.state.attempts + 1)
-        scratch_ids = [_derived(self.id, f"{self._run.id}/{number}") for number in attempts]
+        scratch_ids = [_SCRATCH + _derived(self.id, f"{self._run.id}/{number}")[len(_SCRATCH) :] for number in attempts]
         self.cli_id, projects = scratch_ids[-1], _projects_folder(options)
 
         def remove_copies() -> None:
@@ -164,10 +191,11 @@ class StoredSession:
         stack.callback(remove_copies)
         stored = await self._load(self.id)
         self._earlier_ids = {name: entry["uuid"] for entry in stored if (name := _transcript.key(entry))}
-        if source is None:
+        if (source := chosen["source"]) is None:
             return replace(options, session_id=self.cli_id, fork_session=False)
         now = stored if source == self.id else await self._load(source)
-        base = _transcript.up_to(now, leaf) if leaf else []
+        # On a new machine, the replay of an earlier run may have made the session again, with new ids.
+        base = _transcript.up_to(now, chosen["leaf"]) or _transcript.up_to_prompt_after(now, chosen.get("last"))
         if not base:
             raise sdk.ProcessError(f"No conversation found with session ID: {source}, as it was when this run began.")
         self._base = [entry | {"sessionId": self.cli_id} if "sessionId" in entry else entry for entry in base]
@@ -195,11 +223,23 @@ class StoredSession:
             times = {one["session_id"]: one["mtime"] for one in await self._store.list_sessions(self._project)}
         else:
             files = (_projects_folder(self._options) / self._project).glob("*.jsonl")
-            times = {file.stem: file.stat().st_mtime_ns for file in files}
+            times = {file.stem: file.stat().st_mtime_ns for file in files if not file.stem.startswith(_SCRATCH)}
         for name in sorted(filter(UUID.fullmatch, times), key=times.__getitem__, reverse=True):
             if any("parentUuid" in entry and not entry.get("isSidechain") for entry in await self._load(name)):
                 return name
         return None
+
+
+async def _append(store: sdk.SessionStore, key: sdk.SessionKey, entries: list[Json]) -> None:
+    for pause in (*_RETRY_SECONDS, None):
+        try:
+            async with asyncio.timeout(_APPEND_SECONDS):
+                await store.append(key, entries)
+            return
+        except Exception as error:
+            if pause is None or isinstance(error, TimeoutError):  # One that has timed out may still land.
+                raise
+            await asyncio.sleep(pause)
 
 
 def _derived(session_id: str, name: str) -> str:

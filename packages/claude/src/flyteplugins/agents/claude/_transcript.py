@@ -47,6 +47,21 @@ def up_to(entries: list[Json], last: str | None) -> list[Json]:
     return entries[: ends.get(last, 0)]
 
 
+def last_answer(entries: Sequence[Json]) -> str | None:
+    """Return the `key` of the last block that the model wrote. Unlike an id, it is the same in a replayed session."""
+    return next(filter(None, (key(entry) for entry in reversed(entries) if entry["type"] == "assistant")), None)
+
+
+def up_to_prompt_after(entries: list[Json], answer: str | None) -> list[Json]:
+    """Return the entries as they were when `answer` was the `last_answer`, or none if it is not among them."""
+    names = keys(entries)
+    if answer not in names:
+        return []
+    later = range(max(place for place, name in enumerate(names) if name == answer) + 1, len(names))
+    end = next((place for place in later if names[place].startswith((_PROMPT, "answer"))), len(names))
+    return up_to(entries, leaf(entries[:end]))
+
+
 def key(entry: Json) -> str | None:
     """Name an answer's block, a call's result or a prompt in a way that is the same in every attempt."""
     message = entry.get("message") if entry["type"] in ("assistant", "user") else None
