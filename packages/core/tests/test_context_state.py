@@ -16,6 +16,7 @@ import pydantic
 import pytest
 
 from flyteplugins.agents.core import ConfigError, UnstorableResultError, tool
+from flyteplugins.agents.core._context import kinds
 from flyteplugins.agents.core.adapter import Answer, Call, Outcome, Prompt, RunOptions, Tool, in_thread, open_run
 from flyteplugins.agents.core.testing import World
 
@@ -356,3 +357,46 @@ async def test_on_replay_is_checked():
         tool(never, on_replay="again")
     with pytest.raises(ConfigError, match="not retry-safe"):
         Tool(never, on_replay="rerun", retry_safe=False)
+
+
+class Cart(dict):
+    total = 0
+
+
+class Pile(list):
+    taken = 0
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("beside", [[], [lambda _: asyncio.sleep(0)]])
+async def test_attributes_of_a_container_come_back_with_its_items(world, beside):
+    async def shop(deps):
+        await asyncio.sleep(0)
+        deps.cart[deps.pile.pop(0)], deps.cart.total, deps.pile.taken = 1, 9, 1
+
+    def add(deps):
+        deps.pile.append("jam")
+        deps.pile.taken += 1
+
+    for deps in await replayed(lambda: Plain(cart=Cart(), pile=Pile(["tea", "egg"])), [shop, *beside], add):
+        assert (deps.cart, deps.cart.total, deps.pile, deps.pile.taken) == ({"tea": 1}, 9, ["egg", "jam"], 2)
+
+
+@pytest.mark.exhaustive
+async def test_own_class_with_close_is_state_although_the_program_is_installed(world, monkeypatch):
+    class Ticket(Plain):
+        def close(self):
+            self.is_open = False
+
+    class Desk(Plain):
+        pass
+
+    def serve(desk):
+        desk.first.close()
+        desk.second = Ticket(is_open=True)
+
+    monkeypatch.setattr(kinds, "_LIBRARIES", (*kinds._LIBRARIES, __file__))
+    monkeypatch.setitem(globals(), "Ticket", Ticket)
+    Ticket.__qualname__ = "Ticket"
+    _, again = await replayed(lambda: Desk(first=Ticket(is_open=True)), serve)
+    assert again == Desk(first=Ticket(is_open=False), second=Ticket(is_open=True))

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._values import classes, scalars
+from .kinds import ATTRIBUTES
 from .snapshot import ATOMS, Node, Path, Snapshot, value_of
 
 
@@ -56,7 +57,13 @@ def by_path(baselines: Iterable[Snapshot], now: Snapshot) -> list[Change]:
         for change in _deep_changes(earlier.root, now.root, (), set()):
             if change.path not in found or change.edit in (Edit.SET, Edit.APPEND):  # A new object covers an edited one.
                 found[change.path] = change
-    return [change for path, change in found.items() if not (path and is_within(path[:-1], found))]
+    replaced = {path for path, change in found.items() if change.edit is not Edit.FILL}
+
+    def is_covered(path: Path) -> bool:
+        """A list's new items cover all that is within it, apart from its own attributes."""
+        return any(path[:end] in (replaced if key == ATTRIBUTES else found) for end, key in enumerate(path))
+
+    return [change for path, change in found.items() if not is_covered(path)]
 
 
 def is_within(path: Path, others: Container[Path]) -> bool:
@@ -69,8 +76,9 @@ def _deep_changes(old: Node, new: Node, path: Path, seen: set[Node]) -> Iterator
     seen.add(new)
     own = list(_own_changes(old, new, path))
     yield from own
-    if old.parts and new.parts and not (own and own[0].edit is Edit.FILL):
-        for key, part in new.parts.items():
+    if old.parts and new.parts:
+        is_filled = own and own[0].edit is Edit.FILL
+        for key, part in [(ATTRIBUTES, new.parts.get(ATTRIBUTES))] if is_filled else new.parts.items():
             if isinstance(part, Node) and value_of(old.parts.get(key)) is part.value:
                 yield from _deep_changes(old.parts[key], part, (*path, key), seen)
 
@@ -84,7 +92,7 @@ def _own_changes(old: Node, new: Node, path: Path) -> Iterator[Change]:
         return
     is_list = isinstance(new.value, list | deque)
     if is_list and not all(index in after and _is_same(part, after[index]) for index, part in before.items()):
-        yield Change(Edit.FILL, path, new=[value_of(part) for part in after.values()])
+        yield Change(Edit.FILL, path, new=[value_of(part) for part in _items(new)])
         return
     for key, part in after.items():
         if key not in before:
@@ -95,8 +103,12 @@ def _own_changes(old: Node, new: Node, path: Path) -> Iterator[Change]:
         yield Change(Edit.DELETE, (*path, key), value_of(before[key]))
 
 
+def _items(sequence: Node) -> list[object]:
+    return [part for index, part in (sequence.parts or {}).items() if index != ATTRIBUTES]
+
+
 def _as_splice(fill: Change, old: Node) -> Change:
-    before, after = list((old.parts or {}).values()), fill.new
+    before, after = _items(old), fill.new
 
     def common(pairs: Iterable[tuple[object, object]], most: int) -> int:
         return min(next((count for count, pair in enumerate(pairs) if not _is_same(*pair)), most), most)

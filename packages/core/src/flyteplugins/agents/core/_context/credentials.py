@@ -17,12 +17,17 @@ _STATUS = re.compile(r"expir|valid|refresh|renew|connected|logged|authenticated|
 _SHORTEST_SECRET = 8
 
 
-def is_renewable(name: object, value: object) -> bool:
-    """Whether a field holds a client or a credential."""
-    if isinstance(value, classes.SECRETS) or kinds.is_client(value):
+def is_renewable(name: object, value: object, package: str) -> bool:
+    """Whether a field holds a client or a credential. `package` is that of the context's class."""
+    if isinstance(value, classes.SECRETS) or kinds.is_client(value, package):
         return True
-    if type(value) is tuple and len(value) == 2 and isinstance(value[1], str) and is_renewable(*value):  # A header.
-        return True
+    if (
+        type(value) is tuple
+        and len(value) == 2
+        and isinstance(value[1], str)
+        and is_renewable(value[0], value[1], package)
+    ):
+        return True  # It is a header.
     if not isinstance(name, str) or " " in name or isinstance(value, int | float):
         return False
     name = snake_case(name)
@@ -35,7 +40,7 @@ def known_secrets(snapshot: Snapshot, differing_from: Snapshot) -> set[str]:
     found: set[object] = set()
     for _, node in snapshot.walk(differing_from=differing_from):
         parts = ((name, value_of(part)) for name, part in (node.parts or {}).items())
-        found |= {part for name, part in parts if isinstance(part, str) and is_renewable(name, part)}
+        found |= {part for name, part in parts if isinstance(part, str) and is_renewable(name, part, snapshot.package)}
         if isinstance(node.value, classes.SECRETS) and isinstance(text := node.value._secret_value, str):
             found.add(text)
     return {text for text in found if isinstance(text, str) and text}

@@ -20,6 +20,8 @@ from .._digests import array_digest
 from .._values import classes, scalars
 
 CONTAINERS = (dict, list, deque, set)
+# The key under which a container of the user's own class has its attributes, beside its items.
+ATTRIBUTES = "__dict__"
 
 _STANDARD_HOLDERS = (UserDict, UserList, ChainMap)
 _CLOSERS = ("close", "aclose", "__enter__", "__aenter__")
@@ -40,6 +42,7 @@ class _Traits:
     """
 
     is_client: bool
+    has_client_name: bool
     can_be_closed: bool
     is_array: bool
     is_record: bool
@@ -66,6 +69,7 @@ def _traits(cls: type) -> _Traits:
     has_client_name = bool(_CLIENT_CLASS.search(cls.__name__)) and not is_record
     return _Traits(
         is_client=(has_client_name and not is_data) or (can_be_closed and (is_installed or is_standard)),
+        has_client_name=has_client_name,
         can_be_closed=can_be_closed,
         is_array=is_array,
         is_record=is_record and not is_special,
@@ -76,8 +80,23 @@ def _traits(cls: type) -> _Traits:
     )
 
 
-def is_client(value: object) -> bool:
-    return _traits_of(value).is_client
+def is_client(value: object, package: str) -> bool:
+    """A class of the context's own `package` is not a client for its `close` alone, even if that is installed."""
+    traits = _traits_of(value)
+    return traits.is_client and (traits.has_client_name or not _is_own(value, package))
+
+
+def _is_own(value: object, package: str) -> bool:
+    cls = type(value)
+    if package_of(cls) in sys.stdlib_module_names:
+        return False
+    return not _traits_of(value).is_installed or package_of(cls) == package
+
+
+def container_attributes(value: object, package: str) -> dict[str, object] | None:
+    """The attributes of a container of the user's own class, unless they are its items."""
+    found = getattr(value, "__dict__", None) if isinstance(value, CONTAINERS) else None
+    return found if found is not None and found is not value and _is_own(value, package) else None
 
 
 def can_be_closed(value: object) -> bool:
@@ -96,13 +115,16 @@ def is_ordinary(value: object, package: str) -> bool:
 def has_attributes(value: object, package: str) -> bool:
     """Whether an object's attributes are watched. The insides of a library's client or ordinary object are not."""
     traits = _traits_of(value)
-    if traits.is_client and traits.is_installed:
-        return traits.is_record and package_of(type(value)) == package
+    if traits.is_installed and is_client(value, package):
+        return False
     return traits.is_record or is_ordinary(value, package)
 
 
 def has_parts(context: object) -> bool:
     """Whether a run's `context=` or `deps=` is an object that tools could keep state in."""
+    traits = _traits_of(context)
+    if traits.is_client and traits.is_installed:  # It may well be a library's client, given as it is.
+        return traits.is_record
     return isinstance(context, (*CONTAINERS, tuple)) or has_attributes(context, package_of(type(context)))
 
 

@@ -56,7 +56,7 @@ def _writer(changes: list[Change], earlier: Snapshot, now: Snapshot, *, by_objec
                 homes.setdefault(id(node.value), path)
     shared = {key for key, count in counts.items() if count > 1}
     secrets = credentials.known_secrets(now, earlier) | credentials.known_secrets(earlier, now)
-    return ValueWriter(kinds.package_of(type(now.root.value)), homes, shared, secrets)
+    return ValueWriter(now.package, homes, shared, secrets)
 
 
 def _write(change: Change, name: str, writer: ValueWriter, written: Written) -> bool:
@@ -64,14 +64,19 @@ def _write(change: Change, name: str, writer: ValueWriter, written: Written) -> 
     if change.edit is Edit.INSIDE:
         written.lost[change.path] = f"is a `{type(change.new).__qualname__}` that was edited in place"
         return False
-    if change.new is None and credentials.is_renewable(change.path[-1], change.old) and change.old is not None:
+    if (
+        change.new is None
+        and credentials.is_renewable(change.path[-1], change.old, writer.package)
+        and change.old is not None
+    ):
         return True
     keys = Encoder("a key")
     writer.begin_value()
     stored = [change.edit.value, keys.write(list(change.path), ""), writer.write(change.new, name)]
     losses = keys.result.losses + writer.result.losses
     loss = next((loss for loss in losses if loss.kind != "inexact"), None)
-    holds_client = any(map(kinds.is_client, writer.left_out.values())) or bool(loss and kinds.can_be_closed(change.new))
+    holds_client = any(kinds.is_client(part, writer.package) for part in writer.left_out.values())
+    holds_client |= bool(loss and kinds.can_be_closed(change.new))
     is_login = (writer.left_out or holds_client) and credentials.is_login(change, holds_client=holds_client)
     if is_renewal := name in writer.left_out or bool(is_login and change.edit is Edit.SET):
         writer.forget_value()
@@ -93,6 +98,6 @@ def _is_within_renewable(change: Change, snapshot: Snapshot) -> bool:
     part = snapshot.root
     for key in change.path[:-1] if change.edit in (Edit.SET, Edit.DELETE, Edit.APPEND) else change.path:
         part = (part.parts or {})[key]
-        if credentials.is_renewable(key, value_of(part)):
+        if credentials.is_renewable(key, value_of(part), snapshot.package):
             return True
     return False

@@ -87,6 +87,8 @@ class Restorer:
 
 
 def _part(owner: Any, key: Any) -> object:
+    if key == kinds.ATTRIBUTES and isinstance(owner, kinds.CONTAINERS) and hasattr(owner, "__dict__"):
+        return vars(owner)
     if isinstance(owner, dict):
         if key not in owner:  # A `defaultdict` would add it.
             raise KeyError(key)

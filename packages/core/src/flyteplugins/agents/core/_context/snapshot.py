@@ -45,6 +45,7 @@ class Snapshot:
 
     Attributes:
         nodes: Its objects, by their ids.
+        package: That of the context's class.
         size: How many parts it has walked.
         is_slow: Whether it has arrays or large containers, whose checksums take time.
     """
@@ -52,7 +53,7 @@ class Snapshot:
     def __init__(self, context: object, earlier: "Snapshot | None" = None) -> None:
         self.nodes: dict[int, Node] = {}
         self.size, self.is_slow = 0, False
-        self._package = kinds.package_of(type(context))
+        self.package = kinds.package_of(type(context))
         self._large: dict[int, _Large] = {}
         self._known = earlier._large if earlier else {}
         self.root: Node = self._take(context, 0)
@@ -73,6 +74,8 @@ class Snapshot:
             node.checksum = kinds.checksum(value)
             self.is_slow |= node.checksum is not None
             return node
+        if (attributes := kinds.container_attributes(value, self.package)) is not None:
+            parts[kinds.ATTRIBUTES] = attributes
         if not ATOMS.issuperset(map(type, parts.values())):
             parts = {key: self._take(part, depth + 1) for key, part in parts.items()}
         node.parts = parts
@@ -105,7 +108,7 @@ class Snapshot:
             return dict(enumerate(tuple(value)))
         if isinstance(value, set):
             return dict.fromkeys(value)
-        return kinds.attributes(value) if kinds.has_attributes(value, self._package) else None
+        return kinds.attributes(value) if kinds.has_attributes(value, self.package) else None
 
     def walk(self, *, differing_from: "Snapshot | None" = None) -> Iterator[tuple[Path, Node]]:
         """Each path to each object. What is within an object is listed under the first of its paths."""

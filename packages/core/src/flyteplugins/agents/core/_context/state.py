@@ -7,6 +7,7 @@ from typing import Any
 
 from .._records.paths import StepPath
 from .kinds import has_parts
+from .snapshot import Snapshot
 from .tracker import Tracker, tracking
 
 # The attribute in which a `Tool`, or a function that `tool` has returned, keeps its `on_replay` option.
@@ -23,10 +24,12 @@ class ContextState:
         in_use: The tool that each branch has last called under each name, if the adapter says which it is.
         running: The calls that are running live.
         arrived: The paths of the calls that have begun, live or replayed.
+        answered: The paths of the calls for which no changes from before an exception are left to restore.
         returning: The paths of the live calls that have ended, until the hooks that follow them have had time to run.
-        follows: For a call that was interrupted, those that finished beside it in earlier attempts.
+        follows: For a call that was interrupted or has raised, those that finished beside it until then.
         mixed: For a call that was running when another was recorded, the fields in which their work may be mixed.
         tangled: Likewise, the fields in which it certainly is.
+        raised: For a call that has raised in this attempt, the baselines of its changes, by the context's keyword.
         warnings: Those that have been given.
     """
 
@@ -35,10 +38,12 @@ class ContextState:
     in_use: dict[tuple[str, str], object] = field(default_factory=dict)
     running: list[Any] = field(default_factory=list)
     arrived: set[str] = field(default_factory=set)
+    answered: set[str] = field(default_factory=set)
     returning: set[StepPath] = field(default_factory=set)
     follows: dict[str, list[StepPath]] = field(default_factory=dict)
     mixed: dict[str, set[str]] = field(default_factory=dict)
     tangled: dict[str, list[str]] = field(default_factory=dict)
+    raised: dict[str, dict[str, list[Snapshot]]] = field(default_factory=dict)
     warnings: set[str] = field(default_factory=set)
 
     def track(self, stack: contextlib.AsyncExitStack, contexts: Mapping[str, object]) -> None:

@@ -5,7 +5,7 @@ import threading
 import time
 import types
 from collections import OrderedDict, deque
-from collections.abc import Awaitable, Callable, Generator, Iterator
+from collections.abc import Awaitable, Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -38,6 +38,7 @@ class Window:
         own: The changes that the call's own coroutine is known to have made.
         is_exact: All that the call has changed is in `own`, unless it has started a task or a thread of its own.
         beside: The other windows that have been open during this one.
+        has_gap: The call has raised and gone on, and other calls may have run in between.
     """
 
     tool: str
@@ -46,6 +47,7 @@ class Window:
     own: list[Change] = field(default_factory=list)
     is_exact: bool = True
     in_thread: bool = False
+    has_gap: bool = False
     beside: set["Window"] = field(default_factory=set)
     allowance: int = _ALLOWANCE
 
@@ -105,9 +107,10 @@ class Tracker:
             del _trackers[id(self.context)]
 
     @contextlib.contextmanager
-    def window(self, tool: str, outer: list[Window]) -> Iterator[Window]:
+    def window(self, tool: str, outer: list[Window], earlier: Sequence[Snapshot] = ()) -> Iterator[Window]:
+        """`earlier` are the baselines of the same call's last window, if it raised there."""
         with _lock:
-            window = Window(tool, outer, [self._snapshot()])
+            window = Window(tool, outer, [*earlier, self._snapshot()], is_exact=not earlier, has_gap=bool(earlier))
             window.beside = {other for other in self._open if other not in outer}
             for other in window.beside:
                 other.beside.add(window)
@@ -159,7 +162,7 @@ class Tracker:
         with _lock:
             now, first = self._snapshot(), window.baselines[0]
             self._is_shared |= self._users > len(window.outer) + 1
-            is_alone = not (window.beside or self._is_shared)
+            is_alone = not (window.beside or window.has_gap or self._is_shared)
             if not (changes := by_object(first, now) if is_alone else by_path(window.baselines, now)):
                 return None
             ours = {overlap.field_of(change) for change in window.own} if window.is_exact else set()

@@ -31,7 +31,7 @@ class ValueWriter(Encoder):
     ) -> None:
         super().__init__("the context")
         self.left_out: dict[str, object] = {}
-        self._package, self._homes, self._shared, self._secrets = package, homes, shared, secrets
+        self.package, self._homes, self._shared, self._secrets = package, homes, shared, secrets
         self._earlier_objects = 0
 
     def begin_value(self) -> None:
@@ -47,13 +47,13 @@ class ValueWriter(Encoder):
             return {KIND: "home", "path": Encoder("a key").write(list(self._homes[id(value)]), "")}
         has_secret = isinstance(value, str) and holds_any(value, self._secrets)
         is_empty = value is None or (isinstance(value, str) and not value)
-        if has_secret or (not is_empty and is_renewable(path.rpartition(".")[2], value)):
+        if has_secret or (not is_empty and is_renewable(path.rpartition(".")[2], value, self.package)):
             self.left_out[path] = value
             return {KIND: "renewable", "path": path}
         return super().write(value, path)
 
     def _write_typed(self, value: Any, cls: type, path: str) -> Json:
-        if kinds.is_ordinary(value, self._package):
+        if kinds.is_ordinary(value, self.package):
             written: dict[str, Json] = {KIND: "ordinary", "class": self._name(cls)}
             self._objects[id(value)] = value, written
             parts = kinds.attributes(value).items()

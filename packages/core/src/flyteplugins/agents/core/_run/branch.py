@@ -12,7 +12,7 @@ from .._flyte.trace import traced
 from .._records import encoding
 from .._records.entries import Turn
 from .._records.paths import StepPath
-from . import drift, meter, streams
+from . import context_raised, drift, meter, streams
 from .attempt import Attempt
 from .call import Execute, Writes
 from .calls import TurnCalls, is_settled
@@ -165,6 +165,19 @@ class Branch:
     def after_call(self, call: Call, hook: str) -> DecisionPoint:
         """Where hooks decide what the model is shown as the result of a call of the latest turn."""
         return self._calls.decision(call, hook, before=False)
+
+    async def skipping(self, call: Call) -> None:
+        """Await this where a recorded decision stands in for a tool, so that hooks run in their first order."""
+        if path := self._calls.path_of(call):
+            await context_raised.wait_for_turn(self._attempt, path)
+
+    async def answered_by_hook(self, call: Call) -> None:
+        """Say that a call of the latest turn has no outcome of its own. Do so in every attempt, after its hooks.
+
+        If its tool raised, this records or restores what the tool and those hooks changed in the run's context.
+        """
+        if path := self._calls.path_of(call):
+            await context_raised.keep_changes(self._attempt, path, call.name)
 
     def blame(self, error: BaseException) -> None:
         """Say that an exception arose in this conversation. If it is due to an answer, it is this branch's latest."""

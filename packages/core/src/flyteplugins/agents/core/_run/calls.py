@@ -63,14 +63,17 @@ class TurnCalls:
     def finished(self) -> list[Call]:
         return [call for path, call in self._in_turn() if path in self._ended]
 
-    def decision(self, call: Call, hook: str, *, before: bool) -> DecisionPoint:
-        """Where hooks decide about a call, `before` it or after. Calls that cannot be told apart have no record."""
+    def path_of(self, call: Call) -> StepPath | None:
+        """The path of a call that the model asked for, unless it cannot be told from another."""
         found = [i for i, asked in enumerate(self._calls[: self._asked]) if asked.id == call.id]
         if len(found) > 1:
             found = [i for i in found if self._calls[i] == call]
-        if len(found) != 1:
+        return self._paths[found[0]] if len(found) == 1 else None
+
+    def decision(self, call: Call, hook: str, *, before: bool) -> DecisionPoint:
+        """Where hooks decide about a call, `before` it or after. Calls that cannot be told apart have no record."""
+        if (path := self.path_of(call)) is None:
             return DecisionPoint(self._attempt, None, hook)
-        path = self._paths[found[0]]
         note = self.prefix.note(f"{'before' if before else 'after'}-{path.name}")
         if not before:
             return DecisionPoint(self._attempt, note, hook)

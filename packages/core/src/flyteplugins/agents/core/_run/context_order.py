@@ -8,7 +8,7 @@ import asyncio
 import time
 from collections.abc import Callable, Collection
 
-from .._records.entries import CallFinished
+from .._records.entries import CallFinished, Value
 from .._records.paths import StepPath
 from .attempt import Attempt
 from .lingering import uncancelled
@@ -41,6 +41,7 @@ async def note_arrival(attempt: Attempt, path: StepPath) -> None:
     if not attempt.context.trackers:
         return
     attempt.context.arrived.add(path)
+    attempt.context.answered.add(path)
     if attempt.state.step(path).started:
         records = [entry for entry in attempt.state.results(path.parent) if isinstance(entry, CallFinished)]
         earlier = [entry.path for entry in records if path in (entry.context or {}).get("beside", ())]
@@ -55,7 +56,7 @@ async def wait_for_turn(attempt: Attempt, *, after: Collection[str], beside: Col
     deadline, arrived = time.monotonic() + _PATIENCE_SECONDS, attempt.context.arrived
 
     def is_ready() -> bool:
-        pending = {path for path in after if isinstance(attempt.state.step(StepPath(path)).result, CallFinished)}
+        pending = {path for path in after if _is_to_be_restored(attempt, StepPath(path))}
         if time.monotonic() > deadline:  # The SDK has not started the others this time.
             return not pending & arrived
         return not pending and arrived.issuperset(beside)
@@ -64,6 +65,17 @@ async def wait_for_turn(attempt: Attempt, *, after: Collection[str], beside: Col
     for _ in range(_HOOK_ROUNDS):
         await asyncio.sleep(0)
     attempt.check()
+
+
+def raised_note(path: StepPath) -> StepPath:
+    """Where a call's changes are recorded if it raised, and a hook answered in its place."""
+    return path.note("raised")
+
+
+def _is_to_be_restored(attempt: Attempt, path: StepPath) -> bool:
+    if isinstance(attempt.state.step(path).result, CallFinished):
+        return True
+    return path not in attempt.context.answered and isinstance(attempt.state.step(raised_note(path)).result, Value)
 
 
 async def _until(condition: Callable[[], object]) -> None:

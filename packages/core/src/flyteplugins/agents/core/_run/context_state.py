@@ -36,6 +36,7 @@ class Changing:
         on_replay: The tool's option, if it has one.
         wraps_steps: Running it again only replays the steps within it, as for a sub-agent or `run_code`.
         must_revisit: One of those steps is needed in a replay, because its record cannot restore the context.
+        closing: Closes its windows.
     """
 
     attempt: Attempt
@@ -48,6 +49,8 @@ class Changing:
     follows_changes: bool = False
     wraps_steps: bool = False
     must_revisit: bool = False
+    has_raised: bool = False
+    closing: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     def watch(self, work: Awaitable[T]) -> Awaitable[T]:
         for tracker, window in self.windows.values():
@@ -117,17 +120,35 @@ def changing(attempt: Attempt, path: StepPath, tool: str) -> Iterator[Changing]:
     call.follows_changes = bool(call.after)
     if outer and (attempt.is_sub_agent or attempt is outer.attempt):
         outer.wraps_steps = True
+    earlier = state.raised.pop(path, {})
     with contextlib.ExitStack() as stack:
+        state.running.append(call)
+        stack.callback(_end, call)
         for keyword, tracker in state.trackers.items():
             around = [
                 window for one in _with_outer(outer) for known, window in one.windows.values() if known is tracker
             ]
-            call.windows[keyword] = tracker, stack.enter_context(tracker.window(tool, around))
+            opening = tracker.window(tool, around, earlier.get(keyword, ()))
+            call.windows[keyword] = tracker, call.closing.enter_context(opening)
         stack.enter_context(on_thread(call.note_thread))
         stack.callback(_current.reset, _current.set(call))
-        state.running.append(call)
-        stack.callback(state.running.remove, call)
-        yield call
+        try:
+            yield call
+        except Exception:
+            call.has_raised = True
+            raise
+
+
+def _end(call: Changing) -> None:
+    """A call that raised counts as running until those beside it end, so that their records lack its changes."""
+    state, ended = call.attempt.context, [] if call.has_raised else [call]
+    rest = [one for one in state.running if one.path.parent == call.path.parent and one not in ended]
+    for one in ended + (rest if all(one.has_raised for one in rest) else []):
+        if one.has_raised and one.windows:  # A hook may try it again or answer for it, and its changes then stand.
+            state.raised[one.path] = {keyword: window.baselines for keyword, (_, window) in one.windows.items()}
+            state.follows[one.path] = [StepPath(other) for other in one.after]
+        state.running.remove(one)
+        one.closing.close()
 
 
 def note_on_replay(tool: str, option: str | None) -> None:
@@ -136,7 +157,7 @@ def note_on_replay(tool: str, option: str | None) -> None:
         call.on_replay = call.on_replay or option
 
 
-async def replay(attempt: Attempt, entry: CallFinished, run_again: Callable[[], Awaitable[str | None]]) -> None:
+async def replay(attempt: Attempt, entry: CallFinished, run_again: Callable[[], Awaitable[str | None]] | None) -> None:
     """Leave the run's contexts as a recorded call did. `run_again` executes the call, and gives its error if it fails.
 
     Raises:
@@ -155,7 +176,8 @@ async def replay(attempt: Attempt, entry: CallFinished, run_again: Callable[[], 
         state.mixed.setdefault(path, set()).update(record.get("mixed", ()))
     if objects and all(tracker.has_applied(changes) for _, tracker, changes in objects):
         return  # This retry was given the object that the call changed.
-    if (option == "rerun" and (objects or not entry.failed)) or (record.get("revisit") and option != "skip"):
+    must_run = (option == "rerun" and (objects or not entry.failed)) or (record.get("revisit") and option != "skip")
+    if must_run and run_again:
         if (error := await run_again()) is not None and not entry.failed:
             what = f"`{entry.tool}` ({entry.path} of run {attempt.run_id!r})"
             raise UnstorableResultError(printable(f"{what} had to run again for its effects, and it failed: {error}"))
