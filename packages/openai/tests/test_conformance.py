@@ -10,7 +10,6 @@ import pytest
 from openai.types.responses import ResponseOutputMessage
 
 from flyteplugins.agents import openai as adapter
-from flyteplugins.agents.core._flyte.background import loop_of_this_thread
 from flyteplugins.agents.core.testing import Call, ConformanceSuite, Driver
 
 
@@ -19,22 +18,36 @@ def new_client():
     return openai.AsyncOpenAI(max_retries=0, http_client=openai.DefaultAsyncHttpx2Client())
 
 
+spare_loops = []  # A client stays bound to its first loop, so one call after another must get the same.
+
+
 async def in_thread(run_sync):
     """A staged crash is a cancellation, which no thread can see. This passes it on to the run, as Ctrl-C would."""
-    loops = []
+    loop = spare_loops.pop() if spare_loops else asyncio.new_event_loop()
+    has_ended = False
 
     def call():
-        loops.append(loop_of_this_thread())
-        return run_sync()
+        asyncio.set_event_loop(loop)
+        try:
+            with contextlib.suppress(KeyboardInterrupt):
+                return run_sync()
+        finally:
+            asyncio.set_event_loop(None)
+
+    def press_ctrl_c():
+        if not has_ended:
+            raise KeyboardInterrupt
 
     thread = asyncio.ensure_future(asyncio.to_thread(call))
     try:
         return await asyncio.shield(thread)
     except asyncio.CancelledError:
-        if loops and (running := loops[0]._call):
-            loops[0]._loop.call_soon_threadsafe(running.interrupt)
+        loop.call_soon_threadsafe(press_ctrl_c)
         await asyncio.gather(thread, return_exceptions=True)
         raise
+    finally:
+        has_ended = True
+        spare_loops.append(loop)
 
 
 async def through(entry, agent, input, runner=adapter.Runner, **keywords):

@@ -2,10 +2,11 @@ import sys
 
 import agents
 import agents.mcp
+import openai
 import pytest
 
-from flyteplugins.agents.core import Runs
-from flyteplugins.agents.core.testing import Call, _ledger
+from flyteplugins.agents.core import ConfigError, Runs
+from flyteplugins.agents.core.testing import Call, Failure, _ledger
 from flyteplugins.agents.core.testing._suite.base import in_turns
 from flyteplugins.agents.openai import Runner, run_agent, tool
 
@@ -84,7 +85,7 @@ async def test_context_object_goes_on_through_a_pause(world):
         assert (result.interruptions, context["orders"], len(world.provider.answered)) == ([], ["7", "8"], 3)
 
 
-async def test_first_decision_stands(world):
+async def test_first_decision_stands(world, caplog):
     async def resume(approves):
         state = (await Runner.run(agent, "Hi.", run_id="r")).to_state()
         (state.approve if approves else state.reject)(state.get_interruptions()[0])
@@ -95,6 +96,7 @@ async def test_first_decision_stands(world):
     await resume(False)
     assert (world.ran, world.last.results[0].text) == (["refund"], "refund #1 done: 7")
     assert (await Runs().get("resumed")).status == "finished"
+    assert "An earlier attempt approved the call of `refund`" in caplog.text
 
 
 async def test_replay_pauses_only_where_the_run_did(world):
@@ -193,3 +195,52 @@ async def test_saved_state_resumes_in_another_process_that_is_killed(world):
     ends = [await world.process(sys.executable, "-c", PROGRAM) for _ in range(3)]
     assert ([status for status, _ in ends], "All done" in ends[2][1]) == ([0, -9, 0], True)
     assert (world.ran, len(world.provider.answered)) == (["lookup"], 2)
+
+
+@pytest.mark.exhaustive
+async def test_pause_after_a_handoff_that_was_built_by_hand(like_bare):
+    async def program(run, world):
+        async def choose(context, arguments):
+            return specialist
+
+        specialist, schema = support(world), agents.handoff(support(world)).input_json_schema
+        triage = world.driver.agent("triage", handoffs=[agents.Handoff("go", "Go.", schema, choose, "support")])
+        asked, result = await decide_all(run, triage)
+        return asked, result.last_agent is specialist, result.to_input_list()
+
+    bare, _ = await like_bare(program, in_turns([Call("go")], [REFUND], [REFUND]))
+    assert bare.ran == ["refund"] * 2
+
+
+@pytest.mark.exhaustive
+async def test_subclass_of_the_context_wrapper_outlasts_a_pause(world):
+    class Wrapper(agents.RunContextWrapper):
+        tenant = None
+
+    world.script, agent, wrapper = in_turns([REFUND]), support(world), Wrapper({})
+    wrapper.tenant = "acme"
+    result = await Runner.run(agent, "Hi.", context=wrapper, run_id="r")
+    (state := result.to_state()).approve(*result.interruptions)
+    assert ((await Runner.run(agent, state, run_id="r")).context_wrapper.tenant, world.ran) == ("acme", ["refund"])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("where", ["script", "task", "unrecorded"])
+async def test_state_that_is_tried_again_does_not_repeat_its_call(world, where):
+    async def program():
+        agent, keywords = support(world), {"run_id": "r"} if where == "script" else {}
+        result = await Runner.run(agent, "Hi.", **keywords)
+        (state := result.to_state()).approve(*result.interruptions)
+        world.script = lambda _: Failure(500)
+        with pytest.raises(openai.InternalServerError):
+            await Runner.run(agent, state, **keywords)
+        world.script = script
+        return (await Runner.run(agent, state, **keywords)).final_output
+
+    world.script = script = in_turns([REFUND])
+    if where == "unrecorded":
+        with pytest.raises(ConfigError, match="already gone on from this RunState"):
+            await program()
+    else:
+        assert "All done" in await (world.in_task(program) if where == "task" else program())
+    assert world.ran == ["refund"]

@@ -237,3 +237,16 @@ async def test_stream_raises_a_tripwire_and_a_refusal(world, through):
     with pytest.raises(ConfigError, match="conversation_id="):
         await through("Runner.run_streamed", support(world), "Hi.", conversation_id="conv_1")
     assert world.provider.exchanges == []
+
+
+@pytest.mark.exhaustive
+async def test_run_sync_runs_async_tools_on_the_callers_thread(world):
+    async def where() -> str:
+        return str(threading.get_ident())
+
+    def program():
+        Runner.run_sync(world.driver.agent("a", tools=[agents.function_tool(where)]), "Hi.", run_id="r")
+        return str(threading.get_ident())
+
+    world.script = in_turns([Call("where")])
+    assert await asyncio.to_thread(program) == world.last.results[0].text

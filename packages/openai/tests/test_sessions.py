@@ -141,6 +141,9 @@ async def test_providers_conversation_is_a_session_too(world):
     for _ in range(2):
         await Runner.run(support(world), "Hi.", session=session, run_id="r")
     assert ["id" in item for item in session.items] == [False, True, False]  # The SDK drops a message's id for it.
+    await Runner.run(support(world), "And?", session=session, run_id="next")
+    with pytest.raises(DriftError, match="another conversation"):  # An empty one must not get this one's history.
+        await Runner.run(support(world), "And?", session=Conversation("conv_3"), run_id="next")
     other = Conversation("conv_2", {"role": "user", "content": "Private."})
     with pytest.raises(DriftError, match="another conversation"):
         await Runner.run(support(world), "Hi.", session=other, run_id="r")
@@ -164,3 +167,40 @@ async def test_agent_tool_may_have_a_session(like_bare):
         return Reply(text="Done.") if asked.results else Reply(calls=[Call("ask", {"input": "Well?"})])
 
     await like_bare(program, lambda asked: outer(asked) if "ask" in asked.tools else calling("lookup")(asked))
+
+
+async def seeded(session, text):
+    await session.add_items([{"role": "system", "content": text}])
+    return session
+
+
+async def test_session_in_memory_is_refilled_although_it_starts_differently(world):
+    async def chat(session):
+        for number in range(2):
+            await Runner.run(support(world), "Yes.", session=session, run_id=f"r{number}")
+        return (await session.get_items())[1:]
+
+    world.script = script
+    first = await chat(await seeded(agents.SQLiteSession("chat"), "It is noon."))
+    restarted = await seeded(agents.SQLiteSession("chat"), "It is one.")
+    assert (await chat(restarted), await chat(restarted), len(first), world.steps) == (first, first, 12, 6)
+
+
+@pytest.mark.exhaustive
+async def test_session_that_was_found_empty_gets_every_run_back_in_any_order(world):
+    async def chat(prompts):
+        session = ListSession()
+        for prompt in prompts:
+            await Runner.run(support(world), prompt, session=session, run_id=prompt)
+        return sorted(map(str, session.items))
+
+    world.script = script
+    assert await chat("abc") == await chat("acb")
+
+
+@pytest.mark.exhaustive
+async def test_write_that_may_be_lost_gets_a_warning(world, caplog):
+    world.script = script
+    for text in ("It is noon.", "It is one."):
+        await Runner.run(support(world), "Hi.", session=await seeded(ListSession(), text), run_id="r")
+    assert caplog.text.count("lacks items that an earlier attempt wrote") == 1

@@ -101,9 +101,13 @@ class AgentCopies:
 
     async def resume(self, state: RunState[Any], agent: Agent[Any]) -> RunState[Any]:
         """Return the state from which the copy of `agent` goes on."""
+        branch, pauses = self._run.branch(), self._turns.pauses
+        return await _pauses.resume(state, self._linked(agent), self._linked, branch, pauses=pauses)
+
+    def _linked(self, agent: Agent[Any]) -> Agent[Any]:
         copied = self.agent(agent)
         self._link_all()
-        return await _pauses.resume(state, copied, self._run.branch(), pauses=self._turns.pauses)
+        return copied
 
     def _link_all(self) -> None:
         """Have the copies hand off only to copies, since the SDK walks the handoffs to save or load a state."""
@@ -136,7 +140,7 @@ class AgentCopies:
         """Put the user's own agents, tools and guardrails in the result of a run that began with the copy `first`."""
         if is_paused:
             self._link_all()
-            _sdk.show_state(result, await _pauses.rebind(result.to_state(), self.original(first)))
+            _sdk.show_state(result, await _pauses.rebind(result.to_state(), self.original(first), self.original))
         _sdk.replace_agents(result, self.original)
         self._restore_items(result)
 

@@ -5,17 +5,26 @@ as JSON, which is the SDK's own way to bind a state to other objects.
 """
 
 import contextlib
+import copy
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from agents import Agent, RunState, ToolApprovalItem
 
-from flyteplugins.agents.core import NotFoundError, Runs, fingerprint
-from flyteplugins.agents.core.adapter import Branch, Call, Json, RunOptions, Verdict, approve
+from flyteplugins.agents.core import ConfigError, NotFoundError, Runs, fingerprint
+from flyteplugins.agents.core.adapter import Branch, Call, Json, Run, RunOptions, Verdict, approve
 
 from . import _codec, _sdk
 
+logger = logging.getLogger("flyteplugins.agents")
+
 BY_STATE = "RunState"
+_RESUMED_BY = "_flyte_resumed_by"
+
+# Gives our copy of one of the user's agents, or the other way round.
+Counterpart: TypeAlias = Callable[[Agent[Any]], Agent[Any]]
 
 
 @dataclass(frozen=True)
@@ -43,9 +52,14 @@ async def load(saved: Json, agent: Agent[Any], context: object) -> RunState[Any]
     return await RunState.from_json(agent, saved, context_deserializer=lambda _: context)
 
 
-async def rebind(state: RunState[Any], agent: Agent[Any]) -> RunState[Any]:
+async def rebind(state: RunState[Any], agent: Agent[Any], counterpart: Counterpart) -> RunState[Any]:
     """Return a copy of a state that refers to `agent`, and to the agents and tools that it leads to."""
-    copied = await load(save(state), agent, _sdk.state_context(state))
+    root = agent
+    if met := _sdk.unlisted_agents(state):  # A handoff that was built by hand does not say where it leads.
+        _sdk.set_first_agent(state := copy.copy(state), Agent("", handoffs=[*met]))
+        root = Agent("", handoffs=[agent, *map(counterpart, met[1:])])
+    copied = await load(save(state), root, _sdk.state_context(state))
+    _sdk.set_first_agent(copied, agent)
     _sdk.take_unserialized(copied, state)
     return copied
 
@@ -77,7 +91,21 @@ async def with_own_id(options: RunOptions, identity: Json) -> RunOptions:
     return replace(options, run_id=f"{options.run_id}-{fingerprint(identity)[:8]}")
 
 
-async def resume(given: RunState[Any], agent: Agent[Any], branch: Branch, *, pauses: bool) -> RunState[Any]:
+def claim(state: RunState[Any], run: Run) -> None:
+    """Let only one run go on from a state object. The SDK would advance it, and so never repeat its calls."""
+    if run.forked:
+        return
+    if (earlier := vars(state).get(_RESUMED_BY)) and earlier != run.id:
+        raise ConfigError(
+            f"Run {earlier!r} has already gone on from this RunState, and another run would repeat its calls. "
+            "Pass the same run_id= each time to resume that run, or go on from its result's to_state()."
+        )
+    vars(state)[_RESUMED_BY] = run.id
+
+
+async def resume(
+    given: RunState[Any], agent: Agent[Any], counterpart: Counterpart, branch: Branch, *, pauses: bool
+) -> RunState[Any]:
     """Return the state for `agent` to go on from, once its decisions are recorded. An earlier attempt's stand.
 
     Unless the run `pauses` in the SDK's way, the interruptions that are still open go to the approval gate.
@@ -89,7 +117,13 @@ async def resume(given: RunState[Any], agent: Agent[Any], branch: Branch, *, pau
     branch.adopt(calls.values() if interruptions else ())
     # The decisions are read from `given`, since JSON leaves out some kinds of approval.
     verdicts = [await _decide(given, item, calls[_call_of(item).id], branch, pauses=pauses) for item in interruptions]
-    state = await rebind(given, agent)
+    for item, verdict in zip(interruptions, verdicts, strict=True):
+        if verdict and _sdk.decision_on(given, item)[0] not in (None, verdict.approved):
+            first = "approved" if verdict.approved else "rejected"
+            logger.warning(
+                "An earlier attempt %s the call of `%s`. That stands against the RunState.", first, item.name
+            )
+    state = await rebind(given, agent, counterpart)
     for item, verdict in zip(state.get_interruptions(), verdicts, strict=True):
         if verdict and verdict.approved:
             state.approve(item)

@@ -68,6 +68,7 @@ async def _attempt(
 ) -> RunResult[Any]:
     asked = [] if isinstance(input, RunState) else ItemHelpers.input_to_new_input_list(input)
     if isinstance(input, RunState):
+        _pauses.claim(input, run)
         input = await copies.resume(input, agent)
     elif run.memory:
         input = [*run.memory.messages, *asked]

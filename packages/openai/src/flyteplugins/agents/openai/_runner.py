@@ -20,13 +20,14 @@ from agents import (
 )
 from agents.run import DEFAULT_MAX_TURNS
 
-from flyteplugins.agents.core import ConfigError, run_coro_sync
+from flyteplugins.agents.core import ConfigError
 from flyteplugins.agents.core.adapter import Entrypoints
 
 from . import _sdk
 from ._keywords import DurableKeywords, RunnerKeywords
 from ._run import Start, run_request, run_whole
 from ._stream import StoppedAfterTurn, StreamRelay
+from ._sync import run_on_this_thread
 
 TContext = TypeVar("TContext")
 
@@ -72,7 +73,7 @@ class Runner(agents.Runner):
         **keywords: Unpack[RunnerKeywords],
     ) -> RunResult:
         """Run an agent durably from sync code. It takes the same arguments as `run`."""
-        return run_coro_sync(cls.run(starting_agent, input, context=context, **keywords))
+        return run_on_this_thread(cls.run(starting_agent, input, context=context, **keywords))
 
     @classmethod
     def run_streamed(

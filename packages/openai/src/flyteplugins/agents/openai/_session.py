@@ -2,11 +2,12 @@
 
 The session and the journal cannot be written together, and a session may be gone after a crash, as one in memory is. So
 each write is noted with a fingerprint of the session as it was before. A replay writes again only to a session that is
-still in that state. A write that has no note may have happened, so the session is searched for it.
+still in that state, or is known to have lost its items. A write that has no note may have happened, so the session is
+searched for it.
 """
 
 import copy
-import itertools
+import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeAlias
@@ -17,6 +18,9 @@ from flyteplugins.agents.core import DriftError, Tokens, fingerprint
 from flyteplugins.agents.core.adapter import Call, Json, Outcome, Run, to_json
 
 from . import _codec, _sdk
+from ._refill import refill_of
+
+logger = logging.getLogger("flyteplugins.agents")
 
 Wrapper: TypeAlias = RunContextWrapper[Any] | None
 Items: TypeAlias = list[TResponseInputItem]
@@ -39,7 +43,10 @@ class RecordedSession(_sdk.SessionProxy):
     def __init__(self, session: Session, run: Run) -> None:
         super().__init__(session)
         self._run = run
-        self._numbers = itertools.count(1)
+        self._refill = refill_of(session)
+        self._number = 0  # That of the latest note of a write.
+        self._is_rewriting = False  # Whether the session lacked that note's items.
+        self._has_warned = False
         self._has_read = False
         # A key for each item that the session holds now, and how many it held after the latest note.
         self._held: list[str] = []
@@ -76,14 +83,38 @@ class RecordedSession(_sdk.SessionProxy):
             to_write = []
             return {"before": _digest(before), "items": [slot for slot, _ in missing]}
 
-        self._take_noted(missing)
+        covered = self._take_noted(missing)
+        to_write += covered if self._is_rewriting else []
         while missing:
-            note, is_replayed = await self._next_note(write)
+            self._number += 1
+            note, is_replayed = await self._next_note(write, str(self._number))
             self._noted.update(note.get("items", ()))
             covered = self._take_noted(missing)
-            if is_replayed and note["before"] == _digest([*self._held, *map(_key, to_write)]):
-                to_write += covered
+            self._is_rewriting = is_replayed and self._has_lost(note, covered, [*self._held, *map(_key, to_write)])
+            to_write += covered if self._is_rewriting else []
+            if self._refill.is_needed:
+                self._refill.written.add((self._run.id, self._number))
         await self._add(to_write, wrapper)
+
+    def _has_lost(self, note: Json, items: Items, held: list[str]) -> bool:
+        """Whether a session that holds `held` needs the items of a replayed write again."""
+        if self._run.forked or not items:
+            return False
+        if note["before"] == _digest(held):
+            self._refill.is_needed = True
+            return True
+        is_there = _contains(held, list(map(_key, items)))
+        if self._refill.is_needed:
+            is_written = (self._run.id, self._number) in self._refill.written
+            return not (is_written or (is_there and len(held) >= note["length"]))
+        if not (is_there or self._has_warned or hasattr(self.session, "run_compaction")):
+            self._has_warned = True
+            logger.warning(
+                "The session of run %r lacks items that an earlier attempt wrote. They are not written again, since "
+                "it has changed in other ways too. If a restart emptied it, fill it in the same way at each start.",
+                self._run.id,
+            )
+        return False
 
     async def pop_item(self, *, wrapper: Wrapper = None) -> TResponseInputItem | None:
         """The SDK does this only between tries of a live request."""
@@ -141,13 +172,13 @@ class RecordedSession(_sdk.SessionProxy):
 
         await self._read_all(wrapper)
         note, _ = await self._next_note(start, "start")
-        if self._held and note["session"] != _id_of(self.session) and note["before"] != _digest(self._held):
+        if note["session"] != _id_of(self.session) and note["before"] != _digest(self._held):
             raise DriftError(
                 f"Run {self._run.id!r} was recorded with another conversation as its session=. "
                 "Give each conversation's run its own run_id= or name=."
             )
 
-    async def _next_note(self, act: Callable[[], Awaitable[Json]], name: str | None = None) -> tuple[Json, bool]:
+    async def _next_note(self, act: Callable[[], Awaitable[Json]], name: str) -> tuple[Json, bool]:
         """Return the recorded note, or else the one that `act` gives, and whether it was recorded."""
         is_replayed = True
 
@@ -156,7 +187,7 @@ class RecordedSession(_sdk.SessionProxy):
             is_replayed = False
             return await act() | {"length": len(self._held)}
 
-        note = await self._run.once(f"session {name or next(self._numbers)}", act_and_measure)
+        note = await self._run.once(f"session {name}", act_and_measure)
         self._in_doubt, self._noted_length = is_replayed, note["length"]
         return note, is_replayed
 
@@ -175,7 +206,7 @@ class RecordedSession(_sdk.SessionProxy):
     def _already_written(self, items: Items) -> int:
         """How many of these items, from the first, an attempt wrote before it could note that."""
         keys, added = list(map(_key, items)), self._held[self._noted_length :]
-        if any(added[start : start + len(keys)] == keys for start in range(len(added))):
+        if _contains(added, keys):
             return len(keys)
         return next((count for count in range(len(keys) - 1, 0, -1) if added[-count:] == keys[:count]), 0)
 
@@ -188,6 +219,10 @@ class RecordedSession(_sdk.SessionProxy):
         items: Sequence[Json] = await self.call("get_items", limit=_ALL, wrapper=wrapper)
         self._held = list(map(_key, items))
         return items
+
+
+def _contains(keys: list[str], part: list[str]) -> bool:
+    return any(keys[start : start + len(part)] == part for start in range(len(keys)))
 
 
 def _slot(position: str, item: Json) -> str:

@@ -18,10 +18,12 @@ from .states import (
     decision_on,
     nested_state,
     replace_agents,
+    set_first_agent,
     set_nested_state,
     show_state,
     state_context,
     take_unserialized,
+    unlisted_agents,
 )
 from .streams import end_stream, mirror, new_stream, put_event, stops_after_turn, wait_for_consumer
 from .tools import custom_data, invoke, mark_failed, needs_approval, set_custom_data, wait_for_input_guardrails
@@ -45,6 +47,7 @@ __all__ = [
     "replace_agents",
     "sandbox_roots",
     "set_custom_data",
+    "set_first_agent",
     "set_handoff_target",
     "set_nested_state",
     "show_state",
@@ -54,6 +57,7 @@ __all__ = [
     "stream_usage",
     "sub_agent_of",
     "take_unserialized",
+    "unlisted_agents",
     "wait_for_consumer",
     "wait_for_input_guardrails",
     "with_implementation",

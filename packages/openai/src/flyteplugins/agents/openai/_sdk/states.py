@@ -1,5 +1,6 @@
 """The parts of a `RunState` and of a result that the SDK keeps to itself."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ from flyteplugins.agents.core.adapter import private_names
 
 with private_names("openai-agents", adapter="openai") as require:
     from agents import (
+        Agent,
         RunResult,
         RunResultStreaming,
         RunState,
@@ -14,6 +16,7 @@ with private_names("openai-agents", adapter="openai") as require:
         ToolCallOutputItem,
         agent_tool_state,
     )
+    from agents._run_state_agent_identity import _iter_agent_graph
     from agents._tool_identity import get_tool_approval_item_call_id
     from agents.result import RunResultBase
     from agents.run_state import _SerializedAgentToolRunResult
@@ -47,8 +50,26 @@ def decision_on(state: RunState[Any], item: ToolApprovalItem) -> tuple[bool | No
     )
 
 
+def unlisted_agents(state: RunState[Any]) -> list[Agent[Any]]:
+    """Return the first agent of a state, and then those that the SDK cannot find from it. Without any, return none."""
+    if (first := state._starting_agent) is None:
+        return []
+    listed = {agent.name for agent in _iter_agent_graph(first)}
+    met = [state._current_agent, *(item.agent for item in (*state._session_items, *state._generated_items))]
+    unlisted = {id(agent): agent for agent in met if agent and agent.name not in listed}
+    return [first, *unlisted.values()] if unlisted else []
+
+
+def set_first_agent(state: RunState[Any], agent: Agent[Any]) -> None:
+    state._starting_agent = agent
+
+
 def take_unserialized(state: RunState[Any], source: RunState[Any]) -> None:
     """Give a state that was read from JSON the objects of `source` that JSON could only describe."""
+    if source._context and state._context and type(source._context) is not type(state._context):
+        wrapper = copy.copy(source._context)  # It is of the user's own subclass.
+        vars(wrapper).update(vars(state._context))
+        state._context = wrapper
     for name in _GUARDRAIL_RESULTS:
         setattr(state, name, list(getattr(source, name)))
     outputs = {item.call_id: item.output for item in source._session_items if isinstance(item, ToolCallOutputItem)}
