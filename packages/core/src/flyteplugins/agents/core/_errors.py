@@ -49,6 +49,12 @@ class RunFailedError(AgentError):
     """`Runs.result` found that the run's last attempt raised. The message says what."""
 
 
+class LaunchError(AgentError):
+    """Flyte did not launch a job. The job is stored under `run_id`, and stays queued."""
+
+    run_id = ""
+
+
 class BudgetExceededError(AgentError):
     """The run has used up its `Budget`. Its steps are kept, and it goes on under a larger one."""
 

@@ -21,6 +21,7 @@ class Job:
 
     Attributes:
         name: `module:function`. For a script, the module is what importing its file would call it.
+        task_name: The name under which Flyte deploys it, if it is a task.
     """
 
     def __init__(self, target: object) -> None:
@@ -33,6 +34,7 @@ class Job:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise ConfigError(f"The job `{function.__name__}` yields. Have it return its result.")
         self.function: Callable[..., Any] = function
+        self.task_name: str | None = target.name if isinstance(target, AsyncFunctionTaskTemplate) else None
         modules = _module_names(function.__module__)
         self.name = f"{modules[0]}:{function.__qualname__}"
         self.aliases = {f"{module}:{function.__qualname__}" for module in modules}

@@ -22,20 +22,36 @@ _SECONDS = click.FloatRange(min=0)
 @click.command()
 @click.argument("names", metavar="FILE:NAME...", nargs=-1, required=True)
 @click.option("--once", is_flag=True, help="Do what is due, and exit.")
+@click.option(
+    "--launch", is_flag=True, help="Launch tasks on the backend of your Flyte config. In a pod, it always does."
+)
 @click.option("--concurrency", type=click.IntRange(min=1), help="How many jobs run at once. By default, 64.")
 @click.option("--suspend-after", type=_SECONDS, metavar="SECONDS", help="When a waiting job is suspended: 30.")
 @click.option("--drain", type=_SECONDS, metavar="SECONDS", help="How long running steps get after SIGTERM: 20.")
 @click.option("--max-attempts", type=click.IntRange(min=1), help="Attempts in a row that may record no step: 5.")
 @store_option
-def work(names: tuple[str, ...], once: bool, store: str | None, **settings: Any) -> None:
+def work(names: tuple[str, ...], once: bool, launch: bool, store: str | None, **settings: Any) -> None:
     """Run queued jobs until SIGTERM or Ctrl-C, and then drain. FILE may also be a module's name."""
     if store:
         os.environ["FLYTE_AGENTS_STORE"] = store
     with reporting_errors():
+        _connect(launch=launch)
         # Outside the event loop, as when Python runs the file.
         jobs = [_load(name) for name in names]
         worker = core.Worker(jobs, **{name: value for name, value in settings.items() if value is not None})
         asyncio.run(_work(worker, len(jobs), once=once))
+
+
+def _connect(*, launch: bool) -> None:
+    import flyte
+
+    if "FLYTE_INTERNAL_EXECUTION_PROJECT" in os.environ and os.environ.get("_RUN_MODE") != "local":
+        flyte.init_in_cluster()
+    elif launch:
+        config = click.get_current_context().obj  # That of the `flyte` command, with its --config and --endpoint.
+        config.init() if config else flyte.init_from_config()
+        if not flyte.is_control_plane_available():
+            raise core.ConfigError("--launch needs a Flyte backend. Name one with `flyte create config`.")
 
 
 async def _work(worker: "core.Worker", count: int, *, once: bool) -> None:

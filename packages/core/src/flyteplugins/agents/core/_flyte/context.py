@@ -1,6 +1,8 @@
-"""The Flyte task that the current code runs in."""
+"""The Flyte task or app that the current code runs in."""
 
+import os
 import re
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,8 +10,11 @@ import flyte
 import flyte.models
 
 from .private import restart_background_loop
+from .recovered import first_run
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+# A worker imports its task's module first, so this is about when its pod started.
+PROCESS_STARTED = time.time()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +31,29 @@ class TaskAttempt:
     def unnamed(self) -> bool:
         """Whether Flyte generated this local run's name. If so, repeating the command starts a different run."""
         return not self.on_cluster and _UUID.fullmatch(self.run_name) is not None
+
+    @property
+    def original_run_name(self) -> str:
+        """The name of the Flyte run in which this action's work began. It differs after `flyte rerun --recover`."""
+        return first_run(self.run_name, action=self.action_name) if self.on_cluster else self.run_name
+
+    @property
+    def original_base_dir(self) -> str:
+        """The storage path of this Flyte run or, if it recovers others, of the first of them."""
+        base = self.context.run_base_dir.rstrip("/")
+        before, name, after = base.rpartition(f"/{self.run_name}")
+        return f"{before}/{first_run(self.run_name)}{after}" if name else base
+
+
+def is_in_pod() -> bool:
+    """Whether a backend has started this process, or one above it, for a task or an app."""
+    return "_U_RUN_BASE" in os.environ or is_in_app()
+
+
+def is_in_app() -> bool:
+    """An app's pod has the project that a task's has, but not the storage path of a run."""
+    is_served_locally = os.environ.get("_RUN_MODE") == "local"
+    return "FLYTE_INTERNAL_EXECUTION_PROJECT" in os.environ and not ("_U_RUN_BASE" in os.environ or is_served_locally)
 
 
 def current_task() -> TaskAttempt | None:

@@ -1,6 +1,5 @@
 """Installs this project's packages in a task's image."""
 
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import flyte
 
 from .._errors import ConfigError
+from .context import is_in_pod
 
 _PACKAGE = re.compile(r"(?P<name>[a-z][a-z0-9]*)(?P<extras>\[[\w, -]+\])?")
 _WHEELS_FOLDER = "/opt/flyteplugins-agents"
@@ -39,7 +39,7 @@ def agents_image(
                 f"{package!r} is not a package's short name. Write NAME or NAME[extras] for flyteplugins-agents-NAME."
             )
         extras[found["name"]] = found["extras"] or ""
-    if "_U_RUN_BASE" in os.environ:  # A worker imports the task's module again, and has no folder of wheels.
+    if is_in_pod():  # A pod imports the module of its task or app again, and has no folder of wheels.
         return image
     if git is not None:
         if "://" not in git or "#" in git:

@@ -58,6 +58,14 @@ def object_store(protocol: str, bucket: str) -> Any:
     return filesystem._construct_store(bucket)
 
 
+def scope_of_client() -> tuple[str, str, str]:
+    """The organisation, project and domain with which Flyte was initialised. Those that it lacks are empty."""
+    from flyte._initialize import _get_init_config
+
+    config = _get_init_config()
+    return (config.org or "", config.project or "", config.domain or "") if config else ("", "", "")
+
+
 async def keep_answer(condition: str) -> None:
     """Flyte takes a condition that was pending at a restart for a task, and would drop the answer that follows."""
     from flyte._internal.controllers import get_controller

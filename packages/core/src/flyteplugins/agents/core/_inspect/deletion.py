@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 
 from .._codec import Json
 from .._errors import RunConflictError, UnreadableRunError
-from .._journal import cancellations, chunks, conversations, questions, queue, watchers
+from .._journal import cancellations, chunks, conversations, launches, questions, queue, task_records, watchers
 from .._journal.choice import store_or
 from .._journal.protocol import FoundRun, Index, Store
 from .._records.encoding import NewerFormatError
@@ -150,6 +150,16 @@ def _is_newer(error: BaseException | None) -> bool:
     return error is not None and (isinstance(error, NewerFormatError) or _is_newer(error.__cause__))
 
 
+async def _remove_cluster_records(store: Store, run_ids: set[str]) -> None:
+    records = store.records
+    for kind in (launches, task_records):
+        used = set(await records.folders(kind.PARENT))
+        for run_id in run_ids if used else ():
+            if (folder := kind.folder_of(run_id)) in used and not await is_stored(store, run_id):
+                for name in await records.names(folder):  # In order, so that a permit goes before the mark of its use.
+                    await records.delete(folder, [name])
+
+
 async def _clean_up(store: Store, name: str, clean_up: Json) -> None:
     folders: set[tuple[str | None, str]] = {(None, folder) for folder in clean_up["conversations"]}
     asked: dict[str | None, set[str]] = {}
@@ -167,6 +177,7 @@ async def _clean_up(store: Store, name: str, clean_up: Json) -> None:
     await queue.remove_all(store.records, jobs)
     await chunks.release(store, with_files, functools.partial(is_stored, store))
     await watchers.remove_all(store, clean_up["runs"])
+    await _remove_cluster_records(store, {*clean_up["runs"], *clean_up.get("members", ())})
     asked_to_cancel = await cancellations.among(store.records, clean_up.get("members", ()))
     await cancellations.remove(store.records, [one for one in asked_to_cancel if not await is_stored(store, one)])
     for url, ids in asked.items():

@@ -6,8 +6,11 @@ import math
 import shlex
 import time
 
+import flyte
+
 from .._codec import Json
 from .._errors import AgentError, BudgetExceededError, ConfigError, RunConflictError, RunFailedError
+from .._flyte.backend import BackendError
 from .._journal import cancellations, questions, queue, signals
 from .._journal.choice import Stores, store_flag, store_or
 from .._journal.protocol import Store
@@ -16,6 +19,7 @@ from .._records.state import Ending, RunState
 from .._run.interruption import cancelled_error
 from .._run.scope import current_call
 from .._text import logger, printable
+from . import launching
 from .info import RunStatus
 from .tree import RunTree, load_tree, not_found
 
@@ -40,7 +44,7 @@ async def result(store: Store, run_id: str, seconds: float | None) -> Json:
             if state.ending is Ending.RAISED:
                 tree = await load_tree(store, run_id, summary=True)
                 if tree.status is RunStatus.FAILED:
-                    raise _failure(store, tree.state)
+                    raise failure(store, tree.state)
             if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError(f"Run {run_id!r} has not ended within {seconds} s. It goes on.")
             await bell.wait(min(left, signals.poll_seconds(store)))
@@ -54,7 +58,7 @@ def _output(state: RunState) -> Json:
     return state.output
 
 
-def _failure(store: Store, state: RunState) -> AgentError:
+def failure(store: Store, state: RunState) -> AgentError:
     """An exceeded budget keeps its class, so that a caller can tell it from a bug."""
     way_on = retry_command(store, state) if state.job else "call it again"
     cls = BudgetExceededError if state.error == BudgetExceededError.__name__ else RunFailedError
@@ -84,6 +88,11 @@ async def cancel(store: Store, run_id: str, reason: str | None, by: str | None) 
     # The run itself goes first. Otherwise it would fail on the end of a nested run.
     if (await _cancel_one(store, tree, details, deadline)).finished:
         return
+    if tree.state.job and flyte.is_control_plane_available():  # Otherwise the job's pod or a launcher does this.
+        try:
+            await launching.abort(store, run_id)
+        except BackendError as error:
+            logger.warning("The job %r is cancelled, but its Flyte run is not aborted yet, because %s", run_id, error)
     for member in list((await load_tree(store, run_id, summary=True)).members())[1:]:
         await _cancel_one(store, member, details, deadline)
     if tree.outermost != run_id and (outer := await store.get(tree.outermost, summary=True)) and outer.state.job:

@@ -5,10 +5,12 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
+import flyte
+
 from .._codec import digest
 from .._errors import ConfigError, RunConflictError
 from .._job import Job
-from .._journal import queue
+from .._journal import launches, queue
 from .._journal.protocol import Store
 from .._records.entries import Queued, Value
 from .._records.paths import VALUE
@@ -20,6 +22,7 @@ from .._run.scope import current_namespace, step_around
 from .._run.single import single_step
 from .._run.step import Step, run_step
 from .._text import logger
+from . import launching
 from .info import RunInfo, RunStatus
 from .tree import RunTree, load_tree
 
@@ -29,7 +32,17 @@ _RETRY_SECONDS = 0.02
 async def start(
     store: Store, job: Job, inputs: Mapping[str, Any], run_id: str | None, labels: dict[str, str], budget: Budget | None
 ) -> RunInfo:
-    """Queue a job, unless the same job has this id already."""
+    """Queue a job, unless the same job has this id already. If Flyte is to run it, launch it too."""
+    task = launching.task_to_launch(job, store)
+    run = await _add(store, job, inputs, run_id, labels, budget)
+    if task:
+        await launching.launch_if_due(store, run.id, task)
+    return run
+
+
+async def _add(
+    store: Store, job: Job, inputs: Mapping[str, Any], run_id: str | None, labels: dict[str, str], budget: Budget | None
+) -> RunInfo:
     stored, inputs_digest = job.to_stored(inputs)
     is_named = bool(run_id)
     run_id = run_id or await _new_id(digest([job.name, inputs_digest, *step_around()], 20), labels)
@@ -73,7 +86,9 @@ async def retry(store: Store, run_id: str, budget: Budget | None) -> None:
         state = await _failed_job(store, run_id)
         assert state.job is not None
         if await _queue(store, run_id, Queued(job=state.job.name, budget=_as_json(budget)), length=state.length):
-            return
+            break
+    if flyte.is_control_plane_available() and (latest := await launches.latest(store.records, run_id)):
+        await launching.launch_if_due(store, run_id, latest.task)
 
 
 async def _failed_job(store: Store, run_id: str) -> RunState:

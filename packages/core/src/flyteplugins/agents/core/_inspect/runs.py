@@ -12,9 +12,11 @@ from typing import Any, BinaryIO
 from .._codec import NotJsonError, TooBigError, serialise, to_json
 from .._errors import ConfigError
 from .._events import AgentEvent
+from .._flyte.context import is_in_pod
 from .._job import Job
 from .._journal import questions
 from .._journal.choice import Stores, store_at
+from .._journal.protocol import Store
 from .._records.labels import check_labels
 from .._records.waits import Wait
 from .._run.budget import Budget, check_budget
@@ -37,9 +39,6 @@ class Runs:
     Args:
         url: An object store or a folder, as for `FLYTE_AGENTS_STORE`. By default, the current store.
 
-    Attributes:
-        location: Where the store is, for use in messages.
-
     Example:
         ```py
         runs = Runs()
@@ -51,8 +50,18 @@ class Runs:
     def __init__(self, url: str | os.PathLike[str] | None = None) -> None:
         if not isinstance(url, str | os.PathLike | None):
             raise ConfigError(f"Runs takes the URL of a store or the path of a folder, not {url!r}.")
-        self._store = store_at(os.fspath(url)) if url else Stores().shared
-        self.location = self._store.location
+        # A pod imports its module before it knows where the store is, so there it is looked for at the first use.
+        self._found = store_at(os.fspath(url)) if url else None if is_in_pod() else Stores().shared
+
+    @property
+    def _store(self) -> Store:
+        self._found = self._found or Stores().shared
+        return self._found
+
+    @property
+    def location(self) -> str:
+        """Where the store is, for use in messages."""
+        return self._store.location
 
     # Starting and ending
 
@@ -67,6 +76,8 @@ class Runs:
     ) -> RunInfo:
         """Queue a job for a `Worker`, which need not be running. The same id and inputs again give the same run.
 
+        If the job is a Flyte task and Flyte is initialised against a backend, this launches its deployed version there.
+
         Args:
             job: A module-level function, or a Flyte task.
             inputs: Its arguments by name. They are checked against its signature, and stored as JSON.
@@ -77,6 +88,7 @@ class Runs:
         Raises:
             ConfigError: An argument is invalid. Nothing is stored.
             RunConflictError: The id belongs to another run, or to this job with other inputs or labels.
+            LaunchError: Flyte did not launch the job. It stays queued.
         """
         RunOptions(run_id=run_id, budget=budget)  # Checks both.
         async with self._store.connected():
@@ -101,7 +113,7 @@ class Runs:
         """End a run for good, with the runs that it started, and return it. A run that has finished stays finished.
 
         A live attempt is stopped and its tools are cancelled. Open waits are withdrawn, and any later attempt raises
-        `RunCancelledError`.
+        `RunCancelledError`. A job's Flyte run is aborted, with its children.
 
         Raises:
             NotFoundError: No run has this id.

@@ -60,6 +60,13 @@ class RunTree:
             return RunStatus.RUNNING
         return RunStatus.FAILED if self.state.ending is Ending.RAISED else RunStatus.UNFINISHED
 
+    @property
+    def is_due(self) -> bool:
+        """Whether this is a job that should have an attempt now."""
+        if (job := self.state.job) is None or self.status is not RunStatus.QUEUED:
+            return False
+        return bool(self.state.ending is None or job.waits or (job.due is not None and job.due <= time.time()))
+
     def _status_between_attempts(self, job: JobState) -> RunStatus:
         if self.state.ending is None:  # Its process has died.
             return RunStatus.WAITING if self.needs_only_answers else RunStatus.QUEUED
@@ -119,7 +126,8 @@ class RunTree:
         return sum((child._tokens for child in uncounted), self.state.tokens)
 
     def info(self) -> RunInfo:
-        state, first = self.state, self.state.first_attempt
+        state = self.state
+        attempt = state.last_attempt if state.job else state.first_attempt  # A job has a Flyte run for each wake.
         costs = [cost_of(member.state.spend, member.state.started) for member in self.members()]
         return RunInfo(
             id=state.id,
@@ -135,7 +143,7 @@ class RunTree:
             error=None if state.finished or state.error == RunSuspended.__name__ else state.error,
             waits=self.waits,
             parent=state.parent[0] if state.parent and self.outermost != state.id else None,
-            flyte_run=first.task[0] if first and first.task else None,
+            flyte_run=attempt.task[0] if attempt and attempt.task else None,
             budget=Budget(**state.job.budget) if state.job and state.job.budget else None,
         )
 

@@ -6,7 +6,9 @@ import shlex
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from .._flyte.context import TaskAttempt, current_task
+from .._errors import ConfigError
+from .._flyte.context import PROCESS_STARTED, TaskAttempt, current_task, is_in_app
+from .._flyte.private import scope_of_client
 from . import replay
 from .bucket import Bucket, folder_at
 from .object_log import ClusterTask
@@ -33,15 +35,21 @@ class Stores:
     def shared(self) -> Store:
         """For memory, answers and runs with a `run_id`. On a cluster, the project and domain share it."""
         if self._shared is None:
-            url = self._url or (self._task and self._task.on_cluster and _shared_url(self._task))
+            url = self._url or self._default_url()
             self._shared = store_at(url, self._task) if url else SqliteJournal(self._home)
         return self._shared
+
+    def _default_url(self) -> str | None:
+        if self._task and self._task.on_cluster:
+            return _shared_url(self._task)
+        # Whoever sets FLYTE_AGENTS_HOME in an app has chosen its disk, which may be a volume.
+        return _url_of_app() if is_in_app() and not os.environ.get("FLYTE_AGENTS_HOME") else None
 
     @property
     def of_flyte_run(self) -> Store:
         """For everything else. It differs from `shared` only on a cluster, where it lies with the Flyte run's data."""
         if self._of_flyte_run is None and self._task and self._task.on_cluster and not self._url:
-            self._of_flyte_run = store_at(f"{self._task.context.run_base_dir.rstrip('/')}/{_FOLDER}", self._task)
+            self._of_flyte_run = store_at(f"{self._task.original_base_dir}/{_FOLDER}", self._task)
         return self._of_flyte_run or self.shared
 
     @property
@@ -60,7 +68,8 @@ def store_at(url: str, task: TaskAttempt | None = None) -> Store:
         return replay_store(url)
     if not (task and task.on_cluster):
         return ObjectJournal(_bucket(url))
-    return ObjectJournal(_bucket(url), ClusterTask(f"{task.run_name}/{task.action_name}", task.context.attempt_number))
+    writer = ClusterTask(f"{task.run_name}/{task.action_name}", task.context.attempt_number, PROCESS_STARTED)
+    return ObjectJournal(_bucket(url), writer)
 
 
 def store_or(url: str | None, default: Store) -> Store:
@@ -88,3 +97,16 @@ def _shared_url(task: TaskAttempt) -> str:
     raw, action = urlsplit(task.context.raw_data_path.path), task.context.action
     root = f"{raw.scheme}://{raw.netloc}" if raw.netloc else task.context.run_base_dir.rstrip("/").rpartition("/")[0]
     return "/".join(filter(None, [root, _FOLDER, action.org, action.project, action.domain]))
+
+
+def _url_of_app() -> str:
+    """The store that the tasks of this app's project and domain share, if the backend has said enough to find it."""
+    import flyte.app
+
+    raw, scope = urlsplit(flyte.app.ctx().raw_data_path), scope_of_client()
+    if not (raw.netloc and all(scope)):
+        raise ConfigError(
+            "This Flyte app has no store for its agents' runs, and its pod's disk is lost when the app scales down. "
+            f"Set {VARIABLE} to a bucket in the env_vars= of the app and of its tasks, such as s3://BUCKET/agents."
+        )
+    return "/".join([f"{raw.scheme}://{raw.netloc}", _FOLDER, *scope])

@@ -24,10 +24,14 @@ from .object_index import Markers
 
 @dataclass(frozen=True)
 class ClusterTask:
-    """A task's attempt on a cluster. A later attempt of the same task takes its runs over, dead or alive."""
+    """A task's attempt on a cluster. A later attempt of the same task takes its runs over, dead or alive.
+
+    A backend restarts a lost pod under the same `attempt`. Then the later one is the one that `started` later.
+    """
 
     name: str
     attempt: int
+    started: float = 0
 
 
 class ObjectLog(Log):
@@ -48,7 +52,7 @@ class ObjectLog(Log):
     async def take_over(self, task: ClusterTask | None) -> None:
         """Read the run and claim it. Nothing is written to a run that cannot be read."""
         folder, state = self._folder, self.state
-        own = {"holder": task.name, "attempt": task.attempt} if task else {}
+        own = {"holder": task.name, "attempt": task.attempt, "started": task.started} if task else {}
         taken_for_dead = None
         while not self._holds_run:
             await folder.refresh()
@@ -71,7 +75,13 @@ class ObjectLog(Log):
         if task and any(b.head.get("holder") == task.name and b.head["attempt"] > task.attempt for b in batches):
             raise self._taken_over()
         claim = holding_claim(batches)
-        if claim is None or (task and claim.get("holder") == task.name):
+        if claim is None:
+            return
+        if task and claim.get("holder") == task.name:
+            is_later = claim["attempt"] == task.attempt and claim.get("started", 0) > task.started
+            # Two machines' clocks may differ, so a pod that only seems to be later must not keep its successor out.
+            if is_later and await is_alive(self._folder.bucket, self._folder.path, claim, make_sure=True):
+                raise self._taken_over()
             return
         # If that attempt has won the race, it is alive, although its heartbeats do not arrive.
         if claim == taken_for_dead or await is_alive(self._folder.bucket, self._folder.path, claim, make_sure=True):

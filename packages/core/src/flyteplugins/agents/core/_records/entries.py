@@ -275,7 +275,7 @@ class UnsafeStarted(_Entry):
     """A tool that is not retry-safe is about to act.
 
     Attributes:
-        child: Identifies the call's Flyte action on a cluster, which a retry can wait for without running it again.
+        child: Set for a task on a cluster. It acts only with its `Permit`, so a retry can start it again to find out.
         store: Where an operator's answer will be, if that is not the store of this log.
     """
 

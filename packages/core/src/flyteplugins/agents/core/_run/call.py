@@ -15,7 +15,7 @@ from .attempt import Attempt
 from .failure import needs_new_action
 from .outcome import Outcome, unstorable
 from .results import outcome_from
-from .scope import CallScope, current_call, holding
+from .scope import CallScope, entering
 from .step import Step, run_step
 from .steps import Call
 
@@ -65,7 +65,7 @@ async def run_call(
     async def run_again() -> str | None:
         await files.before_live_step(attempt)
         scope = CallScope.of(attempt, path, entry.generation, key_path)
-        with holding(current_call, scope), scope.activity.working():
+        with entering(scope), scope.activity.working():
             outcome = await execute()
         return outcome.text if outcome.failed else None
 
@@ -118,7 +118,7 @@ async def _execute(attempt: Attempt, scope: CallScope, tool: str, execute: Execu
         )
 
     try:
-        with holding(current_call, scope), context_state.changing(attempt, address.path, tool) as changing:
+        with entering(scope), context_state.changing(attempt, address.path, tool) as changing:
             outcome = await changing.watch(execute())
             edits = await attempt.edits.changes() if attempt.edits.versions else None
             changes = await changing.finish()

@@ -78,6 +78,8 @@ async def durable_step(
             return Value()
         with step.attempt.activity.unstoppable():
             async with step.attempting():
+                if step.attempt.is_in_job:  # A job calls a task once by making it a step, and a trace can call none.
+                    return await record()
                 return await traced(name, f"{request_key[:256]} ({step.attempt.run_id})", record, _show)
 
     async with single_step(caller) as step:

@@ -103,6 +103,7 @@ async def start_meter(attempt: Attempt) -> None:
         stores=attempt.stores,
         activity=attempt.activity,
         is_stored=attempt.journal is not None,
+        may_be_copied=bool((task := current_task()) and task.on_cluster),
         # A job that has been queued again has no previous error.
         expects_usage=attempt.state.attempts > 1 and attempt.previous_error in (None, ConfigError.__name__),
         record=attempt.write if attempt.journal else None,

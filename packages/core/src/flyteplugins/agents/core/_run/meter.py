@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 from .._errors import BudgetExceededError, ConfigError
-from .._journal import ledger
+from .._journal import ledger, task_records
 from .._journal.choice import Stores
 from .._records.entries import UnstoredTurn
 from .._report.totals import cost_of
@@ -27,6 +27,8 @@ class Meter:
         activity: The run's. Its running steps finish before the budget stops it.
         is_stored: Whether the run is, so that its spending can be read from the logs.
         is_shared: Other processes spend it too, so the logs are read before each turn.
+        is_copy: It stands for the run's own meter in a child task, and has yet to tell the run so.
+        may_be_copied: The run is on a cluster, where a task that its code calls may start an agent.
         expects_usage: The run has been retried, perhaps with usage reports turned on, so it may try a turn.
         record: Writes to the run's log, for a turn that has no log of its own.
         stop: Makes the run's attempt fail, whatever its tools do with the error.
@@ -38,6 +40,8 @@ class Meter:
     activity: Activity
     is_stored: bool = True
     is_shared: bool = False
+    is_copy: bool = False
+    may_be_copied: bool = False
     expects_usage: bool = False
     record: Callable[[UnstoredTurn], Awaitable[object]] | None = None
     stop: Callable[[BaseException], None] | None = None
@@ -49,6 +53,15 @@ class Meter:
         if not self.is_stored and self.budget.key is None:
             raise ConfigError("A budget can count a task's turns only in a recorded run. Drop durable=False.")
         self.is_shared = True
+
+    async def find_sharers(self) -> None:
+        """Have a run and the child tasks that spend its budget learn of each other."""
+        if self.is_copy:
+            self.share()
+            await task_records.share_budget(self.stores.of_flyte_run.records, self.run_id)
+            self.is_copy = False
+        elif self.may_be_copied and not self.is_shared:
+            self.is_shared = await task_records.is_budget_shared(self.stores.of_flyte_run.records, self.run_id)
 
     async def load(self) -> None:
         """Read what the run and all its descendants have spent so far."""
@@ -132,6 +145,8 @@ class LiveTurn:
     async def _try_to_reserve(self) -> Meter | None:
         """Reserve a turn on all the meters, or return one that has none left."""
         for meter in self._meters:
+            if meter.budget.key is None:
+                await meter.find_sharers()
             if meter.is_shared or meter.budget.key is not None:
                 await meter.load()
             meter.check_can_count(self._model)

@@ -247,7 +247,8 @@ async def open_run(
                 has_default_id=has_default_id,
             )
             identity = await stack.enter_async_context(identify(namespace, caller, options, stores))
-            listening = nullcontext(parent.listeners) if parent else watching(observability=options.observability)
+            near = parent if parent and not parent.is_remote else None  # Another pod has a report of its own.
+            listening = nullcontext(near.listeners) if near else watching(observability=options.observability)
             listeners = await stack.enter_async_context(listening)
             attempt = await stack.enter_async_context(lifecycle.opening(identity, name, options, stores, activity))
             own = (stream, replay.events.append if replay and not parent else None)

@@ -6,15 +6,19 @@ import os
 import time
 import weakref
 from collections.abc import AsyncIterator, Iterator
-from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from contextvars import ContextVar, Token
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Protocol, TypeVar
 
+from .._codec import digest
 from .._events import Listener
 from .._flyte.context import TaskAttempt, current_task
 from .._flyte.references import References
+from .._journal.choice import Stores
 from .._records.paths import ROOT, StepPath
+from . import travel
 from .attempt import Attempt
+from .budget import Budget
 from .context import texts_of
 from .identity import RunNamespace
 from .meter import Meter
@@ -27,6 +31,7 @@ from .trail import Trail
 T = TypeVar("T")
 
 _TASK_KEY = "flyteplugins.agents.namespace"
+_INHERITED_KEY = "flyteplugins.agents.inherited"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +55,11 @@ class CallAddress:
     stored: bool = False
     pinned: bool = False
 
+    @property
+    def group(self) -> str:
+        """For this call's tasks. Flyte tells identical children apart by counting, and a replay would count wrong."""
+        return f"{self.path.replace('/', '-')[-48:]}-{digest([self.run_id, self.path, self.generation], 12)}"
+
     def new_namespace(self) -> RunNamespace | None:
         """A namespace for the runs that one execution of this call starts."""
         key = RunNamespace.key_of_call(self.run_id, self.key_path or self.path)
@@ -63,6 +73,7 @@ class CallScope:
     Attributes:
         attempt: `None` inside a tool's task, which cannot write to the run's log.
         texts: The text in the run's context objects as the call began, by the objects' ids.
+        is_remote: The call's run is in another pod.
     """
 
     address: CallAddress
@@ -76,6 +87,7 @@ class CallScope:
     task: TaskAttempt | None = field(default_factory=current_task)
     totals: CallTotals = field(default_factory=CallTotals)
     texts: dict[int, dict[str, str]] = field(default_factory=dict)
+    is_remote: bool = False
 
     @classmethod
     def of(cls, attempt: Attempt, path: StepPath = ROOT, generation: int = 0, key_path: str = "") -> "CallScope":
@@ -103,13 +115,74 @@ class CallScope:
             texts={id(value): texts_of(value) for value in attempt.contexts if path},
         )
 
+    def packed(self) -> travel.Parcel:
+        options = self.options
+        given = {
+            "on_drift": options.on_drift if options._was_given("on_drift") else None,
+            "approval_timeout": options._approval_seconds,
+            "labels": dict(options.labels or {}) or None,
+        }
+        return travel.Parcel(
+            address=asdict(self.address),
+            namespace=list(self.namespace.key) if self.namespace else None,
+            options={name: value for name, value in given.items() if value is not None},
+            budgets=[{"run": one.run_id, "budget": vars(one.budget), "stored": one.is_stored} for one in self.meters],
+        )
+
+    @classmethod
+    def unpacked(cls, parcel: travel.Parcel, *within: str) -> "CallScope":
+        """The call as a task in another process sees it. `within` tells apart the tasks of one call."""
+        address = replace(CallAddress(**parcel.address), path=StepPath(parcel.address["path"]))
+        activity, stores = Activity(), Stores()
+        meters = tuple(
+            Meter(
+                budget=Budget(**one["budget"]),
+                run_id=one["run"],
+                stores=stores,
+                activity=activity,
+                is_stored=one["stored"],
+                is_copy=True,
+            )
+            for one in parcel.budgets
+        )
+        return cls(
+            address=address,
+            options=RunOptions(**parcel.options),
+            namespace=RunNamespace((*parcel.namespace, *within), address.pinned) if parcel.namespace else None,
+            activity=activity,
+            meters=meters,
+            is_remote=True,
+        )
+
     def known_references(self) -> References:
         """The Flyte files that the model may name in this call."""
         own = self.totals.references
         return {**self.attempt.given, **self.attempt.returned, **own} if self.attempt else own
 
 
-current_call: ContextVar[CallScope | None] = ContextVar("flyteplugins.agents.call", default=None)
+class _Variable(Protocol[T]):
+    def set(self, value: T, /) -> Token[T]: ...
+
+    def reset(self, token: Token[T], /) -> None: ...
+
+
+class _CurrentCall:
+    """A context variable. In a task on a cluster, its default is the call or the job whose code has called the task."""
+
+    def __init__(self) -> None:
+        self._variable = ContextVar[CallScope | None]("flyteplugins.agents.call", default=None)
+        self.set, self.reset = self._variable.set, self._variable.reset
+
+    def get(self) -> CallScope | None:
+        if (call := self._variable.get()) or not ((task := current_task()) and task.on_cluster):
+            return call
+        if _INHERITED_KEY not in task.data and (parcel := travel.received(task)):
+            with contextlib.suppress(RuntimeError):  # This thread has no event loop, so no run starts on it.
+                task.data.setdefault(_INHERITED_KEY, CallScope.unpacked(parcel, task.action_name))
+        return task.data.get(_INHERITED_KEY)
+
+
+current_call = _CurrentCall()
 # Set by `stream_agent` for the one run that it starts.
 current_stream: ContextVar[Listener | None] = ContextVar("flyteplugins.agents.stream", default=None)
 _current_place: ContextVar[Place | None] = ContextVar("flyteplugins.agents.place", default=None)
@@ -121,13 +194,24 @@ _orders_by_loop = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, FinishOrd
 
 
 @contextlib.contextmanager
-def holding(variable: ContextVar[T], value: T) -> Iterator[None]:
+def holding(variable: _Variable[T], value: T) -> Iterator[None]:
     """Set a context variable for the length of a block."""
     token = variable.set(value)
     try:
         yield
     finally:
         variable.reset(token)
+
+
+@contextlib.contextmanager
+def entering(call: CallScope, group: str | None = None) -> Iterator[None]:
+    """Make a call the current one, here and in the tasks that its code calls on a cluster. Those get a group."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(holding(current_call, call))
+        if (task := call.task) and task.on_cluster and (call.namespace or call.meters):
+            group = group or (call.address.group if call.address.path and call.namespace else None)
+            stack.enter_context(travel.sending(call.packed(), task, group))
+        yield
 
 
 def current_namespace() -> RunNamespace | None:
@@ -137,7 +221,8 @@ def current_namespace() -> RunNamespace | None:
         return call.namespace
     if task is None:
         return None
-    namespace: RunNamespace = task.data.setdefault(_TASK_KEY, RunNamespace(("task", task.run_name, task.action_name)))
+    key = "task", task.original_run_name, task.action_name
+    namespace: RunNamespace = task.data.setdefault(_TASK_KEY, RunNamespace(key))
     return namespace
 
 
@@ -149,10 +234,11 @@ def within_step(step: Attempt) -> Iterator[None]:
     """
     call = current_call.get()
     unfinished = call.namespace.of_steps if call and call.namespace else {}
+    inside: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
     if call and call.namespace and step.is_in_job:
         own = unfinished.setdefault(step.run_id, RunNamespace(("step", step.run_id), call.namespace.pinned))
-        call = replace(call, namespace=own)
-    with holding(current_call, call), holding(_current_step, (current_namespace(), step.run_id)):
+        inside = entering(replace(call, namespace=own), f"step-{step.run_id}")
+    with inside, holding(_current_step, (current_namespace(), step.run_id)):
         yield
     unfinished.pop(step.run_id, None)
 

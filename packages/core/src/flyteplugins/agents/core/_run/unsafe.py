@@ -6,6 +6,8 @@ from .._codec import Json
 from .._errors import ConfigError, OutcomeUnknownError
 from .._journal import questions
 from .._journal.choice import store_flag
+from .._journal.protocol import Store
+from .._journal.task_records import Permit
 from .._records.entries import UnsafeResolved, UnsafeStarted
 from .._records.paths import StepPath
 from .._records.state import Start
@@ -16,11 +18,13 @@ from .outcome import Outcome
 from .scope import CallScope
 
 
-async def begin(call: CallScope, use: int, tool: str, args: Json, child: str | None) -> Outcome | None:
+async def begin(
+    call: CallScope, use: int, tool: str, args: Json, *, in_pod: bool, is_lost: bool = False
+) -> Outcome | Permit | None:
     """Record that the tool is about to act. If an earlier attempt got this far, an operator says what became of it.
 
-    Returns the outcome that the operator supplied, or `None` to go ahead. `child` identifies the call's action on a
-    cluster. Flyte runs an action once, so going ahead with the same one only waits for it again.
+    Returns the outcome that the operator supplied, or else the tool may go ahead. A task that runs `in_pod` gets a
+    permit, which is the same in every attempt. `is_lost` says that it has been used, with no outcome to show.
     """
     if (attempt := call.attempt) is None:
         raise ConfigError(
@@ -31,15 +35,25 @@ async def begin(call: CallScope, use: int, tool: str, args: Json, child: str | N
     if earlier is None and (start := _start_as_retry_safe(attempt, call.address.path, tool)):
         earlier = UnsafeStarted(path=path, time=start.time, id=questions.new_id(), tool=tool, args=args)
     if isinstance(earlier, UnsafeStarted):
-        if child and earlier.child == child:
-            return None
+        if in_pod and earlier.child and not is_lost:
+            return _permit(attempt, earlier.id)[1]
         earlier = await _resolution(attempt, earlier, args)
     if isinstance(earlier, UnsafeResolved) and not earlier.retry:
         return Outcome(value=earlier.result)
-    await attempt.write(
-        UnsafeStarted(path=path, id=questions.new_id(), tool=tool, args=args, child=child, store=attempt.shared_url)
-    )
-    return None
+    started = UnsafeStarted(path=path, id=questions.new_id(), tool=tool, args=args, store=attempt.shared_url)
+    if not in_pod:
+        await attempt.write(started)
+        return None
+    store, permit = _permit(attempt, started.id)
+    await permit.grant(store.records)
+    await attempt.write(replace(started, child=permit.id))
+    return permit
+
+
+def _permit(attempt: Attempt, id: str) -> tuple[Store, Permit]:
+    store = attempt.journal or attempt.stores.of_flyte_run
+    assert store.url
+    return store, Permit(store.url, attempt.run_id, id)
 
 
 async def settled_earlier(call: CallScope, use: int, tool: str) -> Outcome | None:

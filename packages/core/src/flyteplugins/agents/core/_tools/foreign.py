@@ -13,7 +13,7 @@ from .._flyte.private import AsyncFunctionTaskTemplate, TaskTemplate
 from .._run.outcome import Outcome
 from .._run.scope import current_call
 from .body import BodyError, outcome_of
-from .task import fault_from, group_of
+from .task import fault_from
 
 # Such a task cannot mark its body's exception. Flyte gives the exception's class as the code; a lost pod has others.
 _RAISED = re.compile(r"(.*\|)?(?!UnknownError|SystemError)[A-Z]\w*(Error|Exception)")
@@ -63,7 +63,7 @@ class Foreign:
         call = current_call.get()
         given = {key: value for key, value in kwargs.items() if value is not None or key not in self._optional}
         try:
-            with flyte.group(group_of(name, call)):
+            with flyte.group(call.address.group if call else name):
                 result = await self._call(**given)
         except flyte.errors.RemoteTaskUsageError as error:
             raise ConfigError(f"The remote task {self._name} runs only from a task on a cluster. ({error})") from error

@@ -5,7 +5,7 @@ import functools
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeAlias
 
 import flyte
@@ -20,15 +20,11 @@ from .._flyte.context import current_task
 from .._flyte.private import AsyncFunctionTaskTemplate
 from .._flyte.signals import cancelled_by_sigterm
 from .._journal.choice import Stores, store_at
-from .._records.paths import StepPath
-from .._run.budget import Budget
+from .._journal.task_records import Permit
 from .._run.failure import classify
-from .._run.meter import Meter
-from .._run.options import RunOptions
 from .._run.outcome import Outcome
-from .._run.scope import CallAddress, CallScope, current_call, holding
-from .._run.supervisor import Activity
-from .._run.totals import CallTotals
+from .._run.scope import CallScope, current_call, entering
+from .._run.travel import Parcel
 from .._text import logger, printable
 from .._usage import Tokens, Usage, counts
 from .._values.decode import decode
@@ -44,12 +40,20 @@ _CONTEXT_KEY = "flyteplugins.agents.call"
 # Flyte reports a killed child and one that raised alike, but it keeps an error's code.
 _BODY_RAISED = "ToolBodyRaised"
 _FAULT = "AgentFault."
+_STARTED_TWICE = "ToolStartedTwice"
+# A task's cache would keep an error that is returned as a value. So a cached task fails with its report as the message.
+_REPORTED = "ToolReportedError"
+_LONGEST_MESSAGE = 1000  # A backend may cut a longer one.
 # A `Task` is an input, since the result depends on it.
 _WHOLE_CALL = "flyte_agents_call"
 # Inputs go straight to storage, but a backend reads a task's outputs. So a large result is stored beside the journal.
 _ANY_SIZE = 2**31 - 1
 _LARGE_RESULT = 2**20
 _RESULTS = "results"
+
+
+class LostChildError(Exception):
+    """A task that must not be repeated was started again, and its first start has left no outcome."""
 
 
 def derive(task: FunctionTask, resolver: object) -> FunctionTask:
@@ -69,21 +73,27 @@ def derive(task: FunctionTask, resolver: object) -> FunctionTask:
     return dataclasses.replace(task, func=child, interface=interface, task_resolver=resolver, **changes)
 
 
-async def run_task(body: Body, task: FunctionTask, kwargs: Mapping[str, Any], whole: Task) -> Outcome:
-    """Run a derived task as a child action. Raises as `Body.run` does."""
+async def run_task(
+    body: Body, task: FunctionTask, kwargs: Mapping[str, Any], whole: Task, permit: Permit | None = None
+) -> Outcome:
+    """Run a derived task as a child action. Raises as `Body.run` does, or `LostChildError`."""
     call, name = current_call.get(), body.name
     if _WHOLE_CALL in task.interface.inputs:
         parts = {part: to_json(dict(getattr(whole, part))) for part in ("inputs", "params", "context")}
         kwargs = {**kwargs, _WHOLE_CALL: dumps(parts)}
     try:
-        with _addressed(body, call, whole.id):
+        with _addressed(body, call, whole.id, permit):
             report = json.loads(await task(**kwargs))
     except flyte.errors.BaseRuntimeError as error:
         if error.code == _BODY_RAISED:
             if call:
                 call.totals.faults.clear()
             raise BodyError(str(error), error, deliberate=False) from error
-        raise fault_from(name, error, call) from error
+        if error.code == _STARTED_TWICE:
+            raise LostChildError from error
+        if error.code != _REPORTED:
+            raise fault_from(name, error, call) from error
+        report = _report_in(name, error)
     if "stored" in report:
         report = await _fetch(name, *report["stored"])
     if call:
@@ -108,52 +118,41 @@ async def run_task(body: Body, task: FunctionTask, kwargs: Mapping[str, Any], wh
     return outcome if decoded.problems else dataclasses.replace(outcome, _original=(decoded.value,))
 
 
+def _report_in(tool: str, error: flyte.errors.BaseRuntimeError) -> Json:
+    """A backend may put words of its own around a task's message."""
+    try:
+        return json.JSONDecoder().raw_decode(text := str(error), max(text.find("{"), 0))[0]
+    except ValueError:
+        raise fault_from(tool, error, None) from error
+
+
 async def _fetch(tool: str, url: str, name: str) -> Json:
     if not (found := await store_at(url).records.read(_RESULTS, [name])):
         raise JournalError(f"The result of `{tool}` is gone from {url}/{_RESULTS}/{name}. Clear the task's cache.")
     return found[name]
 
 
-async def _delivered(report: Json) -> str:
+async def _delivered(report: Json, longest: int) -> str:
     text, task = dumps(report), current_task()
-    if len(text) <= _LARGE_RESULT or not (task and task.on_cluster):
+    if len(text) <= longest or not (task and task.on_cluster):
         return text
     store, name = Stores().of_flyte_run, digest(text, 64)
     await store.records.create(_RESULTS, name, report)
     return dumps({"stored": [store.location, name]})
 
 
-def group_of(name: str, call: CallScope | None) -> str:
-    """Flyte tells identical children apart by counting them, and a retry that replays one would count wrong."""
-    if call is None:
-        return name
-    at = call.address
-    return f"{at.path.replace('/', '-')[-48:]}-{digest([at.run_id, at.path, at.generation], 12)}"
-
-
-def action_of(call: CallScope, kwargs: Mapping[str, Any]) -> str | None:
-    """What decides which action a cluster runs for a call. Locally nothing outlives the process."""
-    task = current_task()
-    if task and task.on_cluster:
-        return digest([task.run_name, task.action_name, group_of("", call), kwargs], 20)
-    return None
-
-
 @contextmanager
-def _addressed(body: Body, call: CallScope | None, key: str) -> Iterator[None]:
+def _addressed(body: Body, call: CallScope | None, key: str, permit: Permit | None) -> Iterator[None]:
     context: dict[str, Json] = {"tool": body.name, "model_errors": sorted(body.model_errors), "key": key}
+    group = call.address.group if call else body.name
     if call:
-        context["call"] = {
-            "address": dataclasses.asdict(call.address),
-            "on_drift": call.options.on_drift if call.options._was_given("on_drift") else None,
-            "approval_timeout": call.options._approval_seconds,
-            "labels": dict(call.options.labels or {}) or None,
-            "budgets": [[meter.run_id, vars(meter.budget)] for meter in call.meters],
-        }
+        context["call"] = vars(call.packed())
         if (task := current_task()) and task.on_cluster:
             for meter in call.meters:
                 meter.share()
-    with flyte.group(group_of(body.name, call)), flyte.custom_context(**{_CONTEXT_KEY: dumps(context)}):
+    if permit:  # A call that an operator retries has a new permit, and so a new action.
+        context["permit"], group = vars(permit), f"{group}-{permit.id}"
+    with flyte.group(group), flyte.custom_context(**{_CONTEXT_KEY: dumps(context)}):
         yield
 
 
@@ -169,15 +168,51 @@ def fault_from(name: str, error: flyte.errors.BaseRuntimeError, call: CallScope 
 
 async def _run_child(task: FunctionTask, kwargs: dict[str, Any]) -> str:
     context = json.loads(flyte.get_custom_context()[_CONTEXT_KEY])
+    permit = Permit(**context["permit"]) if "permit" in context else None
+    if permit and not await permit.use(store_at(permit.url).records):
+        report = await _earlier_report(context["tool"], permit)
+    else:
+        report = await _run_body(task, kwargs, context, permit)
+    if _is_cached(task) and ("error" in report or "unstorable" in report):
+        raise flyte.errors.NonRecoverableError(await _delivered(report, _LONGEST_MESSAGE), _REPORTED)
+    return await _delivered(report, _LARGE_RESULT)
+
+
+def _is_cached(task: FunctionTask) -> bool:
+    return task.cache.is_enabled() if isinstance(task.cache, flyte.Cache) else task.cache != "disable"
+
+
+async def _earlier_report(tool: str, permit: Permit) -> Json:
+    report = await permit.report(store_at(permit.url).records)
+    if report is None:
+        message = f"`{tool}` is not retry-safe, and has been started before. Its outcome is unknown."
+        raise flyte.errors.NonRecoverableError(message, _STARTED_TWICE)
+    if "raised" in report:
+        raise flyte.errors.NonRecoverableError(report["raised"], _BODY_RAISED)
+    return report
+
+
+async def _keep(report: Json, permit: Permit | None) -> None:
+    """Store the outcome for a second start. If that fails, the parent can still have it from this one."""
+    try:
+        if permit:
+            await permit.keep_report(store_at(permit.url).records, report)
+    except JournalError as error:
+        logger.warning("Could not keep this task's outcome, so it is unknown if Flyte starts it again. %s", error)
+
+
+async def _run_body(task: FunctionTask, kwargs: dict[str, Any], context: Json, permit: Permit | None) -> Json:
     whole = Task(context["key"], **json.loads(kwargs.pop(_WHOLE_CALL, "{}")))
     given = references.collect(kwargs)
     scope = _child_scope(context.get("call"), dict(given))
     report: dict[str, Json]
     try:
-        with holding(current_call, scope), cancelled_by_sigterm():
+        with entering(scope) if scope else nullcontext(), cancelled_by_sigterm():
             outcome = await Body(context["tool"], task.func, context["model_errors"]).run(kwargs, whole)
         report = _report_of(context["tool"], outcome)
     except BodyError as error:
+        if not error.deliberate:
+            await _keep({"raised": str(error)}, permit)
         if isinstance(error.cause, flyte.errors.NonRecoverableError):
             raise flyte.errors.NonRecoverableError(str(error), _BODY_RAISED) from error.cause
         if not error.deliberate:
@@ -193,7 +228,8 @@ async def _run_child(task: FunctionTask, kwargs: dict[str, Any]) -> str:
     spent, known = (scope.totals.spent, scope.totals.references) if scope else ({}, {})
     report["references"] = {name: fields for name, fields in known.items() if name not in given}
     report["spent"] = {key: [counts(usage), counts(usage.paid)] for key, usage in spent.items()}
-    return await _delivered(report)
+    await _keep(report, permit)
+    return report
 
 
 def _report_of(tool: str, outcome: Outcome) -> dict[str, Json]:
@@ -209,29 +245,16 @@ def _child_scope(call: dict[str, Json] | None, given: references.References) -> 
     """The call as this attempt of the child sees it. Its namespace is new, so that a retry counts its runs anew."""
     if call is None:
         return None
-    address = CallAddress(**call["address"] | {"path": StepPath(call["address"]["path"])})
-    if (shared := current_call.get()) and shared.address == address:
-        # As in another process, a task has only the files and the context that are among its arguments.
-        return dataclasses.replace(
-            shared,
-            attempt=None,
-            options=dataclasses.replace(shared.options, tool_context=None),
-            namespace=address.new_namespace(),
-            task=current_task(),
-            totals=dataclasses.replace(shared.totals, references=given, uses=Counter()),
-        )
-    given_options = {name: call.get(name) for name in ("on_drift", "approval_timeout", "labels")}
-    options = RunOptions(**{name: value for name, value in given_options.items() if value is not None})
-    activity, stores = Activity(), Stores()
-    meters = tuple(
-        Meter(budget=Budget(**budget), run_id=run_id, stores=stores, activity=activity, is_shared=True)
-        for run_id, budget in call.get("budgets", ())
-    )
-    return CallScope(
-        address=address,
-        options=options,
-        namespace=address.new_namespace(),
-        activity=activity,
-        meters=meters,
-        totals=CallTotals(references=given),
+    scope = CallScope.unpacked(Parcel(**call))
+    scope.totals.references.update(given)
+    if (shared := current_call.get()) is None or shared.is_remote or shared.address != scope.address:
+        return scope
+    # As in another process, a task has only the files and the context that are among its arguments.
+    return dataclasses.replace(
+        shared,
+        attempt=None,
+        options=dataclasses.replace(shared.options, tool_context=None),
+        namespace=scope.address.new_namespace(),
+        task=current_task(),
+        totals=dataclasses.replace(shared.totals, references=given, uses=Counter()),
     )

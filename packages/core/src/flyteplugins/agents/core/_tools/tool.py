@@ -16,6 +16,7 @@ from .._errors import ConfigError, ToolError
 from .._flyte import references
 from .._flyte.context import current_task
 from .._flyte.private import AsyncFunctionTaskTemplate
+from .._journal.task_records import Permit
 from .._run import context_state, unsafe
 from .._run.approvers import Subject
 from .._run.fields import ids_digest
@@ -33,7 +34,7 @@ from .markers import CONTEXT, PARAM, Task
 from .options import Predicate, ToolOptions, check_on_replay, unwrapped
 from .resolver import as_tool_task, attach_tool_resolver
 from .signature import Signature
-from .task import FunctionTask, action_of, run_task
+from .task import FunctionTask, LostChildError, run_task
 
 _SAFE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 
@@ -223,22 +224,37 @@ class Tool:
             path = call.address.key_path or call.address.path
             whole = dataclasses.replace(whole, id=digest([call.address.run_id, path, self.name, use], 32))
             if not self._retry_safe:
-                child = action_of(call, kwargs) if self.task or self._foreign else None
-                if settled := await unsafe.begin(call, use, self.name, jsonable(args), child):
-                    return settled
-            elif settled := await unsafe.settled_earlier(call, use, self.name):
+                return await self._act_once(call, use, jsonable(args), kwargs, whole)
+            if settled := await unsafe.settled_earlier(call, use, self.name):
                 return settled
         elif not (call or self._retry_safe):
             logger.warning("`%s` has retry_safe=False, but was called outside a run, so nothing guards it.", self.name)
         with call.activity.unstoppable() if call and not self._retry_safe else contextlib.nullcontext():
             return await self._execute(kwargs, whole)
 
-    async def _execute(self, kwargs: dict[str, Any], whole: Task) -> Outcome:
+    async def _act_once(self, call: CallScope, use: int, args: Json, kwargs: dict[str, Any], whole: Task) -> Outcome:
+        on_cluster = bool((task := current_task()) and task.on_cluster)
+        in_pod, is_lost = bool(self.task and on_cluster), False
+        if self._foreign and on_cluster:
+            logger.warning(
+                "`%s` has retry_safe=False, but is a remote or container task. If its pod is lost, Flyte starts it "
+                "again by itself, and that cannot be prevented from here. Make it a Python task of this deployment.",
+                self.name,
+            )
+        while True:
+            leave = await unsafe.begin(call, use, self.name, args, in_pod=in_pod, is_lost=is_lost)
+            if isinstance(leave, Outcome):
+                return leave
+            with contextlib.suppress(LostChildError), call.activity.unstoppable():
+                return await self._execute(kwargs, whole, leave)
+            is_lost = True
+
+    async def _execute(self, kwargs: dict[str, Any], whole: Task, permit: Permit | None = None) -> Outcome:
         if self._foreign:
             return await self._foreign.run(self.name, kwargs)
         with contextlib.nullcontext() if can_be_stopped(self) else in_thread():
             if self._child and flyte.ctx():
-                return await run_task(self._body, self._child, kwargs, whole)
+                return await run_task(self._body, self._child, kwargs, whole, permit)
             call = current_call.get()
             with call.activity.in_tool() if call and can_be_stopped(self) else contextlib.nullcontext():
                 return await self._body.run(kwargs, whole)

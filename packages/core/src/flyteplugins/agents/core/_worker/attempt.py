@@ -17,7 +17,7 @@ from .._run import lifecycle
 from .._run.attempt import Attempt
 from .._run.identity import Caller
 from .._run.interruption import interruptible
-from .._run.scope import CallScope, current_call, holding
+from .._run.scope import CallScope, entering
 from .._run.supervisor import Supervisor
 from .._usage import RunResult
 from .branches import runs_own_code
@@ -40,7 +40,7 @@ async def run_function(job: Job, attempt: Attempt, drain: float) -> Json:
         attempt.emit("agent_start", sdk=JOB, input=state.inputs, parent=None)
         try:
             await lifecycle.start_meter(attempt)
-            with holding(current_call, CallScope.of(attempt)), interruptible(attempt):
+            with entering(CallScope.of(attempt)), interruptible(attempt):
                 output = await _call(job, job.from_stored(state.inputs), attempt, drain)
         except BaseException as error:
             attempt.emit("agent_end", error=error, usage=attempt.usage)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import flyte.errors
 
-from .._errors import JournalError, OutcomeUnknownError, RunConflictError, ToolTaskError
+from .._errors import JournalError, LaunchError, OutcomeUnknownError, RunConflictError, ToolTaskError
 from .._inspect.tree import RunTree
 from .._records.entries import AttemptEnded
 from .._records.job import PROCESS_DIED, JobState
@@ -20,7 +20,7 @@ from .suspicion import Suspicion
 _FIRST_PAUSE_SECONDS = 1
 _LONGEST_PAUSE_SECONDS = 300
 _LONGEST_MESSAGE = 2000
-_PASSING_FAULTS = (JournalError, RunConflictError, ToolTaskError, flyte.errors.RuntimeSystemError)
+_PASSING_FAULTS = (JournalError, LaunchError, RunConflictError, ToolTaskError, flyte.errors.RuntimeSystemError)
 
 
 def after_suspension(waits: list[Wait], *, has_more_to_do: bool) -> AttemptEnded:
@@ -54,9 +54,16 @@ def after_error(tree: RunTree, error: BaseException, max_attempts: int) -> Attem
     # A provider's message may quote a key.
     ended = _with_strike(tree, name, None if is_providers(error) else shorten(str(error), _LONGEST_MESSAGE))
     may_pass = is_providers(whole) or any(isinstance(cause, _PASSING_FAULTS) for cause in causes(whole))
-    if may_pass and ended.strikes < max_attempts:
-        return replace(ended, due=ended.time + _pause(ended.strikes))
-    return ended
+    return _retried(ended, max_attempts) if may_pass else ended
+
+
+def after_dead_run(tree: RunTree, message: str, max_attempts: int) -> AttemptEnded:
+    """The end for a Flyte run that has ended by itself, as when its image cannot be pulled or it runs out of memory."""
+    return _retried(_with_strike(tree, "FlyteRunEnded", shorten(message, _LONGEST_MESSAGE)), max_attempts)
+
+
+def _retried(ended: AttemptEnded, max_attempts: int) -> AttemptEnded:
+    return replace(ended, due=ended.time + _pause(ended.strikes)) if ended.strikes < max_attempts else ended
 
 
 def _waiting_for(waits: list[Wait], error: str) -> AttemptEnded:

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from .._errors import RunCancelledError
 from .._inspect.info import RunStatus
@@ -12,9 +12,10 @@ from .._inspect.tree import RunTree, load_own_tree
 from .._job import Job
 from .._journal import queue
 from .._journal.choice import Stores
+from .._journal.protocol import Store
 from .._records.entries import AttemptEnded
 from .._records.job import JobState
-from .._records.state import JOB
+from .._records.state import JOB, RunState
 from .._records.waits import Wait
 from .._run import lifecycle
 from .._run.attempt import Attempt
@@ -26,17 +27,11 @@ from .._run.supervisor import Activity, RunSuspended, Supervisor
 from .._text import logger, printable
 from . import endings, leftovers
 from .attempt import run_function
+from .settings import Settings
 from .suspicion import Suspicion
 
 # An answer normally brings a ticket of its own. This finds one that came another way, as from an import.
 _SECONDS_BETWEEN_LOOKS = 6 * 3600
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    suspend_after: float
-    drain: float
-    max_attempts: int
 
 
 class Visit:
@@ -72,7 +67,7 @@ class Visit:
                         return False
                     self.suspicion = suspicion
                     await self._attempt(jobs[state.name], attempt, state)
-                await self._plan_next_look(attempt, state)
+                await plan_next_look(self._stores.shared, attempt.state)
         except RunCancelledError:
             pass
         return True
@@ -103,26 +98,30 @@ class Visit:
         await self._end(attempt, endings.after_suspension(waits, has_more_to_do=has_more_to_do))
 
     async def _end(self, attempt: Attempt, ended: AttemptEnded, error: BaseException | None = None) -> None:
-        await attempt.write(ended)
-        what = printable(f"{attempt.run_id!r} ({ended.error}{f': {ended.message}' if ended.message else ''})")
-        if not ended.interrupted and ended.due is None:
-            logger.error("The job %s has failed. To queue it again: flyte agents retry ID", what, exc_info=error)
-        elif not ended.interrupted and ended.due:
-            logger.warning(
-                "The job %s is retried in %.0f s. %s", what, ended.due - ended.time, printable(str(error or ""))
-            )
+        announce_end(attempt.run_id, await attempt.write(ended), error)
 
-    async def _plan_next_look(self, attempt: Attempt, state: JobState) -> None:
-        if attempt.state.has_ended or (state.due is None and not state.waits):
-            return
-        now = time.time()
-        if state.due is not None and state.due <= now:
-            await queue.add(self._stores.shared.records, attempt.run_id, state.name)
-            return
-        # Counted from the attempt's end, so that two visits make the same ticket.
-        looks = (now - attempt.state.updated) // _SECONDS_BETWEEN_LOOKS + 1
-        due = min(state.due or math.inf, attempt.state.updated + looks * _SECONDS_BETWEEN_LOOKS)
-        await queue.add(self._stores.shared.records, attempt.run_id, state.name, due=due)
+
+def announce_end(run_id: str, ended: AttemptEnded, error: BaseException | None = None) -> None:
+    what = printable(f"{run_id!r} ({ended.error}{f': {ended.message}' if ended.message else ''})")
+    if not ended.interrupted and ended.due is None:
+        logger.error("The job %s has failed. To queue it again: flyte agents retry ID", what, exc_info=error)
+    elif not ended.interrupted and ended.due:
+        seconds = ended.due - ended.time
+        logger.warning("The job %s is retried in %.0f s. %s", what, seconds, printable(str(error or "")))
+
+
+async def plan_next_look(store: Store, state: RunState) -> None:
+    """Add the ticket for a job that has no attempt now."""
+    job, now = state.job, time.time()
+    if job is None or state.has_ended or (job.due is None and not job.waits):
+        return
+    if job.due is not None and job.due <= now:
+        await queue.add(store.records, state.id, job.name)
+        return
+    # Counted from the attempt's end, so that two visits make the same ticket.
+    looks = (now - state.updated) // _SECONDS_BETWEEN_LOOKS + 1
+    due = min(job.due or math.inf, state.updated + looks * _SECONDS_BETWEEN_LOOKS)
+    await queue.add(store.records, state.id, job.name, due=due)
 
 
 async def _is_due(attempt: Attempt, state: JobState) -> bool:

@@ -10,14 +10,17 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from .._codec import Json
-from .._errors import AgentError, ConfigError, RunConflictError
+from .._errors import AgentError, ConfigError, LaunchError, RunConflictError
+from .._inspect.launching import task_to_launch
 from .._job import Job
 from .._journal import questions, queue, signals
 from .._journal.choice import Stores
 from .._run.scope import current_call
 from .._text import logger, printable
+from . import launcher
+from .settings import Settings
 from .suspicion import Suspicion
-from .visit import Settings, Visit
+from .visit import Visit
 
 _SECONDS_TO_ANSWER = 60  # How long after its ticket an answer may still be written.
 _FIRST_DELAY, _LONGEST_DELAY, _DELAY_AFTER_ERROR = 0.05, 1.0, 10.0
@@ -42,9 +45,12 @@ class Worker:
     Use it as an async context manager. Leaving the block drains the worker: it starts no new step, and lets running
     steps finish. Several workers on one machine share the jobs.
 
+    If Flyte is initialised against a backend, a job that is a Flyte task runs there, and the worker only launches it.
+    Any number of such workers may share a store. Their jobs' pods follow the settings of the one that started last.
+
     Args:
         jobs: Module-level functions, or Flyte tasks. The worker runs no others.
-        concurrency: How many jobs it runs at once.
+        concurrency: How many jobs it runs, or is launching, at once.
         suspend_after: The seconds for which a job may only wait before its attempt ends and frees all that it held.
             It ends sooner if another job needs its place.
         drain: The seconds that running steps get to finish when the block is left.
@@ -95,7 +101,10 @@ class Worker:
         await block.__aexit__(None, None, None)
 
     async def run_due(self) -> None:
-        """Run the jobs that are due, each until it ends or has to wait, and then return. Cancelling this drains."""
+        """Run the jobs that are due, each until it ends or has to wait, and then return. Cancelling this drains.
+
+        A job that Flyte runs is only launched. If one cannot be, this raises `LaunchError` after trying the others.
+        """
         async with self._dispatching(replace(self._settings, suspend_after=0), for_ever=False) as dispatching:
             await asyncio.shield(dispatching)
 
@@ -105,7 +114,10 @@ class Worker:
             raise ConfigError("A Worker cannot run within a run. Start it beside your app.")
         stores = Stores()
         async with stores.shared.connected():
-            dispatcher = _Dispatcher(self._jobs, stores, settings, self._concurrency)
+            tasks = {name: task for name, job in self._jobs.items() if (task := task_to_launch(job, stores.shared))}
+            for task in set(tasks.values()):
+                await self._settings.keep(stores.shared, task)
+            dispatcher = _Dispatcher(self._jobs, tasks, stores, settings, self._concurrency)
             dispatching = asyncio.ensure_future(dispatcher.run(for_ever=for_ever))
             try:
                 yield dispatching
@@ -129,10 +141,17 @@ def _by_name(targets: Iterable[Any]) -> dict[str, Job]:
 
 
 class _Dispatcher:
-    """Starts a visit for each job that has a ticket due. Jobs go by their keys in the queue."""
+    """Starts a visit for each job that has a ticket due. Jobs go by their keys in the queue.
 
-    def __init__(self, jobs: dict[str, Job], stores: Stores, settings: Settings, concurrency: int) -> None:
+    `tasks` has the task of each job that Flyte runs.
+    """
+
+    def __init__(
+        self, jobs: dict[str, Job], tasks: dict[str, str], stores: Stores, settings: Settings, concurrency: int
+    ) -> None:
         self._jobs = jobs
+        self._tasks = tasks
+        self._launch_error: LaunchError | None = None
         self._stores = stores
         self._store = stores.shared
         self._settings = settings
@@ -154,6 +173,8 @@ class _Dispatcher:
                     await asyncio.sleep(_DELAY_AFTER_ERROR)
                     continue
                 if was_idle and not (ready or for_ever or any(delay.awaits_turn for delay in self._delays.values())):
+                    if self._launch_error:
+                        raise self._launch_error
                     return
                 listed = time.monotonic()
                 for key, tickets in ready:
@@ -207,7 +228,7 @@ class _Dispatcher:
                 seconds = math.inf
             elif not (earlier and await self._is_live(run_id)):
                 early = await self._unanswered(tickets)  # Before the visit, which then sees all the other answers.
-                awaits_turn = not await visit.run(self._jobs, run_id)
+                awaits_turn = not await self._look(visit, run_id, tickets)
                 if not awaits_turn:
                     await queue.remove(records, tickets.keys() - early)
                     if not (names := sorted(early)):
@@ -215,10 +236,18 @@ class _Dispatcher:
                         return
         except RunConflictError:
             pass
+        except LaunchError as error:
+            logger.warning("%s", error)
+            self._launch_error, seconds = error, _DELAY_AFTER_ERROR
         except Exception as error:  # noqa: BLE001 - one job's trouble must not stop the others
             logger.warning("A job could not be run, and stays queued. %s", printable(str(error)), exc_info=error)
             seconds = _DELAY_AFTER_ERROR
         self._delays[key] = _Delay(seconds, time.monotonic() + seconds, names, awaits_turn)
+
+    async def _look(self, visit: Visit, run_id: str, tickets: dict[str, Json]) -> bool:
+        if task := self._tasks.get(next(iter(tickets.values()))["job"]):
+            return await launcher.look(self._store, run_id, task, self._settings, ticket_age=queue.age(max(tickets)))
+        return await visit.run(self._jobs, run_id)
 
     async def _is_live(self, run_id: str) -> bool:
         return bool((found := await self._store.get(run_id, summary=True)) and found.live)
