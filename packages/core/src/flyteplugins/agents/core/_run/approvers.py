@@ -17,7 +17,7 @@ from .._journal.choice import store_flag
 from .._journal.protocol import Store
 from .._records.entries import ApprovalRequested
 from .._records.waits import Wait
-from .._text import logger, printable, shorten
+from .._text import logger, printable
 from . import terminal, waiting
 from .attempt import Attempt
 from .options import ApprovalCallback, Decision
@@ -25,8 +25,6 @@ from .verdict import Ask, Verdict
 
 if TYPE_CHECKING:
     from flyte.ai.agents import AgentTool
-
-_PROMPT_LIMIT = 100_000
 
 _Source: TypeAlias = Coroutine[Any, Any, Verdict | None]
 
@@ -83,10 +81,9 @@ async def ask_people(attempt: Attempt, request: ApprovalRequested) -> Verdict:
     )
     task = current_task()
     nearby: _Source | None = None
-    if task and task.on_cluster:
-        nearby = _from_condition(request, call)
-    elif not attempt.is_in_job and attempt.options.on_wait == "block":
-        nearby = _from_terminal(call)
+    # A wait that may be suspended outlives its terminal or its Flyte run, and an answer given there would be lost.
+    if not attempt.is_in_job and attempt.options.on_wait == "block":
+        nearby = _from_condition(request, call, flag) if task and task.on_cluster else _from_terminal(call)
     async with waiting.suspendable(attempt, request):
         verdict = await _first(attempt, request, _from_store(store, request.id), meanwhile=nearby)
         assert verdict is not None
@@ -121,13 +118,25 @@ async def _from_store(store: Store, request_id: str) -> Verdict:
     return Verdict(**await questions.wait_for_answer(store, request_id))
 
 
-async def _from_condition(request: ApprovalRequested, call: str) -> Verdict:
-    prompt = f"Approve {shorten(call, _PROMPT_LIMIT)}?"
-    if len(call) > _PROMPT_LIMIT:
-        prompt += " This is cut short. `flyte agents approvals` shows the whole call."
+async def _from_condition(request: ApprovalRequested, call: str, flag: str) -> Verdict | None:
     name = f"approve-{request.tool}-{request.id}"
-    approved = await conditions.confirm(name, prompt, request.expires)
+    try:
+        approved = await conditions.confirm(name, _condition_prompt(call, flag), request.expires)
+    except conditions.ConditionLostError as error:
+        logger.warning(
+            "The call to `%s` cannot be approved in the Flyte UI (%s). It is still waiting.\n"
+            "  flyte agents approve %s%s\n  flyte agents deny %s%s [--reason TEXT]",
+            *(request.tool, str(error).rstrip("."), request.id, flag, request.id, flag),
+        )
+        return None
     return _too_late() if approved is None else Verdict(approved=approved, by=f"the Flyte condition {name}")
+
+
+def _condition_prompt(call: str, flag: str) -> str:
+    if len(whole := f"Approve {call}?") <= conditions.PROMPT_LIMIT:
+        return whole
+    note = f"...?\n\nThis is cut short. To read all {len(call):,} characters of the call: flyte agents approvals{flag}"
+    return whole[: conditions.PROMPT_LIMIT - len(note)] + note
 
 
 def _too_late() -> Verdict:
