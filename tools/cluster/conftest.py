@@ -36,6 +36,9 @@ class Cluster:
     def workers(self, task):
         return [worker for action in self.backend.actions(task) for worker in action.workers]
 
+    def pods(self, task):
+        return [pod for action in self.backend.actions(task) for pod in action.pods]
+
     def kill(self, task="support"):
         os.kill(self.workers(task)[-1].pid, signal.SIGKILL)
 
@@ -67,6 +70,7 @@ async def cluster(tmp_path, s3, object_store, sdk):
         os.environ.update(
             s3 or {}, CONFORMANCE_DRIVER=f"{ROOT}/packages/{sdk}/tests/test_conformance.py:{DRIVERS[sdk]}"
         )
+        os.environ["SHOP_FOLDER"] = str(world.folder)
         spec = importlib.util.spec_from_file_location(
             "shop", shutil.copy(Path(__file__).with_name("shop.py"), world.folder)
         )

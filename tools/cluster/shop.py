@@ -1,4 +1,4 @@
-"""What the cluster tests run. Each test copies this file to the folder in which its workers start."""
+"""What the cluster tests run. Each test copies this file into the image of its pods."""
 
 import asyncio
 import json
@@ -14,6 +14,11 @@ from flyteplugins.agents.core import Budget, Context, ExecutionContext, Param, t
 from flyteplugins.agents.core.testing import _ledger, loopback_only
 
 env = flyte.TaskEnvironment("shop", image="unused")
+
+
+def shared(name):
+    """A file through which a test steers its pods. It is not on their disks."""
+    return Path(os.environ["SHOP_FOLDER"], name)
 
 
 def driver():
@@ -56,7 +61,7 @@ async def quote(order: str, rate: float = 1.5) -> float:
 
 
 async def deployed_quote():
-    spec = task_definition_pb2.TaskSpec.FromString(await asyncio.to_thread(Path("quote.pb").read_bytes))
+    spec = task_definition_pb2.TaskSpec.FromString(await asyncio.to_thread(shared("quote.pb").read_bytes))
     return TaskDetails(task_definition_pb2.TaskDetails(task_id={"name": "shop.quote"}, spec=spec))
 
 
@@ -81,10 +86,10 @@ async def agent(prompt, **keywords):
 @env.task(retries=2)
 async def support(prompt: str, tools: list[str]) -> str:
     """Each attempt takes its keywords from a file, and is cancelled when another file appears."""
-    keywords = json.loads(await asyncio.to_thread(Path("keywords.json").read_text))
+    keywords = json.loads(await asyncio.to_thread(shared("keywords.json").read_text))
     keywords["budget"] = Budget(**keywords["budget"]) if "budget" in keywords else None
     running = asyncio.ensure_future(agent(prompt, tools=[TOOLS[name] for name in tools], **keywords))
     while not (await asyncio.wait([running], timeout=0.05))[0]:
-        if await asyncio.to_thread(Path("cancel").exists):
+        if await asyncio.to_thread(shared("cancel").exists):
             running.cancel()
     return "cancelled" if running.cancelled() else running.result()

@@ -8,7 +8,7 @@ import threading
 import uuid
 
 import pytest
-from cluster.backend import RunFailedError
+from cluster.runs import RunFailedError
 
 from flyteplugins.agents.core.testing import Call
 from flyteplugins.agents.core.testing._suite.base import echo, in_turns, once
@@ -38,7 +38,7 @@ def holding(cluster, tool):
 @pytest.mark.parametrize("sdk", ["openai", "claude", "pydanticai", "adk"])
 async def test_killed_parent_repeats_nothing(cluster, traces):
     world, backend = cluster.world, cluster.backend
-    backend.keeps_traces, world.script = traces == "kept", calling("lookup", "refund", "lookup")
+    backend.service.keeps_traces, world.script = traces == "kept", calling("lookup", "refund", "lookup")
     cluster.kill_at(4)
     assert await cluster.run("lookup", "refund") == world.provider.answered[-1].reply.text
     assert (world.ran, paid(cluster), world.provider.refused) == (["lookup", "refund", "lookup"], 4, [])
@@ -49,7 +49,7 @@ async def test_killed_parent_repeats_nothing(cluster, traces):
         "flyteplugins.agents.core.ToolTaskResolver"
         in backend.actions("refund")[0].spec.task.spec.task_template.container.args
     )
-    assert [trace.name for trace in backend.traces] == ["model_turn"] * 4
+    assert [trace.name for trace in backend.service.traces] == ["model_turn"] * 4
 
 
 async def test_second_of_two_identical_calls_really_runs(cluster):
@@ -101,7 +101,7 @@ async def test_step_is_redone_although_its_trace_is_kept(cluster):
     await cluster.run("refund")
     first, second = (execution.args for execution in cluster.world.executions)
     assert first != second
-    assert (paid(cluster), len(cluster.backend.traces)) == (3, 3)
+    assert (paid(cluster), len(cluster.backend.service.traces)) == (3, 3)
 
 
 @pytest.mark.parametrize("sdk", ["pydanticai"])
@@ -120,18 +120,18 @@ async def test_condition_that_is_pending_at_the_crash_is_asked_once(cluster, whe
     backend, cluster.world.script = cluster.backend, once("refund", {"order": "7"})
     running = cluster.run("gated")
     await cluster.until(lambda: backend.actions("approve-refund"))
-    backend.may_retry.clear()
+    backend.executor.may_retry.clear()
     cluster.kill()
     await cluster.workers("support")[0].wait()
     if when == "restarted":
-        backend.may_retry.set()
-        log = cluster.world.folder / "run-a0-1.log"
-        await cluster.until(lambda: log.exists() and "flyte agents approve" in log.read_text())
+        backend.executor.may_retry.set()
+        await cluster.until(lambda: len(cluster.pods("support")) == 2)
+        await cluster.until(lambda: "flyte agents approve" in cluster.pods("support")[1].log.read_text())
         await asyncio.sleep(1)
     (condition,) = backend.actions("approve-refund")
     assert (condition.spec.condition.prompt, cluster.world.ran) == ('Approve refund({"order":"7"})?', [])
     backend.answer(condition, True)
-    backend.may_retry.set()
+    backend.executor.may_retry.set()
     await running
     assert (cluster.world.ran, len(backend.actions("approve")), len(cluster.workers("support"))) == (["refund"], 1, 2)
 
@@ -158,7 +158,7 @@ async def test_second_worker_takes_over_from_one_that_still_lives(cluster):
     older, newer = cluster.workers("support")
     await older.wait()
     assert [execution.pid for execution in cluster.world.executions] == [newer.pid]
-    assert "taken over" in (cluster.world.folder / "run-a0-0.log").read_text()
+    assert "taken over" in cluster.pods("support")[0].log.read_text()
 
 
 async def test_cancellation_reaches_a_running_child(cluster):
