@@ -31,15 +31,16 @@ class Actions(ActionsService):  # type: ignore[misc]
         self._watchers = defaultdict[tuple[str, str], list[asyncio.Queue[Any]]](list)
 
     async def enqueue(self, request: Any, ctx: object) -> Any:
+        """actions/service/actions_service.go reports a missing parent, and a task that exists, as internal errors."""
         spec = request.action
         if spec.HasField("trace"):
             self.traces.append(spec.trace)
             output = spec.trace.outputs.output_uri
             self.publish(Action(spec, None), spec.trace.phase, keep=self.keeps_traces, output_uri=output)
         elif (parent := self._remembered.get((spec.action_id.run.name, spec.parent_action_name))) is None:
-            raise ConnectError(Code.NOT_FOUND, f"The parent action {spec.parent_action_name} was not found.")
+            raise ConnectError(Code.INTERNAL, f"The parent action {spec.parent_action_name} was not found.")
         elif not self.add(Action(spec, parent.run_spec)) and spec.HasField("task"):
-            raise ConnectError(Code.ALREADY_EXISTS, f"The action {spec.action_id.name} already exists.")
+            raise ConnectError(Code.INTERNAL, f"The action {spec.action_id.name} already exists.")
         return service.EnqueueResponse()
 
     async def watch_for_updates(self, request: Any, ctx: object) -> AsyncIterator[Any]:
@@ -64,10 +65,11 @@ class Actions(ActionsService):  # type: ignore[misc]
         if self._remembered.setdefault(action.key, action) is not action:
             return False
         self.history.append(action)
-        if action.spec.HasField("condition"):
+        if source := self._recoverable(action):
+            value = source.update.value if source.update.HasField("value") else None
+            self.publish(action, phase_pb2.ACTION_PHASE_RECOVERED, output_uri=source.update.output_uri, value=value)
+        elif action.spec.HasField("condition"):
             self.publish(action, phase_pb2.ACTION_PHASE_RUNNING)
-        elif source := self._recoverable(action):
-            self.publish(action, phase_pb2.ACTION_PHASE_RECOVERED, output_uri=source.update.output_uri)
         else:
             self.publish(action, phase_pb2.ACTION_PHASE_QUEUED)
             action.job = asyncio.create_task(self.executor.execute(action))

@@ -98,7 +98,7 @@ class Backend:
         proxy, checks = DataProxy(self.store, self.endpoint, self.service), [_Validator(self.invalid_requests)]
         services = [
             ActionsServiceASGIApplication(self.service, interceptors=checks),
-            ClusterServiceASGIApplication(Clusters(), interceptors=checks),
+            ClusterServiceASGIApplication(Clusters(self.endpoint), interceptors=checks),
             DataProxyServiceASGIApplication(proxy, interceptors=checks),
             RunServiceASGIApplication(self.runs, interceptors=checks),
             TaskServiceASGIApplication(self.tasks, interceptors=checks),

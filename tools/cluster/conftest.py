@@ -3,12 +3,12 @@ import importlib.util
 import json
 import os
 import shutil
-import signal
 import sys
 from pathlib import Path
 
 import pytest
 from cluster.backend import Backend
+from cluster.pods import Pod
 
 from flyteplugins.agents.core.testing import Hangup, World
 
@@ -23,7 +23,7 @@ class Cluster:
 
     @property
     def shared_store(self):
-        root = "s3://agents" if "://" in self.backend.store else self.backend.store
+        root = "s3://agents" if "://" in self.backend.store else f"{self.backend.store}/shop/test"
         return f"{root}/flyte-agents/acme/shop/test"
 
     def configure(self, **keywords):
@@ -39,20 +39,36 @@ class Cluster:
     def pods(self, task):
         return [pod for action in self.backend.actions(task) for pod in action.pods]
 
-    def kill(self, task="support"):
-        os.kill(self.workers(task)[-1].pid, signal.SIGKILL)
+    def kill(self, task="support", how=Pod.kill):
+        how(self.pods(task)[-1])
 
-    def kill_at(self, step, task="support", then=lambda: None):
+    def kill_at(self, step, task="support", then=lambda: None, how=Pod.kill):
         """Kill a task's worker, once, as a step begins."""
 
         def before(_):
             if self.world.steps == step:
                 self.world.before_step = lambda _: None
                 then()
-                self.kill(task)
+                self.kill(task, how)
                 raise Hangup
 
         self.world.before_step = before
+
+    def kill_after(self, tool, how=Pod.kill):
+        """Kill a tool's task, once, when it has acted but not yet returned."""
+
+        def before(what):
+            if what == tool:
+                self.world.before_step = lambda _: None
+                self.kill(tool, how)
+
+        self.world.before_step = before
+
+    async def client(self, *arguments):
+        """Run Flyte's command line against the backend, from outside the cluster."""
+        status, output = await self.world.process("flyte", *arguments, **self.backend.client_environment)
+        assert status == 0, output
+        return output
 
     async def until(self, condition):
         await asyncio.to_thread(self.world.wait_until, condition)

@@ -25,8 +25,11 @@ async def upload_inputs(store: str, inputs: Any) -> Any:
 class Clusters(ClusterService):  # type: ignore[misc]
     """Follows dataproxy/service/cluster_service.go: clients ask where the data proxy is, and it is here."""
 
+    def __init__(self, endpoint: str) -> None:
+        self._endpoint = endpoint
+
     async def select_cluster(self, request: Any, ctx: object) -> Any:
-        return payload_pb2.SelectClusterResponse()
+        return payload_pb2.SelectClusterResponse(cluster_endpoint=f"http://{self._endpoint}")
 
 
 class DataProxy(DataProxyService):  # type: ignore[misc]

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import itertools
+import os
 import shutil
+import signal
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,19 +25,23 @@ class Pod:
 
     def kill(self) -> None:
         """Stop the pod without warning, as when its machine is preempted."""
-        with contextlib.suppress(ProcessLookupError):
-            self.process.kill()
+        self._signal(signal.SIGKILL)
 
     def evict(self) -> None:
         """Delete the pod, which sends it SIGTERM."""
         self.evicted = True
-        with contextlib.suppress(ProcessLookupError):
-            self.process.terminate()
+        self._signal(signal.SIGTERM)
 
     def kill_for_memory(self) -> None:
         """Stop the pod as the kernel does when it exceeds its memory limit."""
         self.out_of_memory = True
         self.kill()
+
+    def _signal(self, number: int) -> None:
+        # Tests call this from other threads, where `Process.send_signal` could reap the process before asyncio does.
+        if self.process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.process.pid, number)
 
 
 class Pods:

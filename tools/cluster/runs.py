@@ -1,5 +1,6 @@
 """The stand-in backend's runs. It follows runs/service/run_service.go in flyteorg/flyte."""
 
+import re
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
@@ -81,6 +82,8 @@ class Runs(RunService):  # type: ignore[misc]
             project = request.project_id
             run_id.org, run_id.project, run_id.domain = project.organization, project.name, project.domain
             run_id.name = f"r{uuid.uuid4().hex[:19]}"
+        if not re.fullmatch(r"[a-z]([-a-z0-9]{0,28}[a-z0-9])?", run_id.name):  # runs/service/utils.go
+            raise ConnectError(Code.INVALID_ARGUMENT, f"The run name {run_id.name!r} is not a short DNS label.")
         task = self._tasks.find(request.task_id).spec if request.HasField("task_id") else request.task_spec
         inputs = request.offloaded_input_data
         if not inputs.uri:
@@ -121,6 +124,8 @@ class Runs(RunService):  # type: ignore[misc]
         run = self._find(request.run_id)
         run.abort_reason = request.reason or "User requested abort"
         self._actions.delete(run.root.key)
+        # runs/repository/impl/action.go marks the run as aborted even if it has already ended.
+        run.root.update.phase = phase_pb2.ACTION_PHASE_ABORTED
         return service.AbortRunResponse()
 
     def _find(self, run_id: Any) -> Run:

@@ -10,7 +10,7 @@ import flyte
 from flyte.remote._task import LazyEntity, TaskDetails
 from flyteidl2.task import task_definition_pb2
 
-from flyteplugins.agents.core import Budget, Context, ExecutionContext, Param, tool
+from flyteplugins.agents.core import Budget, Context, ExecutionContext, Param, RunConflictError, tool
 from flyteplugins.agents.core.testing import _ledger, loopback_only
 
 env = flyte.TaskEnvironment("shop", image="unused")
@@ -38,6 +38,11 @@ async def pay(order: str, tenant: Context[str], limit: Param[float], call: Execu
     """Pay for an order."""
     call.on_cancel(lambda: _ledger.act("cancelled"))
     return await _ledger.act_async("pay", order=order, tenant=tenant, limit=limit, key=call.idempotency_key)
+
+
+async def charge(order: str, call: ExecutionContext) -> str:
+    """Charge for an order."""
+    return await _ledger.act_async("charge", order=order, key=call.idempotency_key)
 
 
 @env.task
@@ -71,6 +76,7 @@ TOOLS = {
     "gated": tool(refund, requires_approval=True),
     "pay": tool(pay, params={"limit": 100}),
     "unsafe": tool(pay, params={"limit": 100}, retry_safe=False),
+    "charge": charge,
     "double": double,
     "delegate": delegate,
     "remote": LazyEntity("shop.quote", deployed_quote),
@@ -93,3 +99,13 @@ async def support(prompt: str, tools: list[str]) -> str:
         if await asyncio.to_thread(shared("cancel").exists):
             running.cancel()
     return "cancelled" if running.cancelled() else running.result()
+
+
+@env.task(retries=1)
+async def persistent(run_id: str) -> str:
+    """Opens its run a second time if another process takes it over."""
+    try:
+        return await agent("Look it up.", tools=[_ledger.lookup], run_id=run_id)
+    except RunConflictError:
+        await _ledger.act_async("reopen")
+        return await agent("Look it up.", tools=[_ledger.lookup], run_id=run_id)

@@ -8,6 +8,7 @@ import threading
 import uuid
 
 import pytest
+from cluster.pods import Pod
 from cluster.runs import RunFailedError
 
 from flyteplugins.agents.core.testing import Call
@@ -74,25 +75,60 @@ async def test_child_that_is_running_at_the_crash_is_reattached(cluster, tool):
     assert paid(cluster) == 2
 
 
-async def test_killed_child_runs_again_in_a_new_action(cluster):
+@pytest.mark.parametrize(("how", "actions"), [(Pod.kill, 1), (Pod.kill_for_memory, 2)], ids=["lost", "out of memory"])
+async def test_killed_child_runs_again_with_the_same_key(cluster, how, actions):
+    """Flyte restarts a lost pod by itself. One that ran out of memory fails its parent, whose retry calls it again."""
     cluster.world.script = once("pay", {"order": "7"})
     cluster.configure(**ACME)
-    cluster.kill_at(1, "pay")
+    cluster.kill_after("pay", how)
     await cluster.run("pay")
-    assert (len(cluster.backend.actions("pay")), cluster.world.ran, paid(cluster)) == (2, ["pay"], 2)
-    assert cluster.world.last.results[0].text.startswith("pay #1 done")
+    first, second = cluster.world.executions
+    assert (first.args, paid(cluster)) == (second.args, 2)
+    assert (len(cluster.backend.actions("pay")), len(cluster.workers("support"))) == (actions, actions)
+    assert cluster.world.last.results[0].text.startswith("pay #2 done")
 
 
-async def test_killed_unsafe_child_is_settled_from_another_machine(cluster):
+async def lose_unsafe_child(cluster):
+    """Returns the command that the failed run suggests, up to its last option."""
     cluster.world.script = once("pay", {"order": "7"})
     cluster.configure(**ACME, run_id=uuid.uuid4().hex)
-    cluster.kill_at(1, "pay")
+    cluster.kill_after("pay")
     with pytest.raises(RunFailedError, match="OutcomeUnknownError") as failed:
         await cluster.run("unsafe")
+    (child,) = cluster.backend.actions("pay")
+    assert (len(child.pods), child.attempt, cluster.world.ran) == (2, 0, ["pay"])
     (command,) = re.findall(r"flyte agents (resolve \w+ --store \S+)", str(failed.value))
-    await cluster.world.command(*command.split(), "--result", '"paid by hand"')
+    return command.split()
+
+
+async def test_unsafe_child_that_loses_its_pod_runs_once_and_takes_a_result_by_hand(cluster):
+    await cluster.world.command(*await lose_unsafe_child(cluster), "--result", '"paid by hand"')
     await cluster.run("unsafe", name="another-run")
-    assert (len(cluster.workers("pay")), cluster.world.last.results[0].text, paid(cluster)) == (1, "paid by hand", 2)
+    assert (cluster.world.ran, cluster.world.last.results[0].text, paid(cluster)) == (["pay"], "paid by hand", 2)
+
+
+async def test_unsafe_child_that_loses_its_pod_runs_again_when_an_operator_says_so(cluster):
+    await cluster.world.command(*await lose_unsafe_child(cluster), "--retry")
+    await cluster.run("unsafe", name="another-run")
+    assert (cluster.world.ran, paid(cluster)) == (["pay", "pay"], 2)
+    assert cluster.world.last.results[0].text.startswith("pay #2 done")
+
+
+async def test_unsafe_child_that_flyte_has_forgotten_gives_its_result(cluster):
+    backend, (arrived, released) = cluster.backend, holding(cluster, "pay")
+    cluster.world.script = once("pay", {"order": "7"})
+    cluster.configure(**ACME)
+    running = cluster.run("unsafe")
+    await cluster.until(arrived.is_set)
+    backend.executor.may_retry.clear()
+    cluster.kill()
+    released.set()
+    await backend.actions("pay")[0].ended.wait()
+    backend.service.forget_finished()
+    backend.executor.may_retry.set()
+    await running
+    assert (len(cluster.workers("pay")), cluster.world.ran, paid(cluster)) == (2, ["pay"], 2)
+    assert cluster.world.last.results[0].text.startswith("pay #1 done")
 
 
 async def test_step_is_redone_although_its_trace_is_kept(cluster):
@@ -159,6 +195,57 @@ async def test_second_worker_takes_over_from_one_that_still_lives(cluster):
     await older.wait()
     assert [execution.pid for execution in cluster.world.executions] == [newer.pid]
     assert "taken over" in cluster.pods("support")[0].log.read_text()
+    assert cluster.backend.actions("support")[0].attempt == 0
+
+
+async def test_older_of_two_pods_with_one_attempt_number_cannot_take_the_run_back(cluster):
+    world, arrived, released = cluster.world, [], [threading.Event(), threading.Event()]
+
+    def hold_the_first_turn_of_each(what):
+        if what == "model" and len(arrived) < 2:
+            arrived.append(release := released[len(arrived)])
+            release.wait(200)
+
+    world.script, world.before_step = calling("lookup"), hold_the_first_turn_of_each
+    running = asyncio.ensure_future(cluster.backend.run(cluster.shop.persistent, "run", run_id=uuid.uuid4().hex))
+    await cluster.until(lambda: len(arrived) == 1)
+    cluster.backend.actions("persistent")[0].lost.set()
+    await cluster.until(lambda: len(arrived) == 2)
+    older, newer = cluster.pods("persistent")
+    released[0].set()
+    await older.process.wait()
+    released[1].set()
+    assert await running == world.provider.answered[-1].reply.text
+    assert [pod.environment["FLYTE_ATTEMPT_NUMBER"] for pod in (older, newer)] == ["0", "0"]
+    ran = [(execution.tool, execution.pid) for execution in world.executions]
+    assert (ran, paid(cluster)) == ([("reopen", older.process.pid), ("lookup", newer.process.pid)], 3)
+
+
+@pytest.mark.parametrize("found_by", ["relation", "run_id"])
+async def test_recovered_run_goes_on_from_its_source(cluster, found_by):
+    world, backend, order = cluster.world, cluster.backend, {"order": "7"}
+    world.script = in_turns([Call("lookup", order)], [Call("refund", order), Call("charge", order)])
+    if found_by == "run_id":
+        backend.runs.shows_relation = False
+        cluster.configure(run_id=uuid.uuid4().hex)
+    backend.executor.may_retry.clear()
+    both_act = threading.Barrier(2, action=cluster.kill, timeout=200)
+    world.before_step = lambda what: what in ("refund", "charge") and both_act.wait()
+    running = cluster.run("lookup", "refund", "charge")
+    await cluster.until(lambda: backend.actions("refund"))
+    await backend.actions("refund")[0].ended.wait()
+    world.before_step = lambda _: None
+    await backend.abort("run")
+    with pytest.raises(RunFailedError, match="ABORTED"):
+        await running
+
+    await cluster.client("rerun", "run", "--recover")
+    _, recovered = backend.runs.created.values()
+    assert await recovered.output() == world.provider.answered[-1].reply.text
+    # `charge` is retry-safe and was cut off, so it runs again. Flyte reuses the child, which had finished.
+    assert (sorted(world.ran), paid(cluster)) == (["charge", "charge", "lookup", "refund"], 3)
+    assert len({execution.args["key"] for execution in world.executions if execution.tool == "charge"}) == 1
+    assert [len(action.pods) for action in backend.actions("refund")] == [1, 0]
 
 
 async def test_cancellation_reaches_a_running_child(cluster):
