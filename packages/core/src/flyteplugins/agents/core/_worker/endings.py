@@ -49,7 +49,10 @@ def after_error(tree: RunTree, error: BaseException, max_attempts: int) -> Attem
     name = type(error).__name__
     if isinstance(error, asyncio.CancelledError | KeyboardInterrupt):
         return AttemptEnded(error=name, interrupted=True, due=time.time())
-    if isinstance(error, OutcomeUnknownError) and tree.waits:  # From a task, which cannot suspend its parent.
+    if isinstance(error, flyte.errors.BaseRuntimeError):  # Of a child task's exception, Flyte keeps the name.
+        name = error.code
+    is_unknown = isinstance(error, OutcomeUnknownError) or name == OutcomeUnknownError.__name__
+    if is_unknown and tree.waits:  # From a task, which cannot suspend its parent.
         return _waiting_for(tree.waits, name)
     # A provider's message may quote a key.
     ended = _with_strike(tree, name, None if is_providers(error) else shorten(str(error), _LONGEST_MESSAGE))
