@@ -53,8 +53,12 @@ class _Validator:
         try:
             protovalidate.validate(request)
         except protovalidate.ValidationError as error:
-            self._refused.append(f"{type(request).__name__}: {error}")
-            raise ConnectError(Code.INVALID_ARGUMENT, str(error)) from error
+            problems = "; ".join(
+                f"{'.'.join(part.field_name for part in found.field.elements) if found.field else ''}: {found.message}"
+                for found in (violation.proto for violation in error.violations)
+            )
+            self._refused.append(f"{type(request).__name__}: {problems}")
+            raise ConnectError(Code.INVALID_ARGUMENT, problems) from error
 
 
 class Backend:
