@@ -1,5 +1,7 @@
 """The jobs of the cluster tests."""
 
+import asyncio
+
 import flyte
 import shop
 
@@ -26,3 +28,15 @@ async def manage() -> str:
     await durable_step("first", lambda: count(1))
     answer = await shop.delegate()
     return f"{answer} {await ask_user('Anything else?')}"
+
+
+@env.task
+async def with_bug(prompt: str) -> str:
+    answer = await shop.agent(prompt, tools=[shop.TOOLS["lookup"]], tool_context={"tenant": "acme"})
+    raise ValueError(f"A bug after {answer}")
+
+
+@env.task
+def twice(prompt: str = "Refund my order.") -> list[str]:
+    """A sync job with a default, which calls one task twice alike."""
+    return [asyncio.run(with_bug(prompt)) for _ in range(2)]

@@ -40,9 +40,11 @@ class FlyteRun:
     name: str
 
     @classmethod
-    def new(cls, hint: str) -> "FlyteRun":
-        """A new name in the client's project and domain. It must be a DNS label of at most 30 characters."""
+    def new(cls, hint: str, *, beside: "FlyteRun | None") -> "FlyteRun":
+        """A new name in another run's project and domain, or else the client's. It is a DNS label of up to 30 bytes."""
         org, project, domain = scope_of_client()
+        if beside:
+            project, domain = beside.project, beside.domain
         words = re.sub(r"[^a-z0-9]+", "-", f"job-{hint}".lower())[:19].rstrip("-")
         return cls(org=org, project=project, domain=domain, name=f"{words}-{uuid.uuid4().hex[:10]}")
 

@@ -66,6 +66,14 @@ def scope_of_client() -> tuple[str, str, str]:
     return (config.org or "", config.project or "", config.domain or "") if config else ("", "", "")
 
 
+async def digest_of_inputs(path: str) -> str:
+    """The digest of an action's inputs that is part of its name. It leaves out the custom context."""
+    from flyte._internal.runtime.convert import generate_inputs_hash_from_proto
+    from flyte._internal.runtime.io import load_inputs
+
+    return generate_inputs_hash_from_proto((await load_inputs(path)).proto_inputs)
+
+
 async def keep_answer(condition: str) -> None:
     """Flyte takes a condition that was pending at a restart for a task, and would drop the answer that follows."""
     from flyte._internal.controllers import get_controller

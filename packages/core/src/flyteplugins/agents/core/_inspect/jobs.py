@@ -85,10 +85,11 @@ async def retry(store: Store, run_id: str, budget: Budget | None) -> None:
     while True:
         state = await _failed_job(store, run_id)
         assert state.job is not None
+        failed = await launches.latest(store.records, run_id) if flyte.is_control_plane_available() else None
         if await _queue(store, run_id, Queued(job=state.job.name, budget=_as_json(budget)), length=state.length):
             break
-    if flyte.is_control_plane_available() and (latest := await launches.latest(store.records, run_id)):
-        await launching.launch_if_due(store, run_id, latest.task)
+    if failed:
+        await launching.launch_after_retry(store, run_id, failed)
 
 
 async def _failed_job(store: Store, run_id: str) -> RunState:

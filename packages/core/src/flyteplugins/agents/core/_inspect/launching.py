@@ -1,5 +1,6 @@
 """Starts and aborts the Flyte runs of jobs."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from .tree import load_tree
 # A launcher may be older or newer than the pod, so these two never change.
 _RESOLVER = "flyteplugins.agents.core._worker.pod.JobResolver"
 INPUT = "run_id"
+_SECONDS_TO_END, _CHECK_SECONDS = 10, 0.2
 
 
 def task_to_launch(job: Job, store: Store) -> str | None:
@@ -30,7 +32,8 @@ def task_to_launch(job: Job, store: Store) -> str | None:
     if store.url is None:
         raise ConfigError(
             f"Flyte runs the job `{job.name}` in a pod, which cannot reach the journal in {store.location}. Set "
-            f"{VARIABLE} to a bucket that both can reach, such as s3://BUCKET/agents."
+            f"{VARIABLE} to a bucket that both can reach, such as s3://BUCKET/agents. To run the job in a "
+            "worker's own process, pass the task's `.func` instead."
         )
     return job.task_name
 
@@ -47,9 +50,23 @@ async def launch_if_due(store: Store, run_id: str, task: str) -> None:
         await launch_again(store, run_id, latest)
 
 
+async def launch_after_retry(store: Store, run_id: str, failed: Launch) -> None:
+    """Launch a job that is queued again. The pod in which it has `failed` may need a moment to record its own end."""
+    deadline = time.monotonic() + _SECONDS_TO_END
+    while not failed.has_ended and time.monotonic() < deadline:
+        if await launches.latest(store.records, run_id) != failed:
+            break
+        await asyncio.sleep(_CHECK_SECONDS)
+    await launch_if_due(store, run_id, failed.task)
+
+
 async def launch(store: Store, run_id: str, task: str, *, after: Launch | None) -> None:
-    """Start the job's next Flyte run, unless somebody else has just chosen to."""
-    new = Launch(number=after.number + 1 if after else 1, task=task, run=FlyteRun.new(run_id), time=time.time())
+    """Start the job's next Flyte run, unless somebody else has just chosen to.
+
+    A job stays in its project and domain. Those of this client may have other code, and other secrets.
+    """
+    run = FlyteRun.new(run_id, beside=after.run if after else None)
+    new = Launch(number=after.number + 1 if after else 1, task=task, run=run, time=time.time())
     with _explained(run_id):
         wrapped = await _wrapped(new)
         if await launches.create(store.records, run_id, new):

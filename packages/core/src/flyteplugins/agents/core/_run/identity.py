@@ -6,7 +6,7 @@ import itertools
 import threading
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -107,6 +107,7 @@ class RunNamespace:
     Attributes:
         key: Names the task or the call.
         pinned: It lies under a run with a `run_id`, which another Flyte run may come back to.
+        find_key: Looks up a better `key` in the store, before the first run gets its id.
         opened: The ids of the runs that this attempt has started here.
         started_afresh: The agents that this attempt has started a new run of.
         forked_at: When the task or call first forked a worker, which numbers its runs from a copy of this object.
@@ -116,6 +117,7 @@ class RunNamespace:
 
     key: tuple[str, ...]
     pinned: bool = False
+    find_key: Callable[[], Awaitable[tuple[str, ...]]] | None = None
     occurrences: dict[str, _Occurrences] = field(default_factory=dict)
     opened: set[str] = field(default_factory=set)
     started_afresh: set[str] = field(default_factory=set)
@@ -174,6 +176,8 @@ async def identify(
         _check_can_be_told_apart(caller, live)
         live.append(search.claim)
     try:
+        if namespace.find_key:
+            namespace.key, namespace.find_key = await namespace.find_key(), None
         identity = await search.choose()
         try:
             yield identity

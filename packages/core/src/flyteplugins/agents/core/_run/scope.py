@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import time
 import weakref
@@ -16,7 +17,7 @@ from .._flyte.context import TaskAttempt, current_task
 from .._flyte.references import References
 from .._journal.choice import Stores
 from .._records.paths import ROOT, StepPath
-from . import travel
+from . import called, travel
 from .attempt import Attempt
 from .budget import Budget
 from .context import texts_of
@@ -178,8 +179,16 @@ class _CurrentCall:
             return call
         if _INHERITED_KEY not in task.data and (parcel := travel.received(task)):
             with contextlib.suppress(RuntimeError):  # This thread has no event loop, so no run starts on it.
-                task.data.setdefault(_INHERITED_KEY, CallScope.unpacked(parcel, task.action_name))
+                task.data.setdefault(_INHERITED_KEY, _inherited(parcel, task))
         return task.data.get(_INHERITED_KEY)
+
+
+def _inherited(parcel: travel.Parcel, task: TaskAttempt) -> CallScope:
+    call = CallScope.unpacked(parcel, task.action_name)
+    if parcel.namespace and call.namespace and call.namespace.pinned:  # Another deployment may come back to it.
+        caller = tuple(parcel.namespace)
+        call.namespace.find_key = functools.partial(called.lasting_key, call.address.run_id, caller, task)
+    return call
 
 
 current_call = _CurrentCall()
