@@ -38,6 +38,18 @@ def task_to_launch(job: Job, store: Store) -> str | None:
     return job.task_name
 
 
+async def refuse_if_launched(store: Store, run_id: str) -> None:
+    """Keep a job that has run on Flyte out of a process that lacks its image, its secrets and its backend."""
+    if not (store.url and await launches.latest(store.records, run_id)):
+        return
+    if (found := await store.get(run_id, summary=True)) and not found.state.has_ended:
+        with _explained(run_id):
+            raise BackendError(
+                "this worker is not connected to the backend that runs it. Use `flyte agents work --launch`, or call "
+                "flyte.init_from_config() first, or flyte.init_in_cluster() in a pod."
+            )
+
+
 async def launch_if_due(store: Store, run_id: str, task: str) -> None:
     """See to it that a job which is due has a Flyte run."""
     latest = await launches.latest(store.records, run_id)  # Before the log, which then has all that this launch did.

@@ -33,12 +33,12 @@ class Launch:
 
 async def latest(records: Records, run_id: str) -> Launch | None:
     folder = folder_of(run_id)
-    last = max(await records.names(folder), default="")
-    name = last.removesuffix(_ENDED)
+    names = await records.names(folder)
+    name = max((one for one in names if not one.endswith(_ENDED)), default="")  # A killed deletion may leave a mark.
     if not (name and (found := (await records.read(folder, [name])).get(name))):
         return None
-    run = FlyteRun(**found["run"])
-    return Launch(number=int(name), task=found["task"], run=run, time=found["time"], has_ended=last != name)
+    run, has_ended = FlyteRun(**found["run"]), f"{name}{_ENDED}" in names
+    return Launch(number=int(name), task=found["task"], run=run, time=found["time"], has_ended=has_ended)
 
 
 async def create(records: Records, run_id: str, launch: Launch) -> bool:

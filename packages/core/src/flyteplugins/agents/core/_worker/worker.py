@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from .._codec import Json
 from .._errors import AgentError, ConfigError, LaunchError, RunConflictError
-from .._inspect.launching import task_to_launch
+from .._inspect.launching import refuse_if_launched, task_to_launch
 from .._job import Job
 from .._journal import questions, queue, signals
 from .._journal.choice import Stores
@@ -245,8 +245,11 @@ class _Dispatcher:
         self._delays[key] = _Delay(seconds, time.monotonic() + seconds, names, awaits_turn)
 
     async def _look(self, visit: Visit, run_id: str, tickets: dict[str, Json]) -> bool:
-        if task := self._tasks.get(next(iter(tickets.values()))["job"]):
+        name = next(iter(tickets.values()))["job"]
+        if task := self._tasks.get(name):
             return await launcher.look(self._store, run_id, task, self._settings, ticket_age=queue.age(max(tickets)))
+        if self._jobs[name].task_name:
+            await refuse_if_launched(self._store, run_id)
         return await visit.run(self._jobs, run_id)
 
     async def _is_live(self, run_id: str) -> bool:
