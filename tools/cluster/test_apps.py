@@ -11,9 +11,9 @@ import tarfile
 import uuid
 from pathlib import Path
 
-import flyte.storage
 import httpx
 import pytest
+from cluster import objects
 from cluster.backend import SCOPE
 from flyte._internal.runtime.task_serde import translate_task_to_wire
 from flyte.app._runtime.app_serde import translate_app_env_to_idl
@@ -36,7 +36,7 @@ async def deployed(cluster, monkeypatch):
     source = Path(shutil.copy(Path(__file__).with_name("desk_app.py"), laptop))
     with tarfile.open(archive := laptop / "code.tar.gz", "w:gz") as bundle:
         bundle.add(source, source.name)
-    uploaded = await flyte.storage.put(str(archive), f"{cluster.backend.store}/{archive.name}")
+    await objects.write(uploaded := f"{cluster.backend.store}/{archive.name}", archive.read_bytes())
     spec = importlib.util.spec_from_file_location("desk_app", source)
     monkeypatch.setitem(sys.modules, "desk_app", module := importlib.util.module_from_spec(spec))
     with contextlib.chdir(laptop):
