@@ -40,7 +40,7 @@ class FlyteRun:
     name: str
 
     @classmethod
-    def new(cls, hint: str, *, beside: "FlyteRun | None") -> "FlyteRun":
+    def new(cls, hint: str, *, beside: "FlyteRun | None" = None) -> "FlyteRun":
         """A new name in another run's project and domain, or else the client's. It is a DNS label of up to 30 bytes."""
         org, project, domain = scope_of_client()
         if beside:
