@@ -40,3 +40,14 @@ async def with_bug(prompt: str) -> str:
 def twice(prompt: str = "Refund my order.") -> list[str]:
     """A sync job with a default, which calls one task twice alike."""
     return [asyncio.run(with_bug(prompt)) for _ in range(2)]
+
+
+@env.task(cache="auto")
+async def consult() -> str:
+    """Have another agent do it."""
+    return await shop.agent("Inner.", tools=[shop.TOOLS["lookup"], shop.TOOLS["gated"]])
+
+
+@env.task
+async def escalate() -> str:
+    return await shop.agent("Outer.", tools=[consult])

@@ -83,6 +83,25 @@ async def test_job_waits_with_no_pod_and_a_new_flyte_run_finishes_it(cluster, co
     assert (await runs.get("Ticket #42")).flyte_run == second.name
 
 
+async def test_wait_inside_a_tools_task_keeps_no_pod_either(cluster, connected):
+    world, runs, worker = cluster.world, Runs(), Worker([connected.escalate], suspend_after=0)
+    outer, inner = once("consult"), calling("lookup", "refund")
+    world.script = lambda conversation: (inner if conversation.prompts == ["Inner."] else outer)(conversation)
+    cluster.backend.deploy(connected.escalate)
+    await worker.run_due()
+    await runs.start(connected.escalate, {}, run_id="t")
+    output = await flyte_runs(cluster)[0].output()
+    (wait,) = await runs.waits()
+    assert (f"waits for approval {wait.id}" in output, cluster.backend.live_workers) == (True, [])
+    assert ((await runs.get("t")).status, wait.run_id, world.ran) == ("waiting", "t", ["lookup"])
+
+    await runs.approve(wait.id)
+    await worker.run_due()
+    await runs.result("t", timeout=PATIENCE)
+    assert (world.ran, paid(cluster), len(flyte_runs(cluster))) == (["lookup", "refund"], 5, 2)
+    assert world.last.results[0].text.startswith("All done")
+
+
 @pytest.mark.timeout(900)
 async def test_two_launchers_start_each_job_once_although_one_is_killed(cluster, jobs):
     backend, runs, numbers = cluster.backend, Runs(), range(50)
@@ -164,10 +183,11 @@ async def test_evicted_pod_lets_its_running_tool_finish(cluster, connected):
 
 async def test_flyte_run_that_dies_is_launched_again_but_not_for_ever(cluster, connected):
     runs, backend = Runs(), cluster.backend
+    backend.executor.max_restarts = 0
     (broken := cluster.world.folder / "shop_jobs.py").rename(kept := broken.with_suffix(".kept"))
     async with Worker([connected.count], max_attempts=2):
         await runs.start(connected.count, {"number": 7}, run_id="t")
-        with pytest.raises(RunFailedError, match=r"Its Flyte run job-t-\w+ ended as failed: (?s:.*)shop_jobs"):
+        with pytest.raises(RunFailedError, match=r"Its Flyte run job-t-\w+ ended as failed: The pod ended with 1\."):
             await runs.result("t", timeout=PATIENCE)
         assert (phases(cluster), cluster.world.ran) == (["FAILED"] * 2, [])
 

@@ -16,12 +16,12 @@ from .._flyte.private import AsyncFunctionTaskTemplate
 from .._flyte.sync import call_any, is_async
 from .._run.context_state import note_on_replay
 from .._run.lingering import as_part_of_call
+from .child import FunctionTask
 from .foreign import Foreign
 from .hints import runtime_parameters, type_hints, unmarked
 from .markers import INPUT
 from .options import SOURCE, OnReplay, Predicate, check_on_replay, unwrapped
 from .resolver import attach_tool_resolver
-from .task import FunctionTask
 from .tool import Tool, function_of
 
 _DEFAULTS = {"params": None, "requires_approval": False, "retry_safe": True}

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from .._flyte.private import AsyncFunctionTaskTemplate, TaskTemplate, default_resolver
-from .task import FunctionTask, derive
+from .child import FunctionTask
+from .task import derive
 
 _DERIVED = "as-tool"
 

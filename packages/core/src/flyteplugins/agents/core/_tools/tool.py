@@ -28,13 +28,14 @@ from .._run.verdict import Ask
 from .._text import logger
 from .agent_tool import adopted, is_agent_tool
 from .body import Body, BodyError, class_path
+from .child import FunctionTask
 from .foreign import Foreign
 from .gate import Gate
 from .markers import CONTEXT, PARAM, Task
 from .options import Predicate, ToolOptions, check_on_replay, unwrapped
 from .resolver import as_tool_task, attach_tool_resolver
 from .signature import Signature
-from .task import FunctionTask, LostChildError, run_task
+from .task import LostChildError, run_task
 
 _SAFE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 

@@ -17,10 +17,10 @@ from .._run import lifecycle
 from .._run.attempt import Attempt
 from .._run.identity import Caller
 from .._run.interruption import interruptible
+from .._run.own_code import runs_own_code
 from .._run.scope import CallScope, entering
 from .._run.supervisor import Supervisor
 from .._usage import RunResult
-from .branches import runs_own_code
 from .text import storing_text
 
 _CHECK_SECONDS = 0.02

@@ -22,7 +22,7 @@ from .._journal import launches, queue
 from .._journal.choice import Stores, store_flag
 from .._journal.protocol import Store
 from .._text import printable, shorten
-from .._tools.task import FunctionTask
+from .._tools.child import FunctionTask
 from .settings import Settings
 from .visit import Visit
 
