@@ -107,7 +107,7 @@ class RunNamespace:
     Attributes:
         key: Names the task or the call.
         pinned: It lies under a run with a `run_id`, which another Flyte run may come back to.
-        find_key: Looks up a better `key` in the store, before the first run gets its id.
+        find_key: Looks up a better `key`, before the first run gets its id.
         opened: The ids of the runs that this attempt has started here.
         started_afresh: The agents that this attempt has started a new run of.
         forked_at: When the task or call first forked a worker, which numbers its runs from a copy of this object.

@@ -230,8 +230,12 @@ def current_namespace() -> RunNamespace | None:
         return call.namespace
     if task is None:
         return None
-    key = "task", task.original_run_name, task.action_name
-    namespace: RunNamespace = task.data.setdefault(_TASK_KEY, RunNamespace(key))
+
+    async def find_key() -> tuple[str, ...]:  # This asks the backend, which a run with a `run_id` does not need.
+        return "task", task.original_run_name, task.action_name
+
+    own = RunNamespace(("task", task.run_name, task.action_name), find_key=find_key)
+    namespace: RunNamespace = task.data.setdefault(_TASK_KEY, own)
     return namespace
 
 
