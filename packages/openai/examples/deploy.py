@@ -1,30 +1,36 @@
-"""A refund agent on a cluster: each tool has its own resources and secrets, and a trigger wakes the agent.
+"""A support desk on a cluster: an app takes tickets, and Flyte runs an agent for each. It needs fastapi and uvicorn.
 
-AGENTS_GIT=https://HOST/ORG/REPO@COMMIT flyte deploy deploy.py support
+export FLYTE_AGENTS_STORE=s3://BUCKET/agents AGENTS_GIT=https://HOST/ORG/REPO@COMMIT
+flyte deploy deploy.py desk
 """
 
 import os
-from datetime import datetime
+from contextlib import asynccontextmanager
 
 import flyte
+import flyte.app
+from fastapi import FastAPI
+from flyte.app.extras import FastAPIAppEnvironment
 
-from flyteplugins.agents.core import ExecutionContext, agents_image
+from flyteplugins.agents.core import Budget, ExecutionContext, Runs, Worker, agents_image
 from flyteplugins.agents.openai import run_agent, tool
 
+# The image. Every pod imports this file, so each needs fastapi.
 source = {"git": os.environ["AGENTS_GIT"]} if "AGENTS_GIT" in os.environ else {"wheels": "wheels"}
-image = agents_image(flyte.Image.from_debian_base(), ["openai"], **source)
+image = agents_image(flyte.Image.from_debian_base().with_pip_packages("fastapi", "uvicorn"), ["openai"], **source)
 
-analysis = flyte.TaskEnvironment("analysis", image=image, resources=flyte.Resources(cpu=4, memory="8Gi"))
-payments = flyte.TaskEnvironment("payments", image=image, secrets=flyte.Secret("payments", as_env_var="PAYMENTS_KEY"))
-support = flyte.TaskEnvironment(
-    "support", image=image, secrets=flyte.Secret("openai", as_env_var="OPENAI_API_KEY"), depends_on=[analysis, payments]
+# The store.
+common = {"image": image, "env_vars": {"FLYTE_AGENTS_STORE": os.environ["FLYTE_AGENTS_STORE"]}}
+
+# The tasks. Each environment has its own resources and secrets.
+payments = flyte.TaskEnvironment("payments", secrets=flyte.Secret("payments", as_env_var="PAYMENTS_KEY"), **common)
+agents = flyte.TaskEnvironment(
+    "agents",
+    resources=flyte.Resources(cpu=1, memory="1Gi"),
+    secrets=flyte.Secret("openai", as_env_var="OPENAI_API_KEY"),
+    depends_on=[payments],
+    **common,
 )
-
-
-@analysis.task(retries=2)
-async def find_broken_orders(day: str) -> dict[str, float]:
-    """The totals of the orders that were reported broken on a day."""
-    return {"42": 59.0}
 
 
 @tool(requires_approval=lambda args: args["amount"] > 100)
@@ -35,8 +41,43 @@ async def refund(order: str, amount: float, call: ExecutionContext) -> str:
     return f"Refunded {amount:.2f} for order {order}, under the key {call.idempotency_key}."
 
 
-@support.task(retries=3, report=True, triggers=flyte.Trigger.daily("day"))
-async def settle(day: datetime) -> str:
-    return await run_agent(
-        f"Refund the orders that arrived broken on {day:%Y-%m-%d}.", model="gpt-4.1", tools=[find_broken_orders, refund]
-    )
+@agents.task(report=True)
+async def support(text: str) -> str:
+    return await run_agent(text, model="gpt-4.1", instructions="Help the customer.", tools=[refund])
+
+
+# The launcher. It starts a new Flyte run for each job that is due.
+@asynccontextmanager
+async def launching(app: FastAPI):
+    async with Worker([support]):
+        yield
+
+
+# The app. One replica stays up for the launcher's sake.
+api, runs = FastAPI(lifespan=launching), Runs()
+desk = FastAPIAppEnvironment("desk", app=api, scaling=flyte.app.Scaling(replicas=(1, 2)), depends_on=[agents], **common)
+
+
+@api.put("/tickets/{ticket}")
+async def start(ticket: str, text: str):
+    return {"status": (await runs.start(support, {"text": text}, run_id=ticket, budget=Budget(cost=2))).status}
+
+
+@api.get("/tickets/{ticket}")
+async def show(ticket: str):
+    run = await runs.get(ticket)
+    return {"status": run.status, "waits": run.waits, "answer": run.output}
+
+
+@api.post("/approvals/{request}", status_code=204)
+async def decide(request: str, approved: bool, by: str):
+    await (runs.approve(request, by=by) if approved else runs.deny(request, by=by))
+
+
+# A launcher for those who have no app, or let theirs scale to zero: flyte deploy deploy.py cron
+cron = flyte.TaskEnvironment("cron", depends_on=[agents], **common)
+
+
+@cron.task(triggers=flyte.Trigger.minutely())
+async def launch_due() -> None:
+    await Worker([support]).run_due()
