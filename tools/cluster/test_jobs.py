@@ -154,6 +154,18 @@ async def test_cancelling_aborts_the_flyte_run_and_its_children(cluster, connect
         await runs.result("t")
 
 
+async def test_refused_abort_is_named_and_tried_again(cluster, connected):
+    runs, worker, refusal = Runs(), Worker([connected.count]), ConnectError(Code.PERMISSION_DENIED, "Not allowed.")
+    cluster.backend.executor.max_roots = 0
+    await runs.start(connected.count, {"number": 7}, run_id="t")
+    with mock.patch.object(cluster.backend.service, "delete", side_effect=refusal):
+        await runs.cancel("t")
+        with pytest.raises(LaunchError, match=r"'t' is cancelled, but its Flyte run is not aborted yet.*Not allowed"):
+            await worker.run_due()
+    await worker.run_due()
+    assert phases(cluster) == ["ABORTED"]
+
+
 async def test_job_goes_on_through_lost_pods_and_waits_for_an_unknown_outcome(cluster, connected):
     world, runs = cluster.world, Runs()
     world.script, (arrived, released) = calling("lookup", "pay"), holding(cluster, "pay")

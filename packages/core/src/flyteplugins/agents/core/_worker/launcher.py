@@ -6,14 +6,15 @@ began, or that ended without a word.
 
 import time
 
-from .._errors import RunConflictError
-from .._flyte.backend import Phase
+from .._errors import LaunchError, RunConflictError
+from .._flyte.backend import BackendError, Phase
 from .._inspect import launching
 from .._inspect.info import RunStatus
 from .._inspect.tree import load_own_tree, load_tree
 from .._journal import launches, queue
 from .._journal.launches import Launch
 from .._journal.protocol import Store
+from .._text import printable
 from . import endings
 from .settings import Settings
 from .visit import announce_end, plan_next_look
@@ -40,7 +41,7 @@ async def look(store: Store, run_id: str, task: str, settings: Settings, *, tick
         return True
     if found.state.has_ended:
         if found.state.cancelled:
-            await launching.abort(store, run_id)
+            await _abort(store, run_id)
         return True
     if latest and not latest.has_ended:
         if not await _is_under_way(store, run_id, latest, settings):
@@ -56,6 +57,16 @@ async def look(store: Store, run_id: str, task: str, settings: Settings, *, tick
     due = (time.time() // _SECONDS_BETWEEN_LOOKS + 2) * _SECONDS_BETWEEN_LOOKS
     await queue.add(store.records, run_id, found.state.job.name, due=due)
     return True
+
+
+async def _abort(store: Store, run_id: str) -> None:
+    try:
+        await launching.abort(store, run_id)
+    except BackendError as error:
+        problem = f"The job {run_id!r} is cancelled, but its Flyte run is not aborted yet, because {error}"
+        failure = LaunchError(f"{printable(problem)} A Worker tries again.")
+        failure.run_id = run_id
+        raise failure from error
 
 
 async def _is_under_way(store: Store, run_id: str, launch: Launch, settings: Settings) -> bool:
