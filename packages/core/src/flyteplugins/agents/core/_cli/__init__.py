@@ -2,7 +2,7 @@
 
 import rich_click as click
 
-from . import files, jobs, manage, memory, questions, runs, watch
+from . import files, jobs, manage, memory, questions, runs, ui, watch
 
 
 @click.group()
@@ -13,6 +13,7 @@ def agents() -> None:
 for _command in (
     *runs.COMMANDS,
     *watch.COMMANDS,
+    *ui.COMMANDS,
     *jobs.COMMANDS,
     *files.COMMANDS,
     *manage.COMMANDS,

@@ -326,6 +326,11 @@ class Runs:
         async with self._store.connected():
             return await waits.complete_id(self._store, prefix)
 
+    async def asked_by(self, id: str) -> str:
+        """Return the id of the run that has made a request, even if that has been answered. Raises `NotFoundError`."""
+        async with self._store.connected():
+            return await waits.asked_by(self._store, id)
+
     async def approve(self, id: str, *, by: str | None = None) -> Wait:
         """Let a waiting call run, and return the wait that was approved.
 

@@ -56,6 +56,15 @@ async def complete_id(store: Store, prefix: str) -> str:
     return matches[0]
 
 
+async def asked_by(store: Store, wait_id: str) -> str:
+    if run_id := await questions.asker(store.records, wait_id):
+        return run_id
+    async for found in _runs_with_questions(store):  # It was never posted here.
+        if wait_id in found.state.questions:
+            return found.state.id
+    raise _not_found(wait_id)
+
+
 async def settle(store: Store, wait_id: str, kind: str, answer: dict[str, Json], by: str | None) -> Wait:
     """Answer an open wait, and return it."""
     if not isinstance(by, str | None):

@@ -18,7 +18,7 @@ from . import signals
 from .protocol import Records, Store
 
 APPROVAL, OUTCOME, QUESTION = "approval", "outcome", "question"
-_QUESTIONS, _ANSWERS = "questions", "answers"
+_QUESTIONS, _ANSWERS, _ASKERS = "questions", "answers", "askers"
 
 
 def new_id() -> str:
@@ -42,6 +42,13 @@ def operator() -> str:
 
 async def post(records: Records, question: dict[str, Json]) -> None:
     await records.create(_QUESTIONS, question["id"], question)
+    await records.create(_ASKERS, question["id"], {"run": question["run"]})
+
+
+async def asker(records: Records, question_id: str) -> str | None:
+    """The id of the run that has posted a question. It is kept for as long as the answer is."""
+    found = await records.read(_ASKERS, [question_id]) if is_id(question_id) else {}
+    return found[question_id]["run"] if found else None
 
 
 async def posted(records: Records, question_id: str) -> Json:
@@ -99,3 +106,4 @@ async def withdraw(records: Records, question_ids: Iterable[str], *, keep_answer
     await records.delete(_QUESTIONS, wanted)
     if not keep_answers:
         await records.delete(_ANSWERS, wanted)
+        await records.delete(_ASKERS, wanted)

@@ -1,0 +1,159 @@
+"""The JSON API."""
+
+import json
+from typing import Annotated, Any
+from urllib.parse import quote
+
+import pydantic
+from fastapi import APIRouter, Body, HTTPException, Query, Request, Response
+from fastapi.encoders import jsonable_encoder
+from fastapi.responses import JSONResponse
+from fastapi.routing import APIRoute
+from starlette.routing import Match
+from starlette.types import Scope
+
+from .._api import Budget, ConfigError, RunInfo, RunStatus, Wait
+from . import _stream
+from ._access import ChangeableRun, DecidableWait, Reader, VisibleRun
+
+MAX_LIMIT = 1000
+
+
+class Json(JSONResponse):
+    """All in ASCII, since a model's text may hold half of a surrogate pair, which has no UTF-8 form."""
+
+    def render(self, content: Any) -> bytes:
+        return json.dumps(jsonable_encoder(content)).encode()
+
+
+class _Route(APIRoute):
+    """An id may end in `/events`. A client then writes that slash as `%2F`, which only the raw path still shows."""
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        _, has_id, ending = self.path.partition("{id:path}")
+        raw = (scope.get("raw_path") or quote(scope["path"]).encode()).partition(b"?")[0]
+        return (Match.NONE, {}) if has_id and not raw.endswith(ending.encode()) else super().matches(scope)
+
+
+class Problem(pydantic.BaseModel):
+    detail: str
+
+
+class _Arguments(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid")
+
+
+class Reason(_Arguments):
+    reason: str | None = None
+
+
+class Retry(_Arguments):
+    budget: Budget | None = None
+
+
+class Answer(_Arguments):
+    value: Any
+
+
+class Resolution(_Arguments):
+    """Give either `result`, if the call took effect, or `retry`, if it did not."""
+
+    result: Any = None
+    retry: pydantic.StrictBool = False
+
+
+class Approval(_Arguments):
+    """An approval has no arguments. Who gave it is never the request's to say."""
+
+
+router = APIRouter(prefix="/api", route_class=_Route, responses={"4XX": {"model": Problem}, "5XX": {"model": Problem}})
+documents = APIRouter(include_in_schema=False)
+Labels = Annotated[list[str], Query(default_factory=list, description="KEY=VALUE. It can be given several times.")]
+
+
+def parse_labels(given: list[str]) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for key, equals, value in (text.partition("=") for text in given):
+        if not (key and equals):
+            raise ConfigError(f"Write a label as KEY=VALUE, such as customer=c7, not {key + equals + value!r}.")
+        if labels.setdefault(key, value) != value:
+            raise ConfigError(f"A run has only one value for the label {key!r}.")
+    return labels
+
+
+@documents.get("/openapi.json")
+async def openapi(request: Request, _: Reader) -> Response:
+    return Json(request.app.openapi() | {"servers": [{"url": request.scope.get("root_path") or "/"}]})
+
+
+@router.get("/runs", response_model=list[RunInfo])
+async def list_runs(
+    viewer: Reader,
+    label: Labels,
+    status: RunStatus | Annotated[str, pydantic.Field(max_length=0)] = "",
+    limit: Annotated[int, Query(ge=1, le=MAX_LIMIT)] = 100,
+    after: Annotated[str, Query(description="The id of the last run on the previous page.")] = "",
+) -> Response:
+    """A page of outermost runs, newest first."""
+    labels = parse_labels([text for text in label if text])
+    return Json(await viewer.list(status=status or None, labels=labels, limit=limit, after=after or None))
+
+
+@router.get("/runs/{id:path}/events", response_class=Response, responses={200: {"content": {"text/event-stream": {}}}})
+async def watch_run(request: Request, viewer: Reader, run: VisibleRun) -> Response:
+    """The run's events, recorded and live. `Last-Event-ID` goes on from an event's id. 204 says that none is left."""
+    return await _stream.events(request, viewer.runs, run.id)
+
+
+@router.post("/runs/{id:path}/cancel", response_model=RunInfo)
+async def cancel_run(viewer: Reader, run: ChangeableRun, body: Annotated[Reason | None, Body()] = None) -> Response:
+    """End a run for good. A run that has finished stays finished."""
+    return Json(await viewer.runs.cancel(run.id, reason=body.reason if body else None, by=viewer.user.name))
+
+
+@router.post("/runs/{id:path}/retry", response_model=RunInfo)
+async def retry_run(viewer: Reader, run: ChangeableRun, body: Annotated[Retry | None, Body()] = None) -> Response:
+    """Queue a failed job again."""
+    budget = body.budget if body else None
+    if budget and budget.key is not None and budget.key != (run.budget and run.budget.key) and viewer.user.labels:
+        raise HTTPException(403, "A user with a scope cannot move a run to another shared budget.")
+    try:
+        return Json(await viewer.runs.retry(run.id, budget=budget))
+    except ConfigError as error:  # It is not a job, or has not failed.
+        raise HTTPException(409, str(error)) from error
+
+
+@router.get("/runs/{id:path}", response_model=RunInfo)
+async def get_run(run: VisibleRun) -> Response:
+    """One run. Percent-encode its id, slashes included."""
+    return Json(run)
+
+
+@router.get("/waits", response_model=list[Wait])
+async def list_waits(viewer: Reader, run_id: str = "") -> Response:
+    """What runs are waiting for, oldest first."""
+    return Json(await viewer.waits(run_id or None))
+
+
+@router.post("/waits/{id}/approve", response_model=Wait)
+async def approve(viewer: Reader, wait_id: DecidableWait, _: Annotated[Approval | None, Body()] = None) -> Response:
+    """Let a waiting call run."""
+    return Json(await viewer.runs.approve(wait_id, by=viewer.user.name))
+
+
+@router.post("/waits/{id}/deny", response_model=Wait)
+async def deny(viewer: Reader, wait_id: DecidableWait, body: Annotated[Reason | None, Body()] = None) -> Response:
+    """Refuse a waiting call. The model is told the reason."""
+    return Json(await viewer.runs.deny(wait_id, reason=body.reason if body else None, by=viewer.user.name))
+
+
+@router.post("/waits/{id}/answer", response_model=Wait)
+async def answer(viewer: Reader, wait_id: DecidableWait, body: Answer) -> Response:
+    """Answer a question. An answer that does not fit the wait's schema is refused, and the question stays open."""
+    return Json(await viewer.runs.answer(wait_id, body.value, by=viewer.user.name))
+
+
+@router.post("/waits/{id}/resolve", response_model=Wait)
+async def resolve(viewer: Reader, wait_id: DecidableWait, body: Resolution) -> Response:
+    """Say what became of an interrupted call that is not retry-safe."""
+    return Json(await viewer.runs.resolve(wait_id, **body.model_dump(exclude_unset=True), by=viewer.user.name))
