@@ -223,13 +223,17 @@ class Runs:
         async with self._store.connected():
             return await describe(self._store, await self._tree(run_id))
 
-    async def report(self, run_id: str) -> str:
-        """Return a run's report, as an HTML page that needs no other file. Raises `NotFoundError`."""
+    async def report(self, run_id: str, *, fragment: bool = False) -> str:
+        """Return a run's report, as an HTML page that needs no other file. Raises `NotFoundError`.
+
+        With `fragment`, return only the report's `<section>`, without the page around it and without its styles.
+        """
         from .._report import page  # Jinja is slow to import.
 
         async with self._store.connected():
             tree = await self._tree(run_id)
-            return page.document(await load_timeline(self._store, tree), tree.status)
+            timeline = await load_timeline(self._store, tree)
+        return await asyncio.to_thread(page.fragment if fragment else page.document, timeline, tree.status)
 
     async def diff(self, first: str, second: str) -> builtins.list[dict[str, Any]]:
         """Compare the runs with the ids `first` and `second`. Raises `NotFoundError`.

@@ -54,6 +54,7 @@ def fragment(timeline: Timeline, status: str | None = None) -> str:
         status=status or timeline.root.status or "finished",
         started=datetime.fromtimestamp(timeline.root.start, UTC).strftime("%Y-%m-%d %H:%M UTC"),
         rows=rows,
+        files=_changed_files([timeline.root, *(row for _, row in rows)]),
         account=(account := Account(timeline)),
         cost=lambda row: account.costs.get(id(row)),
         bar=bar,
@@ -64,6 +65,10 @@ def fragment(timeline: Timeline, status: str | None = None) -> str:
 def document(timeline: Timeline, status: str) -> str:
     title = html.escape(printable(f"{timeline.root.title} · {timeline.run_id}"))
     return _DOCUMENT.format(title=title, style=style(), body=fragment(timeline, status))
+
+
+def _changed_files(rows: Iterable[Row]) -> list[str]:
+    return sorted({name for row in rows for name in row.parts.get("Files", "").splitlines()})
 
 
 def _time_axis(steps: Iterable[Row]) -> tuple[Callable[[float], float], float]:
