@@ -27,8 +27,8 @@ _FORMATS = {
 }
 
 
-def check(wait: Wait, value: Json) -> None:
-    """Raise `ConfigError` unless the value fits."""
+def errors(wait: Wait, value: Json) -> list[jsonschema.ValidationError]:
+    """Return every way in which the value does not fit."""
     formats = jsonschema.FormatChecker(formats=())
     for name, kind in _FORMATS.items():
         formats.checks(name, raises=pydantic.ValidationError)(functools.partial(_has_format, kind))
@@ -37,12 +37,16 @@ def check(wait: Wait, value: Json) -> None:
         wait.schema or {}, format_checker=formats, registry=referencing.Registry()
     )
     try:
-        error = jsonschema.exceptions.best_match(validator.iter_errors(value))
+        return list(validator.iter_errors(value))
     except referencing.exceptions.Unresolvable as unresolvable:
         raise ConfigError(
             f"The schema of question {wait.id} refers to another, which is not at hand."
         ) from unresolvable
-    if error:
+
+
+def check(wait: Wait, value: Json) -> None:
+    """Raise `ConfigError` unless the value fits."""
+    if error := jsonschema.exceptions.best_match(errors(wait, value)):
         where = f" at `{'.'.join(map(str, error.absolute_path))}`" if error.absolute_path else ""
         raise ConfigError(
             printable(f"This answer does not fit{where}: {shorten(error.message, 300)}. ")

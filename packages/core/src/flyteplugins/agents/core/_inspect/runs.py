@@ -335,6 +335,15 @@ class Runs:
         async with self._store.connected():
             return await waits.asked_by(self._store, id)
 
+    async def decision(self, id: str) -> dict[str, Any] | None:
+        """Return how a request was settled, or `None` if the store has no answer to it.
+
+        The keys are `outcome` ("approved", "denied", "answered", "resolved" or "expired"), `by`, the time `at`, and
+        `reason`, which is `None` unless a denial gave one.
+        """
+        async with self._store.connected():
+            return await waits.decision(self._store, id)
+
     async def approve(self, id: str, *, by: str | None = None) -> Wait:
         """Let a waiting call run, and return the wait that was approved.
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from typing import Any
 
 from .._codec import Json
 from .._errors import AlreadyDecidedError, ConfigError, NotFoundError, UnreadableRunError
@@ -63,6 +64,13 @@ async def asked_by(store: Store, wait_id: str) -> str:
         if wait_id in found.state.questions:
             return found.state.id
     raise _not_found(wait_id)
+
+
+async def decision(store: Store, wait_id: str) -> dict[str, Any] | None:
+    if not (questions.is_id(wait_id) and (answer := await questions.answer_to(store.records, wait_id))):
+        return None
+    outcome = "expired" if answer["by"] == "timeout" else _verb(answer)
+    return {"outcome": outcome, "by": answer["by"], "at": to_datetime(answer["at"]), "reason": answer.get("reason")}
 
 
 async def settle(store: Store, wait_id: str, kind: str, answer: dict[str, Json], by: str | None) -> Wait:
@@ -172,10 +180,14 @@ def _not_found(wait_id: object) -> NotFoundError:
     )
 
 
+def _verb(answer: Json) -> str:
+    if "approved" in answer:
+        return "approved" if answer["approved"] else "denied"
+    return "answered" if "value" in answer else "resolved"
+
+
 def _already_decided(wait_id: str, answer: Json) -> AlreadyDecidedError:
-    verb = {True: "approved", False: "denied", None: "answered" if "value" in answer else "resolved"}[
-        answer.get("approved")
-    ]
+    verb = _verb(answer)
     return AlreadyDecidedError(
         f"Request {wait_id} was already {verb} by {answer['by']} at {format_time(answer['at'])}. Nothing has changed."
     )
