@@ -14,6 +14,7 @@ from fastapi.responses import HTMLResponse
 
 from .._report.totals import dollars, duration
 from .._text import counted, format_time, printable
+from ._forms import AnswerForm
 
 
 def render(request: Request, template: str, status: int = 200, **values: Any) -> HTMLResponse:
@@ -48,6 +49,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         finalize=_escape_invisible,
     )
+    environment.globals["answer_form"] = AnswerForm
     environment.filters |= {
         "age": age,
         "count": "{:,}".format,
