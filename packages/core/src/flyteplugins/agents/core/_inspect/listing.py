@@ -35,7 +35,8 @@ async def trees(
         return (nested or tree.outermost == tree.state.id) and status in (None, tree.status) and has_labels
 
     seen, found = set[str](), 0
-    async for batch in store.query(index, after=start.state if start else None, labels=labels):
+    cancelled = status is RunStatus.CANCELLED
+    async for batch in store.query(index, after=start.state if start else None, labels=labels, cancelled=cancelled):
         pending = [run_id for run_id in dict.fromkeys(batch) if run_id not in seen]
         seen.update(pending)
         while pending:

@@ -100,7 +100,12 @@ class ObjectJournal:
         return FoundRun(state, live, await object_index.children(folder))
 
     def query(
-        self, index: Index, *, after: RunState | None = None, labels: Mapping[str, str] | None = None
+        self,
+        index: Index,
+        *,
+        after: RunState | None = None,
+        labels: Mapping[str, str] | None = None,
+        cancelled: bool = False,
     ) -> AsyncIterator[list[str]]:
         return object_index.query(self._bucket, index, after)
 

@@ -131,11 +131,17 @@ class Store(Protocol):
         """A run's state. With `summary`, it may come from the index, so damage to the log can go unnoticed."""
 
     def query(
-        self, index: Index, *, after: RunState | None = None, labels: Mapping[str, str] | None = None
+        self,
+        index: Index,
+        *,
+        after: RunState | None = None,
+        labels: Mapping[str, str] | None = None,
+        cancelled: bool = False,
     ) -> AsyncIterator[list[str]]:
         """The ids in an index, newest first and in batches, starting after a given run.
 
-        A store may leave out the runs that lack one of `labels`. The caller must still check the others.
+        A store may leave out the runs that lack one of `labels` and, with `cancelled`, those that are not cancelled.
+        The caller must still check the others.
         """
 
     async def ids_starting(self, prefix: str) -> list[str]:

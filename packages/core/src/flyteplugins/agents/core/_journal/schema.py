@@ -53,6 +53,7 @@ MIGRATIONS = (
         "CREATE INDEX listed_outermost ON listings (started) WHERE outermost",
         "CREATE INDEX listed_unfinished ON listings (started) WHERE unfinished",
         "CREATE INDEX listed_asking ON listings (started) WHERE asking",
+        "CREATE INDEX listed_unsummarised ON listings (started) WHERE summary IS NULL AND NOT unfinished",
         "CREATE INDEX listed_children ON listings (parent, started) WHERE parent IS NOT NULL",
         # A label is stored as a hash of its key and value.
         """CREATE TABLE labels (

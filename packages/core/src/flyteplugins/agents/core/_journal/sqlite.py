@@ -86,11 +86,16 @@ class SqliteJournal:
         return await self._db.peek(find, None)
 
     async def query(
-        self, index: Index, *, after: RunState | None = None, labels: Mapping[str, str] | None = None
+        self,
+        index: Index,
+        *,
+        after: RunState | None = None,
+        labels: Mapping[str, str] | None = None,
+        cancelled: bool = False,
     ) -> AsyncIterator[list[str]]:
         before = (after.started, run_key(after.id)) if after else (math.inf, 0)
         no_rows: list[tuple[float, int, str]] = []
-        page = functools.partial(sqlite_index.page, index=index, labels=labels or {})
+        page = functools.partial(sqlite_index.page, index=index, labels=labels or {}, cancelled=cancelled)
         while rows := await self._db.peek(functools.partial(page, before=before), no_rows):
             yield [run_id for _, _, run_id in rows]
             before = rows[-1][:2]

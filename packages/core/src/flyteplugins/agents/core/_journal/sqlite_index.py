@@ -12,6 +12,9 @@ from .schema import UnusableRunError
 from .sqlite_entries import checksum, read_entries, run_key
 
 _PAGE = 200
+_MOST_COUNTED = 20_000
+# A cancelled run has no summary, and few finished ones lack one.
+_MAY_BE_CANCELLED = "summary IS NULL AND NOT unfinished"
 _UNINDEXED = "SELECT id, origin FROM listings JOIN runs ON key = run WHERE started IS NULL LIMIT ?"
 _DAMAGED = Listing(started=0, parent=None)
 
@@ -60,20 +63,34 @@ def summarised_state(db: sqlite3.Connection, run_id: str) -> RunState | None:
 
 
 def page(
-    db: sqlite3.Connection, index: Index, labels: Mapping[str, str], before: tuple[float, int]
+    db: sqlite3.Connection, index: Index, labels: Mapping[str, str], before: tuple[float, int], cancelled: bool
 ) -> list[tuple[float, int, str]]:
     """The start time, key and id of the next runs in an index that have these labels, newest first."""
     condition = "listings.started IS NOT NULL" if index is Index.ALL else index.value
-    source, tables, hashes = "listings", "listings", _hashes(labels)
-    if hashes:  # CROSS JOIN makes SQLite walk the first label's runs, and look up the rest for each.
-        source, tables = "labels", "labels CROSS JOIN listings USING (run)"
-        has_another = " AND EXISTS (SELECT 1 FROM labels AS other WHERE other.run = labels.run AND other.label = ?)"
-        condition += " AND label = ?" + has_another * (len(hashes) - 1)
+    if cancelled:  # This leaves in some nested runs, since a second condition could draw SQLite to the longer index.
+        condition = _MAY_BE_CANCELLED
+    hashes = _hashes(labels)
+    source, tables, looked_up = "listings", "listings", len(hashes)
+    if hashes and not ((cancelled or index is Index.UNFINISHED) and _is_shorter_than_label(db, condition, hashes[0])):
+        # CROSS JOIN makes SQLite walk the first label's runs, and look up the rest for each.
+        source, tables, looked_up = "labels", "labels CROSS JOIN listings USING (run)", looked_up - 1
+        condition += " AND label = ?"
+    condition += (
+        f" AND EXISTS (SELECT 1 FROM labels AS other WHERE other.run = {source}.run AND other.label = ?)" * looked_up
+    )
     return db.execute(
         f"SELECT {source}.started, run, id FROM {tables} CROSS JOIN runs ON key = run WHERE {condition} "
         f"AND ({source}.started, {source}.run) < (?, ?) ORDER BY {source}.started DESC, {source}.run DESC LIMIT ?",
         (*hashes, *before, _PAGE),
     ).fetchall()
+
+
+def _is_shorter_than_label(db: sqlite3.Connection, condition: str, label: int) -> bool:
+    """Whether fewer runs meet `condition` than have a label. A few failed runs may lie among a tenant's thousands."""
+    count = "SELECT count(*) FROM (SELECT 1 FROM {} LIMIT ?)"
+    (meeting,) = db.execute(count.format(f"listings WHERE {condition}"), (_MOST_COUNTED,)).fetchone()
+    (labelled,) = db.execute(count.format("labels WHERE label = ?"), (label, meeting + 1)).fetchone()
+    return bool(meeting < min(labelled, _MOST_COUNTED))
 
 
 def children(db: sqlite3.Connection, run_id: str) -> list[str]:

@@ -1,0 +1,52 @@
+"""A filter that few runs match does not make SQLite walk the runs that do not."""
+
+import contextlib
+import sqlite3
+
+import pytest
+
+from flyteplugins.agents.core import Runs
+from flyteplugins.agents.core._journal import sqlite_index
+from flyteplugins.agents.core._journal.choice import Stores
+from flyteplugins.agents.core._journal.protocol import StoredRun
+from flyteplugins.agents.core.adapter import RunOptions, open_run
+from flyteplugins.agents.core.testing import World
+
+
+async def record(run_id, ending, tenant):
+    options = RunOptions(run_id=run_id, labels={"tenant": tenant, "shop": "teapots"})
+    with contextlib.suppress(EOFError):
+        async with open_run(sdk="test", name="reader", input="Read.", options=options) as run:
+            if ending != "finished":
+                raise EOFError
+            run.finish("Done.", None)
+    if ending == "cancelled":
+        await Runs().cancel(run_id)
+
+
+@pytest.mark.parametrize("status", ["failed", "cancelled"])
+@pytest.mark.parametrize("labels", [{}, {"tenant": "a"}, {"shop": "teapots", "tenant": "a"}])
+async def test_work_for_a_rare_status_does_not_grow_with_the_finished_runs(status, labels, tmp_path, monkeypatch):
+    instructions, real_page = [], sqlite_index.page
+
+    def counted_page(db: sqlite3.Connection, **arguments):
+        db.set_progress_handler(lambda: instructions.append(None), 1)
+        try:
+            return real_page(db, **arguments)
+        finally:
+            db.set_progress_handler(None, 1)
+
+    monkeypatch.setattr(sqlite_index, "page", counted_page)
+    with World(None, tmp_path):
+        for ending in ("failed", "cancelled", "finished"):
+            for tenant in "ab":
+                await record(f"{ending}-{tenant}", ending, tenant)
+        store, work = Stores().shared, []
+        entries = (await store.read("finished-a")).entries
+        for numbers in (range(10), range(10, 500)):
+            await store.add([StoredRun(f"copy-{n}", "", entries) for n in numbers])
+            instructions.clear()
+            found = {run.id for run in await Runs().list(status=status, labels=labels)}
+            assert found == {f"{status}-{tenant}" for tenant in labels.get("tenant", "ab")}
+            work.append(len(instructions))
+    assert 0 < work[1] < 2 * work[0]
