@@ -62,6 +62,7 @@
 
   function addText(key, event) {
     if (!drafts.has(key)) {
+      for (const [other, draft] of drafts) if (draft.ended < Infinity) dropDraft(other);
       const element = document.getElementById("draft").content.firstElementChild.cloneNode(true);
       element.querySelector("b").textContent = `${visible(event.agent)} is writing`;
       document.getElementById("drafts").append(element);
@@ -147,7 +148,7 @@
       }
       const began = performance.now();
       const problem = await refresh();
-      showConnection(problem);
+      if (connection.textContent !== problem) connection.textContent = problem;
       if (problem) stopListening();
       if (!("final" in run.dataset)) {
         await sleep(Math.max(SHORTEST_PAUSE_MS, problem ? 0 : PAUSE_PER_REFRESH * (performance.now() - began)));
