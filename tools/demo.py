@@ -159,7 +159,18 @@ def main() -> None:
     parser.add_argument("--sdk", choices=EXAMPLES, help="by default, openai")
     parser.add_argument("--coding", action="store_true", help="a coding agent, which finishes in a fresh clone")
     parser.add_argument("--model", help="a real model, called with the SDK's usual key variable; this costs money")
+    parser.add_argument("--ui", action="store_true", help="the web console, with jobs to approve, watch and rescue")
+    parser.add_argument("--port", type=int, help="for --ui; by default, any free port")
     arguments = parser.parse_args()
+    if arguments.ui:
+        if arguments.coding or arguments.model or arguments.sdk:
+            parser.error("--ui runs its own scripted jobs. Leave out --sdk, --coding and --model.")
+        if not 0 <= (port := arguments.port or 0) <= 65535:
+            parser.error("--port takes a number from 0 to 65535.")
+        # It is a program of its own, so that the other demos need neither the web extra nor Pydantic AI.
+        os.execv(sys.executable, [sys.executable, str(Path(__file__).resolve().with_name("demo_ui.py")), str(port)])
+    if arguments.port is not None:
+        parser.error("--port goes with --ui.")
     if arguments.coding and (arguments.model or arguments.sdk not in (None, "claude")):
         parser.error("--coding runs Claude's tools under a scripted model. Leave out --sdk and --model.")
     with contextlib.ExitStack() as stack:
