@@ -1,12 +1,6 @@
 // Sends a wait's forms without leaving the page, and keeps the inbox up to date. The pages also work without it.
 "use strict";
 
-/** Show a problem with the connection, or clear it with an empty text. */
-function showConnection(text) {
-  const banner = document.getElementById("connection");
-  if (banner.textContent !== text) banner.textContent = text;
-}
-
 (() => {
   const REFRESH_MS = 2000;
   const PATIENCE_MS = 30000;
@@ -74,6 +68,7 @@ function showConnection(text) {
   });
 
   const inbox = document.getElementById("inbox");
+  const connection = document.getElementById("connection");
   if (!inbox) return;
 
   function copy(from, to) {
@@ -111,7 +106,8 @@ function showConnection(text) {
       await new Promise((resolve) => setTimeout((wake = resolve), document.hidden ? PATIENCE_MS : pause));
       const began = performance.now();
       const problem = await refresh().catch(() => "The connection is lost.");
-      showConnection(problem && `${problem} This page may be out of date, and keeps trying.`);
+      const warning = problem && `${problem} This page may be out of date. Trying again…`;
+      if (connection.textContent !== warning) connection.textContent = warning;
       took = performance.now() - began;
     }
   })();
