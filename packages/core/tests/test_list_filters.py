@@ -1,11 +1,11 @@
-"""A filter that few runs match does not make SQLite walk the runs that do not."""
+"""Filtering runs and finding one by its id do not make SQLite walk the whole store."""
 
 import contextlib
 import sqlite3
 
 import pytest
 
-from flyteplugins.agents.core import Runs
+from flyteplugins.agents.core import ConfigError, Runs
 from flyteplugins.agents.core._journal import sqlite_index
 from flyteplugins.agents.core._journal.choice import Stores
 from flyteplugins.agents.core._journal.protocol import StoredRun
@@ -50,3 +50,15 @@ async def test_work_for_a_rare_status_does_not_grow_with_the_finished_runs(statu
             assert found == {f"{status}-{tenant}" for tenant in labels.get("tenant", "ab")}
             work.append(len(instructions))
     assert 0 < work[1] < 2 * work[0]
+
+
+async def test_an_id_that_starts_very_many_runs_is_refused_without_counting_them_all(tmp_path):
+    with World(None, tmp_path):
+        await record("first", "finished", "a")
+        store = Stores().shared
+        entries = (await store.read("first")).entries
+        await store.add([StoredRun(f"copy-{number:04}", "", entries) for number in range(1100)])
+        with pytest.raises(ConfigError, match=r"starts copy-0000, .* copy-0004 and at least 1000 more\."):
+            await Runs().find("copy-")
+        with pytest.raises(ConfigError, match=r"copy-1004 and 95 more\."):
+            await Runs().find("copy-1")

@@ -11,6 +11,7 @@ from .tree import RunTree, load_tree, not_found, warn_unreadable
 
 _CONCURRENT_READS = 32
 _MAX_SUGGESTIONS = 5
+_MAX_COUNTED = 1005
 
 
 async def trees(
@@ -64,11 +65,12 @@ async def complete_id(store: Store, prefix: str) -> str:
         raise not_found(store, prefix)
     if await _exists(store, prefix):
         return prefix
-    matches = await store.ids_starting(prefix) if prefix and prefix.isprintable() else []
+    matches = await store.ids_starting(prefix, _MAX_COUNTED) if prefix and prefix.isprintable() else []
     if not matches:
         raise not_found(store, prefix)
     if len(matches) > 1:
-        more = f" and {len(matches) - _MAX_SUGGESTIONS} more" * (len(matches) > _MAX_SUGGESTIONS)
+        at_least = "at least " * (len(matches) == _MAX_COUNTED)
+        more = f" and {at_least}{len(matches) - _MAX_SUGGESTIONS} more" * (len(matches) > _MAX_SUGGESTIONS)
         raise ConfigError(f"The id {prefix!r} is ambiguous: it starts {', '.join(matches[:_MAX_SUGGESTIONS])}{more}.")
     return matches[0]
 

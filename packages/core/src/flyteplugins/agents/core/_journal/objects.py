@@ -109,8 +109,8 @@ class ObjectJournal:
     ) -> AsyncIterator[list[str]]:
         return object_index.query(self._bucket, index, after)
 
-    async def ids_starting(self, prefix: str) -> list[str]:
-        return await object_index.ids_starting(self._bucket, prefix)
+    async def ids_starting(self, prefix: str, limit: int) -> list[str]:
+        return (await object_index.ids_starting(self._bucket, prefix))[:limit]
 
     async def children(self, run_id: str) -> list[str]:
         return await object_index.children(await self._folder(run_id))
