@@ -109,7 +109,7 @@ class ObjectJournal:
     ) -> AsyncIterator[list[str]]:
         return object_index.query(self._bucket, index, after)
 
-    async def ids_starting(self, prefix: str, limit: int) -> list[str]:
+    async def ids_starting(self, prefix: str, limit: int | None = None) -> list[str]:
         return (await object_index.ids_starting(self._bucket, prefix))[:limit]
 
     async def children(self, run_id: str) -> list[str]:

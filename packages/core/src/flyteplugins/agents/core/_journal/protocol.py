@@ -144,8 +144,8 @@ class Store(Protocol):
         The caller must still check the others.
         """
 
-    async def ids_starting(self, prefix: str, limit: int) -> list[str]:
-        """The first `limit` ids that start with `prefix`, in order."""
+    async def ids_starting(self, prefix: str, limit: int | None = None) -> list[str]:
+        """The ids that start with `prefix`, in order, or only the first `limit` of them."""
 
     async def children(self, run_id: str) -> list[str]:
         """The ids of the runs that a run started, oldest first. This works for a damaged run too."""

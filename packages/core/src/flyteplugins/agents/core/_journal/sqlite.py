@@ -100,9 +100,9 @@ class SqliteJournal:
             yield [run_id for _, _, run_id in rows]
             before = rows[-1][:2]
 
-    async def ids_starting(self, prefix: str, limit: int) -> list[str]:
+    async def ids_starting(self, prefix: str, limit: int | None = None) -> list[str]:
         query = "SELECT id FROM runs WHERE id >= ? AND id < ? ORDER BY id LIMIT ?"
-        bounds = (prefix, f"{prefix}\U0010ffff", limit)
+        bounds = (prefix, f"{prefix}\U0010ffff", -1 if limit is None else limit)
         return await self._db.peek(lambda db: [run_id for (run_id,) in db.execute(query, bounds)], [])
 
     async def children(self, run_id: str) -> list[str]:
