@@ -23,7 +23,7 @@ from .contender import Contender, Sample, started
 from .tables import row, spread, table
 from .workloads import DONE
 
-SECTIONS = ("engines", "adapters", "long", "store", "memory", "imports", "scale", "jobs", "folders")
+SECTIONS = ("engines", "adapters", "long", "store", "memory", "imports", "scale", "console", "jobs", "folders")
 ROOT = Path(__file__).parents[2]
 SDKS = ("pydanticai", "openai", "adk", "claude", "core")
 
@@ -140,6 +140,9 @@ class Bench:
 
     def scale(self, _: contextlib.ExitStack) -> None:
         self._in_own_process("bench.scale")
+
+    def console(self, _: contextlib.ExitStack) -> None:
+        self._in_own_process("bench.console")
 
     def jobs(self, _: contextlib.ExitStack) -> None:
         table("Queue", "Job", "Jobs a second", "CPU, ms a job")
