@@ -39,6 +39,6 @@ nav:
   - guarantees.md
   - SDKs: [openai.md, claude.md, pydanticai.md, adk.md, native.md, support.md]
   - Building: [running.md, tools.md, approval.md, memory.md, folders.md, code-mode.md, pipelines.md, state.md, testing.md]
-  - Operating: [production.md, cluster.md, observing.md, runs.md, cli.md, journal.md, performance.md, crash-testing.md]
+  - Operating: [production.md, console.md, cluster.md, observing.md, runs.md, cli.md, journal.md, performance.md, crash-testing.md]
   - Reference: [api.md, migrating.md]
   - Maintaining: [architecture.md, adapters.md, checks.md, releasing.md]
