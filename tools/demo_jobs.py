@@ -67,7 +67,7 @@ async def tag_ticket(ticket: int, tag: str) -> str:
 
 
 async def ask(name: str, request: str, tools: Sequence[Any], **keywords: Any) -> str:
-    return await run_agent(request, name=name, instructions=name, model=MODEL, tools=tools, **keywords)
+    return str(await run_agent(request, name=name, instructions=name, model=MODEL, tools=tools, **keywords))
 
 
 async def refunds(request: str) -> str:
@@ -100,7 +100,7 @@ async def coding(request: str) -> str:
 
 async def triage(request: str) -> str:
     agent = Agent(FunctionModel(stream_function=think_aloud, model_name="scripted"), name="triage", tools=[tag_ticket])
-    return await run_agent(request, agent=agent, max_turns=TICKETS + 1)
+    return str(await run_agent(request, agent=agent, max_turns=TICKETS + 1))
 
 
 async def think_aloud(messages: list[ModelMessage], _: object) -> AsyncIterator[str | dict[int, DeltaToolCall]]:
