@@ -12,7 +12,7 @@ import pytest
 from fastapi import FastAPI
 from fastapi.routing import iter_route_contexts
 
-from flyteplugins.agents.core import ConfigError, JournalError, Runs, ask_user
+from flyteplugins.agents.core import Budget, ConfigError, JournalError, Runs, ask_user
 from flyteplugins.agents.core.testing import clean_environment
 from flyteplugins.agents.core.web import User, _access, _local, _stream, create_app
 
@@ -173,12 +173,12 @@ async def test_failed_job_is_retried_and_a_cancelled_one_is_not(runs, jobs):
     async def broken():
         raise ValueError("A bug.")
 
-    await jobs.start(broken, run_id="bug", labels=INITECH)
+    await jobs.start(broken, run_id="bug", labels=INITECH, budget=Budget(turns=1, key="initech"))
     assert (await client().post("/api/runs/bug/retry")).status_code == 409
     await jobs.worker().run_due()
     for budget, status in [({"turns": -1}, 422), ({"turns": 9, "key": "globex"}, 403), ({"turns": 9}, 200)]:
         assert (await client().post("/api/runs/bug/retry", json={"budget": budget})).status_code == status
-    assert (await runs.get("bug")).budget.turns == 9
+    assert (await runs.get("bug")).budget == Budget(turns=9, key="initech")
     assert (await client().post("/api/runs/bug/cancel", json={"reason": "Stop."})).json()["status"] == "cancelled"
     response = await client().post("/api/runs/bug/retry")
     assert (response.status_code, "cancelled by the manager (Stop.)" in response.json()["detail"]) == (409, True)

@@ -1,5 +1,6 @@
 """The JSON API."""
 
+import dataclasses
 import json
 from typing import Annotated, Any
 from urllib.parse import quote
@@ -113,9 +114,11 @@ async def cancel_run(viewer: Reader, run: ChangeableRun, body: Annotated[Reason 
 
 @router.post("/runs/{id:path}/retry", response_model=RunInfo)
 async def retry_run(viewer: Reader, run: ChangeableRun, body: Annotated[Retry | None, Body()] = None) -> Response:
-    """Queue a failed job again."""
-    budget = body.budget if body else None
-    if budget and budget.key is not None and budget.key != (run.budget and run.budget.key) and viewer.user.labels:
+    """Queue a failed job again. A new budget that names no key keeps that of the old one."""
+    budget, key = body.budget if body else None, run.budget.key if run.budget else None
+    if budget and budget.key is None:
+        budget = dataclasses.replace(budget, key=key)
+    if budget and budget.key != key and viewer.user.labels:
         raise HTTPException(403, "A user with a scope cannot move a run to another shared budget.")
     try:
         return Json(await viewer.runs.retry(run.id, budget=budget))
