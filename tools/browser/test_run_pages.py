@@ -288,7 +288,7 @@ async def test_markup_stays_text_and_a_job_shows_its_changed_files(page, console
     await accessible(f"run-markup-{width}")
 
 
-async def test_run_of_two_thousand_turns_opens_scrolls_and_grows(page, console, start):
+async def test_run_of_two_thousand_turns_opens_scrolls_and_grows(page, console, start, width):
     last = asyncio.Event()
     run_id = await start(lambda: speak(*([f"Turn {number}."] for number in range(2000)), ["The end", last]))
     async for event in console.runs.watch(run_id):
@@ -296,7 +296,8 @@ async def test_run_of_two_thousand_turns_opens_scrolls_and_grows(page, console, 
             break
     await page.goto(console.url("/run", id=run_id))
     await expect(page.locator(".fa-turn")).to_have_count(2000)
-    await expect(page.locator(".draft p")).to_have_text("The end")
+    # Each try of `expect` that finds nothing describes the whole page, which would keep a page this long busy.
+    await page.locator(".draft p", has_text="The end").wait_for(timeout=60_000)
     await page.locator(".fa-turn > summary").last.click()
     text = page.locator(".fa-turn[open] pre")
     await text.scroll_into_view_if_needed()

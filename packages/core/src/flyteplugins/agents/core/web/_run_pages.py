@@ -23,7 +23,7 @@ from .._api import (
 )
 from . import _stream
 from ._access import ChangeableRun, Reader, Viewer, VisibleRun
-from ._html import render, url
+from ._html import age, render, url
 
 router = APIRouter(include_in_schema=False)
 
@@ -142,7 +142,8 @@ async def _draw(request: Request, viewer: Viewer, run: RunInfo, status: int = 20
 
 
 def _version(run: RunInfo) -> str:
-    return f"{run.updated.timestamp()}-{run.status}-{run.usage.requests}-{len(run.waits)}"
+    """A text that changes when the page would. It has the age, so that an idle run does not stay "just now"."""
+    return f"{run.updated.timestamp()}-{run.status}-{run.usage.requests}-{len(run.waits)}-{age(run.updated)}"
 
 
 async def _why_it_ended(runs: Runs, run: RunInfo) -> str | None:
