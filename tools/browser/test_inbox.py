@@ -74,7 +74,7 @@ async def payments() -> str:
     return await call_once("payments", "Pay the glassworks.", pay, {"invoice": "INV-2081"}, retry_safe=False)
 
 
-async def offers(ticket: str = "Order 57 is late.") -> Offer:
+async def offers(ticket: str = "") -> Offer:
     return await ask_user("What shall we offer?", answer_type=Offer)
 
 
@@ -114,7 +114,7 @@ def button(within, name):
 async def test_inbox_shows_each_kind_of_wait_oldest_first(page, console, accessible, width):
     await start(payments, "invoice-2081")
     await start(refunds, "refund-42", {"team": "support"})
-    await start(offers, "late-57")
+    await start(offers, "late-57", ticket="Order 57 is late.")
     await page.goto(console.url())
 
     cards = page.get_by_role("article")
@@ -194,6 +194,8 @@ async def test_wrong_answer_keeps_what_was_typed_and_can_be_corrected(page, cons
     await page.get_by_role("radio", name="No").check()
     await button(page, "Send answer").click()
     await expect(page.locator(".notice")).to_have_text("Answered by the duty manager.")
+    await expect(page.get_by_label("Days")).to_be_disabled()
+    await accessible(f"inbox-answered-{width}")
     assert await result() == {
         "message": MARKUP,
         "days": 14,

@@ -24,7 +24,13 @@
     const hadFocus = decision.contains(document.activeElement);
     // If the card shrank, the next card's button could slide under a second click.
     decision.style.minHeight = `${decision.offsetHeight}px`;
-    decision.replaceChildren(line);
+    // The answer that has just been accepted stays in view.
+    const answer = line.matches(".good") && decision.querySelector("form.answer > .field");
+    decision.replaceChildren(...(answer ? [answer] : []), line);
+    for (const control of decision.querySelectorAll("button")) control.style.visibility = "hidden";
+    for (const control of decision.querySelectorAll("input, select, textarea")) control.disabled = true;
+    for (const problem of decision.querySelectorAll(".problem")) problem.remove();
+    for (const control of decision.querySelectorAll("[aria-invalid]")) control.removeAttribute("aria-invalid");
     card.classList.add("settled");
     if (hadFocus) line.focus({ preventScroll: true });
   }
