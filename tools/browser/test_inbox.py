@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import datetime
 import json
 from typing import Literal
@@ -82,7 +83,12 @@ async def asks(prompt: str = "What shall I say?") -> str:
     return await ask_user(prompt)
 
 
-JOBS = [refunds, payments, offers, asks]
+async def hurried() -> None:
+    with contextlib.suppress(TimeoutError):
+        await ask_user("Quickly?", timeout=0)
+
+
+JOBS = [refunds, payments, offers, asks, hurried]
 
 
 @pytest.fixture(autouse=True)
@@ -381,3 +387,11 @@ async def test_forms_work_without_the_script(page, console):
     await page.reload()
     await expect(page.locator(".notice")).to_contain_text("Already approved by the duty manager")
     assert (await result(), acted) == ("Refunded.", ["42"])
+
+
+async def test_expired_request_is_not_put_down_to_a_person(page, console):
+    await console.runs.start(hurried, {}, run_id="run")
+    await Worker(JOBS).run_due()
+    [wait_id] = [event.data["id"] async for event in console.runs.watch("run") if event.type == "question"]
+    await page.goto(console.url(wait=wait_id))
+    await expect(page.locator(".notice")).to_have_text("This request expired before anybody settled it.")

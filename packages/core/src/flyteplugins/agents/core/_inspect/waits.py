@@ -69,7 +69,7 @@ async def asked_by(store: Store, wait_id: str) -> str:
 async def decision(store: Store, wait_id: str) -> dict[str, Any] | None:
     if not (questions.is_id(wait_id) and (answer := await questions.answer_to(store.records, wait_id))):
         return None
-    outcome = "expired" if answer["by"] == "timeout" else _verb(answer)
+    outcome = "expired" if answer["by"] in ("timeout", "approval_timeout") else _verb(answer)
     return {"outcome": outcome, "by": answer["by"], "at": to_datetime(answer["at"]), "reason": answer.get("reason")}
 
 
