@@ -3,16 +3,21 @@
 import asyncio
 import contextlib
 import json
+import re
 import sys
+from decimal import Decimal
 from pathlib import Path
+from typing import Annotated
 from urllib.parse import quote
 
 import httpx
 import pytest
 from fastapi import FastAPI
 from fastapi.routing import iter_route_contexts
+from pydantic import Field
 
 from flyteplugins.agents.core import Budget, ConfigError, JournalError, Runs, ask_user
+from flyteplugins.agents.core._errors import UnreadableRunError
 from flyteplugins.agents.core.testing import clean_environment
 from flyteplugins.agents.core.web import User, _access, _local, _stream, create_app
 
@@ -156,6 +161,35 @@ async def test_wrong_answer_leaves_the_question_open(runs, jobs):
     assert await runs.result("q") == 3
 
 
+AMOUNT = Annotated[Decimal, Field(gt=0, le=100)]
+
+
+@pytest.mark.parametrize(
+    ("answer_type", "wrong", "problem", "right", "result"),
+    [
+        (AMOUNT, "500", "Enter a number that is at most 100", "12.50", "Decimal('12.50')"),
+        (AMOUNT | None, "12,50", "Enter a number, such as", "", "None"),
+        (Annotated[float, Field(multiple_of=0.01)], "19.995", "Enter a multiple of 0.01", "19.99", "19.99"),
+        (Annotated[str, Field(pattern=r"^\p{L}+$")], "", "Fill this in", "é", "'é'"),
+        (dict[str, int], "3", "additionalProperties", '{"cups": 3}', "{'cups': 3}"),
+    ],
+)
+async def test_form_refuses_a_wrong_answer_and_takes_a_right_one(
+    runs, jobs, answer_type, wrong, problem, right, result
+):
+    async def ask():
+        return repr(await ask_user("Which?", answer_type=answer_type))
+
+    await jobs.start(ask, run_id="q", labels=INITECH)
+    await jobs.worker().run_due()
+    (wait,) = await runs.waits()
+    page = await client().post(f"/waits/{wait.id}/answer", data={"answer": wrong})
+    assert (page.status_code, problem in page.text, wrong in page.text) == (422, True, True)
+    assert (await client().post(f"/waits/{wait.id}/answer", data={"answer": right})).status_code == 200
+    await jobs.worker().run_due()
+    assert await runs.result("q", timeout=0) == result
+
+
 async def test_unknown_outcome_is_resolved_with_a_result_that_may_be_null(runs, jobs, desk):
     slow = jobs.slow_tool("pay", retry_safe=False)
     await jobs.start(lambda: jobs.ask(desk(slow.tool)), run_id="pay", labels=INITECH)
@@ -218,6 +252,36 @@ async def test_text_with_no_utf8_form_is_served(jobs, desk):
     assert events_in((await client().get("/api/runs/r/events")).text)[-1][1]["type"] == "agent_end"
 
 
+async def test_no_key_is_left_out(jobs):
+    async def report():
+        return {"_salary": 1}
+
+    await jobs.start(report, run_id="r", labels=INITECH | {"_sample": "a"})
+    await jobs.worker().run_due()
+    run = (await client().get("/api/runs/r")).json()
+    assert (run["labels"]["_sample"], run["output"]) == ("a", {"_salary": 1})
+    _, end = events_in((await client().get("/api/runs/r/events")).text)[-1]
+    assert end["data"]["result"]["output"] == {"_salary": 1}
+
+
+@pytest.mark.parametrize("kept", ["", "/proxy"])
+@pytest.mark.parametrize("mount", ["", "/agents"])
+async def test_console_works_behind_a_proxy_whether_or_not_the_path_keeps_its_prefix(refunding, kept, mount):
+    wait, app = await refunding(), console()
+    if mount:
+        (outer := FastAPI()).mount(mount, app)
+        app = outer
+    app.root_path = "/proxy"
+    transport, headers = httpx.ASGITransport(app), {"x-user": "manager"}
+    async with httpx.AsyncClient(transport=transport, base_url=f"http://desk{kept}", headers=headers) as http:
+        links = re.findall(r'(?:href|src)="(/[^"]*)"', (await http.get(f"{mount}/")).text)
+        assert f"/proxy{mount}/static/console.css" in links
+        for link in links:
+            assert (await http.get(link.removeprefix("/proxy"))).status_code == 200, link
+        assert "No run has" in (await http.get(f"{mount}/api/runs/none")).json()["detail"]
+        assert (await http.post(f"{mount}/api/waits/{wait.id}/approve")).status_code == 200
+
+
 async def test_openapi_document_describes_the_api_at_its_mount_path():
     document = (await client().get("/openapi.json")).json()
     assert (document["servers"], len(document["paths"])) == ([{"url": "/ops/agents"}], 10)
@@ -252,8 +316,27 @@ async def test_large_body_is_refused_however_it_is_sent(refunding, runs):
 
     for content in (body, in_pieces()):
         headers = {"content-type": "application/json"}
-        assert (await client().post(f"/api/waits/{wait.id}/deny", content=content, headers=headers)).status_code == 413
+        response = await client().post(f"/api/waits/{wait.id}/deny", content=content, headers=headers)
+        assert (response.status_code, "1 MiB" in response.json()["detail"]) == (413, True)
+    page = await client().post(f"/waits/{wait.id}/deny", data={"reason": "x" * 2**20})
+    assert (page.status_code, 'id="error">This request is larger than 1 MiB' in page.text) == (413, True)
     assert await runs.waits() == [wait]
+
+
+async def test_json_that_is_sent_as_a_form_is_refused_with_the_header_to_send(refunding):
+    headers = {"content-type": "application/x-www-form-urlencoded"}  # As `curl -d` sends it.
+    response = await client().post(f"/api/waits/{(await refunding()).id}/deny", content="{}", headers=headers)
+    assert (response.status_code, "Content-Type: application/json" in response.json()["detail"]) == (422, True)
+
+
+@pytest.mark.parametrize("path", ["/run?id=r", "/api/runs/r"])
+async def test_damaged_run_is_not_taken_for_a_store_that_is_down(monkeypatch, path):
+    async def damaged(*_):
+        raise UnreadableRunError("s3://private/bucket/r is damaged.")
+
+    monkeypatch.setattr(Runs, "get", damaged)
+    response = await client().get(path)
+    assert (response.status_code, "run is damaged" in response.text, "private" in response.text) == (500, True, False)
 
 
 @pytest.mark.parametrize("path", ["/", "/runs", "/api/runs"])

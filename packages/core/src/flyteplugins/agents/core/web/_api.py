@@ -1,14 +1,11 @@
 """The JSON API."""
 
 import dataclasses
-import json
 from typing import Annotated, Any
 from urllib.parse import quote
 
 import pydantic
 from fastapi import APIRouter, Body, HTTPException, Query, Request, Response
-from fastapi.encoders import jsonable_encoder
-from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
 from starlette.routing import Match
 from starlette.types import Scope
@@ -16,15 +13,9 @@ from starlette.types import Scope
 from .._api import Budget, ConfigError, RunInfo, RunStatus, Wait
 from . import _stream
 from ._access import ChangeableRun, DecidableWait, Reader, VisibleRun
+from ._json import Json
 
 MAX_LIMIT = 1000
-
-
-class Json(JSONResponse):
-    """All in ASCII, since a model's text may hold half of a surrogate pair, which has no UTF-8 form."""
-
-    def render(self, content: Any) -> bytes:
-        return json.dumps(jsonable_encoder(content)).encode()
 
 
 class _Route(APIRoute):

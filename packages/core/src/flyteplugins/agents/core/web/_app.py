@@ -4,13 +4,11 @@ from importlib import resources
 
 from fastapi import Depends, FastAPI, Response
 from fastapi.staticfiles import StaticFiles
-from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .._api import ConfigError, Runs
 from . import _api, _guards, _inbox, _problems, _run_pages
 from ._access import Authenticate, signed_in
-
-_LARGEST_BODY = 2**20
 
 
 def create_app(runs: Runs, *, authenticate: Authenticate) -> FastAPI:
@@ -43,6 +41,23 @@ def create_app(runs: Runs, *, authenticate: Authenticate) -> FastAPI:
     app.add_route("/static/report.css", lambda _: Response(report_css, media_type="text/css"), include_in_schema=False)
     app.mount("/static", StaticFiles(packages=[(__package__, "static")]), name="static")
     _problems.handle_in(app)
-    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=_LARGEST_BODY)
+    app.add_middleware(_problems.BodyLimit)
     app.add_middleware(_guards.SecurityHeaders)
+    app.add_middleware(_WholePath)
     return app
+
+
+class _WholePath:
+    """Puts back the prefix that a proxy has taken off the path.
+
+    `FastAPI(root_path=...)` names the prefix but leaves the path without it, and then no mounted route matches.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        root = scope.get("root_path", "").rstrip("/")
+        if scope["type"] == "http" and not f"{scope['path']}/".startswith(f"{root}/"):
+            scope = {**scope, "path": scope.get("app_root_path", root) + scope["path"]}
+        await self._app(scope, receive, send)

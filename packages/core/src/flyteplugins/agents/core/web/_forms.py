@@ -16,6 +16,7 @@ Schema: TypeAlias = dict[str, Any]
 Typed: TypeAlias = Mapping[str, Sequence[str]]
 
 _BLANK: Any = object()
+_DECIMAL = "x-decimal-bounds"
 _DEEPEST = 5
 _MOST_ITEMS = 100
 _MOST_RADIOS = 4
@@ -44,6 +45,8 @@ class Field:
         name: Its name in the form. It is made of positions, since a schema's keys may hold any text.
         key: Its place in its parent's value: a key, an index, or `None` for a list's blank item.
         options: The values to choose from. The form sends their positions.
+        bounds: Those of a Decimal. It is sent as text, to which its schema does not apply them.
+        shape: For "json", the schema to show, since no inputs say what is wanted.
     """
 
     kind: str
@@ -55,6 +58,8 @@ class Field:
     key: str | int | None = None
     options: list[Any] = field(default_factory=list)
     children: list["Field"] = field(default_factory=list)
+    bounds: Schema = field(default_factory=dict)
+    shape: str = ""
     can_grow: bool = False
     value: Any = _BLANK
     problem: str = ""
@@ -124,8 +129,11 @@ class AnswerForm:
             required=required and not nullable,
             typed=self._typed.get(name, ()),
             options=_options(items if kind == "checkbox" else schema),
+            bounds=schema.get(_DECIMAL, {}),
         )
-        if kind == "object":
+        if kind == "json":
+            made.shape = self._shape(given)
+        elif kind == "object":
             for position, (key, part) in enumerate(schema["properties"].items()):
                 title = part.get("title") if isinstance(part, dict) else None
                 title = title or key.replace("_", " ").capitalize()
@@ -146,6 +154,13 @@ class AnswerForm:
             ]
         return made
 
+    def _shape(self, given: object) -> str:
+        if not isinstance(given, dict) or not given.keys() - {"title", "description", "default"}:
+            return ""
+        if '"$ref"' in json.dumps(given):
+            given = given | {"$defs": (self._wait.schema or {}).get("$defs", {})}
+        return json.dumps(given, indent=2, ensure_ascii=False)
+
     def _resolve(self, given: object, within: tuple[str, ...]) -> tuple[Schema, bool, tuple[str, ...]]:
         """Follow references, and take null out of a union. `within` has the references that lead here."""
         schema, nullable = dict(given) if isinstance(given, dict) else {}, False
@@ -161,7 +176,8 @@ class AnswerForm:
                 if len(others) == 1:
                     schema = others[0] | schema
                 elif [one.get("type") for one in others] == ["number", "string"]:  # A Decimal, which text keeps exact.
-                    schema = others[1] | schema
+                    bounds = {keyword: limit for keyword, limit in others[0].items() if keyword in _BOUNDS}
+                    schema = (others[0] | {_DECIMAL: bounds} if bounds else others[1]) | schema
                 else:
                     return schema, nullable, within
             else:
@@ -227,6 +243,11 @@ def _read(one: Field) -> None:
         except (ValueError, KeyError, RecursionError) as error:
             plain = {"integer": "Enter a whole number, such as 12.", "number": "Enter a number, such as 12.5."}
             one.problem = plain.get(one.kind, "Choose one." if one.options else f"This is not valid JSON: {error}.")
+        else:
+            if one.bounds:
+                for beyond in jsonschema.Draft202012Validator(one.bounds).iter_errors(one.value):
+                    one.problem = _PROBLEMS[str(beyond.validator)].format(beyond.validator_value)
+                one.value = one.text.strip()
 
 
 def _parse(one: Field) -> Any:

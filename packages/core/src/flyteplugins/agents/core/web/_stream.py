@@ -2,15 +2,14 @@
 
 import asyncio
 import contextlib
-import json
 from collections.abc import AsyncGenerator, AsyncIterator
 
 from fastapi import HTTPException, Request, Response
-from fastapi.encoders import jsonable_encoder
 from sse_starlette import EventSourceResponse, ServerSentEvent
 from starlette.types import Receive, Scope, Send
 
 from .._api import AgentError, AgentEvent, Runs
+from ._json import dumps
 
 MAX_STREAMS = 200
 _LONGEST_STREAM_SECONDS = 600  # The client then comes back with its cursor, and is authenticated again.
@@ -72,7 +71,7 @@ class _Stream(Response):
             while loop.time() < deadline and (
                 event := first.pop() if first else await self._take(deadline - loop.time())
             ):
-                yield ServerSentEvent(json.dumps(jsonable_encoder(event)), event=event.type, id=event.cursor)
+                yield ServerSentEvent(dumps(event), event=event.type, id=event.cursor)
 
     async def _take(self, seconds: float) -> AgentEvent | None:
         async with asyncio.timeout(seconds):
