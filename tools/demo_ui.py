@@ -32,7 +32,9 @@ The models are scripted, so no key is needed. Ctrl-C stops the demo and deletes 
 
 
 async def demonstrate(port: int) -> None:
-    runs = Runs()
+    runs, own_task = Runs(), asyncio.current_task()
+    assert own_task is not None
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, own_task.cancel)
 
     async def start(job: Callable[..., Any], run_id: str, team: str, request: str, cost: float | None = 2) -> None:
         budget = Budget(cost=cost) if cost else None
@@ -57,10 +59,9 @@ async def demonstrate(port: int) -> None:
 
 def main(port: int) -> None:
     print("Starting seven jobs...", flush=True)
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     logging.getLogger("flyteplugins.agents").setLevel(logging.CRITICAL)  # The console shows the planned failures.
     with (
-        contextlib.suppress(KeyboardInterrupt),
+        contextlib.suppress(KeyboardInterrupt, asyncio.CancelledError),
         tempfile.TemporaryDirectory(prefix="agents-demo-") as folder,
         contextlib.chdir(folder),
         ScriptedProvider(jobs.script) as provider,

@@ -570,7 +570,9 @@ async def test_task_report_says_that_a_run_is_waiting_or_was_interrupted(runs, d
         return re.findall(r"(\w+)</span></h2>", "".join(flyte.report.get_tab("Agent").content))
 
     async def body():
-        await interrupt(await started(runs, desk(hang), "interrupted", "running"))
+        running = await started(runs, desk(hang), "interrupted", "running")
+        assert await until(statuses) == ["running"]  # A reader can see its start before its report does.
+        await interrupt(running)
         running = await started(runs, desk(gated), "gated", "waiting")
 
         async def is_waiting():
