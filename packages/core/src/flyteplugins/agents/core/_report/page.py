@@ -26,11 +26,23 @@ def style() -> str:
     return f"<style>{resources.files(__package__).joinpath('report.css').read_text('utf-8')}</style>"
 
 
+def new_environment(loader: jinja2.BaseLoader | None = None) -> jinja2.Environment:
+    """Set up Jinja so that users' text stays text, and figures read the same in the report and in the console."""
+    environment = jinja2.Environment(
+        loader=loader,
+        autoescape=True,
+        auto_reload=False,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_escape_invisible,
+    )
+    environment.filters |= {"dollars": dollars, "duration": duration, "count": "{:,}".format, "counted": counted}
+    return environment
+
+
 @functools.cache
 def _template() -> jinja2.Template:
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, finalize=_escape_invisible)
-    environment.filters |= {"dollars": dollars, "duration": duration, "count": "{:,}".format, "counted": counted}
-    return environment.from_string(resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8"))
+    return new_environment().from_string(resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8"))
 
 
 def _escape_invisible(value: object) -> object:

@@ -37,7 +37,7 @@ class Trial:
         self.flyte_runs: list[FlyteRun] = []
 
     async def start_task(self) -> FlyteRun:
-        self.flyte_runs.append(run := FlyteRun.new(self.name, beside=None))
+        self.flyte_runs.append(run := FlyteRun.new(self.name))
         task = flyte.remote.Task.get(self.task.name, auto_version="latest")
         await backend.create(run, task, {"scenario": self.name}, {VARIABLE: self.url})
         return run

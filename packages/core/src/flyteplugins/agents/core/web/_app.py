@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from .._api import ConfigError, Runs
 from . import _api, _guards, _inbox, _problems, _run_pages
 from ._access import Authenticate, signed_in
+from ._origins import Origins
 
 
 def create_app(runs: Runs, *, authenticate: Authenticate) -> FastAPI:
@@ -34,6 +35,7 @@ def create_app(runs: Runs, *, authenticate: Authenticate) -> FastAPI:
     # FastAPI's own route for the OpenAPI document would need no user, and its pages load scripts from another host.
     app = FastAPI(title="Flyte agents", version="1", openapi_url=None, redirect_slashes=False)
     app.state.runs, app.state.authenticate, app.state.streams = runs, authenticate, set()
+    app.state.origins = Origins()
     app.state.how_to_sign_in = "You are not signed in."
     for router in (_api.router, _api.documents, _inbox.router, _run_pages.router):
         app.include_router(router, dependencies=[Depends(signed_in), Depends(_guards.same_origin)])

@@ -12,8 +12,8 @@ import jinja2
 from fastapi import Request
 from fastapi.responses import HTMLResponse
 
-from .._report.totals import dollars, duration
-from .._text import counted, format_time, printable
+from .._report.page import new_environment
+from .._text import format_time
 from ._forms import AnswerForm
 
 
@@ -41,28 +41,7 @@ def age(moment: datetime) -> str:
 
 @functools.cache
 def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
-        autoescape=True,
-        auto_reload=False,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=_escape_invisible,
-    )
+    environment = new_environment(jinja2.PackageLoader(__package__))
     environment.globals["answer_form"] = AnswerForm
-    environment.filters |= {
-        "age": age,
-        "count": "{:,}".format,
-        "counted": counted,
-        "dollars": dollars,
-        "duration": duration,
-        "utc": lambda moment: format_time(moment.timestamp()),
-    }
+    environment.filters |= {"age": age, "utc": lambda moment: format_time(moment.timestamp())}
     return environment
-
-
-def _escape_invisible(value: object) -> object:
-    """Show control characters, direction overrides and lone surrogates as escape sequences."""
-    if type(value) is not str or value.isprintable():
-        return value
-    return "\n".join(printable(line.expandtabs(4)) for line in value.replace("\r\n", "\n").split("\n"))

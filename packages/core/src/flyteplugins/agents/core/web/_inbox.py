@@ -126,10 +126,7 @@ async def _open_wait(viewer: Viewer, wait_id: str) -> Wait | None:
 
 
 async def _origin(request: Request, viewer: Viewer, wait: Wait) -> Origin:
-    state = request.app.state
-    if not hasattr(state, "origins"):
-        state.origins = Origins()
-    origins: Origins = state.origins
+    origins: Origins = request.app.state.origins
     return await origins.of(wait, viewer)
 
 
