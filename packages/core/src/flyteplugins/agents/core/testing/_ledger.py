@@ -4,12 +4,16 @@ import asyncio
 import json
 import os
 import socket
+from contextvars import ContextVar
 from typing import Any
 
 import flyte
 import flyte.errors
 
 ADDRESS = "CONFORMANCE_LEDGER_PORT"
+
+# Names the attempt that a tool belongs to. A thread outlives a staged crash, which it would not a real one.
+current_attempt: ContextVar[str | None] = ContextVar("conformance_attempt", default=None)
 
 env = flyte.TaskEnvironment("conformance")
 
@@ -33,7 +37,7 @@ async def act_async(tool: str, **args: Any) -> str:
 def _report(tool: str, args: dict[str, Any]) -> bytes:
     ctx = flyte.ctx()
     report = {"tool": tool, "args": args, "pid": os.getpid(), "action": ctx.action.name if ctx else None}
-    return json.dumps(report, default=repr).encode() + b"\n"
+    return json.dumps(report | {"attempt": current_attempt.get()}, default=repr).encode() + b"\n"
 
 
 def _receipt(line: bytes, tool: str, args: dict[str, Any]) -> str:

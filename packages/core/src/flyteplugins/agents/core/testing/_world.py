@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import inspect
 import json
 import os
@@ -89,6 +90,7 @@ class World:
         self._crash_after: str | None = None
         self._kill: Callable[[], None] | None = None
         self._dead = False
+        self._crashed_attempts: set[str] = set()
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -245,8 +247,10 @@ class World:
 
     async def attempt(self, work: Coroutine[Any, Any, T]) -> T:
         """Await `work`, or raise `CrashedError`. What it writes after the crash, as it unwinds, is thrown away."""
-        task, loop = asyncio.ensure_future(work), asyncio.get_running_loop()
+        loop, context = asyncio.get_running_loop(), contextvars.copy_context()
         kept = self.folder / f"journal-{time.monotonic_ns()}"
+        context.run(_ledger.current_attempt.set, kept.name)
+        task = context.run(asyncio.ensure_future, work)
 
         def kill() -> None:
             kept.mkdir()
@@ -265,6 +269,8 @@ class World:
             return task.result()
         if not task.cancelled():
             task.exception()
+        with self._lock:
+            self._crashed_attempts.add(kept.name)
         os.environ["FLYTE_AGENTS_HOME"], self._dead = str(kept), False
         raise CrashedError
 
@@ -326,9 +332,14 @@ class World:
     def _ledger(self) -> Iterator[int]:
         def count(connection: socket.socket) -> None:
             with connection, contextlib.suppress(OSError):
-                line = connection.makefile("rb").readline()
-                if line and not self._crashes((execution := Execution(**json.loads(line))).tool):
+                if not (line := connection.makefile("rb").readline()):
+                    return
+                report = json.loads(line)
+                attempt, execution = report.pop("attempt", None), Execution(**report)
+                if attempt not in self._crashed_attempts and not self._crashes(execution.tool):
                     with self._lock:
+                        if attempt in self._crashed_attempts:  # The crash came while this step was being admitted.
+                            return
                         self.executions.append(execution)
                         receipt = b"%d\n" % self.ran.count(execution.tool)
                     if execution.tool == self._crash_after:
