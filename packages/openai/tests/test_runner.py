@@ -56,7 +56,13 @@ async def test_every_run_of_a_task_resumes(world, through, method):
         if len(outputs) == 1:
             raise OSError("The task fails after its runs.")
 
-    outputs, world.script = [], calling("lookup")
+    def script(asked):
+        if len(asked.prompts) == 1:
+            both_drafts.wait(60)
+        # Equal requests that overlap get the same nonce, so only the tool's receipt tells the drafts apart.
+        return Reply(text=f"{asked.nonce} {asked.results[0].text}") if asked.results else calling("lookup")(asked)
+
+    outputs, both_drafts, world.script = [], threading.Barrier(2), script
     await world.in_task(program, retries=1)
     assert (outputs[0], len(set(outputs[0]))) == (outputs[1], 3)
     assert (len(world.ran), len(world.provider.answered)) == (2, 5)
