@@ -40,10 +40,10 @@ class Sdk:
             request: The call.
             input: What identifies the run: the prompt and any supplied history, without timestamps or generated ids.
             agent_name: The agent's own name. The call's `name=` wins over it, and the default is "agent".
-            **keywords: Others of `open_run`, such as `history_keyword`.
+            **keywords: Others of `open_run`, such as `history_keyword`. A `context` adds to the call's own.
         """
         name = request.name or agent_name or "agent"
-        context = {keyword: request.extra.get(keyword) for keyword in CONTEXT_KEYWORDS}
+        context = {keyword: request.extra.get(keyword) for keyword in CONTEXT_KEYWORDS} | keywords.pop("context", {})
         return self._open(
             name=name, input=input, options=request.options, arguments=request.arguments, context=context, **keywords
         )

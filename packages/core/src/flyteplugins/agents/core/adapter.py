@@ -13,7 +13,7 @@ from ._run.approval import approve
 from ._run.branch import Branch
 from ._run.decision import Decision, DecisionPoint
 from ._run.generated import as_shown
-from ._run.lingering import in_thread
+from ._run.lingering import in_thread, uncancelled
 from ._run.lookup import recorded_runs
 from ._run.memory import Memory
 from ._run.options import RunOptions
@@ -70,6 +70,7 @@ __all__ = [
     "schema_of",
     "take_options",
     "to_json",
+    "uncancelled",
     "unpack",
     "unrecordable",
 ]
