@@ -13,7 +13,7 @@ from ._run.approval import approve
 from ._run.branch import Branch
 from ._run.decision import Decision, DecisionPoint
 from ._run.generated import as_shown
-from ._run.lingering import in_thread, uncancelled
+from ._run.lingering import finish_lingering_calls, in_thread, uncancelled
 from ._run.lookup import recorded_runs
 from ._run.memory import Memory
 from ._run.options import RunOptions
@@ -59,6 +59,7 @@ __all__ = [
     "can_stream",
     "check_names",
     "code_tool",
+    "finish_lingering_calls",
     "in_thread",
     "mcp_functions",
     "not_writing",

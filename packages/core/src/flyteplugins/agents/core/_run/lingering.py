@@ -185,6 +185,12 @@ async def wait_for_earlier_attempt(location: str, run_id: str) -> None:
         await asyncio.wait([asyncio.wrap_future(end) for end in ends])
 
 
+async def finish_lingering_calls() -> None:
+    """Give the calls that have outlasted their runs on this loop ten seconds to be recorded, before the loop stops."""
+    if tasks := [task for task in list(_tasks) if task.get_loop() is asyncio.get_running_loop()]:
+        await asyncio.wait(tasks, timeout=_SHUTDOWN_SECONDS)
+
+
 def _key(location: str, run_id: str) -> tuple[int, str, str]:
     return os.getpid(), location, run_id  # A forked child has none of its parent's threads.
 
