@@ -44,7 +44,8 @@ async def run(context, *turns, run_id="run", hook=lambda context, event: None):
 
         hook(context, "start")
         await branch.call(asked, execute)
-        hook(context, "end")
+        if asyncio.iscoroutine(ending := hook(context, "end")):
+            await ending
 
     options = RunOptions(run_id=run_id)
     async with open_run(sdk="test", name="agent", input="", options=options, context={"deps": context}) as opened:
@@ -270,6 +271,21 @@ async def test_parallel_calls_and_their_hooks_end_as_they_first_did(world, seed)
     turns = [[adder(rng.randrange(1, 4), rng.randrange(4)) for _ in range(4)] for _ in range(2)]
     live, again = await replayed(Tally, *turns, hook=count)
     assert (again, again.events, again.running) == (live, 16, 0)
+
+
+@pytest.mark.parametrize("waits_in", ["the first attempt", "the replay"])
+async def test_hook_that_waits_is_neither_undone_nor_counted_twice(world, waits_in):
+    async def count_later(tally, seconds):
+        await asyncio.sleep(seconds)
+        tally.events += 1
+
+    def hook(seconds):
+        return lambda tally, event: count_later(tally, seconds) if event == "end" else None
+
+    first, second = (0.03, 0) if waits_in == "the first attempt" else (0, 0.03)
+    live = await run(Tally(), [adder(1, 0), adder(2, 8), adder(3, 9)], hook=hook(first))
+    again = await run(Tally(), [never] * 3, hook=hook(second))
+    assert (again, again.events) == (live, 3)
 
 
 @pytest.mark.parametrize("order", [1, -1])

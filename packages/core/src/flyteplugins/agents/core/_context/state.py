@@ -1,5 +1,6 @@
 """What one attempt of a run knows about its contexts."""
 
+import asyncio
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -25,7 +26,8 @@ class ContextState:
         running: The calls that are running live.
         arrived: The paths of the calls that have begun, live or replayed.
         answered: The paths of the calls for which no changes from before an exception are left to restore.
-        returning: The paths of the live calls that have ended, until the hooks that follow them have had time to run.
+        returns: The calls that have ended, each with the task that it returns to, or `None` until it is recorded.
+        last_change: For each turn, its latest call that has recorded changes.
         follows: For a call that was interrupted or has raised, those that finished beside it until then.
         mixed: For a call that was running when another was recorded, the fields in which their work may be mixed.
         tangled: Likewise, the fields in which it certainly is.
@@ -39,7 +41,8 @@ class ContextState:
     running: list[Any] = field(default_factory=list)
     arrived: set[str] = field(default_factory=set)
     answered: set[str] = field(default_factory=set)
-    returning: set[StepPath] = field(default_factory=set)
+    returns: dict[StepPath, asyncio.Task[Any] | None] = field(default_factory=dict)
+    last_change: dict[StepPath, StepPath] = field(default_factory=dict)
     follows: dict[str, list[StepPath]] = field(default_factory=dict)
     mixed: dict[str, set[str]] = field(default_factory=dict)
     tangled: dict[str, list[str]] = field(default_factory=dict)

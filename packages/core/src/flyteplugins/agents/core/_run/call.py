@@ -83,12 +83,12 @@ async def run_call(
     )
     try:
         entry, replayed = await run_step(attempt, step)
+        if entry.unstorable:
+            raise UnstorableResultError(entry.result)
+        if replayed:
+            await context_state.replay(attempt, entry, run_again)
     finally:
         context_order.note_return(attempt, path)
-    if entry.unstorable:
-        raise UnstorableResultError(entry.result)
-    if replayed:
-        await context_state.replay(attempt, entry, run_again)
     attempt.state.forget(path)
     attempt.returned |= entry.references or {}
     attempt.report(entry, replayed=replayed)

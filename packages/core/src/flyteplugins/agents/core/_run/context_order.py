@@ -15,31 +15,48 @@ from .lingering import uncancelled
 
 _PATIENCE_SECONDS = 2
 _POLL_SECONDS = 0.001
-_HOOK_ROUNDS = 16  # Of the event loop, in which the hooks that follow a call get to run.
+_HOOK_ROUNDS = 16  # A call with a timeout has a task of its own, and its hooks run just after that has ended.
 
 
-def is_any_returning(attempt: Attempt, path: StepPath) -> bool:
-    """Whether a call of the same turn has ended, but the hooks that follow it may not have run yet."""
-    return any(other.parent == path.parent for other in attempt.context.returning)
+def ended_beside(attempt: Attempt, path: StepPath) -> list[StepPath]:
+    """The calls of the same turn that have ended since the last one that recorded changes."""
+    return [other for other in attempt.context.returns.copy() if other.parent == path.parent]
+
+
+def _is_any_returning(attempt: Attempt, paths: Collection[str]) -> bool:
+    """Whether one of these calls has ended, but the hooks that follow it may not have run yet.
+
+    An SDK runs those hooks in the task that made the call. They may wait for anything, our own records included.
+    """
+    returns = attempt.context.returns.copy().items()
+    return any(path in paths and not (task and task.done()) for path, task in returns)
 
 
 async def wait_for_returns(attempt: Attempt, path: StepPath) -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     with uncancelled():  # The tool has acted, so a cancellation must not cost it its result.
-        await _until(lambda: not is_any_returning(attempt, path) or time.monotonic() > deadline)
+        await _until(lambda: not _is_any_returning(attempt, ended_beside(attempt, path)) or time.monotonic() > deadline)
 
 
-def note_return(attempt: Attempt, path: StepPath, rounds: int = _HOOK_ROUNDS) -> None:
-    if rounds and attempt.context.running and path in attempt.context.returning:
-        asyncio.get_running_loop().call_soon(note_return, attempt, path, rounds - 1)
-    else:
-        attempt.context.returning.discard(path)
+def note_return(attempt: Attempt, path: StepPath) -> None:
+    """Note that a call, live or replayed, is about to return to the SDK."""
+    if attempt.context.trackers:
+        attempt.context.returns[path] = asyncio.current_task()
+
+
+def note_task(attempt: Attempt, path: StepPath) -> None:
+    """Note that this task has come to the call at `path`, so the hooks of its earlier calls are over."""
+    returns = attempt.context.returns
+    for other, task in returns.copy().items():
+        if task and (task is asyncio.current_task() or (task.done() and other.parent != path.parent)):
+            returns.pop(other, None)
 
 
 async def note_arrival(attempt: Attempt, path: StepPath) -> None:
     """Note that a call begins. Hold one that was interrupted until those that finished beside it are restored."""
     if not attempt.context.trackers:
         return
+    note_task(attempt, path)
     attempt.context.arrived.add(path)
     attempt.context.answered.add(path)
     if attempt.state.step(path).started:
@@ -59,11 +76,9 @@ async def wait_for_turn(attempt: Attempt, *, after: Collection[str], beside: Col
         pending = {path for path in after if _is_to_be_restored(attempt, StepPath(path))}
         if time.monotonic() > deadline:  # The SDK has not started the others this time.
             return not pending & arrived
-        return not pending and arrived.issuperset(beside)
+        return not pending and not _is_any_returning(attempt, after) and arrived.issuperset(beside)
 
     await _until(lambda: attempt.fault or is_ready())
-    for _ in range(_HOOK_ROUNDS):
-        await asyncio.sleep(0)
     attempt.check()
 
 
@@ -79,5 +94,7 @@ def _is_to_be_restored(attempt: Attempt, path: StepPath) -> bool:
 
 
 async def _until(condition: Callable[[], object]) -> None:
-    while not condition():  # noqa: ASYNC110 - the calls may be on several event loops
-        await asyncio.sleep(_POLL_SECONDS)
+    """Wait until `condition` has held for a few rounds of the event loop."""
+    rounds = 0
+    while (rounds := rounds + 1 if condition() else 0) <= _HOOK_ROUNDS:  # noqa: ASYNC110 - there may be several loops
+        await asyncio.sleep(0 if rounds else _POLL_SECONDS)

@@ -9,6 +9,7 @@ from .attempt import Attempt
 async def wait_for_turn(attempt: Attempt, path: StepPath) -> None:
     """In a replay, hold a call that raised until those that ended before it are restored."""
     if isinstance(recorded := attempt.state.step(context_order.raised_note(path)).result, Value):
+        context_order.note_task(attempt, path)
         attempt.context.arrived.add(path)
         record = recorded.value
         await context_order.wait_for_turn(attempt, after=record.get("after", []), beside=record.get("beside", []))
@@ -20,6 +21,7 @@ async def keep_changes(attempt: Attempt, path: StepPath, tool: str) -> None:
         return
     note = context_order.raised_note(path)
     recorded = attempt.state.step(note)
+    context_order.note_task(attempt, path)
     attempt.context.arrived.add(path)
     if path in attempt.context.raised:
         with context_state.changing(attempt, path, tool) as call:
@@ -38,3 +40,4 @@ async def keep_changes(attempt: Attempt, path: StepPath, tool: str) -> None:
             await context_state.replay(attempt, entry, None)
         finally:
             attempt.context.answered.add(path)
+            context_order.note_return(attempt, path)

@@ -31,8 +31,8 @@ class Changing:
 
     Attributes:
         windows: Its window on each context, by the context's keyword.
-        after: The calls of its turn that have finished since it began. With `follows_changes`, one of them
-            has recorded some.
+        after: The calls of its turn that a replay must restore first, and whose hooks it must let run. With
+            `follows_changes`, one of them has recorded some.
         on_replay: The tool's option, if it has one.
         wraps_steps: Running it again only replays the steps within it, as for a sub-agent or `run_code`.
         must_revisit: One of those steps is needed in a replay, because its record cannot restore the context.
@@ -64,7 +64,7 @@ class Changing:
     async def finish(self) -> Json:
         """Return the `context` of the call's record."""
         attempt, windows = self.attempt, self.windows.values()
-        if context_order.is_any_returning(attempt, self.path) and any(one.has_changed(w) for one, w in windows):
+        if context_order.ended_beside(attempt, self.path) and any(one.has_changed(w) for one, w in windows):
             await context_order.wait_for_returns(attempt, self.path)
         record: dict[str, Json] = {"on_replay": self.on_replay, "revisit": self.must_revisit}
         for keyword, (tracker, window) in self.windows.items():
@@ -73,15 +73,25 @@ class Changing:
         if self.outer and (record.get("lost") or self.on_replay == "rerun" or self.must_revisit):
             self.outer.must_revisit |= self.outer.wraps_steps
         beside = [call for call in attempt.context.running if call is not self and call.path.parent == self.path.parent]
-        has_changes = "objects" in record
+        if has_changes := "objects" in record:
+            self._follow_those_ended()
         if has_changes or self.follows_changes:
             record |= {"after": self.after, "beside": [call.path for call in beside]}
         for call in beside:
             call.after.append(self.path)
             call.follows_changes |= has_changes
         if windows:
-            attempt.context.returning.add(self.path)
+            attempt.context.returns[self.path] = None
         return {key: value for key, value in record.items() if value} or None
+
+    def _follow_those_ended(self) -> None:
+        """The call's record may hold what their hooks changed. A later call then only has to follow this one."""
+        state = self.attempt.context
+        for other in context_order.ended_beside(self.attempt, self.path):
+            state.returns.pop(other, None)
+            if other not in (self.path, *self.after):
+                self.after.append(other)
+        state.last_change[self.path.parent] = self.path
 
     def _add(self, record: dict[str, Json], keyword: str, window: Window, finding: Finding) -> None:
         written, state = finding.written, self.attempt.context
@@ -117,6 +127,8 @@ def changing(attempt: Attempt, path: StepPath, tool: str) -> Iterator[Changing]:
     state, outer = attempt.context, _current.get()
     call = Changing(attempt, path, tool, outer, state.option_of(path, tool))
     call.after += state.follows.pop(path, ())
+    if (last := state.last_change.get(path.parent, path)) not in (path, *call.after):
+        call.after.append(last)
     call.follows_changes = bool(call.after)
     if outer and (attempt.is_sub_agent or attempt is outer.attempt):
         outer.wraps_steps = True
