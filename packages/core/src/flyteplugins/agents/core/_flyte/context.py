@@ -11,6 +11,7 @@ import flyte.models
 
 from .private import restart_background_loop
 from .recovered import first_run
+from .shutdown import exit_cleanly
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 # A worker imports its task's module first, so this is about when its pod started.
@@ -62,6 +63,7 @@ def current_task() -> TaskAttempt | None:
     if not ctx:
         return None
     restart_background_loop()  # The task may have forked this process.
+    exit_cleanly()
     action = ctx.task_action or ctx.action  # Inside a trace, `ctx.action` is the trace and not the task.
     return TaskAttempt(
         run_name=action.run_name or action.name,

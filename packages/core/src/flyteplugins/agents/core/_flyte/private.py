@@ -10,6 +10,7 @@ from flyte._utils.asyncify import run_sync_in_thread
 
 from .._process import PerProcess
 from .._text import logger
+from .shutdown import exit_cleanly
 
 __all__ = ["AsyncFunctionTaskTemplate", "TaskTemplate"]
 
@@ -55,6 +56,7 @@ def object_store(protocol: str, bucket: str) -> Any:
     filesystem = flyte.storage.get_underlying_filesystem(protocol)
     if not hasattr(filesystem, "_construct_store"):
         raise ValueError(f"{protocol}:// has no conditional writes; use s3://, gs://, abfs:// or a folder")
+    exit_cleanly()
     return filesystem._construct_store(bucket)
 
 
