@@ -194,6 +194,26 @@ async def test_text_arrives_live_and_again_in_a_replay(world):
     assert (live[0], replayed) == (("Good", 0), [("Good morning.", 1)])
 
 
+async def test_replayed_raw_events_are_the_live_ones_with_whole_deltas(world):
+    async def raw_events():
+        events, mcp = [], {"type": "mcp", "server_label": "shop", "headers": {"Authorization": "Bearer hidden"}}
+        agent = world.driver.agent("a", tools=[agents.function_tool(_ledger.lookup), agents.HostedMCPTool(mcp)])
+        async for event in Runner.run_streamed(agent, "Hi.", run_id="r").stream_events():
+            if event.type == "raw_response_event":
+                hidden = {"sequence_number": True, "response": {"tools": {"__all__": {"headers"}}}}
+                data = event.data.model_dump(exclude=hidden)
+                if "delta" in data and "delta" in events[-1]:
+                    events[-1]["delta"] += data["delta"]
+                else:
+                    events.append(data)
+        return events
+
+    world.script = calling("lookup")
+    live = await raw_events()
+    assert (await raw_events(), world.steps) == (live, 3)
+    assert b"Bearer hidden" not in world.stored()
+
+
 @pytest.mark.parametrize("mode", ["immediate", "after_turn"])
 async def test_cancelled_stream_can_be_resumed(world, mode):
     world.script = calling("lookup", "lookup")
@@ -256,3 +276,32 @@ async def test_run_sync_runs_async_tools_on_the_callers_thread(world):
 
     world.script = in_turns([Call("where")])
     assert await asyncio.to_thread(program) == world.last.results[0].text
+
+
+@pytest.mark.exhaustive
+async def test_ctrl_c_in_run_sync_keeps_the_result_of_a_running_sync_tool(world):
+    def reserve(order: str) -> str:
+        loop.call_soon_threadsafe(press_ctrl_c)
+        interrupted.wait(60)
+        return _ledger.reserve(order)
+
+    def press_ctrl_c():
+        raise KeyboardInterrupt
+
+    def agent():
+        return world.driver.agent("a", tools=[agents.function_tool(reserve)])
+
+    def program():
+        asyncio.set_event_loop(loop)
+        with pytest.raises(KeyboardInterrupt):
+            Runner.run_sync(agent(), "Hi.", run_id="r")
+        asyncio.set_event_loop(None)
+
+    world.script, loop, interrupted = calling("reserve"), asyncio.new_event_loop(), threading.Event()
+    first = asyncio.ensure_future(asyncio.to_thread(program))
+    await asyncio.to_thread(world.wait_until, lambda: world.steps and world.recorded("end"))
+    interrupted.set()
+    await first
+    await asyncio.wait_for(Runner.run(agent(), "Hi.", run_id="r"), 60)  # On another loop.
+    loop.close()
+    assert (world.ran, world.steps) == (["reserve"], 3)

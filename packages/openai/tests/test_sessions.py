@@ -1,4 +1,5 @@
 import asyncio
+import uuid
 
 import agents
 import openai
@@ -6,6 +7,7 @@ import pytest
 
 from flyteplugins.agents.core import DriftError, Runs
 from flyteplugins.agents.core.testing import Call, Failure, Reply, _ledger
+from flyteplugins.agents.core.testing._suite.base import in_turns
 from flyteplugins.agents.core.testing._world import calling
 from flyteplugins.agents.openai import Runner, run_agent
 
@@ -127,7 +129,7 @@ async def test_each_session_has_its_own_runs(world):
     order.reverse()
     assert (await world.in_task(program), len(world.provider.answered)) == (first, 2)
     await Runner.run(agent, "Hi.", session=agents.SQLiteSession("a"), run_id="r")
-    with pytest.raises(DriftError, match="another input"):
+    with pytest.raises(DriftError, match="another conversation"):
         await Runner.run(agent, "Hi.", session=agents.SQLiteSession("b"), run_id="r")
 
 
@@ -204,3 +206,92 @@ async def test_write_that_may_be_lost_gets_a_warning(world, caplog):
     for text in ("It is noon.", "It is one."):
         await Runner.run(support(world), "Hi.", session=await seeded(ListSession(), text), run_id="r")
     assert caplog.text.count("lacks items that an earlier attempt wrote") == 1
+
+
+def note_taker(world, session, undoes=False):
+    async def note(order: str) -> str:
+        receipt = await _ledger.lookup(order)
+        if undoes:
+            await session.pop_item()
+        await session.add_items([{"role": "system", "content": "Noted."}])
+        return receipt
+
+    return world.driver.agent("support", tools=[agents.function_tool(note)])
+
+
+def noting(asked):
+    return Reply(calls=[Call("note", {"order": asked.nonce})]) if asked.turn == 1 else Reply(text=asked.nonce)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["in memory", "on disk", "compacting, in memory"])
+async def test_what_a_tool_adds_to_the_session_is_there_once(like_bare, kind):
+    async def program(run, world):
+        session = SESSIONS[kind](world)
+        for prompt in ("Yes.", "Yes.", "No."):
+            await run(note_taker(world, session), prompt, session=session)
+        return await session.get_items(100)
+
+    bare, _ = await like_bare(program, lambda asked: noting(asked) if asked.tools else Reply(text="Summary."))
+    assert "Noted." in bare.provider.answered[2].conversation.instructions
+
+
+@pytest.mark.exhaustive
+async def test_what_a_tool_removes_from_the_session_stays_removed(like_bare):
+    async def program(run, world):
+        session = ListSession()
+        for prompt in ("Yes.", "No."):
+            await run(note_taker(world, session, undoes=True), prompt, session=session)
+        return session.items
+
+    _, items = await like_bare(
+        program,
+        lambda asked: (
+            Reply(text="Done.")
+            if len(asked.results) > len(asked.answers)
+            else Reply(calls=[Call("note", {"order": "7"})])
+        ),
+    )
+    assert {"role": "user", "content": "Yes."} not in items
+
+
+@pytest.mark.parametrize("seeds", [("Noon.", "Noon."), ("Noon.", "One.")])
+async def test_items_of_parallel_tools_come_back_once_each(world, seeds):
+    world.script, held = in_turns([Call("note", {"order": str(number)}) for number in range(3)]), []
+    for seed in seeds:
+        session = await seeded(agents.SQLiteSession("chat"), seed)
+        await Runner.run(note_taker(world, session), "Hi.", session=session, run_id="r")
+        held.append((await session.get_items())[1:])
+    assert (held[1], held[1].count({"role": "system", "content": "Noted."}), world.steps) == (held[0], 3, 5)
+
+
+@pytest.mark.exhaustive
+async def test_sessions_of_a_handoff_and_of_an_agent_tool_come_back(like_bare):
+    async def program(run, world):
+        session, inner = ListSession(), ListSession()
+
+        async def on_handoff(_):
+            await session.add_items([{"role": "system", "content": "Escalated."}])
+
+        ask = world.driver.agent("expert").as_tool("ask", "Ask.", session=inner)
+        handoff = agents.handoff(world.driver.agent("desk", tools=[ask]), on_handoff=on_handoff)
+        await run(world.driver.agent("front", handoffs=[handoff]), "Hi.", session=session)
+        return session.items, inner.items
+
+    outer = in_turns([Call("transfer_to_desk")], *[[Call("ask", {"input": "Well?"})]] * 2)
+    _, (items, inner) = await like_bare(program, lambda asked: outer(asked) if asked.tools else Reply(text="Yes."))
+    assert (items[1]["content"], len(inner)) == ("Escalated.", 6)
+
+
+@pytest.mark.exhaustive
+async def test_session_id_that_is_new_at_each_start_never_repeats_a_call(world):
+    async def program(**options):
+        session = agents.SQLiteSession(uuid.uuid4().hex)
+        await Runner.run(support(world), "Hi.", session=session, **options)
+        return await session.get_items()
+
+    world.script = script
+    first = await world.in_task(program)
+    with pytest.raises(DriftError, match=r'another session_id.*on_drift="continue"'):
+        await world.in_task(program)
+    assert (await world.in_task(lambda: program(on_drift="continue")), world.steps) == (first, 3)

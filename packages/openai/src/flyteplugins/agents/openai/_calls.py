@@ -2,12 +2,13 @@
 
 import copy
 import dataclasses
+import functools
 import json
 from collections.abc import Callable
 from typing import Any
 
 import agents
-from agents import FunctionTool, RunContextWrapper
+from agents import FunctionTool, RunContextWrapper, Session
 from agents.tool_context import ToolContext
 
 from flyteplugins.agents.core import UnstorableResultError
@@ -20,6 +21,7 @@ from flyteplugins.agents.core.adapter import (
 )
 
 from . import _approvals, _codec, _pauses, _sdk
+from ._session_edits import SessionEdits, with_edits
 from ._tools import Invoker, for_sdk
 from ._turns import Turns
 
@@ -38,6 +40,7 @@ class ToolRunner:
         self.core_tool = tool.on_invoke_tool.tool if isinstance(tool.on_invoke_tool, Invoker) else None
         self.run = turns.run
         self.pauses = turns.pauses
+        self.session = turns.session
         self._original = original
         self._inner = copy.copy(tool)
         if isinstance(tool.on_invoke_tool, Invoker):
@@ -116,14 +119,18 @@ def runner_of(tool: agents.Tool) -> ToolRunner | None:
     return found
 
 
-def recording_copy(inner: ToolRunner) -> FunctionTool:
-    """Return a copy of the runner's tool that records each call as a step."""
+def recording_copy(inner: ToolRunner, its_session: Session | None = None) -> FunctionTool:
+    """Return a copy of the runner's tool that records each call as a step. An agent tool may have a session."""
     tool = inner.tool
+    sessions = [inner.session, None if its_session is None else SessionEdits(its_session, inner.run)]
 
     async def invoke(context: ToolContext[Any], arguments: str) -> object:
         call = Call(context.tool_call_id, tool.qualified_name, arguments)
         inner.declare()
-        outcome = await inner.run.branch().call(call, lambda: inner.execute(call, context, arguments, to_sdk=True))
+        step = functools.partial(inner.run.branch().call, call)
+        outcome = await with_edits(
+            sessions, context, step, lambda: inner.execute(call, context, arguments, to_sdk=True)
+        )
         if sub_agent := _sdk.sub_agent_of(tool):
             if outcome.replayed:
                 context.usage.add(_codec.to_sdk_usage(outcome.tokens))

@@ -43,7 +43,7 @@ def _definition(tool: agents.Tool) -> tuple[str, object]:
     if isinstance(tool, FunctionTool):
         return tool.qualified_name, [tool.description, tool.params_json_schema]
     if isinstance(tool, agents.HostedMCPTool):
-        return f"{tool.name}:{tool.tool_config['server_label']}", _without_ignored_keys(tool.tool_config)
+        return f"{tool.name}:{tool.tool_config['server_label']}", without_ignored_keys(tool.tool_config)
     if isinstance(tool, agents.CustomTool):
         return tool.name, tool.tool_config
     if isinstance(tool, agents.ShellTool) and tool.executor:
@@ -55,11 +55,11 @@ def _definition(tool: agents.Tool) -> tuple[str, object]:
 
 def _settings(settings: ModelSettings) -> dict[str, object]:
     values = {f.name: getattr(settings, f.name) for f in dataclasses.fields(settings) if f.name not in _TRANSPORT}
-    values["extra_args"] = _without_ignored_keys(settings.extra_args or {}) or None
+    values["extra_args"] = without_ignored_keys(settings.extra_args or {}) or None
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _without_ignored_keys(values: Mapping[str, object]) -> dict[str, object]:
+def without_ignored_keys(values: Mapping[str, object]) -> dict[str, object]:
     return {name: value for name, value in values.items() if name not in _IGNORED_KEYS}
 
 
@@ -67,7 +67,7 @@ def cache_key(run_id: str) -> str:
     return fingerprint({"run": run_id})[:32]
 
 
-def to_answer(response: ModelResponse, tools: Sequence[agents.Tool]) -> Answer:
+def to_answer(response: ModelResponse, tools: Sequence[agents.Tool], envelope: Json = None) -> Answer:
     usage = response.usage
     payload: dict[str, Any] = {
         "output": [_dump(item) for item in response.output],
@@ -75,6 +75,7 @@ def to_answer(response: ModelResponse, tools: Sequence[agents.Tool]) -> Answer:
         "response_id": response.response_id,
         "request_id": response.request_id,
         "raw_usage": response.raw_usage,
+        "envelope": envelope or None,
     }
     return Answer(
         payload={name: value for name, value in payload.items() if value is not None},

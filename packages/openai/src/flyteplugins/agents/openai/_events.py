@@ -12,24 +12,27 @@ from openai.types.responses import Response, ResponseUsage
 _Events = Iterator[tuple[Any, str, dict[str, Any]]]
 
 
-def replayed_events(response: ModelResponse) -> Iterator[TResponseStreamEvent]:
-    for number, (cls, kind, fields) in zip(itertools.count(), _response_events(response)):
+def replayed_events(response: ModelResponse, envelope: dict[str, Any]) -> Iterator[TResponseStreamEvent]:
+    for number, (cls, kind, fields) in zip(itertools.count(), _response_events(response, envelope)):
         event = cls.construct(type=f"response.{kind}", sequence_number=number)
         for name, value in fields.items():
             setattr(event, name, value)
         yield event
 
 
-def _response_events(response: ModelResponse) -> _Events:
-    started = Response.construct(id=response.response_id, object="response", status="in_progress", output=[])
+def _response_events(response: ModelResponse, envelope: dict[str, Any]) -> _Events:
+    envelope = {**envelope, "id": response.response_id, "object": "response"}
+    started = Response.construct(**envelope, status="in_progress", output=[])
+    started.completed_at = None
     yield responses.ResponseCreatedEvent, "created", {"response": started}
+    yield responses.ResponseInProgressEvent, "in_progress", {"response": started}
     for index, item in enumerate(response.output):
         yield responses.ResponseOutputItemAddedEvent, "output_item.added", {"output_index": index, "item": _empty(item)}
         for cls, kind, fields in _item_events(item):
             yield cls, kind, {"output_index": index, "item_id": item.id, **fields}
         yield responses.ResponseOutputItemDoneEvent, "output_item.done", {"output_index": index, "item": item}
     usage = response.usage
-    whole = Response.construct(id=response.response_id, object="response", status="completed")
+    whole = Response.construct(**envelope, status="completed")
     whole.output = response.output
     whole.usage = ResponseUsage(
         input_tokens=usage.input_tokens,
@@ -43,7 +46,11 @@ def _response_events(response: ModelResponse) -> _Events:
 
 def _empty(item: Any) -> Any:
     """An item as it is before its deltas."""
-    update = {"message": {"content": []}, "function_call": {"arguments": ""}, "reasoning": {"summary": []}}
+    update = {
+        "message": {"content": [], "status": "in_progress"},
+        "function_call": {"arguments": "", "status": "in_progress"},
+        "reasoning": {"summary": [], "encrypted_content": None},
+    }
     return item.model_copy(update=update.get(item.type))
 
 
@@ -58,15 +65,28 @@ def _item_events(item: Any) -> _Events:
         yield responses.ResponseFunctionCallArgumentsDoneEvent, "function_call_arguments.done", fields
     elif item.type == "reasoning":
         for index, part in enumerate(item.summary or ()):
-            fields = {"summary_index": index, "delta": part.text}
-            yield responses.ResponseReasoningSummaryTextDeltaEvent, "reasoning_summary_text.delta", fields
+            for cls, kind, fields in _summary_events(part):
+                yield cls, f"reasoning_summary_{kind}", {"summary_index": index, **fields}
         for index, part in enumerate(item.content or ()):
             fields = {"content_index": index, "delta": part.text}
             yield responses.ResponseReasoningTextDeltaEvent, "reasoning_text.delta", fields
+            yield (
+                responses.ResponseReasoningTextDoneEvent,
+                "reasoning_text.done",
+                {"content_index": index, "text": part.text},
+            )
     elif item.type == "message":
         for index, part in enumerate(item.content):
             for cls, kind, fields in _part_events(part):
                 yield cls, kind, {"content_index": index, **fields}
+
+
+def _summary_events(part: Any) -> _Events:
+    added, done = responses.ResponseReasoningSummaryPartAddedEvent, responses.ResponseReasoningSummaryPartDoneEvent
+    yield added, "part.added", {"part": added.construct(part={"type": part.type, "text": ""}).part}
+    yield responses.ResponseReasoningSummaryTextDeltaEvent, "text.delta", {"delta": part.text}
+    yield responses.ResponseReasoningSummaryTextDoneEvent, "text.done", {"text": part.text}
+    yield done, "part.done", {"part": done.construct(part=part.to_dict()).part}
 
 
 def _part_events(part: Any) -> _Events:

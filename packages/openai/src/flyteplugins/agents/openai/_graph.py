@@ -30,6 +30,7 @@ from ._model import RecordedModel, RecordedProvider
 from ._originals import LiveView, restore
 from ._sandbox import Workspaces
 from ._session import RecordedSession
+from ._session_edits import SessionEdits
 from ._turns import Turns
 
 T = TypeVar("T")
@@ -72,6 +73,7 @@ class AgentCopies:
             keywords["hooks"] = self._hooks(given["hooks"])
         if given.get("session") is not None and self._run.options.durable:
             keywords["session"] = RecordedSession(given["session"], self._run)
+            self._turns.session = SessionEdits(keywords["session"], self._run)
         if handlers := given.get("error_handlers"):
             keywords["error_handlers"] = {
                 kind: one and _hooks.error_handler(kind, one, self._run.branch()) for kind, one in handlers.items()
@@ -217,11 +219,12 @@ class AgentCopies:
         if not isinstance(tool, FunctionTool):
             local = _local.recording_copy(tool, self._turns, self.original)
             return tool if local is tool else self._remember(tool, local)
-        inner = tool
+        inner, session = tool, None
         if sub_agent := _sdk.sub_agent_of(tool):
             inner = _sdk.with_implementation(tool, functools.partial(self._run_sub_agent, tool, sub_agent))
+            session = _sdk.agent_tool_keywords(tool)["session"]
         copied = _hooks.guard_tool(
-            recording_copy(ToolRunner(inner, self._turns, self.original)), self._turns, self.original
+            recording_copy(ToolRunner(inner, self._turns, self.original), session), self._turns, self.original
         )
         for name in ("tool_input_guardrails", "tool_output_guardrails"):
             for given, made in zip(getattr(tool, name) or (), getattr(copied, name) or (), strict=True):

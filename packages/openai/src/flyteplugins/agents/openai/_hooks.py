@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -24,6 +25,7 @@ from flyteplugins.agents.core import AgentError, DriftError
 from flyteplugins.agents.core.adapter import Branch, Call, Decision, DecisionPoint, Outcome
 
 from . import _sdk
+from ._session_edits import with_edits
 from ._turns import Turns
 
 T = TypeVar("T")
@@ -142,7 +144,8 @@ def recording_handoff(
         if target is None or (point.recorded and _IS_STEP not in point.recorded.value):
             value = (await invoke()).value
         else:
-            value = (await branch.step(Call("", handoff.tool_name, arguments), invoke)).value | {_IS_STEP: True}
+            step = functools.partial(branch.step, Call("", handoff.tool_name, arguments))
+            value = (await with_edits([turns.session], context, step, invoke)).value | {_IS_STEP: True}
         now = Decision("refuse" if "error" in value else f"hand off to {value['agent']!r}", value)
         decision = await point.settle(now)
         if "error" in decision.value:

@@ -9,9 +9,9 @@ from agents import Model, ModelBehaviorError, ModelProvider, ModelResponse, Mode
 from agents.items import TResponseStreamEvent
 from agents.retry import ModelRetryAdvice, ModelRetryAdviceRequest
 
-from flyteplugins.agents.core.adapter import Answer, Relay, can_stream
+from flyteplugins.agents.core.adapter import Answer, Json, Relay, can_stream
 
-from . import _codec, _sdk
+from . import _codec, _envelope, _sdk
 from ._events import replayed_events
 from ._turns import Turns
 
@@ -53,24 +53,34 @@ class RecordedModel(Model):
             last.response.output = response.output
             yield last
         else:
-            for event in replayed_events(response):
+            for event in replayed_events(response, _envelope.for_replay(self._turns.envelope, self._name, request)):
                 yield event
 
     async def _turn(
         self, request: dict[str, Any], on_event: Callable[[TResponseStreamEvent], None] | None
     ) -> ModelResponse:
         request["model_settings"] = self._with_stable_cache_key(request["model_settings"])
+        envelope: dict[str, Json] = {}
+
+        def pass_on(event: TResponseStreamEvent) -> None:
+            assert on_event
+            if event.type == "response.completed":
+                envelope.update(_envelope.changed_fields(event.response, self._turns.envelope))
+            on_event(event)
 
         async def send(items: str | list[Any]) -> ModelResponse:
             sent = {**request, "input": items}
-            return await (self._stream(sent, on_event) if on_event else self._whole(sent))
+            return await (self._stream(sent, pass_on) if on_event else self._whole(sent))
 
         async def ask() -> Answer:
-            return _codec.to_answer(await self._turns.stale.send(request["input"], send), request["tools"])
+            return _codec.to_answer(await self._turns.stale.send(request["input"], send), request["tools"], envelope)
 
+        return _codec.from_answer(await self._turns.take(self._name, request, ask))
+
+    @property
+    def _name(self) -> str:
         name = getattr(self._inner, "model", None)
-        name = name if isinstance(name, str) else type(self._inner).__name__
-        return _codec.from_answer(await self._turns.take(name, request, ask))
+        return name if isinstance(name, str) else type(self._inner).__name__
 
     async def _whole(self, request: dict[str, Any]) -> ModelResponse:
         """Make a request of which the SDK wants only the whole answer. It is streamed if somebody wants its text."""

@@ -51,7 +51,12 @@ async def run_request(
     workspaces = Workspaces(agent, config, state)
     try:
         async with SDK.open_run(
-            _with_bare_context(request), input=identity, agent_name=agent.name, default_folder=workspaces.folder
+            _with_bare_context(request),
+            input=identity,
+            agent_name=agent.name,
+            # As part of the input, an id that is made up at each start would begin a new run, and repeat the work.
+            context={"session_id": _session.identify(keywords.get("session")) or None},
+            default_folder=workspaces.folder,
         ) as run:
             # A memory holds only whole exchanges, so a run that has one cannot end with open calls.
             pauses = runner_keywords is not None and run.leaves_pauses_to_sdk and not run.memory
@@ -86,8 +91,8 @@ def _identify(input: Input, keywords: Mapping[str, Any]) -> Any:
     identity = _pauses.identify(input) if isinstance(input, RunState) else input
     if previous := keywords.get("previous_response_id"):
         identity = [previous, identity]
-    if session := _session.identify(keywords.get("session")):
-        identity = {"session": session, "input": identity}
+    if _session.identify(keywords.get("session")):
+        identity = {"session": True, "input": identity}
     return identity
 
 

@@ -25,7 +25,7 @@ logger = logging.getLogger("flyteplugins.agents")
 Wrapper: TypeAlias = RunContextWrapper[Any] | None
 Items: TypeAlias = list[TResponseInputItem]
 
-_ALL = 2**31 - 1  # Without a limit, a session may apply one of its own.
+ALL = 2**31 - 1  # Without a limit, a session may apply one of its own.
 
 
 def identify(session: Session | None) -> str | None:
@@ -45,7 +45,7 @@ class RecordedSession(_sdk.SessionProxy):
         self._run = run
         self._refill = refill_of(session)
         self._number = 0  # That of the latest note of a write.
-        self._is_rewriting = False  # Whether the session lacked that note's items.
+        self.is_rewriting = False  # Whether the session lacked that note's items.
         self._has_warned = False
         self._has_read = False
         # A key for each item that the session holds now, and how many it held after the latest note.
@@ -84,14 +84,14 @@ class RecordedSession(_sdk.SessionProxy):
             return {"before": _digest(before), "items": [slot for slot, _ in missing]}
 
         covered = self._take_noted(missing)
-        to_write += covered if self._is_rewriting else []
+        to_write += covered if self.is_rewriting else []
         while missing:
             self._number += 1
             note, is_replayed = await self._next_note(write, str(self._number))
             self._noted.update(note.get("items", ()))
             covered = self._take_noted(missing)
-            self._is_rewriting = is_replayed and self._has_lost(note, covered, [*self._held, *map(_key, to_write)])
-            to_write += covered if self._is_rewriting else []
+            self.is_rewriting = is_replayed and self._has_lost(note, covered, [*self._held, *map(key_of, to_write)])
+            to_write += covered if self.is_rewriting else []
             if self._refill.is_needed:
                 self._refill.written.add((self._run.id, self._number))
         await self._add(to_write, wrapper)
@@ -103,7 +103,7 @@ class RecordedSession(_sdk.SessionProxy):
         if note["before"] == _digest(held):
             self._refill.is_needed = True
             return True
-        is_there = _contains(held, list(map(_key, items)))
+        is_there = _contains(held, list(map(key_of, items)))
         if self._refill.is_needed:
             is_written = (self._run.id, self._number) in self._refill.written
             return not (is_written or (is_there and len(held) >= note["length"]))
@@ -172,7 +172,9 @@ class RecordedSession(_sdk.SessionProxy):
 
         await self._read_all(wrapper)
         note, _ = await self._next_note(start, "start")
-        if note["session"] != _id_of(self.session) and note["before"] != _digest(self._held):
+        # Without a run id, core has matched the session's id already, unless the caller said to go on regardless.
+        must_match = note["before"] != _digest(self._held) or (self._run.options.run_id and identify(self.session))
+        if must_match and note["session"] != _id_of(self.session):
             raise DriftError(
                 f"Run {self._run.id!r} was recorded with another conversation as its session=. "
                 "Give each conversation's run its own run_id= or name=."
@@ -205,7 +207,7 @@ class RecordedSession(_sdk.SessionProxy):
 
     def _already_written(self, items: Items) -> int:
         """How many of these items, from the first, an attempt wrote before it could note that."""
-        keys, added = list(map(_key, items)), self._held[self._noted_length :]
+        keys, added = list(map(key_of, items)), self._held[self._noted_length :]
         if _contains(added, keys):
             return len(keys)
         return next((count for count in range(len(keys) - 1, 0, -1) if added[-count:] == keys[:count]), 0)
@@ -213,11 +215,11 @@ class RecordedSession(_sdk.SessionProxy):
     async def _add(self, items: Items, wrapper: Wrapper) -> None:
         if items and not self._run.forked:
             await self.call("add_items", items, wrapper=wrapper)
-            self._held, self.is_current = [*self._held, *map(_key, items)], True
+            self._held, self.is_current = [*self._held, *map(key_of, items)], True
 
     async def _read_all(self, wrapper: Wrapper) -> Sequence[Json]:
-        items: Sequence[Json] = await self.call("get_items", limit=_ALL, wrapper=wrapper)
-        self._held = list(map(_key, items))
+        items: Sequence[Json] = await self.call("get_items", limit=ALL, wrapper=wrapper)
+        self._held = list(map(key_of, items))
         return items
 
 
@@ -230,7 +232,7 @@ def _slot(position: str, item: Json) -> str:
     return _digest([position, item.get("type", "message"), item.get("role"), item.get("call_id")])
 
 
-def _key(item: Json) -> str:
+def key_of(item: Json) -> str:
     """Identify an item by what any session keeps of it. Some add ids, or turn text into a list of parts."""
     content = item.get("content") or ""
     text = content if isinstance(content, str) else "".join(str(part.get("text", "")) for part in content)

@@ -9,6 +9,7 @@ from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from flyteplugins.agents.core import run_coro_sync
+from flyteplugins.agents.core.adapter import finish_lingering_calls
 
 T = TypeVar("T")
 
@@ -29,6 +30,7 @@ def run_on_this_thread(work: Coroutine[Any, Any, T]) -> T:
             except BaseException as again:  # Each task that Ctrl-C passes through raises it out of the loop.
                 if again is not error and not task.done():
                     raise
+        loop.run_until_complete(finish_lingering_calls())
         raise
 
 

@@ -8,9 +8,10 @@ import agents
 from agents import FunctionTool, Handoff
 
 from flyteplugins.agents.core import DriftError
-from flyteplugins.agents.core.adapter import Answer, Call, Run
+from flyteplugins.agents.core.adapter import Answer, Call, Json, Run
 
 from . import _codec, _sdk
+from ._session_edits import SessionEdits
 from ._stale import StaleItems
 
 
@@ -20,6 +21,8 @@ class Turns:
     Attributes:
         agent: The agent whose turn it is. It also has the tools and handoffs that are switched off.
         pauses: Whether a call that needs approval ends the run with an interruption, and does not wait at the gate.
+        session: Watches the run's session, if it has one, for what tools do to it.
+        envelope: The recorded fields of the latest streamed response, apart from its output and usage.
     """
 
     def __init__(self, run: Run, record_tool: Callable[[agents.Tool], agents.Tool], *, pauses: bool) -> None:
@@ -27,6 +30,8 @@ class Turns:
         self.pauses = pauses
         self.stale = StaleItems()
         self.agent: agents.Agent[Any] | None = None
+        self.session: SessionEdits | None = None
+        self.envelope: dict[str, Json] = {}
         self._record_tool = record_tool
         self._latest = Answer(payload=None)
 
@@ -34,6 +39,7 @@ class Turns:
         """Take the next turn. This may change the request's lists of tools and handoffs, where the SDK finds calls."""
         prompt, branch = _codec.to_prompt(model, request), self.run.branch()
         self._latest = await branch.turn(prompt, ask)
+        self.envelope |= self._latest.payload.get("envelope", {})
         gone, unknown = branch.tool_changes(prompt.tools)
         if unknown:
             tools, handoffs = request["tools"], request["handoffs"]
