@@ -26,7 +26,7 @@ from pydantic_ai.capabilities import HandleDeferredToolCalls
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.toolsets import ExternalToolset
 
-from flyteplugins.agents.core import ConfigError, DriftError, Runs, RunSuspended
+from flyteplugins.agents.core import Budget, BudgetExceededError, ConfigError, DriftError, Runs, RunSuspended
 from flyteplugins.agents.core.testing import Call, Reply, _jobs, _ledger
 from flyteplugins.agents.pydanticai import FlyteDurability, run_agent, run_agent_result, tool
 
@@ -353,3 +353,23 @@ async def test_pauses_are_told_apart_if_the_model_repeats_its_call_ids(world):
         while isinstance(result.output, DeferredToolRequests):
             result = await agent.run(**going_on(result), model=model)
         assert (result.output, world.ran) == ("Done.", ["pay_back", "pay_back"])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("scope", ["key", "job"])
+async def test_budget_spans_the_pauses_of_a_conversation(world, scope):
+    async def converse(**options):
+        agent = shop(FlyteDurability(**options))
+        result = await agent.run("Go.")
+        for _ in range(2):
+            result = await agent.run(**going_on(result))
+        with pytest.raises(BudgetExceededError):
+            await agent.run(**going_on(result))
+
+    world.script = lambda _: Reply(calls=[Call("paint")])
+    if scope == "key":
+        await converse(run_id="r", budget=Budget(turns=3, key="r"))
+    else:
+        await _jobs.start(converse, budget=Budget(turns=3))
+        await _jobs.finished()
+    assert len(world.provider.answered) == 3

@@ -160,6 +160,7 @@ class Recording(_sdk.NodeWrapper):
 
     async def _start(self, ctx: RunContext[Any], run: Run, *, is_sdks_entry: bool) -> None:
         self.steps = Steps(run, ctx.usage)
+        run.track("metadata", ctx.metadata)
         if engine := find(ctx.root_capability, Engine):
             own = find(ctx.root_capability, RunsOwnOptions)
             engine._durable, engine._handler = run.options.durable, (own and own.handler) or engine._handler

@@ -126,6 +126,18 @@ class Run:
         """Call `callback` once this attempt has stopped all its work, and before another attempt can start."""
         self._attempt.resources.callback(callback)
 
+    def track(self, keyword: str, value: object) -> None:
+        """Record and restore what tools change in `value`, as in a `context`. It does not identify the caller.
+
+        Call this before the first step. `keyword` names the object in the records and in messages.
+        """
+        attempt = self._attempt
+        if attempt.journal and not any(value is other for other in attempt.contexts):
+            # It may share parts with a context. With two users, its tracker makes records that are safe to apply after
+            # that context's, as it does for an object that two runs share.
+            for _ in range(2):
+                attempt.context.track(attempt.resources, {keyword: value})
+
     def works_in(self, folder: Path) -> None:
         """Say where the run's tools work, which is where a retry looks for the files that `Branch.call` was told of."""
         self._attempt.edits.base = folder
