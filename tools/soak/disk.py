@@ -5,11 +5,14 @@ import errno
 import os
 import resource
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+from flyteplugins.agents.core._journal.database import FILE_NAME
 
 _UNSHARE = ("unshare", "--user", "--map-root-user", "--mount")
 _MOUNT = ("mount", "-t", "tmpfs", "-o", "size=8m", "soak")
@@ -58,6 +61,12 @@ class Tmpfs(SizeLimit):
 
     def free(self) -> None:
         (self.folder / "ballast").unlink(missing_ok=True)
+
+
+def empty_wal(home: Path) -> None:
+    """SQLite reuses its write-ahead log once that has grown, so a run could otherwise finish on a full disk."""
+    with contextlib.closing(sqlite3.connect(home / FILE_NAME, timeout=60)) as db:
+        db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from .disk import small_disk
+from .disk import empty_wal, small_disk
 from .forks import Forks
 from .job import Job
 from .journal import Journal
@@ -96,7 +96,13 @@ class Soak:
             small_disk(self._folder / f"disk-{job.name}") as disk,
             self._trial(f"full disk ({disk.name})", job, Journal(disk.folder / "journal")) as trial,
         ):
-            trial.on_request = lambda: disk.fill(trial.pids[-1], room) if next(requests) == moment else None
+
+            def fill_at_its_moment() -> None:
+                if next(requests) == moment:
+                    empty_wal(trial.journal.home)
+                    disk.fill(trial.pids[-1], room)
+
+            trial.on_request = fill_at_its_moment
             endings = [trial.attempt(may_fail=True)]
             trial.oracle.require(endings[0].error, "the run did not fail on a full disk")
             trial.on_fork = lambda pid: disk.fill(pid, 0)

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import shutil
 import sqlite3
 import time
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from . import disk, schema
 
 DAMAGED = "is damaged ({}). Restore it from a backup, or move it away to start with an empty journal."
 _BUSY_SECONDS = 60
+_WAL_INDEX_BYTES = 32_768
 _CHECKPOINT_PAGES = 128  # The WAL is reused from this size on, and a file that does not grow is cheaper to sync.
 
 
@@ -34,7 +36,7 @@ def explained(path: Path, error: Exception) -> Exception:
     if not isinstance(error, sqlite3.Error | OSError | schema.UnusableError):
         return error
     kind = UnreadableRunError if isinstance(error, schema.UnusableRunError) else JournalError
-    explanation = kind(f"The journal {path} {_cause(error)}")
+    explanation = kind(f"The journal {path} {_cause(path, error)}")
     explanation.__cause__ = error
     return explanation
 
@@ -81,14 +83,23 @@ def _check_length(db: sqlite3.Connection, path: Path) -> None:
         raise schema.UnusableError(DAMAGED.format("it ends in the middle of a page"))
 
 
-def _cause(error: Exception) -> str:
+def _is_full(folder: Path) -> bool:
+    """SQLite calls it an I/O error when there is no room for the index of its write-ahead log."""
+    try:
+        return shutil.disk_usage(folder).free < _WAL_INDEX_BYTES
+    except OSError:
+        return False
+
+
+def _cause(path: Path, error: Exception) -> str:
     if isinstance(error, schema.UnusableError):
         return str(error)
     code = getattr(error, "sqlite_errorcode", 0) & 0xFF
     number = getattr(error, "errno", None)
     if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
         return DAMAGED.format(error)
-    if code == sqlite3.SQLITE_FULL or number in (errno.ENOSPC, errno.EDQUOT):
+    is_full = code == sqlite3.SQLITE_FULL or (code == sqlite3.SQLITE_IOERR and _is_full(path.parent))
+    if is_full or number in (errno.ENOSPC, errno.EDQUOT):
         return f"is on a full disk ({error}). Free some space and run again: what was recorded is kept."
     if code == sqlite3.SQLITE_READONLY or number in (errno.EACCES, errno.EPERM, errno.EROFS):
         return f"is read-only ({error}). Make it and its folder writable, or set FLYTE_AGENTS_HOME to one that is."
