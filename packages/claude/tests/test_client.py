@@ -374,10 +374,6 @@ def test_program_under_trio_is_durable_too(world):
     world.script = echo
     assert trio.run(program) == trio.run(program)
     assert len(world.provider.answered) == 3
-    with pytest.raises(ConfigError, match=r"Under trio.*can_use_tool"):
-        trio.run(ClaudeSDKClient(world.driver.options(can_use_tool=print)).connect)
-    with pytest.raises(ConfigError, match=r"Under trio.*async approval_callback"):
-        trio.run(ClaudeSDKClient(world.driver.options(), approval_callback=trio.sleep).connect)
 
 
 @exhaustive

@@ -11,7 +11,7 @@ from claude_agent_sdk.types import SDKControlSetPermissionModeResponse
 from flyteplugins.agents.core import ConfigError
 from flyteplugins.agents.core.adapter import AgentKeywords
 
-from . import _trio
+from . import _trio_program
 from ._connection import Connection
 from ._prompts import as_message
 from ._query import check_arguments
@@ -55,14 +55,14 @@ class ClaudeSDKClient(sdk.ClaudeSDKClient):
 
     async def connect(self, prompt: str | AsyncIterable[dict[str, Any]] | None = None) -> None:
         """Connect, and send a prompt or start on a stream of them, if one is given."""
-        _trio.check(prompt, self.options, self._keywords)
+        options, keywords = _trio_program.adapt(self.options, self._keywords)
         if self.options.enable_file_checkpointing:
             self._refuse_if_durable(_NO_REWIND)
         await self.disconnect()
-        self._connection = connection = Connection(self.options, self._keywords)
+        self._connection = connection = Connection(options, keywords)
         try:
             if isinstance(prompt, AsyncIterable):
-                connection.start(prompt)
+                await on_asyncio(connection.start(_trio_program.adapt_prompt(prompt)))
             elif prompt is not None:
                 await self.query(prompt)
             elif self.options.cli_path and not shutil.which(self.options.cli_path):

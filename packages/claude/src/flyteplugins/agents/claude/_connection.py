@@ -39,7 +39,7 @@ class Connection:
         self._preview = contextlib.AsyncExitStack()
         self._preview_client: sdk.ClaudeSDKClient | None = None
 
-    def start(self, stream: AsyncIterable[dict[str, Any]] | None = None) -> None:
+    async def start(self, stream: AsyncIterable[dict[str, Any]] | None = None) -> None:
         """Start the run. Its prompts come from `stream` or from `send`."""
         work = run_for_program(stream, self._options, self._keywords, self._prompts, self.inbox.put)
         self._run = asyncio.ensure_future(work)
@@ -51,7 +51,7 @@ class Connection:
             self._prompts.add(prompt)
             if self._run is None:
                 await self._preview.aclose()
-                self.start()
+                await self.start()
         await self._until(lambda: self._prompts.client)
 
     async def wait_for_message(self) -> bool:

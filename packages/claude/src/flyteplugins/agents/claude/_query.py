@@ -9,7 +9,7 @@ import claude_agent_sdk as sdk
 from flyteplugins.agents.core import ConfigError, RunResult
 from flyteplugins.agents.core.adapter import AgentKeywords, Entrypoints, Relay
 
-from . import _trio
+from . import _trio, _trio_program
 from ._messages import Emit
 from ._prompts import Prompts
 from ._run import Input, run_request
@@ -44,8 +44,8 @@ async def query(
         ```
     """
     check_arguments("query", transport, keywords)
-    _trio.check(prompt, options, keywords)
-    messages: Any = _messages(prompt, options, keywords)
+    options, keywords = _trio_program.adapt(options or sdk.ClaudeAgentOptions(), keywords)
+    messages: Any = _messages(_trio_program.adapt_prompt(prompt), options, keywords)
 
     async def next_message() -> sdk.Message | None:
         return await anext(messages, None)
@@ -62,7 +62,7 @@ async def query(
 
 
 async def _messages(
-    prompt: Input, options: sdk.ClaudeAgentOptions | None, keywords: AgentKeywords
+    prompt: Input, options: sdk.ClaudeAgentOptions, keywords: AgentKeywords
 ) -> AsyncGenerator[sdk.Message, None]:
     prompts = Prompts() if isinstance(prompt, AsyncIterable) else None
     run = functools.partial(run_for_program, prompt, options, keywords, prompts)
@@ -92,14 +92,14 @@ async def _wait_for_end(messages: Relay[sdk.Message, RunResult[Any]]) -> None:
 
 async def run_for_program(
     prompt: Input | None,
-    options: sdk.ClaudeAgentOptions | None,
+    options: sdk.ClaudeAgentOptions,
     keywords: AgentKeywords,
     prompts: Prompts | None,
     emit: Emit,
 ) -> RunResult[Any]:
     """Run an agent whose messages go to `emit`. A client passes no `prompt`, and adds to `prompts` itself."""
     entrypoints = Entrypoints[Any, Any](functools.partial(run_request, emit=emit, prompts=prompts))
-    return await entrypoints.run_agent_result(prompt, options=options or sdk.ClaudeAgentOptions(), **keywords)
+    return await entrypoints.run_agent_result(prompt, options=options, **keywords)
 
 
 def check_arguments(entry: str, transport: object, keywords: AgentKeywords) -> None:

@@ -24,6 +24,7 @@ from . import (
     _sdk,
     _settings,
     _stored_session,
+    _trio,
 )
 from ._builtin import Builtin
 from ._dispatch import Dispatcher
@@ -93,6 +94,7 @@ async def _run(request: Request[Any, sdk.ClaudeAgentOptions], prompt: _Prompt, e
         if emit and options.can_use_tool and run.leaves_pauses_to_sdk:
             options = replace(options, can_use_tool=_permissions.denying_on_error(options.can_use_tool))
         session = Session(run, options, builtins)
+        stack.enter_context(_trio.stopping_with(session.stop))
         dispatcher = Dispatcher(session, options, [tool.name for tool in tools if core_tool_of(tool)])
         options = _options.with_tools(options, {tool.name: tool for tool in tools}, dispatcher.run_in_process)
         if refusal:

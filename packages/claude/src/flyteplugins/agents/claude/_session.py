@@ -166,7 +166,7 @@ class Session:
         try:
             yield
         except Exception as error:  # noqa: BLE001 - the run raises it
-            self._stop(error)
+            self.stop(error)
 
     @contextlib.asynccontextmanager
     async def ending_on_error(self) -> AsyncIterator[None]:
@@ -185,7 +185,7 @@ class Session:
                     step.report(vars(block))
                     if self._durable and not step.task and not block.is_error:
                         what = f"`{step.call.name}`, which the CLI ran without calling our hooks,"
-                        self._stop(unrecordable(what, "Look for a setting that turns hooks off."))
+                        self.stop(unrecordable(what, "Look for a setting that turns hooks off."))
         elif isinstance(message, sdk.HookEventMessage) and message.subtype == "hook_response":
             self._note_command_hook(message.data)
         elif isinstance(message, sdk.TaskStartedMessage) and message.tool_use_id in self._steps:
@@ -199,7 +199,7 @@ class Session:
             and self._needs_gateway
             and not self._got_request
         ):
-            self._stop(_gateway_bypassed_error())
+            self.stop(_gateway_bypassed_error())
 
     async def end_response(self, result: sdk.ResultMessage) -> sdk.ResultMessage:
         """Check the result of a response, and return it without the traces of a replay."""
@@ -275,7 +275,8 @@ class Session:
                     step.notices += _hook_output.feedback(kind, tool, output)
                     return
 
-    def _stop(self, error: Exception) -> None:
+    def stop(self, error: Exception) -> None:
+        """End the attempt with `error`, unless it has one already."""
         if not self.stopped.done():
             self.stopped.set_result(error)
 

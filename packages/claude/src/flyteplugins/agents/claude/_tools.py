@@ -1,6 +1,7 @@
 """Turn functions and Flyte tasks into the SDK's tools, and record the calls to in-process MCP servers."""
 
 import copy
+import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, TypeAlias, Unpack, overload
@@ -9,9 +10,10 @@ from claude_agent_sdk import SdkMcpTool
 from mcp.server import Server
 from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
 
+from flyteplugins.agents.core import ConfigError
 from flyteplugins.agents.core.adapter import Call, Json, Outcome, Tool, ToolFactory
 
-from . import _cli
+from . import _cli, _trio
 from ._calls import Execute
 from ._keywords import ToolKeywords
 
@@ -56,7 +58,7 @@ def _make_tool(func: Callable[..., Any], options: dict[str, Any]) -> SdkMcpTool[
         core_tool.name,
         core_tool.description,
         {"properties": {}, **core_tool.parameters},
-        _Handler(core_tool),
+        _Handler(core_tool, is_async=is_async(func) or is_async(options.get("requires_approval"))),
         annotations,
     )
     core_tool.expose(made)
@@ -71,15 +73,33 @@ def core_tool_of(made: SdkMcpTool[Any]) -> Tool | None:
     return made.handler.tool if isinstance(made.handler, _Handler) else None
 
 
+def is_async(func: object) -> bool:
+    return inspect.iscoroutinefunction(func) or inspect.iscoroutinefunction(type(func).__call__)
+
+
+def check_under_trio(handler: object) -> None:
+    """Refuse a tool that `tool` made from a trio program's async code, which core would await under asyncio."""
+    if isinstance(handler, _Handler) and handler.is_async:
+        raise ConfigError(
+            f"Under trio, a durable run cannot have the tool `{handler.tool.name}`, whose async code would run under "
+            "asyncio. Make it with the SDK's own @tool or from a sync function, or run the program with asyncio.run."
+        )
+
+
 class _Handler:
     """The handler of a tool that `tool` made. It also works under the SDK's own `query`."""
 
-    def __init__(self, core_tool: Tool) -> None:
+    def __init__(self, core_tool: Tool, *, is_async: bool) -> None:
         self.tool = core_tool
+        self.is_async = is_async
 
     async def __call__(self, args: Json) -> dict[str, Json]:
         try:
-            outcome = await self.tool.invoke(args)
+            if _faults.get(None) is not None and _trio.is_running():  # A run has sent its server's call to trio.
+                check_under_trio(self)
+                outcome = await _trio.on_asyncio(self.tool.invoke(args))
+            else:
+                outcome = await self.tool.invoke(args)
         except Exception as error:
             _faults.get([]).append(error)
             raise
@@ -101,7 +121,7 @@ def recorded(
             return await core_tool.invoke(params.get("arguments") or {})
         _faults.set(faults := list[Exception]())
         try:
-            outcome = _from_result(await call_next(context))
+            outcome = from_result(await call_next(context))
         except Exception as error:  # noqa: BLE001 - the MCP server would send it to the model as well
             outcome = Outcome(value=str(error), failed=True)
         if faults:
@@ -132,7 +152,7 @@ def _as_json(result: HandlerResult) -> Json:
     return result.model_dump(by_alias=True, mode="json", exclude_none=True)
 
 
-def _from_result(handled: HandlerResult) -> Outcome:
+def from_result(handled: HandlerResult) -> Outcome:
     result = _as_json(handled)
     content, failed = result.get("content", []), bool(result.get("isError"))
     if [part["type"] for part in content] == ["text"] and "structuredContent" not in result:
