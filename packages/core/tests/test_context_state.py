@@ -213,6 +213,17 @@ async def test_moved_objects_stay_the_callers_own(world):
     assert b"city-" not in world.stored()
 
 
+@pytest.mark.parametrize("beside", [[], [lambda state: asyncio.sleep(0.01)]])
+async def test_new_order_of_a_dict_comes_back(world, beside):
+    async def touch(state):
+        await asyncio.sleep(0.002)
+        state["recent"]["c"] = 3
+        state["recent"].move_to_end("a")
+
+    _, again = await replayed(lambda: {"recent": collections.OrderedDict(a=1, b=2)}, [touch, *beside])
+    assert list(again["recent"].items()) == [("b", 2), ("c", 3), ("a", 1)]
+
+
 async def test_storage_is_linear_in_what_is_appended(world):
     await run([], *[lambda log, number=number: log.append(f"entry-{number:03}") for number in range(30)])
     with sqlite3.connect(world.journal) as db:

@@ -25,6 +25,8 @@ class Edit(enum.StrEnum):
     """A list has other items."""
     SPLICE = "splice"
     """A part of a list has other items. The value is `[start, stop, the list's length, items]`."""
+    ORDER = "order"
+    """A dict has its keys in another order. The value lists them, and the path ends in `__order__`."""
     INSIDE = "inside"
     """An object that cannot be looked into, such as a table, has been edited in place."""
 
@@ -101,6 +103,14 @@ def _own_changes(old: Node, new: Node, path: Path) -> Iterator[Change]:
             yield Change(Edit.SET, (*path, key), value_of(before[key]), value_of(part))
     for key in before.keys() - after.keys():
         yield Change(Edit.DELETE, (*path, key), value_of(before[key]))
+    if isinstance(new.value, dict) and _is_reordered(before, after):
+        yield Change(Edit.ORDER, (*path, "__order__"), new=[key for key in after if key != ATTRIBUTES])
+
+
+def _is_reordered(before: dict[Any, Any], after: dict[Any, Any]) -> bool:
+    """Whether setting and deleting keys alone would give another order."""
+    expected = [key for key in before | after if key in after and key != ATTRIBUTES]
+    return expected != [key for key in after if key != ATTRIBUTES]
 
 
 def _items(sequence: Node) -> list[object]:

@@ -96,7 +96,7 @@ def _has_identity(value: object) -> bool:
 
 def _is_within_renewable(change: Change, snapshot: Snapshot) -> bool:
     part = snapshot.root
-    for key in change.path[:-1] if change.edit in (Edit.SET, Edit.DELETE, Edit.APPEND) else change.path:
+    for key in change.path[:-1] if change.edit in (Edit.SET, Edit.DELETE, Edit.APPEND, Edit.ORDER) else change.path:
         part = (part.parts or {})[key]
         if credentials.is_renewable(key, value_of(part), snapshot.package):
             return True

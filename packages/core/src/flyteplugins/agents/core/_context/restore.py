@@ -56,6 +56,8 @@ class Restorer:
         owner = self._find(path if edit in (Edit.FILL, Edit.SPLICE) else path[:-1])
         if edit in (Edit.SET, Edit.DELETE):
             fits = isinstance(owner, dict | set) or bool(kinds.attributes(owner)) or hasattr(owner, "__dict__")
+        elif edit is Edit.ORDER:
+            fits = isinstance(owner, dict)
         else:
             fits = isinstance(owner, list | deque) and (edit is not Edit.SPLICE or len(owner) == value[2])
         if not fits:
@@ -70,6 +72,9 @@ class Restorer:
             self._placed.pop(path, None)
         elif edit is Edit.APPEND:
             _place(owner, self._placed.setdefault(path[:-1], {}), (since, path[-1]), value)
+        elif edit is Edit.ORDER:
+            for key in filter(owner.__contains__, value):
+                owner[key] = owner.pop(key)
         elif isinstance(owner, set):
             owner.add(path[-1]) if edit is Edit.SET else owner.discard(path[-1])
         elif isinstance(owner, dict):

@@ -2,7 +2,7 @@
 
 import hashlib
 import pickle
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -103,7 +103,7 @@ class Snapshot:
     def _parts_of(self, value: Any) -> dict[Any, Any] | None:
         # Each container is copied in one step, because a tool's thread may be changing it.
         if isinstance(value, dict):
-            return dict(dict.items(value))
+            return dict(OrderedDict.items(value) if isinstance(value, OrderedDict) else dict.items(value))
         if isinstance(value, list | tuple | deque):
             return dict(enumerate(tuple(value)))
         if isinstance(value, set):
