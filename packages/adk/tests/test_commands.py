@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import socket
 import sys
 
@@ -44,13 +45,13 @@ def agents(world):
     return folder.parent
 
 
-async def stored(agents, user):
+async def stored(agents, user, session_id="s"):
     def shown(part):
         call, result = part.function_call, part.function_response
         return f"call {call.name}" if call else f"result {result.name}" if result else part.text.partition(",")[0]
 
     service = SqliteSessionService(str(agents / "shop" / ".adk" / "session.db"))
-    session = await service.get_session(app_name="shop", user_id=user, session_id="s")
+    session = await service.get_session(app_name="shop", user_id=user, session_id=session_id)
     return [shown([part for part in event.content.parts if part.text != ""][-1]) for event in session.events]
 
 
@@ -106,3 +107,41 @@ async def test_adk_run_finishes_the_message_that_it_was_killed_in(world, agents)
     status, output = await world.process(*command)
     assert (status, "All done" in output) == (0, True), output
     assert (await stored(agents, "test_user"), world.ran, world.steps) == (WHOLE, ["lookup", "refund"], 5)
+
+
+def typing(world, agents, *lines):
+    """An interactive `adk run` at which these lines are typed."""
+    (typed := world.folder / "typed.txt").write_text("\n".join([*lines, "exit", ""]))
+    command = (*ADK, "run", "--save_session", "--session_id", "saved", str(agents / "shop"))
+    return world.process("sh", "-c", 'exec "$@" < "$0"', str(typed), *command)
+
+
+async def test_interactive_adk_run_goes_on_when_the_unfinished_message_is_typed_again(world, agents):
+    world.crash_at(3)
+    assert (await typing(world, agents, "Refund it."))[0] == -9
+    status, output = await typing(world, agents, "Refund it.", "Thanks.")
+    assert (status, world.ran, world.steps) == (0, ["lookup", "refund"], 6), output
+    saved = json.loads((agents / "shop" / "saved.session.json").read_text())
+    assert await stored(agents, "test_user", saved["id"]) == [*WHOLE, "Thanks.", "All done"]
+    assert len(saved["events"]) == len(WHOLE) + 2
+
+
+async def test_adk_run_with_another_message_says_how_to_finish_the_unfinished_one(world, agents):
+    world.crash_at(3)
+    await typing(world, agents, "Refund it.")
+    script, world.script = world.script, calling()
+    _, output = await typing(world, agents, "Hello.")
+    assert list(world.last.prompts) == ["Hello."]
+    world.script, session_id = script, output.partition("adk run --session_id ")[2].split()[0]
+    await world.process(*ADK, "run", "--session_id", session_id, str(agents / "shop"), "Refund it.")
+    assert (await stored(agents, "test_user", session_id), world.ran) == (WHOLE, ["lookup", "refund"])
+
+
+async def test_api_server_refuses_a_run_id(world, agents):
+    (agents / "shop" / "agent.py").write_text(AGENT.replace("FlyteDurability()", "FlyteDurability(run_id='fixed')"))
+    message = {"role": "user", "parts": [{"text": "Refund it."}]}
+    async with api_server(world, agents) as (client, _):
+        (await client.post("/apps/shop/users/u/sessions", json={"session_id": "s"})).raise_for_status()
+        request = {"app_name": "shop", "user_id": "u", "session_id": "s", "new_message": message}
+        assert ((await client.post("/run", json=request)).is_error, world.steps) == (True, 0)
+        assert world.wait_until(lambda: "Remove run_id=" in (world.folder / "output.txt").read_text())

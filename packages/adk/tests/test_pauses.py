@@ -8,6 +8,7 @@ from google.adk.apps import App, ResumabilityConfig
 from google.adk.auth import AuthConfig, AuthCredential
 from google.adk.events import RequestInput
 from google.adk.tools import FunctionTool, ToolContext
+from google.adk.tools.authenticated_function_tool import AuthenticatedFunctionTool
 from google.adk.workflow import Workflow, node
 
 from flyteplugins.agents.core import ConfigError, Runs, RunSuspended
@@ -177,3 +178,29 @@ async def test_sign_in_pauses_under_the_plugin_and_its_secret_is_not_stored(worl
     assert ([one.args for one in world.executions], b"hush" in world.stored()) == ([{"signed_in": True}], False)
     with pytest.raises(ConfigError, match=r"sign-in that `lookup`.*FlyteDurability"):
         await world.run_with({"agent": talk.build(), "run_id": "r"})
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore:.*EXPERIMENTAL")
+@pytest.mark.parametrize("source", [None, "config", "state", "callback"])
+async def test_run_agent_refuses_a_declared_sign_in_before_the_first_model_call_unless_it_is_supplied(world, source):
+    key = AuthCredential(auth_type="apiKey", api_key="hush")
+    scheme = APIKey(**{"in": "header", "name": "key"})
+    config = AuthConfig(auth_scheme=scheme, raw_auth_credential=key if source == "config" else None, credential_key="k")
+
+    async def lookup(order: str, credential: AuthCredential):
+        return await _ledger.act_async("lookup", signed_in=credential.api_key == "hush")
+
+    def supply(callback_context):
+        callback_context.state["temp:k"] = key
+
+    world.script, tools = calling("lookup"), [AuthenticatedFunctionTool(func=lookup, auth_config=config)]
+    agent = world.driver.agent("desk", tools=tools, before_agent_callback=supply if source == "callback" else None)
+    keywords = {"agent": agent, "run_id": "r", "state_delta": {"temp:k": key} if source == "state" else None}
+    if source:
+        await world.run_with(keywords)
+        assert [one.args for one in world.executions] == [{"signed_in": True}]
+    else:
+        with pytest.raises(ConfigError, match=r"sign-in that `lookup` needs.*FlyteDurability"):
+            await world.run_with(keywords)
+        assert world.provider.exchanges == []

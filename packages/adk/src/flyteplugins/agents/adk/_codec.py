@@ -140,7 +140,9 @@ def untagged(value: Json) -> Any:
         return value
     if _PACKED in value:
         return unpack(value, keep_order=True)  # An instruction may show the model a set from the state.
-    if kind := value.get(_GENAI_TYPE):
+    if (kind := value.get(_GENAI_TYPE)) in ("UserContent", "ModelContent"):  # Their constructors take no role.
+        return getattr(types, kind).model_construct(**dict(load(types.Content, value["value"])))
+    if kind:
         return load(getattr(types, kind), value["value"])
     return {key: untagged(item) for key, item in (value["value"] if _GENAI_TYPE in value else value).items()}
 

@@ -29,10 +29,10 @@ _CREDENTIAL = re.compile(r"(token|secret|password|api_?key|credentials?)$", re.I
 
 def with_recorded_custom_agents(agent: AgentT) -> AgentT:
     """Return an agent or, if it holds a custom one, a copy of it and of the agents in it. No hook can replay one."""
-    return _copy(agent, {}) if any(map(_is_custom, _agents_in(agent, set()))) else agent
+    return _copy(agent, {}) if any(map(is_custom, _agents_in(agent, set()))) else agent
 
 
-def _is_custom(agent: BaseAgent) -> bool:
+def is_custom(agent: BaseAgent) -> bool:
     """Our own transform records its steps itself."""
     module = _sdk.own_implementation(agent).__module__
     return not isinstance(agent, LlmAgent) and not module.startswith(("google.adk.", f"{__package__}."))
@@ -79,7 +79,7 @@ def _copy(value: Any, copies: dict[int, BaseAgent]) -> Any:
                 _set(copied, name, _copy(part, copies))
         for original, child in zip(value.sub_agents, copied.sub_agents, strict=True):
             child.parent_agent = copied if original.parent_agent is value else original.parent_agent
-        if _is_custom(value):
+        if is_custom(value):
             _sdk.replace_implementation(copied, functools.partial(_run_recorded, value, copied))
     return copies[id(value)]
 

@@ -18,7 +18,7 @@ from google.genai import types
 from flyteplugins.agents.core import ConfigError
 from flyteplugins.agents.core.adapter import Request, RunOptions, unrecordable
 
-from . import _identity, _output, _sdk
+from . import _commands, _identity, _output, _sdk
 from ._handover import Give, Handover
 from ._invocation import Invocation
 from ._keywords import DurabilityKeywords
@@ -66,8 +66,10 @@ class FlyteDurability(BasePlugin):
     @property
     def name(self) -> str:
         """The plug-in's name. A runner reads it as it is built, which is a plug-in's only way to reach it."""
-        if (runner := _sdk.runner_being_built()) and "run_async" not in vars(runner):
-            run_async = functools.partial(_run_async, runner, self)
+        if (built := _sdk.runner_being_built()) and "run_async" not in vars(built[0]):
+            runner, command = built
+            _commands.check_run_id(command, self.options.run_id)
+            run_async = functools.partial(_run_async, runner, self, command)
             vars(runner)["run_async"] = functools.update_wrapper(run_async, runner.run_async)
         return self._name
 
@@ -93,9 +95,13 @@ class FlyteDurability(BasePlugin):
         )
 
 
-async def _run_async(runner: Runner, plugin: FlyteDurability, /, **keywords: Any) -> AsyncGenerator[Event, None]:
+async def _run_async(
+    runner: Runner, plugin: FlyteDurability, command: _sdk.Command, /, **keywords: Any
+) -> AsyncGenerator[Event, None]:
     ours = {name: keywords.pop(name) for name in DurabilityKeywords.__annotations__ if name in keywords}
     message = _Message(runner, plugin, RunOptions(**ours), keywords)
+    if command.makes_session:
+        await message.choose_session(command)
     place = (asyncio.get_running_loop(), runner.app_name, message.store.user_id, message.store.session_id)
     await _let_previous_end(place)
     _latest[place] = task = Handover(message.answer, message.is_last)
@@ -135,6 +141,11 @@ class _Message:
         self._named_runs = plugin._named_runs if self._options.durable and not options.run_id else None
         self._arguments = {**arguments, "run_config": arguments.get("run_config") or RunConfig()}
         self._shared = Shared(is_users_runner=True)
+
+    async def choose_session(self, command: _sdk.Command) -> None:
+        if self._options.durable and not self._options.run_id:
+            self.store = await _commands.session_to_use(command, self.store, self._arguments.get("new_message"))
+            self._arguments["session_id"] = self.store.session_id
 
     def is_last(self, event: Event) -> bool:
         """Many programs stop reading at the final answer, and that ends the run as it does in ADK."""
@@ -176,13 +187,15 @@ class _Message:
             state_delta = copy.deepcopy(unfinished.actions.state_delta) | (arguments.get("state_delta") or {})
             arguments |= {"new_message": unfinished.content, "state_delta": state_delta, "invocation_id": None}
         if message := arguments.get("new_message"):  # ADK and plug-ins edit it, and the caller may send it again.
-            arguments["new_message"] = types.Content(role="user", parts=message.model_copy(deep=True).parts)
+            arguments["new_message"] = message.model_copy(update={"role": "user"}, deep=True)
         identity = _identity.run_input(store, arguments.get("new_message"))
         request: Request[object, None] = Request(input=identity, options=self._options)
         plugins = [plugin for plugin in runner.plugin_manager.plugins if not isinstance(plugin, FlyteDurability)]
         default_id = functools.partial(self._default_id, conversation, message)
         async with SDK.open_run(request, input=identity, agent_name=runner.agent.name, default_id=default_id) as run:
             self._shared.pauses = run.leaves_pauses_to_sdk
+            if message:
+                arguments["new_message"] = await _identity.as_first_sent(run, arguments["new_message"])
             invocation = Invocation(run, runner, store, self._shared)
             await invocation.run(plugins, arguments, give)
             if invocation.was_aborted:

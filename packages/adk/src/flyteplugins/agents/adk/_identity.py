@@ -11,7 +11,7 @@ from google.adk.sessions import InMemorySessionService, Session
 from google.genai import types
 
 from flyteplugins.agents.core import ConfigError, Runs, RunStatus, fingerprint
-from flyteplugins.agents.core.adapter import Json, recorded_runs
+from flyteplugins.agents.core.adapter import Json, Run, recorded_runs
 
 from . import _codec, _sdk
 from ._snapshot import SessionStore
@@ -20,6 +20,8 @@ from ._transcript import SIGN_IN
 logger = logging.getLogger("flyteplugins.agents")
 
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
+# What `time.time()` and `datetime.now()` give: a number or a time of day with at least four decimals.
+_CLOCK_READING = re.compile(r"(\d{4}-\d\d-\d\d[T ])?(\d\d:\d\d:\d\d|(?<![\d.])\d{2,})\.\d{4,}")
 
 
 class _RunId(NamedTuple):
@@ -32,15 +34,55 @@ class _RunId(NamedTuple):
 
 def run_input(store: SessionStore, message: types.Content | None) -> Json:
     """What tells a run from the others of its task or job. A session's id that was made at random does not."""
-    session = None if _UUID.fullmatch(store.session_id) else store.session_id
+    session = None if is_random(store.session_id) else store.session_id
     has_credential = any(result.name == SIGN_IN for result in _results(message))
     where = fingerprint({"app": store.app_name, "user": store.user_id, "session": session})
-    return [_digest(message) if has_credential else message and _codec.dump(message), where]
+    return [_digest(message) if has_credential else message and _codec.dump(_timeless(message)), where]
+
+
+def is_random(session_id: str) -> bool:
+    return bool(_UUID.fullmatch(session_id))
+
+
+def is_same_message(first: types.Content | None, second: types.Content | None) -> bool:
+    return _digest(first) == _digest(second)
+
+
+async def as_first_sent(run: Run, message: types.Content) -> types.Content:
+    """Return the message that a run began with. An answer to a call may come again with another time in it."""
+    if not run.options.durable or _timeless(message) == message:
+        return message
+
+    async def read() -> Json:
+        return _codec.dump(message)
+
+    if (first := await run.once("message", read)) == _codec.dump(message):
+        return message
+    logger.warning("Run %r was first given this answer with another time in it. The first answer stands.", run.id)
+    return _codec.load(types.Content, first)
+
+
+def _timeless(message: types.Content) -> types.Content:
+    """Blank the clock readings in the text of a message's function responses. Their calls' ids tell them apart."""
+    if not (results := _results(message)) or any(result.name == SIGN_IN or not result.id for result in results):
+        return message
+
+    def blanked(value: Json) -> Json:
+        if isinstance(value, dict):
+            return {key: blanked(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [blanked(item) for item in value]
+        return _CLOCK_READING.sub("<time>", value) if isinstance(value, str) else value
+
+    copied = message.model_copy(deep=True)
+    for result in _results(copied):
+        result.response = blanked(result.response)
+    return copied
 
 
 def is_lost_in_a_restart(store: SessionStore) -> bool:
     """Whether neither a session nor its id outlasts the process, so that no later message can name it."""
-    return isinstance(store.service, InMemorySessionService) and bool(_UUID.fullmatch(store.session_id))
+    return isinstance(store.service, InMemorySessionService) and is_random(store.session_id)
 
 
 class _Unfinished(NamedTuple):
@@ -149,6 +191,15 @@ class Conversation:
             )
         return event
 
+    async def interrupted_message(self) -> types.Content | None:
+        """Return the session's last message, if its run is unfinished and no process is working on it."""
+        last = (await self._runs())[-1:]
+        if not (last and self._is_current(last[0]) and await self._is_unfinished(last[0])):
+            return None
+        is_running = (await Runs().get(self._spelled(last[0]))).status == RunStatus.RUNNING
+        messages = self._messages[last[0].position :]
+        return messages[0].content if messages and not is_running else None
+
     def _is_current(self, run: _RunId) -> bool:
         """Whether the user has said nothing since a run's message. The run's own waits add function responses."""
         later = self._messages[run.position + 1 :]
@@ -181,4 +232,4 @@ def _results(message: types.Content | None) -> list[types.FunctionResponse]:
 
 
 def _digest(message: types.Content | None) -> str:
-    return fingerprint({"parts": message and [_codec.dump(part) for part in message.parts or ()]})[:12]
+    return fingerprint({"parts": message and [_codec.dump(part) for part in _timeless(message).parts or ()]})[:12]

@@ -15,7 +15,7 @@ from google.adk.runners import Runner
 from flyteplugins.agents.core import AgentError
 from flyteplugins.agents.core.adapter import Run
 
-from . import _artifacts, _compaction, _refusals, _sdk, _snapshot, _transcript, _waits
+from . import _artifacts, _compaction, _refusals, _sdk, _sign_in, _snapshot, _transcript, _waits
 from ._custom import with_recorded_custom_agents
 from ._handover import Give
 from ._hooks import Callbacks
@@ -86,6 +86,8 @@ class Invocation:
             start = await _snapshot.start(
                 store, run, config.get_session_config, copy_history=not is_users, state_delta=sent
             )
+            if not (is_users or plugins or runner.credential_service):  # A plug-in may supply a credential too.
+                _sign_in.check_declared(runner.agent, {**start.stored.state, **sent})
             fixes_ids = not store.private or compaction is not None
             session = RecordedSession(store, run, start, fixes_ids=fixes_ids, rereads=not is_users)
             runner.session_service = shared.session = session

@@ -11,7 +11,7 @@ from google.adk.workflow import BaseNode, Workflow
 from flyteplugins.agents.core import UnstorableResultError
 from flyteplugins.agents.core.adapter import Outcome
 
-from . import _artifacts, _codec, _refusals, _sdk, _transcript
+from . import _artifacts, _codec, _direct, _refusals, _sdk, _transcript
 from ._custom import with_recorded_custom_agents
 from ._order import EndOrder
 from ._scope import Scope
@@ -55,6 +55,7 @@ class Children:
         below = self._below.setdefault(name, Children(scope.within((*scope.prefix, name))))
         if isinstance(node, BaseAgent) and scope.shared.records_custom_agents:
             node = with_recorded_custom_agents(node)
+        node = _direct.with_recorded_classifier(node, below._scope)
         running = _NodeRun(node, below._scope, below, _sdk.NodeRunner(node=node, parent_ctx=parent, **options))
         if not scope.run.options.durable:
             return await running.live(node_input, resume_inputs)

@@ -14,6 +14,7 @@ from google.genai import types
 from flyteplugins.agents.core import jsonable
 
 from . import _codec, _sdk, _waits
+from ._custom import is_custom
 from ._refusals import reachable_agents
 from ._scope import NoAnswerError, Scope
 
@@ -43,7 +44,10 @@ def last_result(root: BaseNode, events: list[Event]) -> object:
 
 
 def is_last_answer(root: BaseNode, event: Event) -> bool:
-    """Whether the agents' structure shows that no agent or node runs after this answer, or request to a person."""
+    """Whether the agents' structure shows that no agent or node runs after this answer, or request to a person.
+
+    A custom agent's structure shows nothing, so any of its answers may be the last.
+    """
     is_pause = isinstance(root, BaseAgent) and _waits.requests_in(event)
     if (
         event.partial
@@ -57,12 +61,16 @@ def is_last_answer(root: BaseNode, event: Event) -> bool:
         sources = {edge.from_node.name for edge in root.graph.edges} if root.graph else set()
         is_at_end = len(below) == 1 and event.node_info.name not in sources
         return _is_roots_output(event) or (is_at_end and event.content is not None)
-    agent = root.find_agent(event.author) if isinstance(root, BaseAgent) and event.content else None
-    if not (isinstance(agent, LlmAgent) and (agent is root or agent.mode in (None, "chat"))):
+    if not (isinstance(root, BaseAgent) and event.content):
+        return False
+    if (agent := root.find_agent(event.author)) is None:
+        return is_custom(root)
+    if not (is_custom(agent) or (isinstance(agent, LlmAgent) and (agent is root or agent.mode in (None, "chat")))):
         return False
     inner: BaseAgent = agent
     while inner is not root and (outer := inner.parent_agent):
-        if not (isinstance(outer, LlmAgent) or (type(outer) is SequentialAgent and outer.sub_agents[-1] is inner)):
+        ends_sequence = type(outer) is SequentialAgent and outer.sub_agents[-1] is inner
+        if not (isinstance(outer, LlmAgent) or is_custom(outer) or ends_sequence):
             return False
         inner = outer
     return True

@@ -10,7 +10,7 @@ from google.adk.workflow import BaseNode, Workflow
 
 from flyteplugins.agents.core.adapter import RunOptions, unrecordable
 
-from . import _sdk
+from . import _direct, _sdk
 from ._tools import FlyteTool
 
 # ADK's other agents (remote, managed, LangGraph) call models in ways of their own.
@@ -38,19 +38,20 @@ def reachable_agents(root: BaseNode | None) -> Iterator[BaseNode]:
             seen.add(id(node))
             yield node
             pending += _sdk.static_children(node)
-            for tool in _tools_of(node):
+            for tool in tools_of(node):
                 if isinstance(tool, AgentTool | _sdk.NodeTool):
                     pending.append(tool.agent if isinstance(tool, AgentTool) else tool.node)
                 elif isinstance(tool, BaseNode):
                     pending.append(tool)
 
 
-def _tools_of(node: BaseNode) -> Iterable[object]:
+def tools_of(node: BaseNode) -> Iterable[object]:
     return [node.tool] if isinstance(node, _sdk.ToolNode) else getattr(node, "tools", None) or ()
 
 
 def check_one_agent(agent: BaseNode, options: RunOptions) -> None:
-    for tool in _tools_of(agent):
+    _direct.check_budget(agent, options)
+    for tool in tools_of(agent):
         check_tool(tool, options)
     if not (options.durable and isinstance(agent, BaseAgent)):
         return
@@ -78,6 +79,10 @@ def check_tool(tool: object, options: RunOptions) -> None:
 def is_delegate(tool: AgentTool) -> bool:
     """Whether ADK made this tool for a sub-agent with a `mode`, which runs within its parent's session."""
     return getattr(tool.agent, "mode", None) not in (None, "chat")
+
+
+def sign_in_error(name: str) -> Exception:
+    return unrecordable(f"The sign-in that `{name}` needs", _SIGN_IN)
 
 
 def check_actions(tool: str, actions: EventActions) -> None:

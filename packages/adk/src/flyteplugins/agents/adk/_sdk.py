@@ -6,6 +6,8 @@ import copy
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from flyteplugins.agents.core.adapter import Json, private_names
@@ -15,6 +17,8 @@ with private_names("google-adk", adapter="adk") as require:
     from google.adk.agents._callback_metadata import CallbackType
     from google.adk.agents.invocation_context import _AbortState
     from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
+    from google.adk.auth import AuthConfig
+    from google.adk.auth.credential_manager import CredentialManager
     from google.adk.errors._stale_session_error import StaleSessionError
     from google.adk.events import Event
     from google.adk.events._abort_events import is_abort_event
@@ -22,6 +26,7 @@ with private_names("google-adk", adapter="adk") as require:
     from google.adk.events._rewind_events import get_active_events as without_rewound
     from google.adk.flows.llm_flows.functions import generate_client_function_call_id as new_call_id
     from google.adk.flows.llm_flows.functions import handle_function_call_list_async as dispatch
+    from google.adk.labs.classifiers import ClassifierNode, GeminiDecisionsClassifier, LlmClassifier
     from google.adk.models import BaseLlm
     from google.adk.plugins import BasePlugin, PluginManager
     from google.adk.plugins._reflect_retry_utils import REFLECT_AND_RETRY_RESPONSE_TYPE
@@ -38,6 +43,7 @@ with private_names("google-adk", adapter="adk") as require:
     from google.adk.workflow import BaseNode, FunctionNode, JoinNode, _node_runner
     from google.adk.workflow._errors import NodeInterruptedError
     from google.adk.workflow._parallel_worker import _ParallelWorker as ParallelWorker
+    from google.adk.workflow._tool_node import _get_tool_auth_config as auth_config_of
     from google.adk.workflow._tool_node import _ToolNode as ToolNode
     from google.genai import types
     from google.genai._common import encode_unserializable_types
@@ -52,13 +58,19 @@ with private_names("google-adk", adapter="adk") as require:
     require(_AbortState, "aborted")
     require(_node_runner.NodeRunner, "_create_child_context")
     require(LlmEventSummarizer, "_llm")
+    require(LlmClassifier, "_get_llm")
+    require(CredentialManager, "_is_client_credentials_flow")
 
 __all__ = [
+    "ClassifierNode",
+    "GeminiDecisionsClassifier",
+    "LlmClassifier",
     "NodeInterruptedError",
     "NodeTool",
     "ParallelWorker",
     "StaleSessionError",
     "ToolNode",
+    "auth_config_of",
     "dispatch",
     "is_abort_event",
     "new_call_id",
@@ -71,15 +83,39 @@ __all__ = [
 _FRAMES_TO_RUNNER = 8
 
 
-def runner_being_built() -> Runner | None:
-    """Return the runner whose constructor is registering a plug-in, if that is what has called this.
+@dataclass(frozen=True)
+class Command:
+    """Which of ADK's own commands has built a runner, if any has.
+
+    Attributes:
+        is_server: It is `adk web` or `adk api_server`.
+        makes_session: It is `adk run`, and makes a session with a random id.
+        session: The session object of an interactive `adk run`.
+    """
+
+    is_server: bool = False
+    makes_session: bool = False
+    session: Session | None = None
+
+
+def _command(caller: FrameType | None) -> Command:
+    module = caller and caller.f_globals.get("__name__")
+    if caller is None or module != "google.adk.cli.cli":
+        return Command(is_server=module == "google.adk.cli.api_server")
+    if caller.f_code.co_name == "run_interactively":
+        return Command(makes_session=True, session=caller.f_locals.get("session"))
+    return Command(makes_session=not caller.f_locals.get("session_id"))
+
+
+def runner_being_built() -> tuple[Runner, Command] | None:
+    """Return the runner whose constructor is registering a plug-in, if that is what has called this, and its maker.
 
     No plug-in hook is given the runner or a workflow, or can keep a message that is sent again out of the session.
     """
     constructor, frame = inspect.unwrap(Runner.__init__).__code__, inspect.currentframe()
     for _ in range(_FRAMES_TO_RUNNER):
         if frame is None or frame.f_code is constructor:
-            return frame and frame.f_locals["self"]
+            return frame and (frame.f_locals["self"], _command(frame.f_back))
         frame = frame.f_back
     return None
 
@@ -125,6 +161,20 @@ def yields_only_at_end(node: BaseNode) -> bool:
         function = node._unwrapped_func
         return not (inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function))
     return isinstance(node, ToolNode | JoinNode)
+
+
+def code_of(node: BaseNode) -> object:
+    """The function or method that holds what a node does."""
+    return node._unwrapped_func if isinstance(node, FunctionNode) else getattr(node, "run_node_impl", node._run_impl)
+
+
+def model_of(classifier: LlmClassifier) -> BaseLlm:
+    return classifier._get_llm()
+
+
+def signs_in_as_client(config: AuthConfig) -> bool:
+    """Whether ADK gets this credential with the OAuth flow that needs no person."""
+    return CredentialManager(config)._is_client_credentials_flow()
 
 
 class NodeRunner(_node_runner.NodeRunner):

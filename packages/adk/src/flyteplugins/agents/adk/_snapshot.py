@@ -5,7 +5,7 @@ import copy
 import itertools
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from google.adk.auth import AuthCredential
 from google.adk.errors.session_not_found_error import SessionNotFoundError
@@ -94,6 +94,7 @@ async def start(
         if "history" in snapshot:
             session.events = _history(snapshot, stored)
             if session.id != stored.id:
+                await _check_session_has_gone(run, replace(store, session_id=session.id), stored.id)
                 _check_same_conversation(run, snapshot, stored.model_copy(update={"events": session.events}))
                 session.id = stored.id
             elif not (stored.events or snapshot["history"] or run.forked):
@@ -132,10 +133,23 @@ def _digests(state: Mapping[str, object]) -> dict[str, str]:
     return {key: fingerprint({"is": Outcome.unrecorded(state[key]).value})[:12] for key in storable_state(state)}
 
 
+def _may_go_on(run: Run) -> bool:
+    return run.options.on_drift == "continue" and run.options._was_given("on_drift")
+
+
+async def _check_session_has_gone(run: Run, recorded: SessionStore, session_id: str) -> None:
+    """A new session may replace one that a restart has lost. Beside one that still exists, it may be another caller."""
+    if run.options.run_id and not _may_go_on(run) and await recorded.find(GetSessionConfig(num_recent_events=1)):
+        raise DriftError(
+            f"Run {run.id!r} belongs to the session {recorded.session_id!r}, and this message was sent to the session "
+            f"{session_id!r}. Give each session its own run_id=, or none. If this is the same work, send the message "
+            'to the first session, or pass on_drift="continue".'
+        )
+
+
 def _check_same_state(run: Run, where: str, recorded: dict[str, str], now: dict[str, str]) -> None:
     """The same text with other state may be another request, which must not get this run's results."""
-    may_go_on = run.options.on_drift == "continue" and run.options._was_given("on_drift")
-    if not may_go_on and (keys := sorted(key for key in recorded | now if recorded.get(key) != now.get(key))):
+    if not _may_go_on(run) and (keys := sorted(key for key in recorded | now if recorded.get(key) != now.get(key))):
         raise DriftError(
             f"{where} other values for {', '.join(map(repr, keys))} than in the record of run {run.id!r}. To resume "
             'that run, undo the change or pass on_drift="continue". For a new request, use a new session_id or run_id.'
