@@ -86,6 +86,21 @@ async def test_partial_messages_add_up_to_the_same_answers(world):
     assert (await streamed(), len(world.provider.answered)) == (first, 2)
 
 
+@exhaustive
+async def test_partial_messages_of_a_live_turn_are_the_providers_own_events(world):
+    async def events(messages):
+        events = [one.event async for one in messages if isinstance(one, sdk.StreamEvent)]
+        # The provider's thinking is new each time.
+        return [event for event in events if "delta" in event and not event["delta"].keys() & {"thinking", "signature"}]
+
+    call = Reply(calls=[Call("lookup", {"order": "A long number, which comes in several pieces"})])
+    world.script = lambda asked: Reply(text="Done.") if asked.results else call
+    options = world.driver.options([world.driver.native_tool(_ledger.lookup)], include_partial_messages=True)
+    expected = await events(sdk.query(prompt="Go.", options=options))
+    assert sum("partial_json" in event["delta"] for event in expected) > 1
+    assert await events(query(prompt="Go.", options=options, run_id="r")) == expected
+
+
 async def test_run_has_finished_when_its_result_is_yielded(world):
     world.script = echo
     async for message in query(prompt="Go.", options=world.driver.options(), run_id="r"):

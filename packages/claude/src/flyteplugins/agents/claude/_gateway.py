@@ -56,6 +56,8 @@ class Exchange:
         self._provider = provider
         self._reply_headers: list[tuple[str, str]] = []
         self._blocks_sent = 0
+        self._relayed: Json = None
+        self._held: list[Json] = []
 
     @property
     def abandoned(self) -> bool:
@@ -82,7 +84,7 @@ class Exchange:
         return message
 
     async def _relay(self, reply: httpx2.Response, on_text: Callable[[str], None]) -> Json:
-        events, holding = [], False
+        events, holding, self._held = [], False, []
         async for event in _stream.events(reply):
             events.append(event)
             if event["type"] == "error":
@@ -93,15 +95,20 @@ class Exchange:
             holding = holding or is_call or event["type"] in ("message_delta", "message_stop")
             # Send a ping for each event that is held back, so that the CLI can tell a slow answer from a stalled one.
             await self._send([_stream.PING if holding else event])
+            self._held += [event] if holding and event["type"] != "message_stop" else []
             self._blocks_sent += not holding and event["type"] == "content_block_stop"
             if event.get("delta", {}).get("type") == "text_delta":
                 on_text(event["delta"]["text"])
-        return _codec.from_events(events)
+        self._relayed = _codec.from_events(events)
+        return self._relayed
 
     async def finish(self, message: Json) -> None:
         """Send the CLI the rest of a message, now that it is recorded."""
         if not self.body.get("stream"):
             self.response = web.json_response(message, headers=self._reply_headers)
+            return
+        if message == self._relayed:  # A program that reads partial messages gets the provider's own events.
+            await self._send([*self._held, {"type": "message_stop"}])
             return
         opening = [] if self.response is not None else [_codec.opening_event(message)]
         await self._send([*opening, *_codec.closing_events(message, self._blocks_sent)])
