@@ -421,3 +421,14 @@ async def test_session_command_is_refused_only_if_the_cli_would_obey_it(world):
     assert [texts[0][:6] for texts, _ in said] == ["/new a", "/new b"]
     with pytest.raises(ConfigError, match="/new"):
         await chat(ClaudeSDKClient(world.driver.options(), run_id="command"), "One.", "/new b")
+
+
+@exhaustive
+async def test_client_goes_on_after_it_has_refused_a_session_command(world):
+    world.script = echo
+    async with ClaudeSDKClient(world.driver.options(), run_id="chat") as client:
+        for prompt in ("One.", "Two."):
+            with pytest.raises(ConfigError, match="/clear"):
+                await client.query("/clear")
+            await say(client, prompt)
+    assert (world.last.prompts, (await Runs().get("chat")).status) == (["One.", "Two."], "finished")

@@ -5,7 +5,7 @@ import uuid
 import claude_agent_sdk as sdk
 import pytest
 
-from flyteplugins.agents.claude import _refusals
+from flyteplugins.agents.claude import ClaudeSDKClient, _refusals, query
 from flyteplugins.agents.core import ConfigError
 from flyteplugins.agents.core.testing import _ledger
 from flyteplugins.agents.core.testing._suite.base import echo, once
@@ -29,6 +29,32 @@ async def test_what_cannot_be_recorded_is_refused_by_name(world, named):
     with pytest.raises(ConfigError, match=f"{named}.*durable=False"):
         await world.run(run_id="refused", **REFUSED[named])
     assert world.provider.exchanges == []
+
+
+@pytest.mark.parametrize(
+    ("named", "given"),
+    [
+        ("enable_file_checkpointing", {"enable_file_checkpointing": True}),
+        ("SDK_FILE_CHECKPOINTING", {"env": {"CLAUDE_CODE_ENABLE_SDK_FILE_CHECKPOINTING": "1"}}),
+    ],
+)
+async def test_program_that_means_to_rewind_files_is_refused_at_the_start(world, named, given):
+    options = world.driver.options(**given)
+    with pytest.raises(ConfigError, match=f"{named}.*rewind_files.*folder="):
+        await ClaudeSDKClient(options, run_id="r").connect()
+    with pytest.raises(ConfigError, match=f"{named}.*rewind_files.*folder="):
+        await anext(query(prompt="Go.", options=options, run_id="r"))
+    assert world.provider.exchanges == []
+
+
+@pytest.mark.exhaustive
+async def test_program_is_told_that_its_sub_agents_run_in_the_foreground(world, caplog):
+    world.script, agents = echo, {"scout": sdk.AgentDefinition("Scouts.", "Scout.")}
+    _refusals._warn_of_foreground_once.cache_clear()
+    for run_id, env in (("silenced", {"CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1"}), ("warned", {})):
+        async for _ in query(prompt="Go.", options=world.driver.options(agents=agents, env=env), run_id=run_id):
+            pass
+        assert ("waits for each sub-agent" in caplog.text) == (run_id == "warned")
 
 
 async def test_refused_run_goes_ahead_without_recording(world):

@@ -8,20 +8,15 @@ from typing import Any, Self, Unpack
 import claude_agent_sdk as sdk
 from claude_agent_sdk.types import SDKControlSetPermissionModeResponse
 
-from flyteplugins.agents.core import ConfigError
-from flyteplugins.agents.core.adapter import AgentKeywords
+from flyteplugins.agents.core.adapter import AgentKeywords, unrecordable
 
-from . import _trio_program
+from . import _refusals, _trio_program
 from ._connection import Connection
 from ._prompts import as_message
 from ._query import check_arguments
 from ._trio import on_asyncio
 
-_NO_REWIND = (
-    "enable_file_checkpointing and rewind_files() cannot be recorded, since a new CLI has no checkpoints of the edits "
-    "that it replays. Pass folder=, and get the files of any step from `flyte agents files`. Or pass durable=False."
-)
-_NO_TASKS = "stop_task() stops work in the background, which a durable run never has. Use interrupt()."
+_INSTEAD_OF_STOP = "A replay could not stop the task at the same point. Use interrupt()."
 
 
 class ClaudeSDKClient(sdk.ClaudeSDKClient):
@@ -56,8 +51,7 @@ class ClaudeSDKClient(sdk.ClaudeSDKClient):
     async def connect(self, prompt: str | AsyncIterable[dict[str, Any]] | None = None) -> None:
         """Connect, and send a prompt or start on a stream of them, if one is given."""
         options, keywords = _trio_program.adapt(self.options, self._keywords)
-        if self.options.enable_file_checkpointing:
-            self._refuse_if_durable(_NO_REWIND)
+        _refusals.check_checkpointing(options, keywords)
         await self.disconnect()
         self._connection = connection = Connection(options, keywords)
         try:
@@ -127,12 +121,12 @@ class ClaudeSDKClient(sdk.ClaudeSDKClient):
 
     async def rewind_files(self, user_message_id: str) -> None:
         """Put the edited files back as they were at a prompt. Refused unless the client has `durable=False`."""
-        self._refuse_if_durable(_NO_REWIND)
+        self._refuse_if_durable("rewind_files()", _refusals.INSTEAD_OF_REWIND)
         await on_asyncio(self._connected.ask(lambda client: client.rewind_files(user_message_id)))
 
     async def stop_task(self, task_id: str) -> None:
         """Stop a task of the CLI's. Refused unless the client has `durable=False`."""
-        self._refuse_if_durable(_NO_TASKS)
+        self._refuse_if_durable("stop_task()", _INSTEAD_OF_STOP)
         await on_asyncio(self._connected.ask(lambda client: client.stop_task(task_id)))
 
     async def disconnect(self) -> None:
@@ -153,9 +147,9 @@ class ClaudeSDKClient(sdk.ClaudeSDKClient):
             raise sdk.CLIConnectionError("Not connected. Call connect() first.")
         return self._connection
 
-    def _refuse_if_durable(self, message: str) -> None:
+    def _refuse_if_durable(self, what: str, instead: str) -> None:
         if self._keywords.get("durable", True):
-            raise ConfigError(message)
+            raise unrecordable(what, instead)
 
     async def _close(self, *, failed: bool) -> None:
         connection, self._connection = self._connection, None

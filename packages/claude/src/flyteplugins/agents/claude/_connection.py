@@ -48,7 +48,8 @@ class Connection:
     async def send(self, prompt: dict[str, Any]) -> None:
         async with self._lock:
             self._check_running()
-            self._prompts.add(prompt)
+            is_durable = self._keywords.get("durable", True)  # If not, only the run knows whether it uses the gateway.
+            self._prompts.add(prompt, check_command=is_durable and not self._options.verbatim_prompts)
             if self._run is None:
                 await self._preview.aclose()
                 await self.start()

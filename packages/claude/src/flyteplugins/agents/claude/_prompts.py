@@ -13,7 +13,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 import claude_agent_sdk as sdk
 
 from flyteplugins.agents.core import ConfigError, DriftError
-from flyteplugins.agents.core.adapter import Json, unrecordable
+from flyteplugins.agents.core.adapter import Json
 
 from . import _cli
 from ._codec import blocks
@@ -77,13 +77,18 @@ class Prompts:
         """Whether every prompt so far has been answered."""
         return not self.is_busy and len(self._sent) >= len(self._given)
 
-    def add(self, prompt: Json) -> None:
-        """Take the program's next prompt, as a message of the SDK's input stream."""
+    def add(self, prompt: Json, *, check_command: bool = False) -> None:
+        """Take the program's next prompt, as a message of the SDK's input stream.
+
+        `check_command` refuses a session command at once. Otherwise it ends the attempt when its turn comes.
+        """
         message = prompt.get("message") if isinstance(prompt, dict) and prompt.get("type") == "user" else None
         if not (isinstance(message, dict) and isinstance(message.get("content"), str | list)):
             raise ConfigError(
                 f'A prompt must be like {{"type": "user", "message": {{"content": ...}}}}, not {prompt!r}.'
             )
+        if check_command:
+            check_recordable(message["content"])
         if self.is_idle:
             self._busy_since, self._has_met_interrupt = time.monotonic(), False
         self._given.append(copy.deepcopy(prompt))
@@ -230,7 +235,10 @@ def check_recordable(content: Json) -> None:
     """Refuse a prompt that would move the CLI to another session."""
     words = [word for block in blocks({"content": content})[:1] for word in block.get("text", "").split(maxsplit=1)]
     if words and words[0] in _cli.SESSION_COMMANDS:
-        raise unrecordable(f"The command {words[0]}", "Start another client for another conversation.")
+        raise ConfigError(
+            f"The command {words[0]} would move the CLI to another session, which a run cannot follow. Start another "
+            "client for another conversation, or set verbatim_prompts=True to send the command as text."
+        )
 
 
 def _another_prompt(main: Conversation, number: int) -> DriftError:

@@ -9,7 +9,7 @@ import claude_agent_sdk as sdk
 from flyteplugins.agents.core import ConfigError, RunResult
 from flyteplugins.agents.core.adapter import AgentKeywords, Entrypoints, Relay
 
-from . import _trio, _trio_program
+from . import _refusals, _trio, _trio_program
 from ._messages import Emit
 from ._prompts import Prompts
 from ._run import Input, run_request
@@ -45,6 +45,7 @@ async def query(
     """
     check_arguments("query", transport, keywords)
     options, keywords = _trio_program.adapt(options or sdk.ClaudeAgentOptions(), keywords)
+    _refusals.check_checkpointing(options, keywords)
     messages: Any = _messages(_trio_program.adapt_prompt(prompt), options, keywords)
 
     async def next_message() -> sdk.Message | None:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 from claude_agent_sdk import ClaudeAgentOptions
 
+from flyteplugins.agents.core.adapter import AgentKeywords, unrecordable
+
 from . import _cli, _settings
 from ._stored_session import UUID
 
@@ -21,12 +23,41 @@ _PROVIDERS = {
 }
 _SESSION_FLAGS = ("resume", "continue", "session-id", "fork-session", "from-pr")
 _BARE = "CLAUDE_CODE_SIMPLE"
+INSTEAD_OF_REWIND = (
+    "A new CLI has no checkpoints of the edits that it replays. Pass folder=, and get the files of any step from "
+    "`flyte agents files`."
+)
 _DIRECT = "Use the Anthropic API, directly or through ANTHROPIC_BASE_URL."
 
 
 def find(options: ClaudeAgentOptions) -> tuple[str, str] | None:
     """Return the first thing in a run that cannot be recorded, and what to do instead."""
     return next(_unrecordable(options), None)
+
+
+def check_checkpointing(options: ClaudeAgentOptions, keywords: AgentKeywords) -> None:
+    """Refuse the options of a program that means to call `rewind_files`, on this client or on a later one."""
+    if not keywords.get("durable", True):
+        return
+    if options.enable_file_checkpointing:
+        raise unrecordable("A run with enable_file_checkpointing, which rewind_files() needs,", INSTEAD_OF_REWIND)
+    if _settings.is_on(_settings.environment(options), _cli.CHECKPOINTING):
+        raise unrecordable(f"A run with {_cli.CHECKPOINTING}, which rewind_files() needs,", INSTEAD_OF_REWIND)
+
+
+def warn_of_foreground_agents(options: ClaudeAgentOptions) -> None:
+    """Say once that the agents in the options do not run in the background, where the CLI would start them."""
+    if options.agents and _cli.NO_BACKGROUND not in _settings.environment(options):
+        _warn_of_foreground_once()
+
+
+@functools.cache
+def _warn_of_foreground_once() -> None:
+    logger.warning(
+        "Work in the background cannot be recorded, so the main agent waits for each sub-agent, which it would not "
+        "always do under the bare SDK. To silence this warning, set %s=1 in the options' env=.",
+        _cli.NO_BACKGROUND,
+    )
 
 
 def warn_of_missing_tools(options: ClaudeAgentOptions) -> None:

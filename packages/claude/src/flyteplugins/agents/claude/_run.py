@@ -133,6 +133,8 @@ async def _recorded(
     emit: Emit | None,
 ) -> sdk.ResultMessage:
     _refusals.warn_of_missing_tools(options)
+    if emit:  # Only a program that reads the SDK's messages sees the difference.
+        _refusals.warn_of_foreground_agents(options)
     stored, prompts = StoredSession(run, options), prompt if isinstance(prompt, Prompts) else None
     messages = Messages(session, stored, options, emit, prompts)
     if prompts:
