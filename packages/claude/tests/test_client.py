@@ -223,7 +223,7 @@ async def test_denial_that_interrupts_ends_only_that_response(world, tmp_path):
 
 
 @exhaustive
-async def test_totals_include_a_sub_agent_that_the_replay_skips(world, tmp_path):
+async def test_totals_include_a_sub_agent_that_the_replay_skips(world, tmp_path, caplog):
     async def program(world, client):
         delegate = Reply(calls=[world.driver.ask_specialist("Go.")])
         world.script = lambda asked: delegate if (asked.prompts[-1], asked.turn) == ("One.", 1) else Reply(text="Done.")
@@ -239,6 +239,18 @@ async def test_totals_include_a_sub_agent_that_the_replay_skips(world, tmp_path)
 
     totals = await four_ways(world, tmp_path, program, ["Two."])
     assert [tokens for tokens, _ in totals[1][1].values()] == [300, 100]
+    assert "total_cost_usd" not in caplog.text
+
+
+@exhaustive
+async def test_program_is_told_when_the_totals_lack_a_sub_agent(world, caplog):
+    delegate = Reply(calls=[world.driver.ask_specialist("Go.")])
+    world.script = lambda asked: delegate if (asked.prompts[-1], asked.turn) == ("One.", 1) else Reply(text="Done.")
+    agents = {"specialist": sdk.AgentDefinition("Helps.", "Help.", tools=[])}
+    options = world.driver.options(tools=["Agent"], agents=agents, env=FOREGROUND)
+    await world.crash(2, chat(ClaudeSDKClient(options, run_id="chat"), "One.", "Two."))
+    await chat(ClaudeSDKClient(options, run_id="chat"), "One.", "Two.")
+    assert (caplog.text.count("total_cost_usd"), len(world.provider.answered)) == (1, 4)
 
 
 @exhaustive

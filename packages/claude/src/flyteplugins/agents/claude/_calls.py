@@ -144,6 +144,11 @@ class Step:
         return self._finished is not None
 
     @property
+    def used_model(self) -> bool:
+        """Whether the call has finished and made model requests, as a sub-agent does."""
+        return bool(self._finished and self._finished.tokens.requests)
+
+    @property
     def has_ended(self) -> bool:
         """Whether the call's tool returned, as opposed to being refused or interrupted."""
         return self._ended

@@ -99,7 +99,13 @@ class Messages:
             await self._stored.save_sub_agents(self._repaired)
 
     async def _end_response(self, result: sdk.ResultMessage, frame: Json) -> None:
-        self.result = await self._session.end_response(result)
+        cost = self._session.skipped_cost
+        was_incomplete, self.result = cost.is_incomplete, await self._session.end_response(result)
+        if cost.is_incomplete and not was_incomplete and (self._emit or self._options.max_budget_usd):
+            logger.warning(
+                "This response was resumed part way, so total_cost_usd and max_budget_usd leave out the sub-agents "
+                "that had finished. The run's usage and budget= count them."
+            )
         await self.save_session()
         if self._prompts:
             self._prompts.follow(frame)

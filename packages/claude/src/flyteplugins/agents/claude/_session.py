@@ -54,7 +54,7 @@ class Session:
         self._agents = collections.defaultdict[str, asyncio.Future[Conversation]](loop.create_future)
         self._steps: dict[str, tuple[Conversation, Step]] = {}
         self._got_request = False
-        self._skipped_cost = SkippedCost()
+        self.skipped_cost = SkippedCost()
         # A CLI that is shutting down reports the calls that it abandons as errors, which must not be recorded.
         self.ending = False
 
@@ -224,7 +224,8 @@ class Session:
         denials = [denial for denial in result.permission_denials or () if denial["tool_use_id"] not in skipped]
         end = await self.main.end() if responses or not result.is_error else None
         recorded = end["result"] if end else {}
-        result = self._skipped_cost.added_to(result, recorded)
+        costly = {step.call.id for step in steps if step.skipped and step.used_model}
+        result = self.skipped_cost.added_to(result, recorded, costly)
         result = dataclasses.replace(result, permission_denials=denials, **recorded)
         if responses:
             await self.main.end_response(result)
