@@ -412,3 +412,58 @@ async def test_ui_command_lets_in_only_its_token_on_its_own_host(tmp_path):
     finally:
         process.terminate()
         await process.wait()
+
+
+# What a page or an answer tells
+
+
+async def test_run_page_shows_why_a_job_failed_as_it_was_raised(jobs):
+    async def broken():
+        raise ValueError("The ledger is closed.\nTo go on: reopen it.")
+
+    await jobs.start(broken, run_id=(run_id := "a To go on: b"), labels=INITECH)
+    await jobs.worker().run_due()
+    page = (await client().get("/run", params={"id": run_id})).text
+    assert '<p class="text">ValueError: The ledger is closed.\nTo go on: reopen it.</p>' in page
+
+    await client().post("/run/cancel", params={"id": run_id}, data={"reason": "Too late,\nsorry"})
+    page = (await client().get("/run", params={"id": run_id})).text
+    assert "This run was cancelled by the manager (Too late,\nsorry).</p>" in page
+
+
+@pytest.mark.parametrize("path", ["/run/retry?id=bug", "/api/runs/bug/retry"])
+async def test_retry_records_who_asked_for_it(runs, jobs, path):
+    async def broken():
+        raise ValueError("A bug.")
+
+    await jobs.start(broken, run_id="bug", labels=INITECH)
+    await jobs.worker().run_due()
+    await client().post(path)
+    records = map(json.loads, (await runs.export("bug")).splitlines())
+    assert [one["data"].get("by") for one in records if one.get("kind") == "queued"] == [None, "the manager"]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("action", ["/api/waits/{}/approve", "/api/waits/{}/deny", "/api/runs/inner/cancel"])
+async def test_user_who_may_see_only_a_nested_run_never_gets_the_outer_runs_id(
+    runs, jobs, desk, monkeypatch, tmp_path, action
+):
+    monkeypatch.setattr(_stream, "_LONGEST_STREAM_SECONDS", 0.2)
+    agent = desk(jobs.tool("refund", requires_approval=True))
+    await jobs.start(lambda: jobs.ask(agent, run_id="inner", labels=INITECH), run_id="all-tenants")
+    await jobs.worker().run_due()
+    (wait,) = await runs.waits()
+
+    naming = ["/", f"/?wait={wait.id}", "/run?id=inner", "/run/download?id=inner", "/run/events?id=inner"]
+    naming += ["/api/waits", "/api/waits?run_id=inner", "/api/runs/inner", "/api/runs/inner/events"]
+    for path in naming:
+        for user, is_told in [("operator", True), ("manager", False)]:
+            response = await client(user).get(path)
+            assert (response.status_code, "all-tenants" in response.text) == (200, is_told), (user, path)
+    assert [one["run_id"] for one in (await client().get("/api/waits")).json()] == ["inner"]
+    assert (
+        await Runs(tmp_path / "other").import_((await client().get("/run/download?id=inner")).content)
+    ).id == "inner"
+
+    response = await client().post(action.format(wait.id))
+    assert (response.status_code, "all-tenants" in response.text) == (200, False)

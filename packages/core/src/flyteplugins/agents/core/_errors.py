@@ -6,6 +6,8 @@ import importlib.util
 class AgentError(Exception):
     """The base of our errors. One of these fails the attempt; it is never shown to the model."""
 
+    _reason = ""  # What happened, without the advice, for code that words its own message. Not every error has it.
+
 
 class ConfigError(AgentError, ValueError):
     """An argument, a tool or an agent cannot be used as it was given."""
@@ -13,8 +15,6 @@ class ConfigError(AgentError, ValueError):
 
 class DriftError(AgentError):
     """A retry differs from what was recorded, in a way that `on_drift` does not allow."""
-
-    _difference = ""
 
 
 class JournalError(AgentError):
@@ -87,7 +87,7 @@ def unrecordable(what: str, instead: str) -> ConfigError:
 def drift_error(difference: str, advice: str) -> DriftError:
     """The error for a retry that differs from its record. Both arguments are whole sentences."""
     error = DriftError(f"{difference} {advice}".strip())
-    error._difference = difference
+    error._reason = difference
     return error
 
 

@@ -1,7 +1,7 @@
 """Gathers a run and everything that it needs from its store, so that it can be forked or exported."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from .._codec import Json
@@ -10,7 +10,7 @@ from .._journal import chunks, questions, queue
 from .._journal.choice import store_flag, store_or
 from .._journal.protocol import Store, StoredRun
 from .._records.blobs import Blob
-from .._records.entries import Entry, MemoryRead, Question, Value
+from .._records.entries import AttemptStarted, Entry, MemoryRead, Question, Value
 from . import copies
 from .files import history_of
 from .listing import family_ids
@@ -43,6 +43,23 @@ async def load(store: Store, run_id: str) -> Bundle:
             records = store_or(question.store, store).records
             answers |= await questions.answers_to(records, [question.id])
     return Bundle([await _self_contained(store, run) for run in runs], answers)
+
+
+def outer_runs(bundle: Bundle) -> set[str]:
+    """The ids of the runs outside a bundle that have started one of its runs, in any attempt."""
+    starts = (entry for run in bundle.runs for entry in run.entries if isinstance(entry, AttemptStarted))
+    return {start.parent[0] for start in starts if start.parent} - {run.id for run in bundle.runs}
+
+
+def without_mention_of(bundle: Bundle, outer_ids: Collection[str]) -> Bundle:
+    """Leave out the ids of these outer runs. The names of Flyte runs go too, since a job's is made from its id."""
+
+    def edited(entry: Entry) -> Entry:
+        if not isinstance(entry, AttemptStarted):
+            return entry
+        return replace(entry, task=None, parent=None if entry.parent and entry.parent[0] in outer_ids else entry.parent)
+
+    return replace(bundle, runs=[replace(run, entries=list(map(edited, run.entries))) for run in bundle.runs])
 
 
 async def with_chunks(store: Store, bundle: Bundle) -> Bundle:

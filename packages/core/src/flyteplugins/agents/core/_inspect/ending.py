@@ -62,7 +62,9 @@ def failure(store: Store, state: RunState) -> AgentError:
     """An exceeded budget keeps its class, so that a caller can tell it from a bug."""
     way_on = retry_command(store, state) if state.job else "call it again"
     cls = BudgetExceededError if state.error == BudgetExceededError.__name__ else RunFailedError
-    return cls(printable(f"Run {state.id!r} failed with {what_failed(state)} To go on: {way_on}"))
+    error = cls(printable(f"Run {state.id!r} failed with {what_failed(state)} To go on: {way_on}"))
+    error._reason = what_failed(state)
+    return error
 
 
 def what_failed(state: RunState) -> str:

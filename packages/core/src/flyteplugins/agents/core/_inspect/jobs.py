@@ -10,7 +10,7 @@ import flyte
 from .._codec import digest
 from .._errors import ConfigError, RunConflictError
 from .._job import Job
-from .._journal import launches, queue
+from .._journal import launches, questions, queue
 from .._journal.protocol import Store
 from .._records.entries import Queued, Value
 from .._records.paths import VALUE
@@ -81,12 +81,13 @@ async def _new_id(request: str, labels: dict[str, str]) -> str:
     return str(entry.value)
 
 
-async def retry(store: Store, run_id: str, budget: Budget | None) -> None:
+async def retry(store: Store, run_id: str, budget: Budget | None, by: str | None) -> None:
     while True:
         state = await _failed_job(store, run_id)
         assert state.job is not None
         failed = await launches.latest(store.records, run_id) if flyte.is_control_plane_available() else None
-        if await _queue(store, run_id, Queued(job=state.job.name, budget=_as_json(budget)), length=state.length):
+        entry = Queued(job=state.job.name, budget=_as_json(budget), by=by or questions.operator())
+        if await _queue(store, run_id, entry, length=state.length):
             break
     if failed:
         await launching.launch_after_retry(store, run_id, failed)

@@ -25,7 +25,7 @@ from . import bundle, deletion, diff, ending, erasure, export, fork, jobs, listi
 from .describe import describe, load_timeline
 from .files import Captures
 from .info import Erased, ForkedRun, ImportedRun, Pruned, RunInfo, RunStatus
-from .tree import RunTree, load_tree, not_found
+from .tree import RunTree, get_if_readable, load_tree, not_found
 
 _NOT_GIVEN: Any = object()
 
@@ -124,8 +124,13 @@ class Runs:
             await ending.cancel(self._store, self._check_id(run_id), reason, by)
             return (await self._tree(run_id)).info()
 
-    async def retry(self, run_id: str, *, budget: Budget | None = None) -> RunInfo:
-        """Queue a failed job again, and return it. It goes on from its recorded steps, with a new `budget` if given.
+    async def retry(self, run_id: str, *, budget: Budget | None = None, by: str | None = None) -> RunInfo:
+        """Queue a failed job again, and return it. It goes on from its recorded steps.
+
+        Args:
+            run_id: The job's id.
+            budget: A new budget. By default, the job keeps its old one.
+            by: Who asked for the retry, which is recorded. By default, this process's user.
 
         Raises:
             NotFoundError: No run has this id.
@@ -133,8 +138,10 @@ class Runs:
             RunCancelledError: The run was cancelled.
         """
         check_budget(budget)
+        if not isinstance(by, str | None):
+            raise ConfigError(f"by= takes the name of whoever retries the job, not {by!r}.")
         async with self._store.connected():
-            await jobs.retry(self._store, self._check_id(run_id), budget)
+            await jobs.retry(self._store, self._check_id(run_id), budget, by)
             return (await self._tree(run_id)).info()
 
     # Reading
@@ -440,8 +447,15 @@ class Runs:
         Raises:
             NotFoundError: No run has this id.
         """
+        return await self._export(run_id, scope={})
+
+    async def _export(self, run_id: str, *, scope: Mapping[str, str]) -> bytes:
+        """As `export`, but the result names no outer run that lacks the labels in `scope`."""
         async with self._store.connected():
             loaded = await bundle.load(self._store, self._check_id(run_id))
+            outer = bundle.outer_runs(loaded) if scope else ()
+            if hidden := {one for one in outer if not await self._has_labels(one, scope)}:
+                loaded = bundle.without_mention_of(loaded, hidden)
             return "".join(export.lines(await bundle.with_chunks(self._store, loaded))).encode()
 
     async def import_(self, source: bytes | str | os.PathLike[str] | BinaryIO) -> ImportedRun:
@@ -534,6 +548,12 @@ class Runs:
                 memory=memory,
                 dry_run=dry_run,
             )
+
+    async def _has_labels(self, run_id: str, labels: Mapping[str, str]) -> bool:
+        """Whether a readable run has this id and all these labels. Unlike `get`, this reads no nested run."""
+        async with self._store.connected():
+            found = await get_if_readable(self._store, run_id) if run_id.isprintable() else None
+        return found is not None and labels.items() <= found.state.labels.items()
 
     async def _tree(self, run_id: str) -> RunTree:
         return await load_tree(self._store, self._check_id(run_id))

@@ -36,6 +36,7 @@ class Queued(_Entry):
     Attributes:
         job: The job's module and function, as `module:function`.
         inputs_digest: A digest of the inputs as they were given, without their defaults.
+        by: Who queued a failed job again.
     """
 
     kind = "queued"
@@ -45,6 +46,7 @@ class Queued(_Entry):
     inputs_digest: str = ""
     labels: dict[str, str] | None = None
     budget: dict[str, Json] | None = None
+    by: str | None = None
     inputs: Json = None
 
 

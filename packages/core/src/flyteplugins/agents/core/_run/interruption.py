@@ -37,10 +37,12 @@ async def record_cancellation(attempt: Attempt, entry: Cancelled) -> None:
 
 def cancelled_error(run_id: str, entry: Cancelled) -> RunCancelledError:
     reason = f" ({entry.reason})" if entry.reason else ""
-    return RunCancelledError(
-        printable(f"Run {run_id!r} was cancelled by {entry.by}{reason}, and never runs again. ")
-        + "To do the work after all, use a new run_id=."
+    what = f"cancelled by {entry.by}{reason}"
+    error = RunCancelledError(
+        printable(f"Run {run_id!r} was {what}, and never runs again. ") + "To do the work after all, use a new run_id=."
     )
+    error._reason = what
+    return error
 
 
 @contextlib.contextmanager

@@ -39,7 +39,7 @@ def replaying(path: str | os.PathLike[str]) -> Iterator[None]:
                 store.differences.append(error)
     if store.differences:
         first = store.differences[0]
-        raise AssertionError(f"The agent has drifted from {path}. {first._difference or first}") from first
+        raise AssertionError(f"The agent has drifted from {path}. {first._reason or first}") from first
     if not store.events:
         raise AssertionError(f"No agent ran, so {path} was not replayed.")
     taken = {event.path for event in store.events if event.type == "turn_end" and not event.depth}

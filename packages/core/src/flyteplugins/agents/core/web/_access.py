@@ -2,13 +2,13 @@
 
 import builtins
 import contextlib
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Annotated, TypeAlias
 
 from fastapi import Depends, HTTPException, Request
 
-from .._api import ConfigError, NotFoundError, RunInfo, Runs, RunStatus, Wait
+from .._api import AgentEvent, ConfigError, NotFoundError, RunInfo, Runs, RunStatus, Wait
 from .._flyte.sync import call_any
 
 
@@ -44,10 +44,15 @@ Authenticate: TypeAlias = Callable[[Request], User | Awaitable[User | None] | No
 
 @dataclass(frozen=True)
 class Viewer:
-    """The runs within a user's scope. What lies outside it gives the same error as what does not exist."""
+    """The runs within a user's scope. What lies outside it gives the same error as what does not exist.
+
+    A nested run may have more labels than the run around it, and so be in the scope alone. Pass whatever `runs` returns
+    through `shown_run` or `shown_wait`, which leave out the id of such an outer run.
+    """
 
     user: User
     runs: Runs
+    _visible: dict[str, bool] = field(default_factory=dict)
 
     async def list(
         self,
@@ -67,7 +72,7 @@ class Viewer:
     async def get(self, run_id: str) -> RunInfo:
         with contextlib.suppress(NotFoundError):
             if self._is_in_scope((run := await self.runs.get(run_id)).labels):
-                return run
+                return await self.shown_run(run)
         raise _no_run(run_id)
 
     async def find(self, prefix: str) -> str:
@@ -80,9 +85,43 @@ class Viewer:
             raise _no_run(prefix) from None
 
     async def waits(self, run_id: str | None = None) -> builtins.list[Wait]:
-        if run_id is not None:
-            await self.get(run_id)
-        return await self.runs.waits(run_id=run_id, labels=self.user.labels)
+        if run_id is not None and not await self._may_see(run_id):
+            raise _no_run(run_id)
+        try:
+            waits = await self.runs.waits(run_id=run_id, labels=self.user.labels)
+        except NotFoundError:  # Its message has the store's path.
+            raise _no_run(run_id or "") from None
+        return [await self.shown_wait(wait) for wait in waits]
+
+    async def watch(self, run_id: str, after: str | None) -> AsyncGenerator[AgentEvent, None]:
+        """The events of a run that the user may see."""
+        async with contextlib.aclosing(self.runs.watch(run_id, after=after)) as events:
+            async for event in events:
+                parent = event.data["parent"] if event.type == "agent_start" else None
+                is_hidden = parent and not await self._may_see(parent[0])
+                yield replace(event, data=event.data | {"parent": None}) if is_hidden else event
+
+    async def export(self, run_id: str) -> bytes:
+        """The export of a run that the user may see."""
+        return await self.runs._export(run_id, scope=self.user.labels)
+
+    async def shown_run(self, run: RunInfo) -> RunInfo:
+        if run.parent is None or not self.user.labels:
+            return run
+        waits = [await self.shown_wait(wait) for wait in run.waits]
+        if await self._may_see(run.parent):
+            return replace(run, waits=waits)
+        return replace(run, waits=waits, parent=None, flyte_run=None)  # A job's Flyte run is named after the job.
+
+    async def shown_wait(self, wait: Wait) -> Wait:
+        """Return a wait whose `run_id` is the outermost run that the user may see."""
+        if wait.run_id == wait.asked_by or await self._may_see(wait.run_id):
+            return wait
+        outermost = wait.asked_by
+        with contextlib.suppress(NotFoundError):  # Its log may lie with its Flyte run's data.
+            while (parent := (await self.runs.get(outermost)).parent) and await self._may_see(parent):
+                outermost = parent
+        return replace(wait, run_id=outermost)
 
     async def check_wait(self, wait_id: str) -> None:
         """Raise `NotFoundError` unless a wait, open or settled, is within the scope."""
@@ -97,6 +136,11 @@ class Viewer:
     def check_can_decide(self) -> None:
         if not self.user.can_decide:
             raise HTTPException(403, "You may read these runs, but not change them.")
+
+    async def _may_see(self, run_id: str) -> bool:
+        if run_id not in self._visible:
+            self._visible[run_id] = not self.user.labels or await self.runs._has_labels(run_id, self.user.labels)
+        return self._visible[run_id]
 
     def _is_in_scope(self, labels: Mapping[str, str]) -> bool:
         return self.user.labels.items() <= labels.items()

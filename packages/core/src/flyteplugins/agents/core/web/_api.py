@@ -14,6 +14,7 @@ from .._api import Budget, ConfigError, RunInfo, RunStatus, Wait
 from . import _stream
 from ._access import ChangeableRun, DecidableWait, Reader, VisibleRun
 from ._json import Json
+from ._labels import key_with_two_values, split_labels
 
 MAX_LIMIT = 1000
 
@@ -63,16 +64,6 @@ documents = APIRouter(include_in_schema=False)
 Labels = Annotated[list[str], Query(default_factory=list, description="KEY=VALUE. It can be given several times.")]
 
 
-def parse_labels(given: list[str]) -> dict[str, str]:
-    labels: dict[str, str] = {}
-    for key, equals, value in (text.partition("=") for text in given):
-        if not (key and equals):
-            raise ConfigError(f"Write a label as KEY=VALUE, such as customer=c7, not {key + equals + value!r}.")
-        if labels.setdefault(key, value) != value:
-            raise ConfigError(f"A run has only one value for the label {key!r}.")
-    return labels
-
-
 @documents.get("/openapi.json")
 async def openapi(request: Request, _: Reader) -> Response:
     return Json(request.app.openapi() | {"servers": [{"url": request.scope.get("root_path") or "/"}]})
@@ -87,20 +78,22 @@ async def list_runs(
     after: Annotated[str, Query(description="The id of the last run on the previous page.")] = "",
 ) -> Response:
     """A page of outermost runs, newest first."""
-    labels = parse_labels([text for text in label if text])
-    return Json(await viewer.list(status=status or None, labels=labels, limit=limit, after=after or None))
+    if key := key_with_two_values(pairs := split_labels(label)):
+        raise ConfigError(f"A run has only one value for the label {key!r}.")
+    return Json(await viewer.list(status=status or None, labels=dict(pairs), limit=limit, after=after or None))
 
 
 @router.get("/runs/{id:path}/events", response_class=Response, responses={200: {"content": {"text/event-stream": {}}}})
 async def watch_run(request: Request, viewer: Reader, run: VisibleRun) -> Response:
     """The run's events, recorded and live. `Last-Event-ID` goes on from an event's id. 204 says that none is left."""
-    return await _stream.events(request, viewer.runs, run.id)
+    return await _stream.events(request, viewer, run.id)
 
 
 @router.post("/runs/{id:path}/cancel", response_model=RunInfo)
 async def cancel_run(viewer: Reader, run: ChangeableRun, body: Annotated[Reason | None, Body()] = None) -> Response:
     """End a run for good. A run that has finished stays finished."""
-    return Json(await viewer.runs.cancel(run.id, reason=body.reason if body else None, by=viewer.user.name))
+    run = await viewer.runs.cancel(run.id, reason=body.reason if body else None, by=viewer.user.name)
+    return Json(await viewer.shown_run(run))
 
 
 @router.post("/runs/{id:path}/retry", response_model=RunInfo)
@@ -112,7 +105,7 @@ async def retry_run(viewer: Reader, run: ChangeableRun, body: Annotated[Retry | 
     if budget and budget.key != key and viewer.user.labels:
         raise HTTPException(403, "A user with a scope cannot move a run to another shared budget.")
     try:
-        return Json(await viewer.runs.retry(run.id, budget=budget))
+        return Json(await viewer.runs.retry(run.id, budget=budget, by=viewer.user.name))
     except ConfigError as error:  # It is not a job, or has not failed.
         raise HTTPException(409, str(error)) from error
 
@@ -132,22 +125,26 @@ async def list_waits(viewer: Reader, run_id: str = "") -> Response:
 @router.post("/waits/{id}/approve", response_model=Wait)
 async def approve(viewer: Reader, wait_id: DecidableWait, _: Annotated[Approval | None, Body()] = None) -> Response:
     """Let a waiting call run."""
-    return Json(await viewer.runs.approve(wait_id, by=viewer.user.name))
+    wait = await viewer.runs.approve(wait_id, by=viewer.user.name)
+    return Json(await viewer.shown_wait(wait))
 
 
 @router.post("/waits/{id}/deny", response_model=Wait)
 async def deny(viewer: Reader, wait_id: DecidableWait, body: Annotated[Reason | None, Body()] = None) -> Response:
     """Refuse a waiting call. The model is told the reason."""
-    return Json(await viewer.runs.deny(wait_id, reason=body.reason if body else None, by=viewer.user.name))
+    wait = await viewer.runs.deny(wait_id, reason=body.reason if body else None, by=viewer.user.name)
+    return Json(await viewer.shown_wait(wait))
 
 
 @router.post("/waits/{id}/answer", response_model=Wait)
 async def answer(viewer: Reader, wait_id: DecidableWait, body: Answer) -> Response:
     """Answer a question. An answer that does not fit the wait's schema is refused, and the question stays open."""
-    return Json(await viewer.runs.answer(wait_id, body.value, by=viewer.user.name))
+    wait = await viewer.runs.answer(wait_id, body.value, by=viewer.user.name)
+    return Json(await viewer.shown_wait(wait))
 
 
 @router.post("/waits/{id}/resolve", response_model=Wait)
 async def resolve(viewer: Reader, wait_id: DecidableWait, body: Resolution) -> Response:
     """Say what became of an interrupted call that is not retry-safe."""
-    return Json(await viewer.runs.resolve(wait_id, **body.model_dump(exclude_unset=True), by=viewer.user.name))
+    wait = await viewer.runs.resolve(wait_id, **body.model_dump(exclude_unset=True), by=viewer.user.name)
+    return Json(await viewer.shown_wait(wait))

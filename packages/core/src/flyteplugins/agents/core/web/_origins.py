@@ -47,17 +47,10 @@ class Origins:
 async def _find(wait: Wait, viewer: Viewer) -> Origin:
     run = await viewer.get(wait.asked_by)
     given = await _input_of(run.id, viewer)
-    with contextlib.suppress(NotFoundError):  # The run around it may lie outside the scope.
-        while given is None and run.parent:  # A question is a run of its own, without an input.
-            run = await viewer.get(run.parent)
-            given = await _input_of(run.id, viewer)
-    link = wait.run_id
-    if viewer.user.labels and run.id != link:
-        try:
-            await viewer.get(link)
-        except NotFoundError:
-            link = run.id
-    return Origin(run_id=link, agent=run.agent, input=given, labels=run.labels)
+    while given is None and run.parent:  # A question is a run of its own, without an input.
+        run = await viewer.get(run.parent)
+        given = await _input_of(run.id, viewer)
+    return Origin(run_id=wait.run_id, agent=run.agent, input=given, labels=run.labels)
 
 
 async def _input_of(run_id: str, viewer: Viewer) -> Any:

@@ -24,6 +24,7 @@ from .._api import (
 from . import _stream
 from ._access import ChangeableRun, Reader, Viewer, VisibleRun
 from ._html import age, render, url
+from ._labels import key_with_two_values, split_labels
 
 router = APIRouter(include_in_schema=False)
 
@@ -51,15 +52,14 @@ async def list_page(
             problems["q"], code = str(error), 404 if isinstance(error, NotFoundError) else 400
     if status and status not in tuple(RunStatus):
         problems["status"] = f"There is no status {status!r}. Choose one from the list."
-    if not all("=" in one for one in labels):
-        problems["label"] = "Write a label as KEY=VALUE, such as tenant=acme."
-    wanted = {key: value for key, _, value in (one.partition("=") for one in labels)}
-    can_match = len(wanted) == len(set(labels))  # No run has two values for one key.
-    if can_match and not problems.keys() - {"q"}:
-        try:
-            runs = await viewer.list(status=status or None, labels=wanted, limit=_PAGE_SIZE + 1, after=after or None)
-        except ConfigError as error:
-            problems["label"] = str(error)
+    try:
+        pairs = split_labels(labels)
+        if "status" not in problems and not key_with_two_values(pairs):
+            runs = await viewer.list(
+                status=status or None, labels=dict(pairs), limit=_PAGE_SIZE + 1, after=after or None
+            )
+    except ConfigError as error:
+        problems["label"] = str(error)
     return render(
         request,
         "runs.html.jinja",
@@ -85,20 +85,20 @@ async def run_page(request: Request, viewer: Reader, run: VisibleRun, seen: str 
 
 @router.get("/run/events")
 async def events(request: Request, viewer: Reader, run: VisibleRun) -> Response:
-    return await _stream.events(request, viewer.runs, run.id)
+    return await _stream.events(request, viewer, run.id)
 
 
 @router.get("/run/download")
 async def download(viewer: Reader, run: VisibleRun) -> Response:
     name = re.sub(r"[^A-Za-z0-9_-]+", "-", run.id)[:100].strip("-") or "run"
     headers = {"Content-Disposition": f'attachment; filename="{name}.jsonl"'}
-    return Response(await viewer.runs.export(run.id), media_type="application/x-ndjson", headers=headers)
+    return Response(await viewer.export(run.id), media_type="application/x-ndjson", headers=headers)
 
 
 @router.post("/run/cancel")
 async def cancel(request: Request, viewer: Reader, run: ChangeableRun) -> Response:
     reason = str((await request.form()).get("reason", "")).strip()
-    run = await viewer.runs.cancel(run.id, reason=reason or None, by=viewer.user.name)
+    run = await viewer.shown_run(await viewer.runs.cancel(run.id, reason=reason or None, by=viewer.user.name))
     if run.status is RunStatus.FINISHED:
         return await _draw(request, viewer, run, 409, notice="This run had already finished, so it was not cancelled.")
     return _to_run(request, run.id)
@@ -114,7 +114,7 @@ async def retry(request: Request, viewer: Reader, run: ChangeableRun) -> Respons
         if problems:
             return await _draw(request, viewer, run, 400, typed=typed, problems=problems)
     try:
-        await viewer.runs.retry(run.id, budget=budget)
+        await viewer.runs.retry(run.id, budget=budget, by=viewer.user.name)
     except (ConfigError, RunCancelledError) as error:
         return await _draw(request, viewer, await viewer.get(run.id), 409, notice=str(error))
     return _to_run(request, run.id)
@@ -151,11 +151,8 @@ async def _why_it_ended(runs: Runs, run: RunInfo) -> str | None:
         return None
     try:
         await runs.result(run.id, timeout=0)
-    except RunCancelledError as error:
-        return str(error).removeprefix(f"Run {run.id!r} was ").rsplit(", and never runs again.", 1)[0]
-    except (RunFailedError, BudgetExceededError) as error:
-        # The page has the id and a button, so it leaves out the message's start and its shell command.
-        return str(error).removeprefix(f"Run {run.id!r} failed with ").rsplit(" To go on: ", 1)[0]
+    except (RunCancelledError, RunFailedError, BudgetExceededError) as error:
+        return error._reason  # The page has the id and a button, so it needs no more of the message.
     except TimeoutError:  # Somebody has just retried it.
         pass
     return run.error

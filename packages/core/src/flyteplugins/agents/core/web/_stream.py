@@ -8,7 +8,8 @@ from fastapi import HTTPException, Request, Response
 from sse_starlette import EventSourceResponse, ServerSentEvent
 from starlette.types import Receive, Scope, Send
 
-from .._api import AgentError, AgentEvent, Runs
+from .._api import AgentError, AgentEvent
+from ._access import Viewer
 from ._json import dumps
 
 MAX_STREAMS = 200
@@ -17,9 +18,9 @@ _SECONDS_TO_TAKE_AN_EVENT = 30
 _SECONDS_TO_REFUSE = 0.5  # How long the response is held back, so that a wrong cursor gets a status of its own.
 
 
-async def events(request: Request, runs: Runs, run_id: str) -> Response:
+async def events(request: Request, viewer: Viewer, run_id: str) -> Response:
     after = request.headers.get("last-event-id") or request.query_params.get("after") or None
-    return _Stream(runs.watch(run_id, after=after), request.app.state.streams)
+    return _Stream(viewer.watch(run_id, after), request.app.state.streams)
 
 
 class _Stream(Response):
