@@ -119,7 +119,7 @@ async def _execute(attempt: Attempt, scope: CallScope, tool: str, execute: Execu
 
     try:
         with entering(scope), context_state.changing(attempt, address.path, tool) as changing:
-            outcome = await _watched(changing, execute)
+            outcome = await changing.watch(execute)
             edits = await attempt.edits.changes() if attempt.edits.versions else None
             changes = await changing.finish()
         if totals.faults:  # The SDK's error handler has turned a nested run's fault into this tool's result.
@@ -143,11 +143,3 @@ async def _execute(attempt: Attempt, scope: CallScope, tool: str, execute: Execu
             raise
         refusal = unstorable(f"The result of `{tool}` is {error.__cause__}", "Return it as a flyte.io.File.")
     return await attempt.write(finished(Outcome(value=str(refusal), failed=True), unstorable=True))
-
-
-async def _watched(changing: context_state.Changing, execute: Execute, skip: int = 0) -> Outcome:
-    """Run a call under the tracker of each of its contexts. A tracker can watch only a native coroutine."""
-    if not (windows := list(changing.windows.values())[skip:]):
-        return await execute()
-    tracker, window = windows[0]
-    return await tracker.watch(window, _watched(changing, execute, skip + 1))

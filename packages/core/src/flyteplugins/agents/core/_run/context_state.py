@@ -52,10 +52,12 @@ class Changing:
     has_raised: bool = False
     closing: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
-    def watch(self, work: Awaitable[T]) -> Awaitable[T]:
-        for tracker, window in self.windows.values():
-            work = tracker.watch(window, work)
-        return work
+    async def watch(self, work: Callable[[], Awaitable[T]], skip: int = 0) -> T:
+        """Do the call's work under the tracker of each of its contexts, after the first `skip`."""
+        if not (windows := list(self.windows.values())[skip:]):
+            return await work()
+        tracker, window = windows[0]
+        return await tracker.watch(window, self.watch(work, skip + 1))
 
     def note_thread(self) -> None:
         for _, window in self.windows.values():
