@@ -34,7 +34,7 @@ with private_names("pydantic-ai-slim", adapter="pydanticai") as require:
     from pydantic_ai.ui._adapter import _ServerSystemPromptReinjector
     from pydantic_ai.ui._utils import get_ui_message_id
 
-    require(AbstractCapability, "_has_wrap_node_run")
+    require(AbstractCapability, "_has_prepare_model_request", "_has_wrap_node_run")
     require(Agent, "_output_schema", "_output_validators")
     require(BaseDurabilityCapability, "_build_durable_model", "_check_realtime", "_extra_models", "_one_per_agent")
     require(BaseDurabilityCapability, "_model_id_for_request", "_resolve_model_for_request")
@@ -73,6 +73,11 @@ class InProcessDurability(BaseDurabilityCapability[Any]):
 
     @property
     def has_resolve_model_id(self) -> bool:
+        return False
+
+    @property
+    def _has_prepare_model_request(self) -> bool:
+        """The SDK reads this only to copy every tool's schema for a hook that might edit it. The engine's does not."""
         return False
 
     def _check_realtime(self) -> None:

@@ -1,9 +1,13 @@
 """Find how a retry's request differs from the recorded one."""
 
+import functools
+import marshal
 from collections.abc import Iterable, Mapping
 
 from .._codec import Json, digest
 from .steps import Call, Prompt
+
+_MARSHAL_WITHOUT_REFERENCES = 2  # In this version of its format, the bytes depend on the value alone.
 
 
 def configuration(prompt: Prompt, tool_params: Mapping[str, set[str]]) -> dict[str, Json]:
@@ -13,8 +17,21 @@ def configuration(prompt: Prompt, tool_params: Mapping[str, set[str]]) -> dict[s
         "model": prompt.model,
         "instructions": digest(prompt.instructions),
         "settings": digest(prompt.settings),
-        "tools": {name: digest(definition) for name, definition in prompt.tools.items()},
+        "tools": {name: _tool_digest(definition) for name, definition in prompt.tools.items()},
     }
+
+
+def _tool_digest(definition: object) -> str:
+    """A definition seldom changes between turns, and `marshal` shows that in a small part of a digest's time."""
+    try:
+        return _digest_of_marshalled(marshal.dumps(definition, _MARSHAL_WITHOUT_REFERENCES))
+    except ValueError:  # It holds more than built-in types.
+        return digest(definition)
+
+
+@functools.lru_cache(maxsize=1024)
+def _digest_of_marshalled(definition: bytes) -> str:
+    return digest(marshal.loads(definition))
 
 
 def new_messages(prompt: Prompt, seen: int) -> str:
