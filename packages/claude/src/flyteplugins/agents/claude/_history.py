@@ -6,7 +6,9 @@ messages of the earlier attempt.
 """
 
 import hashlib
+import itertools
 import json
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -25,6 +27,19 @@ class _Part:
     source: str = ""
 
 
+class _Normaliser:
+    """Takes the cache breakpoints out of one request after another, with work only for the messages that are new."""
+
+    def __init__(self) -> None:
+        self._given: list[Json] = []
+        self._normal: list[Json] = []
+
+    def __call__(self, messages: list[Json]) -> list[Json]:
+        kept = _common_prefix_length(messages, self._given)
+        self._given, self._normal = messages, [*self._normal[:kept], *map(_without_cache_control, messages[kept:])]
+        return self._normal
+
+
 class History:
     def __init__(self) -> None:
         self._written: list[Json] = []
@@ -33,6 +48,7 @@ class History:
         self._marks = [(0, 0)]
         self._counterparts: dict[str, Json] = {}
         self._parts = {"system": _Part(), "tools": _Part()}
+        self._normalise_written, self._normalise_sent = _Normaliser(), _Normaliser()
 
     @property
     def sent(self) -> list[Json]:
@@ -50,14 +66,16 @@ class History:
 
         `results` replace the tool results with their ids. `notices` are what hooks said after each of the latest calls.
         """
-        written = list(map(_without_cache_control, body["messages"]))
+        written = self._normalise_written(body["messages"])
         kept = _common_prefix_length(written, self._written)
         start, end = max(mark for mark in self._marks if mark[0] <= kept)
         known = self._counterparts if kept < len(self._written) else {}
         sent = self._sent[:end] + [
             known.get(digest(m)) or _with_results(_with_notices(m, notices), results) for m in written[start:]
         ]
-        for place in range(-min(len(sent), len(written)), 0):
+        same = _common_prefix_length(sent, written) if len(sent) == len(written) else 0
+        sent[:same] = body["messages"][:same]
+        for place in range(same - min(len(sent), len(written)), 0):
             original = body["messages"][place]
             sent[place] = original if sent[place] == written[place] else _formatted_like(sent[place], original)
         parts = {
@@ -69,7 +87,7 @@ class History:
 
     def change(self, request: Json, prompt: Prompt) -> Json:
         """Return what a request adds to the previous one. A number among the messages is an index into that one's."""
-        sent = list(map(_without_cache_control, request["messages"]))
+        sent = self._normalise_sent(request["messages"])
         kept = _common_prefix_length(sent, self._sent)
         places = {digest(message): place for place, message in enumerate(self._sent[kept:], kept)}
         change = {"kept": kept, "messages": [places.get(digest(message), message) for message in sent[kept:]]}
@@ -80,7 +98,7 @@ class History:
 
     def advance(self, body: Json, change: Json) -> None:
         """Move past a turn, live or replayed, for which the CLI wrote `body` and the record has `change`."""
-        written = list(map(_without_cache_control, body["messages"]))
+        written = self._normalise_written(body["messages"])
         added = [self._sent[item] if isinstance(item, int) else item for item in change["messages"]]
         sent, kept = self._sent[: change["kept"]] + added, _common_prefix_length(written, self._written)
         marks = [mark for mark in self._marks if mark[0] <= kept and mark[1] <= change["kept"]]
@@ -104,8 +122,8 @@ def _source(name: str, prompt: Prompt) -> str:
 
 
 def _common_prefix_length(first: list[Json], second: list[Json]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((place for place, (one, other) in pairs if one != other), min(len(first), len(second)))
+    differences = itertools.compress(itertools.count(), map(operator.ne, first, second))  # The loop runs in C.
+    return next(differences, min(len(first), len(second)))
 
 
 def _without_cache_control(message: Json) -> Json:
