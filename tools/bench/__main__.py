@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import operator
 import os
 import shutil
 import socket
@@ -23,7 +24,19 @@ from .contender import Contender, Sample, started
 from .tables import row, spread, table
 from .workloads import DONE
 
-SECTIONS = ("engines", "adapters", "long", "store", "memory", "imports", "scale", "console", "jobs", "folders")
+SECTIONS = (
+    "engines",
+    "ratios",
+    "adapters",
+    "long",
+    "store",
+    "memory",
+    "imports",
+    "scale",
+    "console",
+    "jobs",
+    "folders",
+)
 ROOT = Path(__file__).parents[2]
 SDKS = ("pydanticai", "openai", "adk", "claude", "core")
 
@@ -83,15 +96,41 @@ class Bench:
         self._added(engines | temporal, 20, 3 * rounds)
         self._added(engines, 200, rounds)
 
-        table("50 runs of 20 turns at once", "Turns a second", "Share of bare, %")
+        table("50 runs of 20 turns at once", "Turns a second", "Share of an engine that records nothing, %")
         samples = interleaved(engines, rounds, 20, runs=50)
+        idle = samples["An engine that records nothing"]
         for name, own in samples.items():
-            shares = (100 * base.wall / one.wall for one, base in zip(own, samples["bare"], strict=True))
+            shares = (100 * base.wall / one.wall for one, base in zip(own, idle, strict=True))
             row(name, spread((1000 / sample.wall for sample in own), 0), spread(shares, 0))
 
         table("Replay of 200 turns, as a multiple of the bare run", "CPU", "Wall time")
         pairs = [(engines["Ours"].measure(200, replay=True), engines["bare"].measure(200)) for _ in range(rounds)]
         row("Ours", spread((a.cpu / b.cpu for a, b in pairs), 2), spread((a.wall / b.wall for a, b in pairs), 2))
+
+    def ratios(self, stack: contextlib.ExitStack) -> None:
+        """Each ratio is of the CPU that two contenders add to their own bare runs, within one round."""
+        start = functools.partial(self._start, stack)
+        contenders = {"DBOS": start("dbos"), "nothing": start("idle_engine")}
+        contenders |= {"no writes": start("without_writes"), "no traces": start("without_traces")}
+        for name, workload, tools in (("script", "pydanticai", 1), ("task", "in_task", 1), ("40", "pydanticai", 40)):
+            contenders[f"bare {name}"] = start(workload, False, ROOT, BENCH_TOOLS=str(tools))
+            contenders[name] = start(workload, True, ROOT, BENCH_TOOLS=str(tools))
+        samples = interleaved(contenders, 3 * self._arguments.rounds, 60)
+
+        def added(name: str) -> list[float]:
+            bare = samples.get("bare task" if name == "no traces" else f"bare {name}", samples["bare script"])
+            return [1000 * (one.cpu - base.cpu) / 60 for one, base in zip(samples[name], bare, strict=True)]
+
+        table("At 60 turns", "CPU added, ms a turn", "Compared with", "Ratio")
+        for label, name, other_label, other in (
+            ("Ours, in a script", "script", "DBOS", "DBOS"),
+            ("Ours, in a local Flyte task", "task", "DBOS", "DBOS"),
+            ("Ours, with 40 tools", "40", "Ours, with one", "script"),
+            ("An engine that records nothing", "nothing", "DBOS", "DBOS"),
+            ("Ours, in a script, without the journal's writes", "no writes", "DBOS", "DBOS"),
+            ("Ours, in a task, without `flyte.trace`", "no traces", "DBOS", "DBOS"),
+        ):
+            row(label, spread(added(name)), other_label, spread(map(operator.truediv, added(name), added(other)), 2))
 
     def adapters(self, _: contextlib.ExitStack) -> None:
         self._added_table("SDK")

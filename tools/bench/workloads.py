@@ -5,7 +5,9 @@ import functools
 import os
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from pathlib import Path
 from typing import Any, TypeAlias
+from unittest import mock
 
 # Takes the number of turns and the run's id. The id of a finished run replays it.
 Job: TypeAlias = Callable[[int, str], Awaitable[object]]
@@ -18,6 +20,20 @@ async def page(number: int) -> str:
     for call in at_each_turn:
         call()
     return base64.b64encode(os.urandom(768)).decode()
+
+
+def other_tools() -> list[Callable[..., Any]]:
+    """The tools that are on offer beside `page`, and that the model never calls."""
+
+    def named(number: int) -> Callable[..., Any]:
+        async def search(query: str, limit: int = 10, tags: list[str] | None = None) -> str:
+            """Search one of the company's archives, and return the best matches as text."""
+            return query
+
+        search.__name__ = search.__qualname__ = f"search_{number}"
+        return search
+
+    return [named(number) for number in range(1, int(os.environ.get("BENCH_TOOLS", "1")))]
 
 
 def call_id() -> str:
@@ -33,7 +49,7 @@ def pydantic_agent(*capabilities: Any, tool: Callable[..., Any] = page) -> Any:
         part = ToolCallPart("page", {"number": done}, call_id()) if done < turns else TextPart(DONE)
         return ModelResponse([part], usage=RequestUsage(input_tokens=100, output_tokens=10))
 
-    return Agent(FunctionModel(answer), name="reader", tools=[tool], capabilities=capabilities)
+    return Agent(FunctionModel(answer), name="reader", tools=[tool, *other_tools()], capabilities=capabilities)
 
 
 async def run_pydantic(agent: Any, turns: int) -> str:
@@ -45,6 +61,37 @@ async def run_pydantic(agent: Any, turns: int) -> str:
 async def pydanticai(durable: bool) -> Job:
     agent = pydantic_agent()
     return _ours("pydanticai", agent=agent) if durable else lambda turns, _: run_pydantic(agent, turns)
+
+
+async def in_task(durable: bool) -> Job:
+    """Pydantic AI inside a local Flyte task, where each turn is also a trace and the run has a report."""
+    import flyte
+
+    job = await pydanticai(durable)
+
+    @flyte.TaskEnvironment("bench").task(report=True)
+    async def read(turns: int, run_id: str) -> str:
+        return str(await job(turns, run_id))
+
+    async def run(turns: int, run_id: str) -> object:
+        runner = flyte.with_runcontext(mode="local", raw_data_path=str(Path.cwd() / "raw"))
+        finished: Any = await runner.run.aio(read, turns, run_id)
+        return finished.outputs()[0]
+
+    await flyte.init.aio()
+    return run
+
+
+async def without_writes(durable: bool) -> Job:
+    """For the profile: our engine, with the journal's writes taken out."""
+    mock.patch("flyteplugins.agents.core._journal.sqlite._SqliteLog._write", lambda *_: None).start()  # noqa: PT008
+    return await pydanticai(durable)
+
+
+async def without_traces(durable: bool) -> Job:
+    """For the profile: our engine in a task, with `flyte.trace` taken out."""
+    mock.patch("flyte.trace", lambda step: step).start()
+    return await in_task(durable)
 
 
 async def idle_engine(_: bool) -> Job:
