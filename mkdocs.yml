@@ -35,10 +35,9 @@ plugins:
             merge_init_into_class: true
 
 nav:
-  - index.md
-  - guarantees.md
-  - SDKs: [openai.md, claude.md, pydanticai.md, adk.md, native.md, support.md]
-  - Building: [running.md, tools.md, approval.md, memory.md, folders.md, code-mode.md, pipelines.md, state.md, testing.md]
-  - Operating: [production.md, console.md, cluster.md, observing.md, runs.md, cli.md, journal.md, performance.md, crash-testing.md]
-  - Reference: [api.md, migrating.md]
-  - Maintaining: [architecture.md, adapters.md, checks.md, releasing.md]
+  - Start here: [index.md, production.md, approval.md, folders.md, cluster.md]
+  - Your SDK: [openai.md, claude.md, pydanticai.md, adk.md, native.md]
+  - Build: [tools.md, memory.md, pipelines.md, code-mode.md, testing.md]
+  - Operate: [runs.md, console.md, troubleshooting.md, migrating.md]
+  - Reference: [guarantees.md, running.md, replay.md, journal.md, support.md, performance.md, crash-testing.md, api.md]
+  - For maintainers: [architecture.md, adapters.md, maintaining.md]

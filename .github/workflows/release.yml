@@ -55,7 +55,7 @@ jobs:
 
   pypi:
     name: Publish to PyPI
-    # Off: three of our names there belong to another product. See docs/releasing.md.
+    # Off: three of our names there belong to another product. See docs/maintaining.md.
     if: vars.PUBLISH_TO_PYPI == 'true'
     needs: github
     runs-on: ubuntu-latest

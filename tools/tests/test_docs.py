@@ -2,10 +2,14 @@
 
 import ast
 import asyncio
+import contextlib
+import importlib
 import inspect
+import json
 import re
 import runpy
 import signal
+import sqlite3
 import subprocess
 import sys
 import types
@@ -54,12 +58,17 @@ def readers_own(page):
         "refund": refund,
         "lookup": _ledger.lookup,
         "order": "42",
-        "payments": types.SimpleNamespace(refund=service),
         "billing": types.SimpleNamespace(create_invoice=service),
         "my_options": claude_agent_sdk.ClaudeAgentOptions(model="claude-sonnet-4-6", tools=[]),
         **dict.fromkeys(["my_agent", "my_agent_or_app"], agent),
         **dict.fromkeys(["my_context", "my_deps"]),
     }
+
+
+def recorded_outcomes(world):
+    with contextlib.closing(sqlite3.connect(world.journal)) as journal:
+        entries = [json.loads(body) for (body,) in journal.execute("SELECT body FROM entries")]
+    return [entry for entry in entries if entry["kind"] == "outcome"]
 
 
 async def approve_everything(world):
@@ -80,13 +89,14 @@ async def approve_everything(world):
 async def test_example_runs(page, code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with World(None, tmp_path) as world:
-        world.script, handles_its_waits = script, page.stem == "production"
-        if "__main__" in code:
+        world.script, handles_its_waits = script, "RunSuspended" in code
+        has_main = "asyncio.run(main())" in code  # It is awaited here, which is much quicker than starting a process.
+        if "__main__" in code and not has_main:
             (tmp_path / "example.py").write_text(code)
             status, printed = await world.process(sys.executable, "example.py")
             assert status == 0, printed
         else:
-            program = compile(code, str(page), "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+            program = compile(code + "await main()" * has_main, str(page), "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
             operator = asyncio.ensure_future(asyncio.sleep(0) if handles_its_waits else approve_everything(world))
             try:
                 if inspect.iscoroutine(running := eval(program, readers_own(page) | {"__name__": "example"})):
@@ -96,7 +106,12 @@ async def test_example_runs(page, code, tmp_path, monkeypatch):
         results = [result.text for exchange in world.provider.answered for result in exchange.conversation.results]
         assert not [text for text in results if re.search("Error|Invalid|denied|did not run", text)]
         assert world.provider.refused == []
-        assert results or not re.search(r"tools=\[\w.*run_id=", code) or await world.approvals()
+        if 'model="test"' in code and "tools=[" in code:  # That model sends no request, so the journal is the witness.
+            outcomes = recorded_outcomes(world)
+            assert outcomes or await world.approvals()
+            assert not [outcome for outcome in outcomes if outcome["data"].get("failed")]
+        else:
+            assert results or not re.search(r"tools=\[\w.*run_id=", code) or await world.approvals()
 
 
 async def test_readme_example_is_killed_resumed_and_reported(tmp_path):
@@ -113,8 +128,23 @@ async def test_readme_example_is_killed_resumed_and_reported(tmp_path):
             False,
             True,
         )
-        await world.command("report", "order-42", "--output", str(tmp_path / "report.html"))
+        await world.command("report", "order-41", "--output", str(tmp_path / "report.html"))
         assert "send_mail" in (tmp_path / "report.html").read_text()
+
+
+def test_troubleshooting_covers_every_public_exception():
+    modules = re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    exported = {
+        name: getattr(module, name)
+        for module in map(importlib.import_module, modules)
+        for name in getattr(module, "__all__", ())
+    }
+    errors = {name for name, value in exported.items() if inspect.isclass(value) and issubclass(value, BaseException)}
+    errors.remove("Hangup")  # A test's script raises this to instruct the scripted provider. We never raise it.
+    page = (ROOT / "docs/troubleshooting.md").read_text()
+    explained = set(re.findall(r"^(?:#+|\|) `(\w+)`", page, re.MULTILINE))  # In a heading, or at the start of a row.
+    assert {"ConfigError", "RunSuspended", "OutOfTurnsError"} <= errors
+    assert errors - explained == set()
 
 
 def test_support_table_is_current():

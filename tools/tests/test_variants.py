@@ -1,4 +1,4 @@
-"""The default tests cover what docs/checks.md says that they do."""
+"""The default tests cover what docs/maintaining.md says that they do."""
 
 import pytest
 from release import NAMES
