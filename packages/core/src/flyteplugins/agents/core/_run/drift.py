@@ -3,6 +3,7 @@
 import functools
 import marshal
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from .._codec import Json, digest
 from .steps import Call, Prompt
@@ -21,7 +22,7 @@ def configuration(prompt: Prompt, tool_params: Mapping[str, set[str]]) -> dict[s
     }
 
 
-def _tool_digest(definition: object) -> str:
+def _tool_digest(definition: Any) -> str:
     """A definition seldom changes between turns, and `marshal` shows that in a small part of a digest's time."""
     try:
         return _digest_of_marshalled(marshal.dumps(definition, _MARSHAL_WITHOUT_REFERENCES))
