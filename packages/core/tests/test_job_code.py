@@ -208,7 +208,7 @@ async def test_sleep_keeps_its_deadline_when_a_deploy_puts_a_step_before_it(runs
             await durable_step("new", lambda: asyncio.sleep(0))
         await durable_sleep(3600)
 
-    monkeypatch.setattr("flyteplugins.agents.core._run.identity.OTHER_BRANCH_SECONDS", 0.05)
+    monkeypatch.setattr("flyteplugins.agents.core._run.occurrences.OTHER_BRANCH_SECONDS", 0.05)
     run_id, clock = await jobs.start(body), time.time
     await jobs.worker().run_due()
     monkeypatch.setattr(time, "time", lambda: clock() + 3601)
@@ -241,7 +241,7 @@ async def test_loop_over_what_is_left_gives_no_item_anothers_wait(runs, jobs, mo
                 await (ask_user("Pay it?") if kind == "question" else durable_sleep(3600))
                 await noting(jobs, f"pay {invoice}")
 
-    monkeypatch.setattr("flyteplugins.agents.core._run.identity.OTHER_BRANCH_SECONDS", 0.05)
+    monkeypatch.setattr("flyteplugins.agents.core._run.occurrences.OTHER_BRANCH_SECONDS", 0.05)
     run_id, clock = await jobs.start(body), time.time
     for wakes in range(4):
         monkeypatch.setattr(time, "time", lambda wakes=wakes: clock() + wakes * 3700)
@@ -260,7 +260,7 @@ async def test_sleep_that_a_deploy_removes_does_not_end_a_later_one(runs, jobs, 
             await noting(jobs, "between")
         await asyncio.gather(durable_sleep(3600), ask_user("Wake up?"))
 
-    monkeypatch.setattr("flyteplugins.agents.core._run.identity.OTHER_BRANCH_SECONDS", 0.05)
+    monkeypatch.setattr("flyteplugins.agents.core._run.occurrences.OTHER_BRANCH_SECONDS", 0.05)
     await jobs.start(body)
     await jobs.worker(suspend_after=0.1).run_due()
     [sleep] = [wait for wait in await runs.waits() if wait.kind == "sleep"]

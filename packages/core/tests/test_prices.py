@@ -5,7 +5,7 @@ import time
 import pytest
 
 from flyteplugins.agents.core import Tokens
-from flyteplugins.agents.core._report.totals import cost_of
+from flyteplugins.agents.core._report.prices import cost_of
 from flyteplugins.agents.core._usage import Spend
 
 

@@ -1,6 +1,7 @@
 """Jobs under real `flyte agents work` processes, which are stopped, killed and run side by side."""
 
 import asyncio
+import inspect
 import runpy
 import signal
 import subprocess
@@ -9,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from flyteplugins.agents.core import Budget, BudgetExceededError, RunCancelledError, RunFailedError, Runs
+from flyteplugins.agents.core import Budget, BudgetExceededError, RunCancelledError, RunFailedError, Runs, Worker
+from flyteplugins.agents.core._worker.settings import Settings
 from flyteplugins.agents.core.testing import clean_environment
 
 APP = Path(__file__).with_name("worker_app.py")
@@ -274,3 +276,8 @@ async def test_bad_job_name_is_a_clear_error(command, tmp_path, monkeypatch, nam
     sys.modules.pop("few_jobs", None)
     assert result.exit_code != 0
     assert message in " ".join(result.output.replace("│", "").split())
+
+
+def test_pod_that_no_launcher_has_configured_has_a_workers_defaults():
+    parameters, defaults = inspect.signature(Worker).parameters, vars(Settings())
+    assert {name: parameters[name].default for name in defaults} == defaults

@@ -51,9 +51,10 @@ from ._run.durable_step import durable_step
 from ._run.limits import CodeLimits
 from ._run.options import Decision
 from ._run.supervisor import RunSuspended
-from ._tools.generic import coerce_tool_args, task_json_schema, tool
+from ._tools.generic import tool
 from ._tools.markers import Context, ExecutionContext, Input, Param, Task
 from ._tools.resolver import ToolTaskResolver, attach_tool_resolver
+from ._tools.task_inputs import coerce_tool_args, task_json_schema
 from ._usage import RunResult, Tokens, Usage
 from ._worker.worker import Worker
 

@@ -11,8 +11,9 @@ from ._events import AgentEvent
 from ._flyte.sync import run_coro_sync
 from ._keywords import SHARED_KEYWORDS
 from ._relay import Relay
+from ._run.finishing import in_finish_order
 from ._run.options import RunOptions, split_options
-from ._run.scope import current_stream, holding, in_finish_order
+from ._run.scope import current_stream, holding
 from ._usage import RunResult
 
 T = TypeVar("T")

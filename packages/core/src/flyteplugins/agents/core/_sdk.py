@@ -10,7 +10,8 @@ from ._entrypoints import Request
 from ._errors import ConfigError
 from ._instrumentation import apply_call_wrapper, apply_instrumentation
 from ._run.context import CONTEXT_KEYWORDS
-from ._run.run import Run, open_run
+from ._run.open_run import open_run
+from ._run.run import Run
 from ._tools.tool import check_names
 
 T = TypeVar("T")

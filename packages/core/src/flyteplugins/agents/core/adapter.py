@@ -16,9 +16,10 @@ from ._run.generated import as_shown
 from ._run.lingering import finish_lingering_calls, in_thread, uncancelled
 from ._run.lookup import recorded_runs
 from ._run.memory import Memory
+from ._run.open_run import open_run
 from ._run.options import RunOptions
 from ._run.outcome import Outcome
-from ._run.run import Run, open_run
+from ._run.run import Run
 from ._run.steps import Answer, Call, Prompt
 from ._run.streams import can_stream
 from ._run.verdict import Verdict

@@ -15,9 +15,10 @@ from .._errors import AgentError, ConfigError
 from .._instrumentation import apply_call_wrapper
 from .._run.limits import CodeLimits
 from .._run.memory import Memory
+from .._run.open_run import open_run
 from .._run.options import ApprovalCallback, RunOptions
 from .._run.outcome import Outcome
-from .._run.run import Run, open_run
+from .._run.run import Run
 from .._run.steps import Answer, Call, Prompt
 from .._tools.function import Function
 from .._tools.hints import for_pydantic

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from .._codec import Json
 from .._errors import ToolError
+from .._run.open_run import open_run
 from .._run.options import RunOptions
-from .._run.run import open_run
 from .._run.scope import current_call
 from .._run.steps import Prompt
 from .._tools.agent_tool import is_agent_tool

@@ -11,7 +11,18 @@ from . import git
 from .heartbeat import Writing
 from .scan import Snapshot
 from .stamps import Stamp, stamp_of, tick_of
-from .tree import HEAD, PLAIN_FOLDER, Essence, Tree, ancestors, essence, file_of, is_ignored, is_pointer, is_under
+from .tree import (
+    HEAD,
+    PLAIN_FOLDER,
+    ContentKey,
+    Tree,
+    ancestors,
+    content_key,
+    file_of,
+    is_ignored,
+    is_pointer,
+    is_under,
+)
 
 
 class Blame:
@@ -35,7 +46,7 @@ class Blame:
         if self._is_another_checkout():
             return
         present = {path for path in paths if path in found.tree and not is_pointer(path)}
-        self._left = {essence(target.get(path)) for path in paths} - {None}
+        self._left = {content_key(target.get(path)) for path in paths} - {None}
         self.calls = set(filter(self._has_written, present))
         self._moved_by_call = self._contents(self.calls)
         self._moved_later = self._contents(present - self.calls)
@@ -51,8 +62,8 @@ class Blame:
         may_be = self._is_copy or (HEAD in self._found.tree and HEAD in self._target)
         return may_be and all(stamp[3] / 1e9 >= self._writing.since for stamp in stamps)
 
-    def _contents(self, paths: Collection[str]) -> set[Essence]:
-        return {essence(self._found.tree[path]) for path in paths if not git.is_own_file(path)} - {None}
+    def _contents(self, paths: Collection[str]) -> set[ContentKey]:
+        return {content_key(self._found.tree[path]) for path in paths if not git.is_own_file(path)} - {None}
 
     def _times(self, stamp: Stamp | None) -> tuple[int, ...]:
         return stamp[3 : 4 if self._is_copy else 5] if stamp else ()
@@ -70,7 +81,7 @@ class Blame:
             return self._is_within(stamp)
         # It is older than the call, so it can only be the call's if that has moved it along with a folder.
         node = self._found.tree[path]
-        moved = [above for above in ancestors(path) if above not in self._target or essence(node) in self._left]
+        moved = [above for above in ancestors(path) if above not in self._target or content_key(node) in self._left]
         return any(self._is_within(self._found.stamp(above)) for above in moved) or (
             # A later change in the folder hides when it was moved, but the folder above it may still tell.
             bool(moved) and moved[-1] not in self._target and self._is_within(self._stamp_above(moved[-1])[1])
@@ -92,7 +103,7 @@ class Blame:
             return True
         if self._is_copy or git.is_own_file(path):
             return False
-        if (content := essence(self._target[path])) in self._moved_by_call:
+        if (content := content_key(self._target[path])) in self._moved_by_call:
             return True
         if content in self._moved_later:
             return False
@@ -122,8 +133,8 @@ class Blame:
                 self.moves[path] = old
         emptied = (path for path, node in ignored.items() if not node.content and path not in self.moves.values())
         if any(self._is_within(stamp(path) or self._stamp_above(path)[1]) for path in emptied):
-            known = {essence(node) for node in self._target.values()} | {None}
-            new = (path for path in self.calls - self._target.keys() if essence(tree.get(path)) not in known)
+            known = {content_key(node) for node in self._target.values()} | {None}
+            new = (path for path in self.calls - self._target.keys() if content_key(tree.get(path)) not in known)
             new = (path for path in new if not is_under(path, self.moves))
             self.strays = {path for path in new if self._is_older(stamp(path)) and not git.is_own_file(path)}
 

@@ -8,14 +8,14 @@ from .._flyte.private import run_in_thread
 from .._journal.protocol import Store
 from .._text import printable
 from . import content, git
-from .tree import HEAD, Changes, Node, essence, is_ignored, is_pointer
+from .tree import HEAD, Changes, Node, content_key, is_ignored, is_pointer
 
 _LARGEST_TEXT = 256 * 1024
 
 
 def summary(before: Changes, after: Changes) -> dict[str, str]:
     """Say of each file and link whether it was "added", "changed" or "deleted". Git's own files are left out."""
-    pairs = ((path, essence(before.get(path)), essence(node)) for path, node in sorted(after.items()))
+    pairs = ((path, content_key(before.get(path)), content_key(node)) for path, node in sorted(after.items()))
     return {
         path: "added" if old is None else "deleted" if new is None else "changed"
         for path, old, new in pairs
@@ -31,7 +31,7 @@ async def unified(store: Store, before: Changes, after: Changes, *, limit: int |
     for path in summary(before, after):
         if limit is not None and length > limit:
             break
-        old, new = (node if essence(node) else None for node in (before.get(path), after[path]))
+        old, new = (node if content_key(node) else None for node in (before.get(path), after[path]))
         texts = [await _text(store, path, node) for node in (old, new)]
         parts.append(await run_in_thread(lambda: "".join(_lines(path, old, new, texts))))  # noqa: B023
         length += len(parts[-1])

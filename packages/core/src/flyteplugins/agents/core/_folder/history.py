@@ -8,10 +8,13 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .._errors import UnreadableRunError
+from .._journal.protocol import StoredRun
 from .._records.entries import Captured, Entry, RestoreStarted
 from .._records.paths import ROOT, StepPath
+from .._text import printable
 from . import git
-from .tree import OUTER_HEAD, Changes, Essence, Tree, apply, chunks_of, decode, essence, with_parents
+from .tree import OUTER_HEAD, Changes, ContentKey, Tree, apply, chunks_of, content_key, decode, with_parents
 
 
 class StepKey(NamedTuple):
@@ -141,11 +144,19 @@ def _sum(captures: Iterable[Capture]) -> Tree:
     return with_parents(tree)
 
 
-def versions(captures: Iterable[Capture]) -> set[tuple[str, Essence]]:
+def versions(captures: Iterable[Capture]) -> set[tuple[str, ContentKey]]:
     """Every version that these captures have of any path."""
-    return {(path, essence(node)) for one in captures for path, node in one.changes.items()}
+    return {(path, content_key(node)) for one in captures for path, node in one.changes.items()}
 
 
 def work_of(captures: Iterable[Capture]) -> set[str]:
     """The paths that these captures change, without git's own files."""
     return {path for one in captures for path in one.changes if not git.is_own_file(path) and path != OUTER_HEAD}
+
+
+def history_of(run: StoredRun) -> History:
+    """Raises `UnreadableRunError` if one of the run's captures is damaged."""
+    try:
+        return History.of(run.entries)
+    except ValueError as error:
+        raise UnreadableRunError(printable(f"A capture of run {run.id!r} is damaged: {error}.")) from error

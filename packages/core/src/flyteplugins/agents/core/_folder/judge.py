@@ -20,7 +20,7 @@ from .tree import (
     Tree,
     ancestors,
     changes_between,
-    essence,
+    content_key,
     file_of,
     is_ignored,
     is_pointer,
@@ -92,7 +92,7 @@ class Comparison:
 
     def _mismatches(self, then: Tree, paths: Iterable[str]) -> set[str]:
         """Those of `paths` that count, and in which the folder differs from a tree."""
-        unequal = (path for path in paths if essence(self._now.get(path)) != essence(then.get(path)))
+        unequal = (path for path in paths if content_key(self._now.get(path)) != content_key(then.get(path)))
         return {path for path in unequal if not (git.is_own_file(path) or self._is_ignored(path, then))}
 
     def judge(
@@ -112,7 +112,7 @@ class Comparison:
 
         undone = versions(self._undone)
         restore = (self.differing & interrupted) | self._left_by_killed_restore()
-        restore |= {path for path in self.differing if (path, essence(self._now.get(path))) in undone}
+        restore |= {path for path in self.differing if (path, content_key(self._now.get(path))) in undone}
         restore -= kept
         others = mismatches - restore - kept
         conflicts = others & {HEAD, *self._changed_by_run, *(path for path, _ in undone)}
@@ -123,7 +123,7 @@ class Comparison:
         """Add what the repositories need to a verdict on the other files."""
         settled = verdict.restore | verdict.kept
         # Somebody's `git status` hides who has changed the index, so go by whether the call seems to have used git.
-        gone = (path for path in interrupted if essence(self.target.get(path)) and path not in self._now)
+        gone = (path for path in interrupted if content_key(self.target.get(path)) and path not in self._now)
         used_git = any(map(git.is_own_file, interrupted)) or not all(map(self.found.is_tracked, gone))
         for repository in self._repositories:
             is_behind = verdict.is_fresh or repository.is_behind(settled)
@@ -136,7 +136,7 @@ class Comparison:
         return verdict
 
     def _is_fresh(self, mismatches: set[str]) -> bool:
-        if not any(essence(node) for path, node in self._now.items() if not git.is_own_file(path)):
+        if not any(content_key(node) for path, node in self._now.items() if not git.is_own_file(path)):
             return bool(self.differing)
         if not mismatches:
             return self._is_behind()
@@ -166,7 +166,9 @@ class Comparison:
     def _all_but_git(self, interrupted: set[str]) -> set[str]:
         """What a fresh folder needs, apart from the run's repositories. It keeps its own empty folders."""
         rest = self.differing.difference(*(repository.differing for repository in self._repositories))
-        extra = {path for path in rest - self.target.keys() if git.is_own_file(path) or not essence(self._now[path])}
+        extra = {
+            path for path in rest - self.target.keys() if git.is_own_file(path) or not content_key(self._now[path])
+        }
         return (rest - extra) | self._git_files(extra, interrupted) | (self.differing & interrupted)
 
     def _git_files(self, paths: set[str], interrupted: set[str]) -> set[str]:
@@ -179,18 +181,18 @@ class Comparison:
         if not self._history.unfinished:
             return set()
         known = versions(self._history.captures)
-        known |= {(path, essence(node)) for one in self._history.unfinished for path, node in one.replaced.items()}
-        now = {path: essence(self._now.get(path)) for path in self.differing}
+        known |= {(path, content_key(node)) for one in self._history.unfinished for path, node in one.replaced.items()}
+        now = {path: content_key(self._now.get(path)) for path in self.differing}
         return {path for path, found in now.items() if not found or (path, found) in known or _is_unfinished(path)}
 
     def _out_of_reach(self, restore: set[str]) -> set[str]:
         """What the run has changed that cannot be put back: it lies outside, or something ignored is in the way."""
-        outer = (OUTER_HEAD, essence(self._now.get(OUTER_HEAD)))
-        is_earlier = outer in self._earlier and outer[1] not in (None, essence(self.target.get(OUTER_HEAD)))
+        outer = (OUTER_HEAD, content_key(self._now.get(OUTER_HEAD)))
+        is_earlier = outer in self._earlier and outer[1] not in (None, content_key(self.target.get(OUTER_HEAD)))
         lost = self._changed_by_run & {OUTER_HEAD} if is_earlier else set()
         if not restore:
             return lost
-        made = (path for path in self._changed_by_run if essence(self.target.get(path)) and not is_pointer(path))
+        made = (path for path in self._changed_by_run if content_key(self.target.get(path)) and not is_pointer(path))
         hidden = {path for path in made if any(is_ignored(self._now.get(one)) for one in (path, *ancestors(path)))}
         hidden = {path for path in hidden if not self._rules.forbids(path, is_folder=False)}
         is_elsewhere = IGNORED in (self._now.get(git.FOLDER), self.target.get(git.FOLDER))  # As in a worktree.
@@ -212,9 +214,9 @@ class Comparison:
     def to_rescue(self, replaced: Changes) -> list[str]:
         """Those of the files that a restore replaces of which no capture that still counts has a copy."""
         known = self._earlier | {
-            (path, essence(one.replaced[path])) for one in self._history.rescues for path in one.rescued
+            (path, content_key(one.replaced[path])) for one in self._history.rescues for path in one.rescued
         }
-        files = {path: essence(node) for path, node in replaced.items() if not _is_unfinished(path)}
+        files = {path: content_key(node) for path, node in replaced.items() if not _is_unfinished(path)}
         return sorted(path for path, found in files.items() if found and (path, found) not in known)
 
     def ignored_and_lost(self) -> set[str]:

@@ -10,7 +10,7 @@ from . import git
 from .git_state import without_refs
 from .plan import Plan
 from .scan import Snapshot
-from .tree import Essence, Node, Tree, ancestors, essence, file_of, is_pointer, pointer
+from .tree import ContentKey, Node, Tree, ancestors, content_key, file_of, is_pointer, pointer
 
 _REMOTE = "refs/remotes/"
 _UNDER_WAY = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", "rebase-apply")
@@ -33,7 +33,7 @@ class Repository:
         found: Snapshot,
         target: Tree,
         *,
-        earlier: set[tuple[str, Essence]],
+        earlier: set[tuple[str, ContentKey]],
         changed_by_run: set[str],
     ) -> None:
         self.differing = differing
@@ -50,7 +50,7 @@ class Repository:
 
     def _is_earlier(self, key: str) -> bool:
         """Whether a pointer is missing, or as the run once had it."""
-        return key not in self._found.tree or (key, essence(self._found.tree[key])) in self._earlier
+        return key not in self._found.tree or (key, content_key(self._found.tree[key])) in self._earlier
 
     def is_behind(self, settled: Collection[str] = ()) -> bool:
         """Whether it lacks something that the run did, such as a branch, a stash or a staged change."""
@@ -91,7 +91,7 @@ class Repository:
         """Whether a pointer may move because a remote has its commit, as in a clone that is pinned to an older one."""
         now, remote = self._found.tree[key], self._key(_REMOTE)
         if key == self._key("HEAD") and (
-            now.content.startswith("ref: ") or essence(now) in {found for _, found in self._earlier}
+            now.content.startswith("ref: ") or content_key(now) in {found for _, found in self._earlier}
         ):
             return True
         return any(node == now for other, node in self._found.tree.items() if other.startswith(remote))
@@ -116,7 +116,7 @@ class Repository:
         names = {self._name(key) for key in self._pointers.intersection(paths)}
         for name in names:
             path, wanted = self._prefix + name, self._target.get(self._key(name))
-            if wanted and not essence(self._target.get(path)):  # The run has it among its packed refs.
+            if wanted and not content_key(self._target.get(path)):  # The run has it among its packed refs.
                 plan.write(path, os.fsencode(f"{wanted.content}\n"))
             elif path in self._target or path in self._found.tree:
                 plan.changes[path] = self._target.get(path)

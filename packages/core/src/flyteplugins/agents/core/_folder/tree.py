@@ -40,7 +40,7 @@ class Node(NamedTuple):
 Tree: TypeAlias = dict[str, Node]
 # The new node at each path that has changed, or `None` if it is gone.
 Changes: TypeAlias = dict[str, Node | None]
-Essence: TypeAlias = tuple[str, bool, str] | None
+ContentKey: TypeAlias = tuple[str, bool, str] | None
 
 IGNORED = Node("ignored")
 PLAIN_FOLDER = Node("folder", 0o755)
@@ -70,7 +70,7 @@ def node_of(content: bytes) -> tuple[Node, dict[str, bytes]]:
     return Node("file", 0o644, len(content), "".join(digests)), dict(zip(digests, chunks, strict=True))
 
 
-def essence(node: Node | None) -> Essence:
+def content_key(node: Node | None) -> ContentKey:
     """What counts when two folders are compared. Checkouts of one commit differ in empty folders and in permissions."""
     if node is None or node.kind in ("folder", "ignored"):
         return None

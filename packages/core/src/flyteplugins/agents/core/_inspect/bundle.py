@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 
 from .._codec import Json
 from .._errors import ConfigError, UnreadableRunError
+from .._folder.history import history_of
 from .._journal import chunks, questions, queue
 from .._journal.choice import store_flag, store_or
 from .._journal.protocol import Store, StoredRun
 from .._records.blobs import Blob
 from .._records.entries import AttemptStarted, Entry, MemoryRead, Question, Value
 from . import copies
-from .files import history_of
 from .listing import family_ids
 
 

@@ -14,12 +14,10 @@ from .._codec import Json
 from .._errors import RunConflictError, UnreadableRunError
 from .._journal import cancellations, chunks, conversations, launches, questions, queue, task_records, watchers
 from .._journal.choice import store_or
-from .._journal.protocol import FoundRun, Index, Store
+from .._journal.protocol import FoundRun, Store
 from .._records.encoding import NewerFormatError
 from .._records.entries import AttemptEnded, Cancelled, Captured, MemoryRead, Question, Queued
 from . import listing
-from .info import Pruned
-from .tree import RunTree, get_if_readable, load_tree, warn_unreadable
 
 _CLEAN_UPS = "clean-ups"
 _SECONDS_TO_LET_GO = 5
@@ -50,6 +48,11 @@ async def delete_runs(store: Store, run_ids: Sequence[str], *, missing_ok: bool 
         for run_id in run_ids:
             if time.monotonic() > deadline or await _is_running(store, run_id):
                 raise RunConflictError(f"Run {run_id!r} started while it was being deleted. Stop it, and try again.")
+
+
+async def delete_idle_runs(store: Store, run_ids: Sequence[str]) -> None:
+    """Delete runs that the caller has just found idle, with their descendants. This neither waits nor tries again."""
+    await _delete(store, run_ids, await _members(store, run_ids))
 
 
 async def _cancel_jobs(store: Store, run_ids: Sequence[str], members: Sequence[str]) -> bool:
@@ -93,7 +96,7 @@ async def refuse_running(store: Store, run_ids: Iterable[str]) -> None:
 
 async def _is_running(store: Store, run_id: str) -> bool:
     found = await _get(store, run_id)
-    return bool(found and found.live and found.state.ending is None and not found.state.has_ended)
+    return bool(found and found.is_attempting and not found.state.has_ended)
 
 
 async def _get(store: Store, run_id: str) -> FoundRun | None:
@@ -197,71 +200,3 @@ async def is_stored(store: Store, run_id: str) -> bool:
 async def _remove_unused_exchanges(store: Store, folder: str) -> None:
     """Remove the exchanges of a deleted conversation that no stored run needs for its replay."""
     await conversations.collect(store, folder, lambda one: is_stored(store_or(one["store"], store), one["run"]))
-
-
-async def prune(
-    store: Store,
-    run_ids: Sequence[str] | None,
-    *,
-    seconds: float,
-    unfinished: bool,
-    rescued: bool,
-    memory: bool,
-    dry_run: bool,
-) -> Pruned:
-    before = time.time() + 0.001 - seconds  # Entries' times are rounded to a millisecond.
-    finished = [] if dry_run else await finish_killed_deletions(store)
-    unfinished_groups = set() if unfinished else await _unfinished_groups(store)
-
-    async def can_delete(tree: RunTree) -> bool:
-        if any(member.live or member.state.updated > before for member in tree.members()):
-            return False
-        if not rescued and any(member.state.has_rescued_files for member in tree.members()):
-            return False
-        # A nested run that has its own `run_id` can be resumed even after the run around it has finished.
-        if not unfinished and any(not (member.state.origin or member.state.has_ended) for member in tree.members()):
-            return False
-        root = tree if tree.outermost == tree.state.id else await load_tree(store, tree.outermost, summary=True)
-        return _retry_group(root) not in unfinished_groups
-
-    async def can_delete_named(run_id: str) -> bool:
-        try:
-            return await can_delete(await load_tree(store, run_id, summary=True))
-        except UnreadableRunError as error:
-            if not unfinished:
-                warn_unreadable(error)
-            return unfinished
-
-    if run_ids is None:
-        verdicts = [(tree.state.id, await can_delete(tree)) async for tree in listing.trees(store)][::-1]
-    else:
-        verdicts = [
-            (run_id, await can_delete_named(run_id)) for run_id in dict.fromkeys(run_ids) if run_id not in finished
-        ]
-    deleted = [run_id for run_id, deletable in verdicts if deletable]
-    keys = await conversations.keys_before(store, before) if memory else []
-    if not dry_run:
-        if deleted:
-            await _delete(store, deleted, await _members(store, deleted))
-        for key in keys:
-            await delete_conversation(store, key)
-    return Pruned(runs=finished + deleted, memory=keys, spared=len(verdicts) - len(deleted))
-
-
-def _retry_group(tree: RunTree) -> tuple[str, str]:
-    """Return a key that is shared by all the runs that are retried together.
-
-    A retry of a Flyte run replays all its agent runs, so none of them may be pruned while one is unfinished.
-    """
-    first = tree.state.first_attempt
-    return ("task", first.task[0]) if first and first.task else ("run", tree.state.id)
-
-
-async def _unfinished_groups(store: Store) -> set[tuple[str, str]]:
-    groups = set()
-    async for batch in store.query(Index.UNFINISHED):
-        for run_id in batch:
-            if (found := await get_if_readable(store, run_id)) and not found.state.has_ended:
-                tree = await load_tree(store, run_id, summary=True)
-                groups |= {_retry_group(tree)} if tree.outermost == run_id else set()
-    return groups

@@ -5,10 +5,10 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from .._errors import ConfigError, FolderError, UnreadableRunError
+from .._errors import ConfigError, FolderError
 from .._flyte.private import run_in_thread
 from .._folder import diff, git
-from .._folder.history import Capture, History
+from .._folder.history import Capture, History, history_of
 from .._folder.plan import Plan
 from .._folder.restore import restore
 from .._folder.scan import Snapshot
@@ -16,20 +16,13 @@ from .._folder.tree import Changes, Tree, apply, changes_between, is_under, with
 from .._journal.choice import store_flag
 from .._journal.protocol import Store, StoredRun
 from .._records.entries import CallFinished, CallStarted, Captured, Turn
-from .._records.paths import ROOT, StepPath
+from .._records.paths import StepPath
 from .._report.timeline import Timeline
 from .._run.files import DIFF_LIMIT
 from .._text import printable
 
 START = "start"
 _RESCUE = "rescue-"
-
-
-def history_of(run: StoredRun) -> History:
-    try:
-        return History.of(run.entries)
-    except ValueError as error:
-        raise UnreadableRunError(printable(f"A capture of run {run.id!r} is damaged: {error}.")) from error
 
 
 class Captures:
@@ -95,7 +88,7 @@ class Captures:
         return rescues.get(str(at))
 
     def _path(self, at: str | int) -> StepPath:
-        path = ROOT.turn(int(at)) if str(at).isdecimal() else StepPath(at)
+        path = StepPath.given(at)
         if not any(isinstance(entry, Turn | CallStarted) and entry.path == path for entry in self._run.entries):
             command = f"flyte agents files {shlex.quote(self._run.id)}{store_flag(self._store)}"
             raise ConfigError(printable(f"Run {self._run.id!r} has no step {path!r}. For those with files: {command}"))

@@ -84,7 +84,7 @@ class Follower:
             nested += await asyncio.gather(*(child.read(self, everything=everything) for child in batch))
         self.has_more = any(child.has_more for child in due)
         self._is_busy = state.ending is None or any(child._is_busy for child in due)
-        return _merge(own, [(_call_of(child.state), events) for child, events in zip(due, nested, strict=True)])
+        return _merge(own, [(child.state.parent_call, events) for child, events in zip(due, nested, strict=True)])
 
     def _has_started(self, first: Entry) -> bool:
         """Whether the call, or the attempt, that started a run with this first entry has been read."""
@@ -96,7 +96,7 @@ class Follower:
             return True
         if other.cancelled or (other.finished and other.sdk == DURABLE_STEP):
             return False
-        if _call_of(other) in touched:
+        if other.parent_call in touched:
             return True
         if not (own.ending is None and own.last_attempt and other.last_attempt and will_resume(own, other)):
             return False
@@ -172,10 +172,6 @@ class Follower:
             attempt=state.attempts,
             depth=self.depth,
         )
-
-
-def _call_of(state: RunState) -> str:
-    return str(state.parent[1]) if state.parent else ""
 
 
 def _merge(own: list[Numbered], nested: Sequence[tuple[str, list[Numbered]]]) -> list[Numbered]:

@@ -39,7 +39,7 @@ def fork(bundle: Bundle, at: str | int) -> tuple[list[StoredRun], list[dict[str,
     source, *below = bundle.runs
     if source.state().job:
         raise ConfigError(f"{source.id!r} is a job. Fork one of the runs within it. See: flyte agents list --all")
-    path = ROOT.turn(int(at)) if str(at).isdecimal() else StepPath(at)
+    path = StepPath.given(at)
     cut = _position(source, path)
     kept = _settled(source.entries[:cut])
     turns = [entry.path.in_generation(entry.generation) for entry in kept if isinstance(entry, Turn)]

@@ -117,9 +117,14 @@ def _explained(run_id: str) -> Iterator[None]:
     try:
         yield
     except BackendError as error:
-        failure = LaunchError(
-            printable(f"Flyte could not launch the job {run_id!r}, because {error} ")
-            + "The job stays queued. A Worker tries again, and so does starting it again with this run_id=."
-        )
-        failure.run_id = run_id
-        raise failure from error
+        raise launch_error(
+            run_id,
+            f"Flyte could not launch the job {run_id!r}, because {error}",
+            "The job stays queued. A Worker tries again, and so does starting it again with this run_id=.",
+        ) from error
+
+
+def launch_error(run_id: str, problem: str, advice: str) -> LaunchError:
+    error = LaunchError(f"{printable(problem)} {advice}")
+    error.run_id = run_id
+    return error

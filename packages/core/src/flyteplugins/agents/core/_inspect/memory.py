@@ -4,6 +4,7 @@ from typing import Any
 
 from .._journal import conversations
 from .._journal.choice import Stores, store_at
+from .._journal.protocol import Store
 from .._values.packed import without_types
 from .deletion import delete_conversation
 
@@ -19,7 +20,7 @@ async def read_memory(memory_key: str, *, store: str | None = None) -> list[dict
         ConfigError: `memory_key` is not text.
         JournalError: The store cannot be used.
     """
-    found = await conversations.read(store_at(store) if store else Stores().shared, conversations.folder_of(memory_key))
+    found = await conversations.read(_store(store), conversations.folder_of(memory_key))
     return [
         {name: one[name] for name in ("run", "time", "sdk", "messages")} | {"state": without_types(one["state"])}
         for one in found.exchanges
@@ -39,6 +40,10 @@ async def delete_memory(memory_key: str, *, store: str | None = None) -> int:
         ConfigError: `memory_key` is not text.
         JournalError: The store cannot be used.
     """
-    source = store_at(store) if store else Stores().shared
+    source = _store(store)
     async with source.connected():
         return await delete_conversation(source, memory_key)
+
+
+def _store(url: str | None) -> Store:
+    return store_at(url) if url else Stores().shared

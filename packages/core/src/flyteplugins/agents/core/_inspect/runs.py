@@ -21,7 +21,7 @@ from .._records.labels import check_labels
 from .._records.waits import Wait
 from .._run.budget import Budget, check_budget
 from .._run.options import RunOptions
-from . import bundle, deletion, diff, ending, erasure, export, fork, jobs, listing, waits, watch
+from . import bundle, deletion, diff, ending, erasure, export, fork, jobs, listing, pruning, waits, watch
 from .describe import describe, load_timeline
 from .files import Captures
 from .info import Erased, ForkedRun, ImportedRun, Pruned, RunInfo, RunStatus
@@ -539,7 +539,7 @@ class Runs:
             raise ConfigError(f"older_than= takes a timedelta that is not negative, not {older_than!r}.")
         seconds = older_than.total_seconds()
         async with self._store.connected():
-            return await deletion.prune(
+            return await pruning.prune(
                 self._store,
                 ids,
                 seconds=seconds,

@@ -11,10 +11,9 @@ from .._journal.choice import store_or
 from .._journal.protocol import FoundRun, Store
 from .._records.entries import ApprovalRequested, Asked, Question, UnsafeStarted
 from .._records.job import JobState
-from .._records.paths import StepPath
 from .._records.state import DURABLE_STEP, Ending, RunState
-from .._records.waits import Wait, as_wait, expiry_of, to_datetime
-from .._report.totals import cost_of
+from .._records.waits import Wait, as_wait, expiry_of, oldest_first, to_datetime
+from .._report.prices import cost_of
 from .._run.budget import Budget
 from .._run.supervisor import RunSuspended
 from .._text import logger, printable
@@ -65,22 +64,21 @@ class RunTree:
         """Whether this is a job that should have an attempt now."""
         if (job := self.state.job) is None or self.status is not RunStatus.QUEUED:
             return False
-        return bool(self.state.ending is None or job.waits or (job.due is not None and job.due <= time.time()))
+        return bool(self.state.ending is None or job.waits or job.time_has_come)
 
     def _status_between_attempts(self, job: JobState) -> RunStatus:
         if self.state.ending is None:  # Its process has died.
             return RunStatus.WAITING if self.needs_only_answers else RunStatus.QUEUED
         if self.state.ending is Ending.RAISED and job.due is None:
             return RunStatus.FAILED
-        is_due = job.due is not None and job.due <= time.time()
         is_answered = not {wait.id for wait in self.waits}.issuperset(job.waits)
-        return RunStatus.WAITING if job.waits and not (is_due or is_answered) else RunStatus.QUEUED
+        return RunStatus.WAITING if job.waits and not (job.time_has_come or is_answered) else RunStatus.QUEUED
 
     @property
     def needs_only_answers(self) -> bool:
         """Whether the run waits, and has nothing unfinished beside its waits."""
         children = [child for child in self._awaited_children if not child.state.has_ended]
-        blocked = [question.path for question in self.questions] + [_call_of(child.state) for child in children]
+        blocked = [question.path for question in self.questions] + [child.state.parent_call for child in children]
         calls = (call for call, is_current in self.state.open_calls.items() if is_current)
         return (
             bool(blocked)
@@ -92,7 +90,7 @@ class RunTree:
     def waits(self) -> list[Wait]:
         """The open waits of this run and of all its descendants, oldest first."""
         waits = [as_wait(question, run.state, self.outermost) for run in self.members() for question in run.questions]
-        return sorted(waits, key=lambda wait: (wait.since, wait.id))
+        return oldest_first(waits)
 
     @property
     def _is_blocked(self) -> bool:
@@ -115,14 +113,14 @@ class RunTree:
         if any(status is RunStatus.RUNNING and not _is_step_in_call(child) for child, status in children):
             return True
         blocked = [question.path for question in self.questions]
-        blocked += [_call_of(child) for child, status in children if status is RunStatus.WAITING]
+        blocked += [child.parent_call for child, status in children if status is RunStatus.WAITING]
         return any(not any(map(call.contains, blocked)) for call in self.state.executing)
 
     @property
     def _tokens(self) -> Tokens:
         """The tokens of the whole tree. A finished call's record already includes the runs that it started."""
         calls = self.state.open_calls
-        uncounted = (child for child in self.children if not (path := _call_of(child.state)) or path in calls)
+        uncounted = (child for child in self.children if not (path := child.state.parent_call) or path in calls)
         return sum((child._tokens for child in uncounted), self.state.tokens)
 
     def info(self) -> RunInfo:
@@ -150,17 +148,12 @@ class RunTree:
 
 def will_resume(parent: RunState, child: RunState) -> bool:
     """Return whether the parent still needs the child, so that its next attempt would resume the child."""
-    path = _call_of(child)
+    path = child.parent_call
     return not parent.has_ended and (not path or parent.open_calls.get(path, False))
 
 
 def _is_step_in_call(state: RunState) -> bool:
-    return bool(_call_of(state) and state.first_attempt and state.first_attempt.sdk == DURABLE_STEP)
-
-
-def _call_of(child: RunState) -> StepPath:
-    """Return the path of the parent's call that started this run. It is empty if no call did."""
-    return child.parent[1] if child.parent else StepPath()
+    return bool(state.parent_call and state.first_attempt and state.first_attempt.sdk == DURABLE_STEP)
 
 
 async def load_tree(store: Store, run_id: str, *, summary: bool = False) -> RunTree:
@@ -230,19 +223,18 @@ async def _load_descendants(
 
 def is_running(found: FoundRun, call: UnsafeStarted) -> bool:
     """Whether the attempt that started an unsafe call still holds the run."""
-    return found.live and found.state.ending is None and found.state.is_acting(call)
+    return found.is_attempting and found.state.is_acting(call)
 
 
 async def open_questions(store: Store, found: FoundRun) -> list[Question]:
     """Return the questions in a run's log that somebody still has to answer."""
     state, waiting = found.state, list[Question]()
-    attempting = found.live and state.ending is None
     for question in state.questions.values():
         records = store_or(question.store, store).records
         if (expires := expiry_of(question)) is not None and time.time() >= expires:
             continue
         if isinstance(question, ApprovalRequested | Asked):
-            if isinstance(question, ApprovalRequested) and question.by_callback and not attempting:
+            if isinstance(question, ApprovalRequested) and question.by_callback and not found.is_attempting:
                 continue
         elif is_running(found, question):
             continue

@@ -11,7 +11,7 @@ from .._journal import questions, queue
 from .._journal.choice import store_or
 from .._journal.protocol import FoundRun, Index, Store
 from .._records.entries import UnsafeStarted
-from .._records.waits import Wait, as_wait, to_datetime
+from .._records.waits import Wait, as_wait, oldest_first, to_datetime
 from .._text import format_time
 from .tree import get_if_readable, is_running, locate, open_questions, warn_unreadable
 
@@ -38,7 +38,7 @@ async def open_waits(store: Store) -> list[Wait]:
                 waits += [wait for q in posted if q["run"] == run_id and not _has_expired(wait := _posted_wait(q))]
         except UnreadableRunError as error:
             warn_unreadable(error)
-    return sorted(waits, key=lambda wait: (wait.since, wait.id))
+    return oldest_first(waits)
 
 
 async def complete_id(store: Store, prefix: str) -> str:

@@ -18,6 +18,7 @@ from .._flyte.private import object_store
 from .._process import PerProcess
 from .._records.blobs import CHUNK_SIZE
 from .._text import logger
+from .pool import for_each
 
 T = TypeVar("T")
 
@@ -65,14 +66,13 @@ class CloudObjects:
 
     async def _for_each(self, paths: Sequence[str], request: Callable[[str], Awaitable[T]]) -> list[T | None]:
         """Make a request for each object, several at a time. A missing object gives `None`."""
-        pending, found = iter(paths), dict[str, T]()
+        found: dict[str, T] = {}
 
-        async def work() -> None:
-            for path in pending:
-                with contextlib.suppress(FileNotFoundError):
-                    found[path] = await _retrying(functools.partial(request, self._key(path)))
+        async def fetch(path: str) -> None:
+            with contextlib.suppress(FileNotFoundError):
+                found[path] = await _retrying(functools.partial(request, self._key(path)))
 
-        await asyncio.gather(*(work() for _ in paths[:_AT_ONCE]))
+        await for_each(paths, fetch, at_once=_AT_ONCE)
         return [found.get(path) for path in paths]
 
     async def stream(self, path: str, feed: Callable[[bytes], None]) -> None:

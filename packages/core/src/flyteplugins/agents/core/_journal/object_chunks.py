@@ -1,14 +1,11 @@
 """The chunks of captured files, on an object store."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Collection, Sequence
 
 from .._records.blobs import Blob
 from .bucket import Bucket
 from .object_folder import RunFolder
-
-T = TypeVar("T")
+from .pool import for_each
 
 _FOLDER = "chunks"
 _AT_ONCE = 16
@@ -23,7 +20,9 @@ class ObjectChunks:
         return set(digests) - await self._bucket.existing(_FOLDER, digests)
 
     async def put(self, chunks: Sequence[Blob]) -> None:
-        await _for_each(chunks, lambda chunk: self._bucket.create(f"{_FOLDER}/{chunk.digest}", chunk.content))
+        await for_each(
+            chunks, lambda chunk: self._bucket.create(f"{_FOLDER}/{chunk.digest}", chunk.content), at_once=_AT_ONCE
+        )
 
     async def get(self, digests: Collection[str]) -> dict[str, bytes]:
         return await self._bucket.read(_FOLDER, digests)
@@ -34,7 +33,7 @@ class ObjectChunks:
     async def delete(self, digests: Collection[str]) -> None:
         names = list(digests)
         groups = (names[start : start + _DELETED_TOGETHER] for start in range(0, len(names), _DELETED_TOGETHER))
-        await _for_each(groups, lambda group: self._bucket.delete(_FOLDER, group))
+        await for_each(groups, lambda group: self._bucket.delete(_FOLDER, group), at_once=_AT_ONCE)
 
     def beat(self, run_id: str, content: bytes) -> None:
         self._bucket.overwrite(self._heartbeat(run_id), content)
@@ -47,13 +46,3 @@ class ObjectChunks:
 
     def _heartbeat(self, run_id: str) -> str:
         return f"{RunFolder(self._bucket, run_id).path}/writing"
-
-
-async def _for_each(items: Iterable[T], request: Callable[[T], Awaitable[object]]) -> None:
-    pending = iter(items)
-
-    async def work() -> None:
-        for item in pending:
-            await request(item)
-
-    await asyncio.gather(*(work() for _ in range(_AT_ONCE)))

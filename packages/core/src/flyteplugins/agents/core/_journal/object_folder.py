@@ -62,6 +62,13 @@ class RunFolder:
         self.path = f"{RUNS}/{self.name}"
         self.names: list[str] = []
 
+    @classmethod
+    async def listed(cls, bucket: Bucket, run_id: str) -> "RunFolder":
+        """A run's folder, with the names of the objects that it has now."""
+        folder = cls(bucket, run_id)
+        await folder.refresh()
+        return folder
+
     async def refresh(self) -> None:
         self.names = await self.bucket.names(self.path)
 

@@ -17,6 +17,7 @@ from .._text import logger
 from .bucket import Bucket
 from .log import Listing
 from .object_folder import RUNS, RunFolder, folder_name, unseal
+from .pool import for_each
 from .protocol import Index
 
 _FORMAT_OBJECT = "format"
@@ -125,14 +126,8 @@ async def migrate(bucket: Bucket) -> None:
     for path in await bucket.names(RUNS):
         name, _, file = path.partition("/")
         folders.setdefault(name, RunFolder(bucket, "", name)).names.append(file)
-    pending = (folder for folder in folders.values() if folder.length)
-
-    async def index_runs() -> None:
-        for folder in pending:
-            await _index_run(folder)
-
     if folders:
-        await asyncio.gather(*(index_runs() for _ in range(_AT_ONCE)))
+        await for_each((folder for folder in folders.values() if folder.length), _index_run, at_once=_AT_ONCE)
         await bucket.create(_FORMAT_OBJECT, b"%d" % FORMAT)
 
 

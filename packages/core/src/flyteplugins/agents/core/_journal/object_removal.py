@@ -4,10 +4,9 @@ A plan is stored first, so that a later call can finish the job. Each run then g
 deleted, from which moment it counts as gone and no attempt can add to it.
 """
 
-import asyncio
 import json
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from .._codec import dumps
 from .._errors import RunConflictError, UnreadableRunError
@@ -18,6 +17,7 @@ from .bucket import Bucket
 from .lease import is_alive
 from .log import Listing, state_from
 from .object_folder import RunFolder, holding_claim, origin_of, seal
+from .pool import for_each
 
 _PLANS = "deletions"
 _AT_ONCE = 8
@@ -32,7 +32,7 @@ async def remove(bucket: Bucket, run_ids: Sequence[str]) -> None:
     updated: _Group = {}
     parents: dict[str, str] = {}
     for run_id in run_ids:
-        state = await _idle_state(await _folder(bucket, run_id))
+        state = await _idle_state(await RunFolder.listed(bucket, run_id))
         updated[run_id] = state.updated if state else None
         if state and state.parent:
             parents[run_id] = state.parent[0]
@@ -58,13 +58,12 @@ def _depth(run_id: str, parents: Mapping[str, str]) -> int:
 
 
 async def _carry_out(bucket: Bucket, name: str, plan: Sequence[_Group]) -> None:
-    async def delete_runs(pending: Iterator[tuple[str, float | None]]) -> None:
-        for run_id, updated in pending:
-            await _delete_run(await _folder(bucket, run_id), updated)
+    async def delete_run(planned: tuple[str, float | None]) -> None:
+        run_id, updated = planned
+        await _delete_run(await RunFolder.listed(bucket, run_id), updated)
 
     for group in plan:
-        pending = iter(group.items())
-        await asyncio.gather(*(delete_runs(pending) for _ in range(_AT_ONCE)))
+        await for_each(group.items(), delete_run, at_once=_AT_ONCE)
     await bucket.delete(_PLANS, [name])
 
 
@@ -102,9 +101,3 @@ async def _idle_state(folder: RunFolder) -> RunState | None:
     if (claim := holding_claim(batches)) and await is_alive(folder.bucket, folder.path, claim):
         raise RunConflictError(f"Run {folder.run_id!r} is running, so nothing was deleted.")
     return state if state.length else None
-
-
-async def _folder(bucket: Bucket, run_id: str) -> RunFolder:
-    folder = RunFolder(bucket, run_id)
-    await folder.refresh()
-    return folder

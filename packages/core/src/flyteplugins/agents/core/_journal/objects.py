@@ -162,9 +162,7 @@ class ObjectJournal:
         await self._bucket.remove_unfinished()
 
     async def _folder(self, run_id: str) -> RunFolder:
-        folder = RunFolder(self._bucket, run_id)
-        await folder.refresh()
-        return folder
+        return await RunFolder.listed(self._bucket, run_id)
 
     async def _is_live(self, folder: RunFolder, batches: Sequence[Batch]) -> bool:
         claim = holding_claim(batches)

@@ -37,6 +37,11 @@ class FoundRun:
     live: bool
     children: list[str]
 
+    @property
+    def is_attempting(self) -> bool:
+        """Whether its holder is in an attempt. A worker that only looks at a job holds it too."""
+        return self.live and self.state.ending is None
+
 
 class Index(enum.StrEnum):
     """The lists of runs that a store keeps. One may name a run that no longer belongs in it, but never misses one."""

@@ -18,6 +18,11 @@ def is_scoped(key: object) -> bool:
     return isinstance(key, str) and key.startswith((APP, USER, TEMP))
 
 
+def in_scope(prefix: str, state: State) -> dict[str, Any]:
+    """Return the part of a state whose keys start with `app:`, `user:` or `temp:`, whichever `prefix` is."""
+    return {key: value for key, value in state.items() if key.startswith(prefix)}
+
+
 def lasting(state: State) -> dict[str, Any]:
     """Return the state without its `temp:` keys, which are never stored."""
     return {key: value for key, value in state.items() if not key.startswith(TEMP)}

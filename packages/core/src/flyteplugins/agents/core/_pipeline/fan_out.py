@@ -12,9 +12,10 @@ from .._errors import ConfigError, DriftError, JournalError, RunConflictError
 from .._flyte import references
 from .._keywords import RecordingKeywords
 from .._records.paths import StepPath, segment
+from .._run.open_run import DigestedInput, open_run
 from .._run.options import RunOptions
 from .._run.outcome import Outcome
-from .._run.run import DigestedInput, Run, open_run
+from .._run.run import Run
 from .._run.scope import current_call, holding
 from .._run.steps import Call
 from .._tools.tool import can_be_stopped

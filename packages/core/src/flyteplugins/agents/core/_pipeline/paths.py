@@ -38,7 +38,7 @@ def assign(attempt: Attempt, root: Node, notes: dict[Position, Note]) -> dict[Po
         name, _, number = path.rpartition("-")
         if note := Note.at(attempt, path):
             recorded[name][int(number)] = note
-    if not (attempt.options._was_given("on_drift") and attempt.options.on_drift == "continue"):
+    if not attempt.options._accepts_drift:
         _check_format_1(attempt, root, recorded)
     if not attempt.options._was_given("on_drift") or attempt.options.on_drift == "raise":
         functions = {segment(n.__name__): notes[at] for at, n in nodes(root) if isinstance(n, Step) and n.tool}

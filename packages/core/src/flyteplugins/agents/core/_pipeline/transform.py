@@ -11,7 +11,7 @@ from .._events import AgentEvent
 from .._flyte.private import TaskTemplate
 from .._flyte.sync import is_async
 from .._keywords import RecordingKeywords
-from .._tools.foreign import Foreign
+from .._tools.foreign import ForeignTask
 from .._tools.tool import Tool
 from . import runner
 from .change import Change, State, StateDelta, StateReplacement, copied
@@ -160,7 +160,7 @@ def make_step(target: Any, prompt: str | None, writes: str | None, keywords: dic
 
 def _needs_a_step(given: Any) -> bool:
     """Return whether an operand of `>>` or `+` is an agent, a task or an async function, which must become a step."""
-    return isinstance(given, Agent | TaskTemplate) or Foreign.is_one(given) or (callable(given) and is_async(given))
+    return isinstance(given, Agent | TaskTemplate) or ForeignTask.is_one(given) or (callable(given) and is_async(given))
 
 
 def as_node(given: Any) -> Node:

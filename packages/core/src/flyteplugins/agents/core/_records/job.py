@@ -1,5 +1,6 @@
 """What a job's log says about when it should run."""
 
+import time
 from dataclasses import dataclass, field
 
 from .._codec import Json
@@ -37,6 +38,10 @@ class JobState:
     @property
     def function(self) -> str:
         return self.name.partition(":")[2]
+
+    @property
+    def time_has_come(self) -> bool:
+        return self.due is not None and self.due <= time.time()
 
     def queue(self, entry: Queued) -> None:
         self.budget = entry.budget or self.budget

@@ -31,6 +31,11 @@ class StepPath(str):
     def of_branch(cls, *names: str) -> "StepPath":
         return cls("/".join(f"@{quote(name, safe='')}" for name in names))
 
+    @classmethod
+    def given(cls, step: str | int) -> "StepPath":
+        """The step that a user names, by its path or by the number of a turn."""
+        return cls().turn(int(step)) if str(step).isdecimal() else cls(step)
+
     def child(self, name: str) -> "StepPath":
         return StepPath(f"{self}/{name}" if self else name)
 

@@ -156,6 +156,11 @@ class RunState:
         return (parent[0], StepPath(parent[1])) if parent and parent[0] != self.id else None
 
     @property
+    def parent_call(self) -> StepPath:
+        """The path of the parent's call that started this run. It is empty if no call did."""
+        return self.parent[1] if self.parent else ROOT
+
+    @property
     def agent(self) -> str:
         return self.job.function if self.job else self.first_attempt.agent if self.first_attempt else ""
 

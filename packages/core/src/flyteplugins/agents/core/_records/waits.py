@@ -1,5 +1,6 @@
 """What a run waits for, as its users see it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal
@@ -60,6 +61,10 @@ def as_wait(question: Question, state: RunState, outermost: str) -> Wait:
         path=str(question.path.parent),
         **particular,
     )
+
+
+def oldest_first(waits: Iterable[Wait]) -> list[Wait]:
+    return sorted(waits, key=lambda wait: (wait.since, wait.id))
 
 
 def expiry_of(question: Question) -> float | None:

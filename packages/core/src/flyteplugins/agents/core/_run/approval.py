@@ -11,7 +11,7 @@ from .._journal import questions
 from .._records.entries import ApprovalDecided, ApprovalRequested
 from .._records.paths import StepPath
 from .._records.state import Approval
-from . import approvers, asking
+from . import approvers, posting
 from .approvers import Subject
 from .attempt import Attempt
 from .branch import Branch, scope_of
@@ -251,9 +251,9 @@ async def _open(attempt: Attempt, request: ApprovalRequested) -> ApprovalRequest
     """Have the log list this request as open, unless it does already."""
     if attempt.state.questions.get(request.id) != request:
         request = await attempt.write(request)
-    await asking.withdraw_closed(attempt)
+    await posting.withdraw_closed(attempt)
     if attempt.journal or not request.by_callback:
-        await asking.publish(attempt, request)
+        await posting.publish(attempt, request)
     return request
 
 

@@ -19,12 +19,13 @@ from .._records.entries import Asked, Value
 from .._records.paths import ROOT, VALUE
 from .._records.state import DURABLE_STEP
 from .._text import logger, printable
-from . import asking, waiting
+from . import posting, waiting
 from .attempt import Attempt
+from .finishing import current_trail
 from .identity import Caller
 from .notices import warn_unstored
 from .order import Place
-from .scope import current_call, current_trail, step_around
+from .scope import current_call, step_around
 from .single import SingleStep, single_step
 from .step import Step, run_step
 from .trail import Spot
@@ -173,7 +174,7 @@ async def _answer_to(attempt: Attempt, question: Asked, place: Place) -> dict[st
     if answer := await questions.answer_to(store.records, question.id):
         return dict(answer)
     place.ends_at(question.expires)
-    await asking.publish(attempt, question)
+    await posting.publish(attempt, question)
     attempt.emit("question", id=question.id, prompt=question.prompt, schema=question.schema)
     logger.warning(
         "Run %r is waiting for an answer to: %s\n  flyte agents answer %s ANSWER%s",

@@ -12,7 +12,7 @@ from .._folder import git
 from .._folder.recorder import Recorder
 from .._folder.scan import read_node
 from .._folder.stamps import FileCache
-from .._folder.tree import Node, essence, named
+from .._folder.tree import Node, content_key, named
 from .._records.state import RunState
 from .._text import logger
 from .options import RunOptions
@@ -113,5 +113,5 @@ def first_versions(folder: Recorder) -> dict[Path, str]:
     """Some of the files that a run has changed in its folder, as they were at its start."""
     start = folder.history.captures[0].changes if folder.history.captures else {}
     changed = (path for path, node in folder.tree.items() if node.kind == "file" and not git.is_own_file(path))
-    changed = (path for path in changed if essence(start.get(path)) != essence(folder.tree[path]))
+    changed = (path for path in changed if content_key(start.get(path)) != content_key(folder.tree[path]))
     return {folder.root / path: _version_of(start.get(path)) for path in itertools.islice(changed, _SAMPLE)}

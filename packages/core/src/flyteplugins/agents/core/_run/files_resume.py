@@ -4,11 +4,11 @@ import functools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from .._errors import FolderError, UnreadableRunError, drift_error
+from .._errors import FolderError, drift_error
 from .._flyte.private import run_in_thread
 from .._folder import git, tree
 from .._folder.heartbeat import last_writing
-from .._folder.history import Capture, History, call_of
+from .._folder.history import Capture, History, call_of, history_of
 from .._folder.judge import Comparison, Verdict
 from .._folder.locks import claiming
 from .._folder.recorder import Recorder
@@ -34,7 +34,7 @@ async def open_folder(attempt: Attempt) -> None:
         return
     attempt.folder = folder = Recorder(
         settings,
-        await _read_history(attempt) if attempt.state.has_folder else History(),
+        history_of(await journal.read(attempt.run_id)) if attempt.state.has_folder else History(),
         store=journal,
         run_id=attempt.run_id,
         generation=attempt.generation,
@@ -86,14 +86,6 @@ def _check_none_recorded(attempt: Attempt) -> None:
             f"Run {attempt.run_id!r} was recorded with folder=, and has none now, so its files would not be restored.",
             'Pass folder= again, or pass on_drift="continue" to go on without.',
         )
-
-
-async def _read_history(attempt: Attempt) -> History:
-    assert attempt.journal
-    try:
-        return History.of((await attempt.journal.read(attempt.run_id)).entries)
-    except ValueError as error:
-        raise UnreadableRunError(printable(f"A capture of run {attempt.run_id!r} is damaged: {error}.")) from error
 
 
 def _make(root: Path) -> bool:

@@ -87,5 +87,5 @@ def mixed_files(history: History, dropped: Sequence[Capture]) -> set[str]:
         if capture.number in numbers:
             half_done |= {path for path in work_of([capture]) if not tree.is_ignored(capture.changes[path])}
         else:
-            mixed |= {path for path in half_done & capture.changes.keys() if tree.essence(capture.changes[path])}
+            mixed |= {path for path in half_done & capture.changes.keys() if tree.content_key(capture.changes[path])}
     return mixed

@@ -16,7 +16,7 @@ from .._records.entries import FORMAT, AttemptEnded, AttemptStarted
 from .._records.paths import ROOT
 from .._records.state import JOB, RunState
 from .._text import logger
-from . import asking
+from . import posting
 from .attempt import Attempt
 from .failure import Kind, classify
 from .identity import USE_A_SECRET, Caller, Identity, another_callers
@@ -88,7 +88,7 @@ async def opening(
 
 async def _tidy_up(attempt: Attempt) -> None:
     try:
-        await asking.withdraw_closed(attempt, ending=True)
+        await posting.withdraw_closed(attempt, ending=True)
     except AgentError:
         logger.warning("Could not withdraw the requests of run %r.", attempt.run_id, exc_info=True)
 

@@ -10,7 +10,7 @@ from .._errors import BudgetExceededError, ConfigError
 from .._journal import ledger, task_records
 from .._journal.choice import Stores
 from .._records.entries import UnstoredTurn
-from .._report.totals import cost_of
+from .._report.prices import cost_of
 from .._text import printable
 from .._usage import Spend, Spent, Tokens
 from .budget import Budget

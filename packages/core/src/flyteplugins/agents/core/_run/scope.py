@@ -1,12 +1,10 @@
 """Where the current code is running: in a tool call of some run, in a Flyte task, or in neither."""
 
-import asyncio
 import contextlib
 import functools
 import os
 import time
-import weakref
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar, Token
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol, TypeVar
@@ -17,17 +15,15 @@ from .._flyte.context import TaskAttempt, current_task
 from .._flyte.references import References
 from .._journal.choice import Stores
 from .._records.paths import ROOT, StepPath
-from . import called, travel
+from . import called_tasks, travel
 from .attempt import Attempt
 from .budget import Budget
 from .context import texts_of
 from .identity import RunNamespace
 from .meter import Meter
 from .options import RunOptions
-from .order import FinishOrder, Place
 from .supervisor import Activity
 from .totals import CallTotals
-from .trail import Trail
 
 T = TypeVar("T")
 
@@ -116,14 +112,14 @@ class CallScope:
             texts={id(value): texts_of(value) for value in attempt.contexts if path},
         )
 
-    def packed(self) -> travel.Parcel:
+    def packed(self) -> travel.PackedScope:
         options = self.options
         given = {
             "on_drift": options.on_drift if options._was_given("on_drift") else None,
             "approval_timeout": options._approval_seconds,
             "labels": dict(options.labels or {}) or None,
         }
-        return travel.Parcel(
+        return travel.PackedScope(
             address=asdict(self.address),
             namespace=list(self.namespace.key) if self.namespace else None,
             options={name: value for name, value in given.items() if value is not None},
@@ -131,9 +127,9 @@ class CallScope:
         )
 
     @classmethod
-    def unpacked(cls, parcel: travel.Parcel, *within: str) -> "CallScope":
+    def unpacked(cls, packed: travel.PackedScope, *within: str) -> "CallScope":
         """The call as a task in another process sees it. `within` tells apart the tasks of one call."""
-        address = replace(CallAddress(**parcel.address), path=StepPath(parcel.address["path"]))
+        address = replace(CallAddress(**packed.address), path=StepPath(packed.address["path"]))
         activity, stores = Activity(), Stores()
         meters = tuple(
             Meter(
@@ -144,12 +140,12 @@ class CallScope:
                 is_stored=one["stored"],
                 is_copy=True,
             )
-            for one in parcel.budgets
+            for one in packed.budgets
         )
         return cls(
             address=address,
-            options=RunOptions(**parcel.options),
-            namespace=RunNamespace((*parcel.namespace, *within), address.pinned) if parcel.namespace else None,
+            options=RunOptions(**packed.options),
+            namespace=RunNamespace((*packed.namespace, *within), address.pinned) if packed.namespace else None,
             activity=activity,
             meters=meters,
             is_remote=True,
@@ -177,29 +173,24 @@ class _CurrentCall:
     def get(self) -> CallScope | None:
         if (call := self._variable.get()) or not ((task := current_task()) and task.on_cluster):
             return call
-        if _INHERITED_KEY not in task.data and (parcel := travel.received(task)):
+        if _INHERITED_KEY not in task.data and (packed := travel.received(task)):
             with contextlib.suppress(RuntimeError):  # This thread has no event loop, so no run starts on it.
-                task.data.setdefault(_INHERITED_KEY, _inherited(parcel, task))
+                task.data.setdefault(_INHERITED_KEY, _inherited(packed, task))
         return task.data.get(_INHERITED_KEY)
 
 
-def _inherited(parcel: travel.Parcel, task: TaskAttempt) -> CallScope:
-    call = CallScope.unpacked(parcel, task.action_name)
-    if parcel.namespace and call.namespace and call.namespace.pinned:  # Another deployment may come back to it.
-        caller = tuple(parcel.namespace)
-        call.namespace.find_key = functools.partial(called.lasting_key, call.address.run_id, caller, task)
+def _inherited(packed: travel.PackedScope, task: TaskAttempt) -> CallScope:
+    call = CallScope.unpacked(packed, task.action_name)
+    if packed.namespace and call.namespace and call.namespace.pinned:  # Another deployment may come back to it.
+        caller = tuple(packed.namespace)
+        call.namespace.find_key = functools.partial(called_tasks.lasting_key, call.address.run_id, caller, task)
     return call
 
 
 current_call = _CurrentCall()
 # Set by `stream_agent` for the one run that it starts.
 current_stream: ContextVar[Listener | None] = ContextVar("flyteplugins.agents.stream", default=None)
-_current_place: ContextVar[Place | None] = ContextVar("flyteplugins.agents.place", default=None)
 _current_step: ContextVar[tuple[RunNamespace | None, str]] = ContextVar("flyteplugins.agents.step", default=(None, ""))
-_trail: ContextVar[tuple[weakref.ref[FinishOrder], Trail] | None] = ContextVar(
-    "flyteplugins.agents.trail", default=None
-)
-_orders_by_loop = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, FinishOrder]()
 
 
 @contextlib.contextmanager
@@ -273,37 +264,6 @@ def _note_fork() -> None:
 
 
 os.register_at_fork(before=_note_fork)
-
-
-@contextlib.asynccontextmanager
-async def in_finish_order(*, for_run: bool = True) -> AsyncIterator[Place]:
-    """End the block only when it is this run's turn among those beside it.
-
-    An entry point wraps all that it does with `for_run=False`. The run that it opens then takes over that place.
-    """
-    reserved = _current_place.get()
-    if for_run and reserved and not reserved.taken:
-        reserved.taken = True
-        yield reserved
-        return
-    namespace = current_namespace()
-    order = (
-        namespace.order
-        if namespace
-        else _orders_by_loop.setdefault(asyncio.get_running_loop(), FinishOrder(in_task=False))
-    )
-    with order.place() as place:
-        with contextlib.nullcontext() if for_run else holding(_current_place, place):
-            yield place
-        await place.wait_for_turn()
-    if namespace and place.run_id:
-        _trail.set((weakref.ref(order), Trail(place.run_id, current_trail())))
-
-
-def current_trail() -> Trail:
-    """The runs that this branch of the code has finished. Each asyncio task is a branch of its own."""
-    found, namespace = _trail.get(), current_namespace()
-    return found[1] if found and namespace and found[0]() is namespace.order else Trail()
 
 
 def _attempt_of(task: TaskAttempt | None) -> dict[str, Any] | None:

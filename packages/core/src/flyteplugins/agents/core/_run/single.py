@@ -12,11 +12,13 @@ from .._records.paths import VALUE
 from .._records.state import DURABLE_STEP
 from . import lifecycle
 from .attempt import Attempt
-from .identity import Caller, identify
+from .finishing import in_finish_order
+from .identity import Caller
 from .interruption import interruptible
+from .occurrences import identify
 from .options import RunOptions
 from .order import Place
-from .scope import current_call, current_namespace, in_finish_order, new_activity
+from .scope import current_call, current_namespace, new_activity
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from .._journal import signals
-from .._records.waits import Wait
+from .._records.waits import Wait, oldest_first
 
 # How long everything must stay idle to count, since an SDK needs a moment between one step and the next.
 _SETTLE_SECONDS = 0.1
@@ -164,7 +164,7 @@ class Supervisor:
             if (left := changed_at + patience - time.monotonic()) <= 0:
                 waits = [pause.wait for pause in self._pauses if pause.wait]
                 self.held_a_step = self.held_a_step or len(waits) < len(self._pauses)
-                self.suspend(sorted(waits, key=lambda wait: (wait.since, wait.id)))
+                self.suspend(oldest_first(waits))
             elif left < math.inf:
                 self._review_in(left, changed_at)
 

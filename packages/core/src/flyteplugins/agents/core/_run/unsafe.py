@@ -12,7 +12,7 @@ from .._records.entries import UnsafeResolved, UnsafeStarted
 from .._records.paths import StepPath
 from .._records.state import Start
 from .._text import format_time, printable
-from . import asking, waiting
+from . import posting, waiting
 from .attempt import Attempt
 from .outcome import Outcome
 from .scope import CallScope
@@ -89,7 +89,7 @@ async def _resolution(attempt: Attempt, started: UnsafeStarted, args: Json) -> U
     question = replace(started, child=None, args=args, store=attempt.shared_url)
     if attempt.state.questions.get(question.id) != question:
         question = await attempt.write(question)
-    await asking.publish(attempt, question)
+    await posting.publish(attempt, question)
     if attempt.is_in_job:
         async with waiting.suspendable(attempt, question, at_once=True):
             await waiting.first(attempt, None, questions.wait_for_answer(store, question.id))

@@ -21,7 +21,7 @@ from .._run.failure import classify
 from .._run.outcome import Outcome
 from .._run.scope import CallScope, current_call, entering
 from .._run.supervisor import RunSuspended
-from .._run.travel import Parcel
+from .._run.travel import PackedScope
 from .._text import logger
 from .._usage import counts
 from .._values.encode import encode
@@ -133,7 +133,7 @@ def _child_scope(call: dict[str, Json] | None, given: references.References) -> 
     """The call as this attempt of the child sees it. Its namespace is new, so that a retry counts its runs anew."""
     if call is None:
         return None
-    scope = CallScope.unpacked(Parcel(**call))
+    scope = CallScope.unpacked(PackedScope(**call))
     scope.totals.references.update(given)
     if (shared := current_call.get()) is None or shared.is_remote or shared.address != scope.address:
         return scope

@@ -19,7 +19,7 @@ from .task import fault_from
 _RAISED = re.compile(r"(.*\|)?(?!UnknownError|SystemError)[A-Z]\w*(Error|Exception)")
 
 
-class Foreign:
+class ForeignTask:
     """Runs such a task.
 
     Attributes:

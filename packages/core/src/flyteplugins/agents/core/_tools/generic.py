@@ -1,14 +1,11 @@
-"""Helpers for SDKs that take plain functions as tools."""
+"""Core's `tool`, for any adapter and for SDKs that take plain functions as tools."""
 
-import dataclasses
 import functools
 import inspect
-import typing
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, overload
 
 import flyte
-import pydantic
 
 from .._context.state import ON_REPLAY
 from .._errors import ConfigError, ToolError
@@ -17,11 +14,11 @@ from .._flyte.sync import call_any, is_async
 from .._run.context_state import note_on_replay
 from .._run.lingering import as_part_of_call
 from .child import FunctionTask
-from .foreign import Foreign
-from .hints import runtime_parameters, type_hints, unmarked
-from .markers import INPUT
+from .foreign import ForeignTask
+from .hints import type_hints
 from .options import SOURCE, OnReplay, Predicate, check_on_replay, unwrapped
 from .resolver import attach_tool_resolver
+from .task_inputs import coerce_tool_args
 from .tool import Tool, function_of
 
 _DEFAULTS = {"params": None, "requires_approval": False, "retry_safe": True}
@@ -71,7 +68,7 @@ def tool(
     check_on_replay(on_replay)
     if func is None:
         return functools.partial(tool, **plain, **options)
-    if options or Foreign.is_one(func):
+    if options or ForeignTask.is_one(func):
         return _guarded(func, plain | options)
     source, merged = unwrapped(func, plain)
     if source is not func and any(plain.values()):
@@ -157,44 +154,3 @@ def _rename(func: Callable[..., Any], name: str | None, description: str | None)
     if description:
         func.__doc__ = description
     return func
-
-
-def coerce_tool_args(task: FunctionTask, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A model's arguments in the types that `task` declares, at any depth, since Flyte refuses `42` for a float.
-
-    Best effort: a bool, a value that does not fit and an argument whose type cannot be read are left as they are.
-    """
-    try:
-        hints = typing.get_type_hints(task.func, include_extras=True)
-    except (AttributeError, NameError, TypeError):
-        return kwargs
-    return {key: _coerce(value, hints[key]) if key in hints else value for key, value in kwargs.items()}
-
-
-def _coerce(value: Any, hint: Any) -> Any:
-    try:
-        coerced = pydantic.TypeAdapter(hint).validate_python(value)
-    except (pydantic.ValidationError, pydantic.PydanticUserError):
-        return value
-    return _keep_bools(value, coerced)
-
-
-def _keep_bools(given: Any, coerced: Any) -> Any:
-    if isinstance(given, bool):
-        return given
-    if isinstance(given, list) and type(coerced) in (list, tuple) and len(given) == len(coerced):
-        return type(coerced)(map(_keep_bools, given, coerced))
-    if isinstance(given, dict) and isinstance(coerced, dict):
-        return {key: _keep_bools(given.get(key), value) for key, value in coerced.items()}
-    if isinstance(given, dict) and (isinstance(coerced, pydantic.BaseModel) or dataclasses.is_dataclass(coerced)):
-        fields = getattr(coerced, "__dict__", {})
-        fields.update(_keep_bools(given, fields))
-    return coerced
-
-
-def task_json_schema(task: FunctionTask) -> dict[str, Any]:
-    """The JSON schema of the inputs that a model may give a task, as Flyte's type engine sees them."""
-    hints = {name: hint for name, (hint, _) in task.interface.inputs.items()}
-    hidden = {name for name, hint in hints.items() if unmarked(hint)[1] - {INPUT}} | runtime_parameters(hints).keys()
-    inputs = {name: declared for name, declared in task.interface.inputs.items() if name not in hidden}
-    return dataclasses.replace(task.interface, inputs=inputs).json_schema

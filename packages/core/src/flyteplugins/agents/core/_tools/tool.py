@@ -29,7 +29,7 @@ from .._text import logger
 from .agent_tool import adopted, is_agent_tool
 from .body import Body, BodyError, class_path
 from .child import FunctionTask
-from .foreign import Foreign
+from .foreign import ForeignTask
 from .gate import Gate
 from .markers import CONTEXT, PARAM, Task
 from .options import Predicate, ToolOptions, check_on_replay, unwrapped
@@ -65,7 +65,7 @@ class Tool:
         if is_agent_tool(target):
             target, given, schema = adopted(target, given)
         self.task: FunctionTask | None = target if isinstance(target, AsyncFunctionTaskTemplate) else None
-        self._foreign = Foreign(target) if Foreign.is_one(target) else None
+        self._foreign = ForeignTask(target) if ForeignTask.is_one(target) else None
         self._func = func = self._foreign.function if self._foreign else _function(target)
         self.name = _valid_name(given.get("name") or _default_name(func))
         self._signature = Signature(self.name, func, context_types, docstring)
@@ -243,11 +243,11 @@ class Tool:
                 self.name,
             )
         while True:
-            leave = await unsafe.begin(call, use, self.name, args, in_pod=in_pod, is_lost=is_lost)
-            if isinstance(leave, Outcome):
-                return leave
+            permit_or_outcome = await unsafe.begin(call, use, self.name, args, in_pod=in_pod, is_lost=is_lost)
+            if isinstance(permit_or_outcome, Outcome):
+                return permit_or_outcome
             with contextlib.suppress(LostChildError), call.activity.unstoppable():
-                return await self._execute(kwargs, whole, leave)
+                return await self._execute(kwargs, whole, permit_or_outcome)
             is_lost = True
 
     async def _execute(self, kwargs: dict[str, Any], whole: Task, permit: Permit | None = None) -> Outcome:

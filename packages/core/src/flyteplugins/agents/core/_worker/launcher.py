@@ -6,7 +6,7 @@ began, or that ended without a word.
 
 import time
 
-from .._errors import LaunchError, RunConflictError
+from .._errors import RunConflictError
 from .._flyte.backend import BackendError, Phase
 from .._inspect import launching
 from .._inspect.info import RunStatus
@@ -14,7 +14,6 @@ from .._inspect.tree import load_own_tree, load_tree
 from .._journal import launches, queue
 from .._journal.launches import Launch
 from .._journal.protocol import Store
-from .._text import printable
 from . import endings
 from .settings import Settings
 from .visit import announce_end, plan_next_look
@@ -64,9 +63,7 @@ async def _abort(store: Store, run_id: str) -> None:
         await launching.abort(store, run_id)
     except BackendError as error:
         problem = f"The job {run_id!r} is cancelled, but its Flyte run is not aborted yet, because {error}"
-        failure = LaunchError(f"{printable(problem)} A Worker tries again.")
-        failure.run_id = run_id
-        raise failure from error
+        raise launching.launch_error(run_id, problem, "A Worker tries again.") from error
 
 
 async def _is_under_way(store: Store, run_id: str, launch: Launch, settings: Settings) -> bool:

@@ -8,6 +8,8 @@ from .._journal.protocol import Store
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """See `Worker`, whose signature spells out the same defaults for its readers."""
+
     suspend_after: float = 30
     drain: float = 20
     max_attempts: int = 5

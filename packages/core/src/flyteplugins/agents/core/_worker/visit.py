@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from .._errors import RunCancelledError
-from .._inspect.info import RunStatus
 from .._inspect.tree import RunTree, load_own_tree
 from .._job import Job
 from .._journal import queue
@@ -125,9 +124,8 @@ async def plan_next_look(store: Store, state: RunState) -> None:
 
 
 async def _is_due(attempt: Attempt, state: JobState) -> bool:
-    if state.due is not None and state.due <= time.time():
-        return True
-    return bool(state.waits) and (await _tree(attempt)).status is RunStatus.QUEUED
+    """As `RunTree.is_due`, but the nested runs are read only if an answer may have woken the job."""
+    return state.time_has_come or (bool(state.waits) and (await _tree(attempt)).is_due)
 
 
 async def _tree(attempt: Attempt) -> RunTree:
