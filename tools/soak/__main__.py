@@ -1,81 +1,101 @@
-"""Kill agents at random moments, crowd them onto one journal and fill their disk. Check that nothing is repeated."""
+"""Kill agents at random moments, cut their power and fill their disk. Check that nothing is repeated or lost."""
 
 import argparse
 import contextlib
+import functools
 import itertools
-import random
+import math
+import os
+import resource
 import shutil
 import sys
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from cluster import s3
 
 from .disk import enter_namespace
 from .forks import serving
 from .job import KINDS
+from .patches import FAULTS
 from .scenarios import Soak
+from .tally import Tally
 
-COLUMNS = (
-    *("runs", "kills", "inside a write", "in code mode", "after the last turn", "in the memory commit", "CLI alone"),
-    *("requests", "requests repeated", "tool runs", "tool runs repeated", "approvals", "approvals repeated"),
-    "violations",
-)
+_CLAUDE_WEIGHT = 0.3  # Each of its attempts starts a CLI, so it gets fewer kills than the other kinds.
 
 
-def parse() -> argparse.Namespace:
+def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m soak", description=__doc__)
-    parser.add_argument("--kills", type=int, default=50, help="in the storm, shared out among the kinds")
-    parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="by default, a new one")
+    parser.add_argument("--kills", type=int, default=120, help="shared out among the kinds")
+    parser.add_argument("--kills-per-run", type=int, default=3, help="with fewer, the kills reach more features")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="start no new journal after this long")
+    parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
-    parser.add_argument("--crowd", type=int, default=16, help="processes on one journal")
+    parser.add_argument("--weed", help="the path of SeaweedFS, which adds S3 to the stores")
+    parser.add_argument("--without", choices=FAULTS, help="take this safeguard out, to see the storm fail")
+    parser.add_argument("--crowd", type=int, default=8, help="processes on one journal")
     parser.add_argument("--disks", type=int, default=1, help="full disks for each kind")
-    parser.add_argument("--jobs", type=int, default=3, help="kinds to work on at once")
-    return parser.parse_args()
+    return parser.parse_args(arguments)
 
 
-def run(arguments: argparse.Namespace, folder: Path) -> Soak:
-    # Claude's attempts take the longest, so they start first.
-    kinds = sorted(set(arguments.kinds), key=lambda kind: (kind != "claude", kind))
+def run(options: argparse.Namespace, folder: Path) -> Tally:
+    deadline = time.monotonic() + options.seconds
+    weights = {kind: _CLAUDE_WEIGHT if kind == "claude" else 1 for kind in options.kinds}
     with contextlib.ExitStack() as stack:
-        pool = stack.enter_context(ThreadPoolExecutor(arguments.jobs))
-        forks = {kind: stack.enter_context(serving([kind], folder / f"server-{kind}")) for kind in kinds}
-        soak = Soak(arguments.seed, forks, folder)
+        access = None
+        if options.weed:
+            (folder / "s3").mkdir()
+            os.environ.update(access := stack.enter_context(s3.serving(options.weed, folder / "s3")))
+        forks = {kind: stack.enter_context(serving([kind], folder / f"server-{kind}")) for kind in weights}
+        soak = Soak(
+            seed=options.seed,
+            forks=forks,
+            folder=folder,
+            tally=Tally({kind: forks[kind].sdk(kind) for kind in weights}),
+            kills_per_run=options.kills_per_run,
+            s3=access,
+            fault=options.without,
+        )
+        takeover, second_writer = (functools.partial(soak.rival, takes_over=flag) for flag in (True, False))
+        rounds: list[Callable[[str, int, int], int]] = [soak.storm] * 8
+        rounds[1:6:2] = soak.migration, takeover, second_writer
 
-        def alone(index: int, kind: str) -> None:
+        def alone(kind: str) -> None:
             soak.warm_up(kind)
-            soak.storm(kind, len(range(index, arguments.kills, len(kinds))))
-            for number in range(arguments.disks):
+            for number in range(options.disks):
                 soak.full_disk(kind, number)
+            left = math.ceil(options.kills * weights[kind] / sum(weights.values()))
+            # Each kind starts at another round, so that a short storm has them all.
+            for number in itertools.count(KINDS.index(kind)):
+                if left <= 0 or time.monotonic() > deadline:
+                    break
+                # A round with no kill counts as one, once anything has failed, so that a broken product ends this.
+                left -= rounds[number % len(rounds)](kind, number, left) or bool(soak.tally.violations)
             print(f"{kind}: done", flush=True)
 
-        list(pool.map(alone, itertools.count(), kinds))
-        if arguments.crowd:
-            soak.crowd(arguments.crowd)
-    return soak
-
-
-def summarise(counts: Mapping[str, Counter[str]]) -> None:
-    storm = {kind: counts[kind] for kind in KINDS if kind in counts}
-    print(f"\n| | {' | '.join(COLUMNS)} |\n{'|---' * (len(COLUMNS) + 1)}|")
-    for name, row in {**storm, "the storm": sum(storm.values(), Counter[str]()), **counts}.items():
-        print(f"| {name} | {' | '.join(str(row[column]) for column in COLUMNS)} |")
+        with ThreadPoolExecutor(len(weights)) as pool:
+            list(pool.map(alone, weights))
+        if options.crowd:
+            soak.crowd(options.crowd)
+    return soak.tally
 
 
 def main() -> int:
-    arguments, began = parse(), time.monotonic()
+    options, began = parse(), time.monotonic()
     enter_namespace()
-    options = " ".join(f"--{name} {getattr(arguments, name)}" for name in ("seed", "kills", "crowd", "disks"))
-    again = f"cd tools && python -m soak {options} --kinds {' '.join(arguments.kinds)}"
-    print(f"The seed fixes the runs and the plan of kills, but not the scheduler. To repeat: {again}", flush=True)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # A power cut holds each file open.
+    for name in [name for name in os.environ if name.startswith(("AWS_", "FLYTE_"))]:
+        del os.environ[name]  # The harness reads the bucket too, and must not use this machine's keys.
     folder = Path(tempfile.mkdtemp(prefix="soak-")).resolve()
-    soak = run(arguments, folder)
-    summarise(soak.counts)
-    print(f"\n{len(soak.violations)} violations in {time.monotonic() - began:.0f} s, with seed {arguments.seed}.")
-    if soak.violations:
-        print(f"The journals and each attempt's log are in {folder}. To repeat: {again}")
+    print(f"The seed, {options.seed}, fixes the runs and the plan of kills, but not the scheduler.", flush=True)
+    tally = run(options, folder)
+    print(f"\n{tally}\n\n{len(tally.violations)} violations in {time.monotonic() - began:.0f} s.")
+    if tally.violations:
+        print(f"Those jobs' journals and logs are in {folder}.")
         return 1
     shutil.rmtree(folder, ignore_errors=True)
     return 0

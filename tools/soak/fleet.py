@@ -17,9 +17,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from flyteplugins.agents.core import Runs, Wait
-from flyteplugins.agents.core.testing import Call, Conversation, Reply, ScriptedProvider, clean_environment
+from flyteplugins.agents.core.testing import Conversation, Reply, ScriptedProvider, clean_environment
 
-from . import agent
+from . import hosts, model
+from .briefing import Briefing
 from .forks import PACKET, Forks, channel
 from .job import DENIED, Job
 from .journal import Journal
@@ -53,7 +54,7 @@ class Fleet:
         self._folder = folder
         self._flags = [f"--suspend-after={_SUSPEND_AFTER}", *flags]
         self._rng = random.Random(seed)
-        self._delegations = {kind: forks.delegation(kind) for kind in {job.kind for job in jobs}}
+        self._sdks = {kind: forks.sdk(kind) for kind in {job.kind for job in jobs}}
         self._provider = ScriptedProvider(self._answer)
         self._journal = Journal(folder / "journal", shared=True)
         self._workers: list[_Worker] = []
@@ -82,7 +83,7 @@ class Fleet:
         os.environ["FLYTE_AGENTS_HOME"] = str(self._journal.home)
         runs = Runs()
         for name, witness in self.witnesses.items():
-            await runs.start(agent.settle, {"job": witness.job}, run_id=name)
+            await runs.start(hosts.settle, {"job": witness.job}, run_id=name)
         with self._provider:
             try:
                 async with asyncio.TaskGroup() as group:
@@ -135,7 +136,8 @@ class Fleet:
         environment = clean_environment(self._folder / "home", self._provider.url)
         environment |= {"FLYTE_AGENTS_HOME": str(self._journal.home), "TMPDIR": str(self._folder / "tmp")}
         with theirs:
-            pid = self._forks.fork_worker(self._flags, number, self._folder, environment, theirs)
+            told = Briefing(number=number, longest_pause=0.3)
+            pid = self._forks.fork(self._flags, told, self._folder, environment, theirs)
         ours.setblocking(False)
         self._workers.append(_Worker(number, pid, ours))
 
@@ -200,8 +202,7 @@ class Fleet:
         with self._judging:
             self._listen()
             witness.requested(conversation)
-        name, args = self._delegations[witness.job.kind]
-        return witness.job.reply(conversation, lambda text: Call(name, {k: v.format(text) for k, v in args.items()}))
+        return model.reply(witness.job, self._sdks[witness.job.kind], conversation)
 
     async def _operate(self, runs: Runs) -> None:
         """Answer each wait, some at once and some after its job has been suspended, until all jobs have ended."""

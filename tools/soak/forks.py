@@ -22,8 +22,10 @@ from flyte.syncify import syncify
 
 from flyteplugins.agents.core.testing import Driver, clean_environment
 
-from . import agent
+from . import agent, briefing, hosts, rehearsal, syncs
+from .briefing import Briefing
 from .job import Job
+from .model import Sdk
 
 PACKET = 1 << 17
 MODULES = "modules.txt"
@@ -53,19 +55,16 @@ class Forks:
         self._control = control
         self._lock = threading.Lock()
 
-    def fork(self, job: Job, number: int, folder: Path, environment: Mapping[str, str], ledger: socket.socket) -> int:
-        return self._fork(dataclasses.asdict(job), number, folder, environment, ledger)
-
-    def fork_worker(
-        self, flags: Sequence[str], number: int, folder: Path, environment: Mapping[str, str], ledger: socket.socket
+    def fork(
+        self, work: Job | list[str], told: Briefing, folder: Path, environment: Mapping[str, str], ledger: socket.socket
     ) -> int:
-        """Run `flyte agents work` with these flags."""
-        return self._fork(list(flags), number, folder, environment, ledger)
-
-    def _fork(
-        self, work: object, number: int, folder: Path, environment: Mapping[str, str], ledger: socket.socket
-    ) -> int:
-        order = {"work": work, "number": number, "folder": str(folder), "environment": environment}
+        """Start an attempt of a job or, given flags, `flyte agents work`."""
+        order = {
+            "work": dataclasses.asdict(work) if isinstance(work, Job) else work,
+            "told": dataclasses.asdict(told),
+            "folder": str(folder),
+            "environment": environment,
+        }
         return int(self._ask("fork", order, ledger.fileno()))
 
     def reap(self, pid: int) -> int:
@@ -76,10 +75,8 @@ class Forks:
         """Import what the attempt that finished in `folder` imported on its way."""
         self._ask("preload", str(folder / MODULES))
 
-    def delegation(self, kind: str) -> tuple[str, dict[str, str]]:
-        """The name and arguments of an SDK's call to the specialist, with `{}` for the request."""
-        name, args = self._ask("delegation", kind)
-        return name, args
+    def sdk(self, kind: str) -> Sdk:
+        return Sdk(**self._ask("sdk", kind))
 
     def _ask(self, verb: str, argument: object, *descriptors: int) -> Any:
         with self._lock:
@@ -95,6 +92,7 @@ def serving(kinds: Sequence[str], home: Path) -> Iterator[Forks]:
     ours, theirs = channel()
     command = [sys.executable, "-m", __name__, *kinds]
     environment = clean_environment(home) | {"PYTHONPATH": os.pathsep.join([str(_TOOLS), *sys.path])}
+    environment["LD_PRELOAD"] = str(syncs.build(home))
     # In a session of its own, so that Ctrl-C leaves it alive to kill its children.
     with subprocess.Popen(command, cwd=home, env=environment, stdin=theirs.fileno(), start_new_session=True), ours:
         theirs.close()
@@ -108,10 +106,14 @@ def _driver(kind: str) -> Driver:
 
 def _serve(kinds: Sequence[str]) -> None:
     control, children = socket.socket(fileno=os.dup(0)), set[int]()
+    del os.environ["LD_PRELOAD"]  # Forks keep the library, and the programs that they start do not need it.
     agent.drivers.update({kind: _driver(kind) for kind in kinds})
+    for kind in kinds:
+        rehearsal.rehearse(kind)
     # Flyte starts this thread at import, and a fork would keep its loop without it. Each child starts its own.
     syncify._bg_loop.stop()
-    syncify._bg_loop.thread.join()
+    for thread in set(threading.enumerate()) - {threading.current_thread()}:
+        thread.join(60)  # The journal's thread ends once it is idle.
     try:
         for message, descriptors, *_ in iter(
             functools.partial(socket.recv_fds, control, PACKET, 1), (b"", [], 0, None)
@@ -134,7 +136,7 @@ def _serve(kinds: Sequence[str]) -> None:
             elif verb == "preload":
                 _preload(Path(argument))
             else:
-                answer = dataclasses.astuple(agent.drivers[argument].ask_specialist("{}"))
+                answer = dataclasses.asdict(Sdk.of(agent.drivers[argument]))
             control.send(json.dumps(answer).encode())
     finally:
         for pid in children:
@@ -153,22 +155,28 @@ def _preload(listing: Path) -> None:
 
 
 def _attempt(
-    ledger: socket.socket, work: dict[str, Any] | list[str], number: int, folder: str, environment: dict[str, str]
+    ledger: socket.socket,
+    work: dict[str, Any] | list[str],
+    told: dict[str, Any],
+    folder: str,
+    environment: dict[str, str],
 ) -> NoReturn:
     status = 1
+    briefing.current, briefing.ledger = Briefing(**told), ledger
     try:
         os.setpgid(0, 0)
+        gc.disable()  # Its life is short, and a collection would copy the pages that it shares with the server.
         os.chdir(folder)
         os.environ.update(environment)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         for stream in (1, 2):
-            os.dup2(os.open(f"attempt-{number}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
+            os.dup2(os.open(f"attempt-{briefing.current.number}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
         type(syncify._bg_loop).__init__(syncify._bg_loop, "flyte_syncify")
         before = set(sys.modules)
         if isinstance(work, dict):
-            agent.attempt(Job(**work), number, ledger)
+            hosts.attempt(Job(**work))
         else:
-            agent.work(work, number, ledger)
+            hosts.work(work)
         Path(MODULES).write_text("\n".join(name for name in list(sys.modules) if name not in before))
         status = 0
     except BaseException:  # noqa: BLE001 - nothing may unwind into the server's loop

@@ -1,38 +1,29 @@
-"""One agent run: what its model asks for, and the marks by which each step is recognised wherever it turns up.
+"""One agent run, and the marks by which each of its steps is recognised wherever it turns up.
 
 A turn says `(turn job/agent/2~nonce)`. A call's `order` is `job/agent/2/0~nonce`: its slot, then a nonce that is new
 each time that the model is asked. A tool returns the receipt `<order#attempt>`.
 """
 
-import random
 import re
-import uuid
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
-from flyteplugins.agents.core.testing import Call, Conversation, Reply
+from flyteplugins.agents.core.testing import Conversation
 
 KINDS = ("core", "openai", "claude", "pydanticai", "adk")
+SHAPES = ("sub-agent", "code mode", "handoff", "MCP server", "pipeline", "migration")
+HOSTS = ("script", "Flyte task", "worker")
+STORES = ("SQLite", "folder store", "S3")
+APPROVERS = ("callback", "operator", "suspension")
+
 SPECIALIST = "You are the specialist for refunds."
 TOOLS = ("lookup", "reserve", "fetch", "decline", "refund", "cancel")
 GATED, DENIED = ("refund", "cancel"), "cancel"
-UNSAFE = ("reserve", "refund")  # Under a worker, these are not retry-safe.
+UNSAFE = ("reserve", "refund")
+PIPELINE_STEPS = 3
 
 TURN = re.compile(r"\(turn ([\w/-]+)~\w+\)")
 RECEIPT = re.compile(r"<([\w/-]+~\w+)#\d+>")
-
-_SNIPPET = """\
-import asyncio, random, time
-async def settled(call):
-    try:
-        return (await call)[:100]
-    except RuntimeError as error:
-        return str(error)
-def order(slot):
-    return f"{{slot}}~{nonce}_{{random.randrange(10**6)}}_{{int(time.time() * 1000)}}"
-[await settled({first}), await asyncio.gather({rest})]
-"""
 
 
 def slot_of(order: str) -> str:
@@ -45,38 +36,51 @@ def receipts(text: str) -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """`turns` lists the tools that each agent calls in each turn. In code mode, a turn's calls are one snippet."""
+    """What to run, and how.
+
+    Attributes:
+        turns: The tools that each agent calls in each turn. In code mode, a turn's calls are one snippet.
+        entry: `run_agent`, `stream_agent`, or one of the SDK's own entry points.
+        unsafe: The tools in `UNSAFE` are not retry-safe.
+        budget: The run stops after this many turns, and then gets a budget that is just enough.
+        folder: The tools write to a file, in a folder that the run records.
+        cancelled: The run is cancelled while it is in the tool `stall`.
+        power_cuts: Some of its kills are power cuts.
+    """
 
     name: str
     kind: str
-    memory_key: str
-    turns: dict[str, list[list[str]]]
-    code_mode: bool
-    in_task: bool
-    streamed: bool
-    callback: bool
+    turns: dict[str, list[list[str]]] = field(default_factory=dict)
+    shape: str = "sub-agent"
+    entry: str = "run_agent"
+    host: str = "script"
+    store: str = "SQLite"
+    approver: str = "callback"
+    memory_key: str | None = None
+    unsafe: bool = False
+    budget: int | None = None
+    folder: bool = False
+    cancelled: bool = False
+    power_cuts: bool = False
 
-    @classmethod
-    def drawn(cls, rng: random.Random, name: str, kind: str, memory_key: str) -> Self:
-        def turn() -> list[str]:
-            return rng.choices(TOOLS, k=rng.randint(2, 3))
+    @property
+    def features(self) -> list[str]:
+        """The rows of the report in which this job counts."""
+        optional = {
+            "stream_agent": self.entry == "stream_agent",
+            f"{self.kind}: {self.entry}": self.has_own_entry,
+            self.approver: any(tool in GATED for _, tool in self.calls()),
+            "memory": self.memory_key,
+            "retry_safe=False": self.unsafe,
+            "budget": self.budget,
+            "folder": self.folder,
+            "cancelling": self.cancelled,
+        }
+        return [self.kind, self.shape, self.host, self.store, *(name for name, has in optional.items() if has)]
 
-        code_mode = rng.random() < 0.35
-        turns = {"support": [turn(), [*turn(), "refund"]]}
-        if not code_mode:
-            rng.choice(turns["support"]).insert(rng.randint(0, 2), "specialist")
-            turns["specialist"] = [turn()]
-        in_task, streamed, callback = (rng.random() < 0.5 for _ in range(3))
-        return cls(
-            name=name,
-            kind=kind,
-            memory_key=memory_key,
-            turns=turns,
-            code_mode=code_mode,
-            in_task=in_task,
-            streamed=streamed,
-            callback=callback,
-        )
+    @property
+    def has_own_entry(self) -> bool:
+        return self.entry not in ("run_agent", "stream_agent")
 
     @property
     def prompt(self) -> str:
@@ -84,35 +88,45 @@ class Job:
 
     @property
     def last_turn(self) -> str:
-        return f"{self.name}/support/{len(self.turns['support']) + 1}"
+        agent = "specialist" if self.shape == "handoff" else "support"
+        return f"{self.name}/{agent}/{len(self.turns.get(agent, ())) + 1}"
 
-    def calls(self, agent: str = "support") -> Iterator[tuple[str, str]]:
+    @property
+    def total_turns(self) -> int:
+        """After a handoff, the first agent gives no answer."""
+        return sum(len(turns) + 1 for turns in self.turns.values()) - (self.shape == "handoff")
+
+    @property
+    def pipeline_slots(self) -> list[str]:
+        """The pipeline's function steps, which no turn asks for."""
+        return [f"{self.name}/pipeline/{index}" for index in range(PIPELINE_STEPS) if self.shape == "pipeline"]
+
+    def calls(self) -> list[tuple[str, str]]:
         """Each call's slot and tool, in the order in which the answer reports them."""
-        for number, tools in enumerate(self.turns[agent], 1):
+        return [*self._calls_of("support"), *((slot, "lookup") for slot in self.pipeline_slots)]
+
+    def _calls_of(self, agent: str) -> Iterator[tuple[str, str]]:
+        for number, tools in enumerate(self.turns.get(agent, ()), 1):
             for index, tool in enumerate(tools):
-                yield from self.calls(tool) if tool in self.turns else [(f"{self.name}/{agent}/{number}/{index}", tool)]
+                slot = f"{self.name}/{agent}/{number}/{index}"
+                yield from self._calls_of(tool) if tool in self.turns else [(slot, tool)]
+
+    def is_in_answer(self, slot: str) -> bool:
+        """Not every SDK shows the specialist what happened before a handoff."""
+        return self.shape != "handoff" or "/specialist/" in slot
+
+    def is_unsafe(self, tool: str) -> bool:
+        return self.unsafe and tool in UNSAFE
 
     def turn_of(self, conversation: Conversation) -> str:
-        agent = "specialist" if SPECIALIST in conversation.instructions else "support"
-        return f"{self.name}/{agent}/{conversation.turn}"
+        if SPECIALIST not in conversation.instructions:
+            return f"{self.name}/support/{conversation.turn}"
+        # The specialist has one turn of calls. After a handoff, its history may have the other agent's turns too.
+        own = f"{self.name}/specialist/"
+        has_called = any(str(result.args.get("order")).startswith(own) for result in conversation.results)
+        return f"{own}{1 + has_called}"
 
     def shown(self, conversation: Conversation) -> list[str]:
         """This run's receipts in a request. Those of earlier runs come from memory."""
         found = (receipt for result in conversation.results for receipt in receipts(result.text))
         return [receipt for receipt in found if receipt.startswith(f"<{self.name}/")]
-
-    def reply(self, conversation: Conversation, ask_specialist: Callable[[str], Call]) -> Reply:
-        turn, nonce = self.turn_of(conversation), uuid.uuid4().hex[:8]
-        text, planned = f"(turn {turn}~{nonce})", self.turns[turn.split("/")[1]]
-        if conversation.turn > len(planned):
-            return Reply(text=" ".join([text, *self.shown(conversation)]))
-        slots = {f"{turn}/{index}": tool for index, tool in enumerate(planned[conversation.turn - 1])}
-        if self.code_mode:
-            first, *rest = (f"{tool}(order=order({slot!r}))" for slot, tool in slots.items())
-            code = _SNIPPET.format(nonce=nonce, first=first, rest=", ".join(f"settled({call})" for call in rest))
-            return Reply(text=text, calls=[Call("run_code", {"code": code})])
-        request = ask_specialist(f"Help with [{self.name}], reference {nonce}.")
-        calls = [
-            request if tool in self.turns else Call(tool, {"order": f"{slot}~{nonce}"}) for slot, tool in slots.items()
-        ]
-        return Reply(text=text, calls=calls)

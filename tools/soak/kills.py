@@ -5,84 +5,70 @@ import os
 import random
 import select
 import signal
-import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
-from .journal import Journal
-
-_POLL_SECONDS = 0.0002
+from .job import Job
 
 
 @dataclass(frozen=True, kw_only=True)
 class Kill:
-    """It comes `delay` seconds after the attempt's `after`th live step or, if `aimed`, in the next write from then.
+    """One kill.
 
-    With `after=0`, `delay` is a share of the time that start-up and replay take. The `victim` is the agent's process
-    with all that it started, that process alone, or Claude's CLI alone.
+    Attributes:
+        after: How many live steps the attempt takes first.
+        delay: The seconds from then. With `after=0`, it is a share of the time that start-up and replay take.
+        sync: If set, there is no delay: the kill comes inside this sync from then, counting from 1.
+        lands: That sync has reached the disk, although the process never learns it.
+        victim: The agent's process with all that it started, that process alone, or Claude's CLI alone.
+        power_cut: Whatever was not synced is lost too.
+        fresh_checkout: The run's folder is lost too.
     """
 
     after: int
-    delay: float
-    aimed: bool = False
+    delay: float = 0
+    sync: int = 0
+    lands: bool = False
     victim: Literal["group", "process", "cli"] = "group"
+    power_cut: bool = False
+    fresh_checkout: bool = False
 
     @classmethod
-    def drawn(cls, rng: random.Random, kind: str) -> Self:
-        after, aimed = rng.randint(0, 5), rng.random() < 0.4
+    def drawn(cls, rng: random.Random, job: Job) -> Self:
+        # A worker waits longer and longer before it retries a job that dies without recording a step.
+        after = 0 if job.shape == "migration" else rng.randint(2 if job.host == "worker" else 0, 4)
         delay = rng.expovariate(1 / 0.02) if after else rng.random()
-        if kind == "claude" and after and not aimed and rng.random() < 0.4:
+        sync = 0
+        if job.store != "S3" and rng.random() < (0.8 if job.shape == "migration" else 0.4):
+            # A folder store syncs each object and then its name, and a start makes more writes than a step.
+            sync = rng.randint(1, (2 if job.store == "SQLite" else 8) * (1 if after else 4))
+        power_cut = job.power_cuts and rng.random() < 0.6
+        if job.kind == "claude" and job.host != "worker" and after and not (sync or power_cut) and rng.random() < 0.5:
             return cls(after=after, delay=delay, victim="cli")
-        return cls(after=after, delay=delay, aimed=aimed, victim=rng.choice(["group", "process"]))
+        return cls(
+            after=after,
+            delay=delay,
+            sync=sync,
+            lands=rng.random() < 0.5,
+            victim="group" if power_cut else rng.choice(["group", "process"]),
+            power_cut=power_cut,
+            fresh_checkout=power_cut or rng.random() < 0.3,  # The tools never sync their files.
+        )
 
-    def strike(self, pid: int, journal: Journal) -> bool:
-        """Whether a signal was sent. An aimed kill waits for a write, or for the process's end."""
+    def strike(self, pid: int) -> bool:
+        """Whether a signal was sent."""
         if self.victim == "cli":
             return _kill_cli(pid)
-        send = os.killpg if self.victim == "group" else os.kill
-        if not self.aimed:
-            send(pid, signal.SIGKILL)
-            return True
-        while _state(Path(f"/proc/{pid}")) != "Z":
-            with journal.looking:
-                if journal.writer() == pid:
-                    with _frozen(pid):  # So that the write cannot end between the look and the kill.
-                        if journal.writer() == pid:
-                            send(pid, signal.SIGKILL)
-                            return True
-            time.sleep(_POLL_SECONDS)
-        return False
-
-
-@contextlib.contextmanager
-def _frozen(pid: int) -> Iterator[None]:
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        while any(_state(thread) not in "TZX" for thread in Path(f"/proc/{pid}/task").iterdir()):
-            time.sleep(_POLL_SECONDS)
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
-
-
-def _stat(process: Path) -> list[str]:
-    """The state, the parent's id, and so on."""
-    try:
-        return (process / "stat").read_text().rpartition(")")[2].split()
-    except (FileNotFoundError, ProcessLookupError):
-        return ["X", "0"]
-
-
-def _state(process: Path) -> str:
-    return _stat(process)[0]
+        (os.killpg if self.victim == "group" else os.kill)(pid, signal.SIGKILL)
+        return True
 
 
 def _kill_cli(parent: int) -> bool:
     for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(ProcessLookupError, FileNotFoundError):
-            if _stat(process)[1] == str(parent) and (process / "exe").readlink().name == "claude":
+        with contextlib.suppress(ProcessLookupError, FileNotFoundError, PermissionError):
+            its_parent = (process / "stat").read_text().rpartition(")")[2].split()[1]
+            if its_parent == str(parent) and (process / "exe").readlink().name == "claude":
                 os.kill(int(process.name), signal.SIGKILL)
                 return True
     return False
@@ -92,6 +78,8 @@ def wait_for_exit(pid: int) -> None:
     """Until its last thread has gone, a killed process may still finish a write, and it keeps its locks."""
     handle = os.pidfd_open(pid)
     try:
-        select.select([handle], [], [])
+        waiting = select.poll()
+        waiting.register(handle)
+        waiting.poll()
     finally:
         os.close(handle)

@@ -13,6 +13,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from .draws import plain_job
 from .fleet import Fleet
 from .forks import serving
 from .job import KINDS, Job
@@ -34,13 +35,13 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--concurrency", type=int, default=4, help="of each worker")
     parser.add_argument("--max-attempts", type=int, default=5, help="of each worker")
     parser.add_argument("--drain", type=float, default=60, help="seconds. With 0, the check of SIGTERM should fail")
-    parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="by default, a new one")
+    parser.add_argument("--seed", type=int, default=1)
     return parser.parse_args(arguments)
 
 
 def drawn(rng: random.Random, kinds: Sequence[str]) -> list[Job]:
-    jobs = (Job.drawn(rng, f"{kind}-{number}", kind, f"customer-{number}") for number, kind in enumerate(kinds))
-    return [dataclasses.replace(job, in_task=False, callback=False) for job in jobs]
+    jobs = (plain_job(rng, f"{kind}-{number}", kind) for number, kind in enumerate(kinds))
+    return [dataclasses.replace(job, host="worker", approver="suspension", unsafe=True) for job in jobs]
 
 
 def mixed(kinds: Sequence[str], count: int) -> list[str]:

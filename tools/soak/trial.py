@@ -1,159 +1,185 @@
 """One job taken through its attempts, under the oracle's eye."""
 
 import contextlib
-import json
-import os
-import queue
+import functools
 import shutil
-import signal
-import socket
 import threading
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Self
 
-from flyteplugins.agents.core.testing import Call, Conversation, Reply, ScriptedProvider, clean_environment
+from stored import scenario
 
-from .forks import PACKET, Forks, channel
+from flyteplugins.agents.core.testing import Conversation, Reply, ScriptedProvider, clean_environment
+
+from . import model, syncs, warehouse, workspace
+from .attempt import Attempt, Ending
+from .briefing import Briefing
+from .forks import Forks, channel
 from .job import Job
 from .journal import Journal
-from .kills import Kill, wait_for_exit
+from .kills import Kill
+from .migration import MigrationOracle
 from .oracle import Oracle
+from .power import Disk
 
-PATIENCE = 300
-
-_Step: TypeAlias = Literal["step", "last turn", "end"]
-
-
-@dataclass
-class Ending:
-    """How an attempt ended. With neither `output` nor `error`, the process died."""
-
-    output: str | None = None
-    error: str | None = None
-    killed: bool = False
+_MOST_STOPS = 30
 
 
 class Trial:
-    """Inside `with`, the job has a provider. What a kill has orphaned lives on, beside the retries, until the end.
+    """Inside `with`, the job has its servers. What a kill has orphaned lives on, beside the retries, until the end.
 
     Attributes:
         on_fork: Told the id of each attempt's process.
-        on_request: Called before the provider answers. It may block.
+        on_request: Told the turn before the provider answers. It may block.
+        patches: The `fault` and `takes_over` of each attempt's briefing.
     """
 
     def __init__(self, job: Job, forks: Forks, journal: Journal, folder: Path, earlier: Sequence[str] = ()) -> None:
         self.job = job
         self.journal = journal
         self.folder = folder
-        self.oracle = Oracle(job, earlier)
-        self.pids: list[int] = []
+        self.oracle = MigrationOracle(job, journal) if job.shape == "migration" else Oracle(job, earlier)
+        self.attempts: list[Attempt] = []
         self.on_fork: Callable[[int], object] = lambda _: None
-        self.on_request: Callable[[], object] = lambda: None
+        self.on_request: Callable[[str], object] = lambda _: None
+        self.patches: dict[str, Any] = {}
         self._forks = forks
-        self._delegation = forks.delegation(job.kind)
+        self._sdk = forks.sdk(job.kind)
         self._provider = ScriptedProvider(self._answer)
-        self._steps = queue.SimpleQueue[_Step]()
-        self._judging = threading.Lock()
+        self._disk = Disk(journal.disk) if job.power_cuts else None
+        self._stops: list[str] = []
+        self._judged = 0
+        self._judging = threading.RLock()
+        self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         for name in ("home", "tmp"):
             (self.folder / name).mkdir(parents=True)
-        self._provider.__enter__()
+        if self.job.folder:
+            workspace.check_out(self.folder)
+        if self._disk:
+            self._stack.callback(self._disk.close)
+        enter = self._stack.enter_context
+        self._environment = clean_environment(self.folder / "home", enter(self._provider).url)
+        self._environment |= self.journal.environment | enter(syncs.hearing(self._syncing))
+        self._environment["TMPDIR"] = str(self.folder / "tmp")
+        self._mcp_url = enter(warehouse.serving(self._called)) if self.job.shape == "MCP server" else ""
         return self
 
     def __exit__(self, *exc_info: Any) -> None:
-        for pid in self.pids:
-            self._forks.reap(pid)
+        for attempt in self.attempts:
+            self._forks.reap(attempt.pid)
         for kind in ("metadata", "raw_data"):  # Where Flyte keeps a local run's files.
             shutil.rmtree(f"/tmp/flyte/{kind}/{self.job.name}", ignore_errors=True)
         for refusal in self._provider.refused:
             self.oracle.require(False, f"the provider refused a request: {refusal}")
-        self._provider.__exit__(*exc_info)
+        self._stack.close()
+
+    def batter(self, kills: Iterator[Kill]) -> Ending:
+        """Take the job to its end, or to its first violation. A cancelled run must refuse to start once more."""
+        while True:
+            ending = self.attempt(next(kills, None))
+            self.oracle.require(len(self._stops) < _MOST_STOPS, f"it keeps stopping, with {ending.error}")
+            if ending.output is not None or self.oracle.violations or self._stops.count("RunCancelledError") > 1:
+                return ending
 
     def attempt(self, kill: Kill | None = None, *, may_fail: bool = False) -> Ending:
-        """Start the job or resume it. A kill counts only if it is what kept the attempt from finishing."""
-        number, ending, (ours, theirs) = len(self.pids) + 1, Ending(), channel()
-        environment = clean_environment(self.folder / "home", self._provider.url)
-        environment |= {"FLYTE_AGENTS_HOME": str(self.journal.home), "TMPDIR": str(self.folder / "tmp")}
-        self._steps = queue.SimpleQueue()
-        with theirs:
-            self.pids.append(pid := self._forks.fork(self.job, number, self.folder, environment, theirs))
+        """Start the job or resume it, and judge what came of that."""
+        number, (ours, theirs) = len(self.attempts) + 1, channel()
+        with theirs, self._judging:  # The process's first request or sync waits until it is on the list.
+            self.oracle.attempt = number
+            pid = self._forks.fork(self.job, self._briefing(number), self.folder, self._environment, theirs)
+            self.attempts.append(attempt := Attempt(pid, ours, kill, functools.partial(self._hear, number)))
         self.on_fork(pid)
-        listener = threading.Thread(target=self._listen, args=(ours, pid, number, ending), daemon=True)
-        listener.start()
-        struck = kill and self._wait_for(kill) and kill.strike(pid, self.journal)
-        listener.join()
-        wait_for_exit(pid)
-
-        # The agent outlives its CLI, and has to report the loss.
-        lost_cli = bool(struck and kill and kill.victim == "cli")
-        ending.killed = bool(struck) and ending.output is None and (ending.error is not None) == lost_cli
-        recorded = self.journal.read(self.job)
-        with self._judging:
-            self.oracle.inspect(recorded)
-            if ending.output is not None:
-                self.oracle.finished(ending.output)
-            elif kill and ending.killed:
-                self._count(kill)
-            elif not (may_fail and ending.error):
-                self.oracle.require(False, f"attempt {number} ended with {ending.error or 'no word'}")
+        ending = attempt.run(self._forks.startup)
+        self._forks.startup = attempt.startup or self._forks.startup
         with (self.folder / "attempts.txt").open("a") as log:
             print(number, kill, ending, file=log)
+        with self._judging:
+            self._judged = number
+            if kill and ending.killed:
+                self._after_kill(kill)
+            else:
+                self._after_exit(ending, number, may_fail=may_fail)
         return ending
 
-    def _count(self, kill: Kill) -> None:
+    def _briefing(self, number: int) -> Briefing:
+        return Briefing(
+            number=number,
+            turns=self.oracle.turns,
+            settles=bool(self._stops),
+            receipts=self.oracle.receipts,
+            mcp_url=self._mcp_url,
+            **self.patches,
+        )
+
+    def _inspect(self, *, power_cut: bool = False) -> None:
+        if self._disk and power_cut:
+            self._disk.cut_power()
+        self.oracle.inspect(self.journal.read(self.job), power_cut=power_cut)
+
+    def _after_kill(self, kill: Kill) -> None:
+        self._inspect(power_cut=kill.power_cut)
+        if self.job.folder and kill.fresh_checkout:
+            workspace.check_out(self.folder)
         counts = self.oracle.counts
         counts["kills"] += 1
-        counts["inside a write"] += kill.aimed
-        counts["after the last turn"] += self.job.last_turn in self.oracle.recorded.turns
+        counts["inside a sync"] += bool(kill.sync)
+        counts["power cuts"] += kill.power_cut
         counts["in the memory commit"] += self.oracle.recorded.committing
         counts["CLI alone"] += kill.victim == "cli"
-        counts["in code mode"] += self.job.code_mode
 
-    def _wait_for(self, kill: Kill) -> bool:
-        """Whether the kill's moment has come before the attempt's end."""
-        began = time.monotonic()
-        for count in range(kill.after):
-            if (step := self._steps.get()) == "end":
-                return False
-            if not count:
-                self._forks.startup = time.monotonic() - began
-            if step == "last turn":  # No step follows it, and the commit of memory would otherwise seldom be hit.
-                break
-        time.sleep(kill.delay if kill.after else kill.delay * self._forks.startup)
-        return True
+    def _after_exit(self, ending: Ending, number: int, *, may_fail: bool) -> None:
+        self._inspect()
+        if ending.output is not None:
+            self.oracle.finished(ending.output)
+            if self.job.folder:
+                self.oracle.folder_has(workspace.notes(self.folder))
+            if self._disk:  # What the caller has been told must outlast a power cut too.
+                self._inspect(power_cut=True)
+                self.oracle.finished(ending.output)
+        elif self.oracle.stopped(ending.error_name):
+            self._stops.append(ending.error_name)
+        else:
+            self.oracle.require(may_fail and ending.error, f"attempt {number} ended with {ending.error or 'no word'}")
 
-    def _listen(self, ledger: socket.socket, pid: int, number: int, ending: Ending) -> None:
-        ledger.settimeout(PATIENCE)
-        with contextlib.ExitStack() as stack, ledger:
-            stack.callback(self._steps.put, "end")
-            try:
-                while packet := ledger.recv(PACKET):
-                    with self._judging:
-                        self._hear(json.loads(packet), number, ending)
-                    self._steps.put("step" if ending == Ending() else "end")
-            except TimeoutError:
-                self.oracle.require(False, f"attempt {number} hung")
-                os.killpg(pid, signal.SIGKILL)
+    def _hear(self, number: int, report: dict[str, str]) -> None:
+        with self._judging:
+            match report["event"]:
+                case "ran":
+                    self.oracle.ran(report["order"], report["key"], number)
+                case "asked":
+                    self.oracle.asked(report["order"], number)
+                case "answered":
+                    self.oracle.answered(report["order"])
+                case "resolving":
+                    self.oracle.resolving(report["order"])
+                case "cancelled":
+                    self.oracle.cancelled()
+            if report["event"] in ("ran", "asked", "resolving"):
+                self.attempts[number - 1].steps.put("step")
 
-    def _hear(self, report: dict[str, str], number: int, ending: Ending) -> None:
-        match report["event"]:
-            case "ran":
-                self.oracle.ran(report["order"], report["key"], number)
-            case "asked":
-                self.oracle.asked(report["order"], number)
-            case "finished":
-                ending.output = report["text"]
-            case "failed":
-                ending.error = report["text"]
+    def _called(self, order: str, number: int) -> None:
+        with self._judging:
+            if number > self._judged:  # Otherwise its sender has died, and the call counts as lost on its way.
+                self._hear(number, {"event": "ran", "order": order, "key": order})
+
+    def _syncing(self, pid: int, descriptor: int) -> None:
+        def reach_disk() -> None:
+            if self._disk:
+                self._disk.synced(Path(f"/proc/{pid}/fd/{descriptor}"))
+
+        with self._judging:
+            attempt = self.attempts[-1]
+        attempt.syncing(reach_disk) if attempt.pid == pid else reach_disk()
 
     def _answer(self, conversation: Conversation) -> Reply:
         with self._judging:
             self.oracle.requested(conversation)
-        self.on_request()
-        self._steps.put("last turn" if self.job.turn_of(conversation) == self.job.last_turn else "step")
-        name, args = self._delegation
-        return self.job.reply(conversation, lambda text: Call(name, {k: v.format(text) for k, v in args.items()}))
+            attempt = self.attempts[-1]
+        if self.job.shape == "migration":
+            return scenario.script(conversation)
+        self.on_request(turn := self.job.turn_of(conversation))
+        attempt.steps.put("last turn" if turn == self.job.last_turn else "step")
+        return model.reply(self.job, self._sdk, conversation)

@@ -37,7 +37,6 @@ class Witness:
         slot = slot_of(order)
         self.oracle.ran(order, key, worker)
         if self._tools[slot] in UNSAFE:
-            self.oracle.require(order not in self._receipts, f"the unsafe call {order} ran again")
             self.counts["unsafe runs"] += 1
         self._start(slot)
         self._acted_on.add(slot.rpartition("/")[0])

@@ -1,10 +1,12 @@
-"""The soak's checks can fail: a journal that is tampered with between attempts is found out."""
+"""The soak's checks can fail: a missing sync, a missing fence and a journal that is tampered with are found out."""
 
 import contextlib
 import shutil
 import sqlite3
 import sys
 import uuid
+from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -14,8 +16,13 @@ if sys.platform != "linux":
 from soak import restarts
 from soak.forks import serving
 from soak.job import Job
-from soak.journal import Journal, Recorded
+from soak.journal import Journal, ObjectJournal
+from soak.kills import Kill
 from soak.oracle import Oracle
+from soak.power import Disk
+from soak.recorded import Recorded
+from soak.scenarios import Soak
+from soak.tally import Tally
 from soak.trial import Trial
 from soak.witness import Witness
 
@@ -24,10 +31,7 @@ JOB = Job(
     kind="openai",
     memory_key="ann",
     turns={"support": [["lookup", "refund"]]},
-    code_mode=True,
-    in_task=False,
-    streamed=False,
-    callback=True,
+    shape="code mode",
 )
 ORDER = f"{JOB.name}/support/1/0~a"
 
@@ -51,25 +55,107 @@ TAMPERING = {
 }
 
 
+@pytest.fixture(scope="module")
+def forks(tmp_path_factory):
+    with serving([JOB.kind], tmp_path_factory.mktemp("soak") / "server") as forks:
+        yield forks
+
+
 @pytest.mark.exhaustive
-def test_tampering_between_attempts_is_reported(tmp_path):
-    with serving([JOB.kind], tmp_path / "server") as forks:
-        for number, (script, expected) in enumerate(TAMPERING.items()):
-            journal = Journal(tmp_path / f"journal-{number}")
-            with Trial(JOB, forks, journal, tmp_path / str(number)) as trial:
-                assert trial.attempt().output
-                assert trial.oracle.violations == []
-                if not number:
-                    forks.preload(trial.folder)
-                if script is None:
-                    shutil.rmtree(journal.home)
-                else:
-                    with contextlib.closing(sqlite3.connect(journal.home / "journal.db")) as db:
-                        db.executescript(script)
-                trial.attempt()
-            reported = "\n".join(trial.oracle.violations)
-            assert all(part in reported for part in expected), reported
-            assert bool(reported) == bool(expected), reported
+def test_tampering_between_attempts_is_reported(forks, tmp_path):
+    for number, (script, expected) in enumerate(TAMPERING.items()):
+        journal = Journal(tmp_path / f"journal-{number}")
+        with Trial(JOB, forks, journal, tmp_path / str(number)) as trial:
+            assert trial.attempt().output
+            assert trial.oracle.violations == []
+            if script is None:
+                shutil.rmtree(journal.home)
+            else:
+                with contextlib.closing(sqlite3.connect(journal.home / "journal.db")) as db:
+                    db.executescript(script)
+            trial.attempt()
+        reported = "\n".join(trial.oracle.violations)
+        assert all(part in reported for part in expected), reported
+        assert bool(reported) == bool(expected), reported
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("store", "fault"), [(Journal, "commit-sync"), (ObjectJournal, "folder-sync")])
+def test_missing_sync_is_reported_after_a_power_cut_and_not_after_a_kill(forks, tmp_path, store, fault):
+    def violations(name, fault, *, power_cut):
+        # The tool `stall` never returns, so the kill cannot come too late.
+        job = replace(JOB, shape="sub-agent", turns={"support": [["stall"]]}, power_cuts=True)
+        with Trial(job, forks, store(tmp_path / f"journal-{name}"), tmp_path / name) as trial:
+            trial.patches["fault"] = fault
+            assert trial.attempt(Kill(after=2, power_cut=power_cut)).killed
+        return "\n".join(trial.oracle.violations)
+
+    assert violations("whole", None, power_cut=True) == ""
+    assert violations("killed", fault, power_cut=False) == ""
+    assert "ran before its turn was recorded" in violations("cut", fault, power_cut=True)
+
+
+@pytest.mark.exhaustive
+def test_missing_fence_is_reported(forks, tmp_path):
+    def violations(fault):
+        soak = Soak(seed=1, forks={JOB.kind: forks}, folder=tmp_path, tally=Tally({}), fault=fault)
+        soak.rival(JOB.kind, 0, 0, takes_over=True)
+        return "\n".join(soak.tally.violations)
+
+    assert violations(None) == ""
+    reported = violations("fence")
+    assert "the attempt that was taken over was not stopped" in reported
+    assert "ran again as" in reported
+
+
+def test_power_cut_keeps_only_what_was_synced(tmp_path):
+    (tmp_path / "deleted").write_text("old")
+    with contextlib.closing(Disk(tmp_path)) as disk:
+        for name in ("whole", "name-only"):
+            (tmp_path / name).write_text("synced")
+        disk.synced(tmp_path / "whole")
+        disk.synced(tmp_path)
+        (tmp_path / "whole").write_text("later")
+        (tmp_path / "deleted").unlink()
+        (tmp_path / "content-only").write_text("synced")
+        disk.synced(tmp_path / "content-only")
+        disk.cut_power()
+    left = {file.name: file.read_text() for file in tmp_path.iterdir()}
+    assert left == {"whole": "synced", "name-only": "", "deleted": "old"}
+
+
+def test_features_without_a_kill_are_named():
+    tally = Tally({})
+    tally.add(JOB.features, Counter(kills=1), [])
+    spared = str(tally).partition("These got no kill: ")[2].split(", ")
+    assert ("handoff" in spared, "code mode" in spared) == (True, False)
+
+
+def test_folder_with_half_of_an_interrupted_call_is_wrong():
+    oracle = Oracle(JOB)
+    oracle.ran(ORDER, "key", 1)
+    oracle.folder_has([f"began {ORDER}", f"ended {ORDER}"])
+    assert oracle.violations == []
+    oracle.folder_has([f"began {ORDER}", f"began {ORDER}", f"ended {ORDER}"])
+    assert [violation[:14] for violation in oracle.violations] == ["the folder has"]
+
+
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [
+        ("RunSuspended", "was cut short by a suspension, and repeated"),
+        ("RunCancelledError", "ran after the run was cancelled"),
+    ],
+)
+def test_call_may_not_repeat_after_a_stop(stop, expected):
+    assert not Oracle(JOB).stopped(stop)
+    oracle = Oracle(replace(JOB, approver="suspension", cancelled=True))
+    oracle.attempt = 1
+    oracle.ran(ORDER, "key", 1)
+    assert oracle.stopped(stop)
+    oracle.attempt = 2
+    oracle.ran(ORDER, "key", 2)
+    assert oracle.violations == [f"{ORDER} {expected}"]
 
 
 def test_interrupted_call_may_repeat_only_with_its_key():
@@ -118,7 +204,7 @@ def test_only_a_call_that_a_kill_cut_short_may_repeat():
 
 
 def test_unsafe_call_may_wait_for_a_person_only_after_a_kill_and_never_repeats():
-    witness, refund = Witness(JOB), f"{JOB.name}/support/1/1~a"
+    witness, refund = Witness(replace(JOB, unsafe=True)), f"{JOB.name}/support/1/1~a"
     witness.ran(refund, "key", 1)
     witness.unknown_outcome(refund)
     assert witness.oracle.violations == [f"a person had to resolve {refund}, which no kill had cut short"]
