@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import random
 import shutil
 import sys
 import tempfile
@@ -143,14 +144,17 @@ def slow(session: nox.Session, package: str) -> None:
 def soak(session: nox.Session) -> None:
     """Storms of kills and of restarts, and more generated agents than `exhaustive` has. Options follow `--`."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--agents", type=int, default=24)
-    parser.add_argument("--deploys", type=int, default=4)
+    # CI's seeds are fixed, so that a run fails only for what a change did. The weekly run draws new ones.
+    is_weekly = os.environ.get("GITHUB_WORKFLOW") == "Weekly"
+    seed = random.randrange(10**6) if is_weekly else 1
+    parser.add_argument("--agents", type=int, default=24 if is_weekly else 4)
+    parser.add_argument("--deploys", type=int, default=4 if is_weekly else 1)
     parser.add_argument("--first-seed", type=int, default=100)
     options, session.posargs[:] = parser.parse_known_args(session.posargs)
-    tool(session, "soak")
+    tool(session, "soak", f"--seed={seed}", *(["--kills=1000"] if is_weekly else []))
     if not session.posargs:  # They are options of the first storm.
         # With so few jobs, the ten kills come so fast that a slow starter could use up five attempts.
-        tool(session, "soak.restarts", "--max-attempts=11")
+        tool(session, "soak.restarts", f"--seed={seed}", "--max-attempts=11")
     suites = [f"packages/{name}/tests/test_conformance.py" for name in NAMES]
     for count, tests in ((options.agents, "generated_agent"), (options.deploys, "generated and not generated_agent")):
         if count:
@@ -247,8 +251,7 @@ def install(session: nox.Session, adapter: str, source: str, installer: str) -> 
         if source == "wheels":
             wanted = [build(session, f"packages/{name}", folder / name) for name in ("core", adapter)]
         else:
-            url = f"git+{ROOT.as_uri()}@{run('git', 'rev-parse', 'HEAD').strip()}#subdirectory=packages"
-            wanted = [f"{url}/{adapter}"] if installer == "uv" else [f"{url}/core", f"{url}/{adapter}"]
+            wanted = [git_url(adapter)] if installer == "uv" else [git_url("core"), git_url(adapter)]
         # The demo's model is OpenAI's, and Pydantic AI leaves each provider to an extra.
         wanted += ["pydantic-ai-slim[openai]"] if adapter == "pydanticai" else []
         with session.chdir(folder):
@@ -261,6 +264,27 @@ def install(session: nox.Session, adapter: str, source: str, installer: str) -> 
             ]
             session.run(python, "-I", "-c", INSTALLED, f"{CORE.version}", *others)
             session.run(python, "-I", str(ROOT / "tools/demo.py"), f"--sdk={adapter}", silent=True)
+
+
+@nox.session(venv_backend="none", allow_parallel=True)
+@nox.parametrize("source", ["wheels", "git"], ids=["wheels", "git"])
+def install_core(session: nox.Session, source: str) -> None:
+    """Install core alone with its `web` extra, kill and resume a run, and open the console on it."""
+    with tempfile.TemporaryDirectory(prefix="agents-install-") as scratch:
+        python = f"{scratch}/venv/bin/python"
+        if source == "wheels":
+            url = Path(build(session, "packages/core", Path(scratch, "core"))).as_uri()
+        else:
+            url = git_url("core")
+        with session.chdir(scratch):
+            session.run(UV, "venv", "--quiet", f"--python={sys.executable}", "venv")
+            session.run(UV, "pip", "install", "--quiet", f"--python={python}", f"{CORE.distribution}[web] @ {url}")
+            session.run(python, "-I", "-c", INSTALLED, f"{CORE.version}", *SDKS.values())
+            session.run(python, "-I", str(ROOT / "tools/installed_core.py"), silent=True)
+
+
+def git_url(package: str) -> str:
+    return f"git+{ROOT.as_uri()}@{run('git', 'rev-parse', 'HEAD').strip()}#subdirectory=packages/{package}"
 
 
 INSTALLED = """

@@ -18,4 +18,4 @@ jobs:
       contents: read
     uses: ./.github/workflows/sessions.yml # zizmor: ignore[self-repository] actionlint does not know the newer form.
     with:
-      names: lint,tests,workspace,exhaustive,exhaustive_workspace,browser,cluster,soak,lowest,docs,workflows,api,install
+      names: lint,tests,workspace,exhaustive,exhaustive_workspace,browser,cluster,soak,lowest,docs,workflows,api,install,install_core

@@ -4,7 +4,7 @@ import importlib.util
 
 
 class AgentError(Exception):
-    """The base of our errors. One of these fails the attempt; it is never shown to the model."""
+    """The base of the errors that concern durability. One fails the attempt, and is never shown to the model."""
 
     _reason = ""  # What happened, without the advice, for code that words its own message. Not every error has it.
 
