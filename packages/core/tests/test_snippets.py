@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import json
 import os
 import signal
@@ -11,7 +12,7 @@ from flyteplugins.agents.core import AgentError, CodeLimits, ConfigError, DriftE
 from flyteplugins.agents.core._codemode.worker import Worker
 from flyteplugins.agents.core.adapter import Function, RunOptions, Tool, code_tool
 
-TIGHT = CodeLimits(seconds=0.5, memory=2**25, calls=50, output=10_000)
+TIGHT = CodeLimits(memory=2**25, calls=50, output=10_000)
 
 
 @pytest.fixture
@@ -54,7 +55,9 @@ HOSTILE = {
 @pytest.mark.parametrize("code", HOSTILE)
 async def test_bad_snippet_ends_with_a_message_for_the_model(run, code, tmp_path):
     (secret := tmp_path / "secret").write_text("swordfish")
-    outcome = await run(code.replace("SECRET", repr(str(secret))), echo)
+    # On a busy machine, a short time limit could come before the limit that a case is about.
+    limits = dataclasses.replace(TIGHT, seconds=0.5) if HOSTILE[code] == "TimeoutError" else TIGHT
+    outcome = await run(code.replace("SECRET", repr(str(secret))), echo, limits=limits)
     assert (outcome.failed, HOSTILE[code] in outcome.text) == (True, True), outcome.text
     assert len(outcome.text) < 25_000
     assert ("swordfish" in outcome.text, os.environ["HOME"] == outcome.text) == (False, False)
