@@ -23,6 +23,7 @@ UNSAFE = ("reserve", "refund")
 PIPELINE_STEPS = 3
 
 TURN = re.compile(r"\(turn ([\w/-]+)~\w+\)")
+TURN_OF_ORDER = re.compile(r'"order": "([\w/-]+)/\d+~')
 RECEIPT = re.compile(r"<([\w/-]+~\w+)#\d+>")
 
 

@@ -59,4 +59,5 @@ def reply(job: Job, sdk: Sdk, conversation: Conversation) -> Reply:
         return Reply(text=text, calls=[Call("run_code", {"code": code})])
     request = sdk.delegation(job, f"Help with [{job.name}], reference {nonce}.")
     calls = [request if tool in job.turns else Call(tool, {"order": f"{slot}~{nonce}"}) for slot, tool in slots.items()]
-    return Reply(text=text, calls=calls)
+    # Pydantic AI's `run_stream` takes the first text for the answer, even if calls follow it.
+    return Reply(text="" if job.entry == "Agent.run_stream" else text, calls=calls)

@@ -8,7 +8,7 @@ from typing import Any, Self
 from flyteplugins.agents.core._records import entries as records
 from flyteplugins.agents.core._records.entries import Entry
 
-from .job import RECEIPT, TURN
+from .job import RECEIPT, TURN, TURN_OF_ORDER
 
 
 @dataclass
@@ -48,6 +48,7 @@ class Recorded:
             match entry:
                 case records.Turn():
                     self.turns.update(TURN.findall(entry.text))
+                    self.turns.update(TURN_OF_ORDER.findall(json.dumps(entry.calls)))
                     calls = enumerate(entry.calls or (), 1)
                     arguments |= {entry.path.call(number): args for number, (_, _, args) in calls}
                 case records.CallStarted():
