@@ -23,7 +23,7 @@ from flyteplugins.agents.core import (
     durable_step,
     step,
 )
-from flyteplugins.agents.core._folder import restore
+from flyteplugins.agents.core._folder import restore, stamps
 from flyteplugins.agents.core.testing._suite.folders import files_in
 
 EDIT, ADD, LOG = "echo edited > a.txt", "mkdir -p new/empty; echo new > new/c.txt", "echo x >> log"
@@ -180,6 +180,28 @@ async def test_unsafe_call_that_undid_an_earlier_one_is_not_rolled_back(coder, r
     with pytest.raises(OutcomeUnknownError):
         await coder.run(folder, LOG, EDIT, unsafe=[EDIT])
     assert sorted(files_in(folder)) == ["a.txt", "b.txt"]
+
+
+@pytest.mark.exhaustive
+async def test_new_checkout_with_the_old_inode_is_not_the_work_of_an_unsafe_call(coder, runs):
+    await coder.interrupt(folder := coder.folder(), EDIT, doing=":", unsafe=True)
+    inode = folder.stat().st_ino
+    shutil.rmtree(folder)
+    for number in range(200):
+        (new := coder.top / f"new-{number}").mkdir()
+        if new.stat().st_ino == inode:
+            break
+    else:
+        pytest.skip("This file system did not use the inode again.")
+    if stamps.identity_of(new) == inode:
+        pytest.skip("This file system does not count an inode's generations.")
+    coder.sh(new.rename(folder), "echo one > a.txt; echo two > b.txt")
+
+    with pytest.raises(OutcomeUnknownError):
+        await coder.run(folder, EDIT, LOG, unsafe=[LOG])
+    await runs.resolve((await runs.waits())[0].id, result="done")
+    await coder.run(folder, EDIT, LOG, unsafe=[LOG])
+    assert ((folder / "a.txt").read_text(), coder.ran) == ("edited\n", [])
 
 
 async def test_ignored_file_that_the_run_has_changed_is_named(coder, caplog):

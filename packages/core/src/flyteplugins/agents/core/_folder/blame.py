@@ -10,7 +10,7 @@ from pathlib import Path
 from . import git
 from .heartbeat import Writing
 from .scan import Snapshot
-from .stamps import Stamp, stamp_of, tick_of
+from .stamps import Stamp, identity_of, stamp_of, tick_of
 from .tree import (
     HEAD,
     PLAIN_FOLDER,
@@ -38,7 +38,7 @@ class Blame:
     def __init__(self, writing: Writing, root: Path, found: Snapshot, target: Tree, paths: Collection[str]) -> None:
         self._writing, self._found, self._target = writing, found, target
         self._top = stamp_of(root.stat())
-        self._is_copy = self._top[2] != writing.inode  # A copy keeps only the modification times.
+        self._is_copy = identity_of(root) != writing.inode  # A copy keeps only the modification times.
         self.calls: set[str] = set()
         self.unsure: set[str] = set()
         self.moves: dict[str, str] = {}
@@ -57,7 +57,7 @@ class Blame:
             self._find_ignored_moves()
 
     def _is_another_checkout(self) -> bool:
-        """A new folder may get the inode of an old one, but then even its oldest files are new."""
+        """A new folder may look like the old one, but then even its oldest files are new."""
         stamps = filter(None, map(self._found.stamp, self._found.tree))
         may_be = self._is_copy or (HEAD in self._found.tree and HEAD in self._target)
         return may_be and all(stamp[3] / 1e9 >= self._writing.since for stamp in stamps)

@@ -15,7 +15,7 @@ from .history import Steps, decode_steps
 
 @dataclass(frozen=True)
 class Writing:
-    """A time during which one step may have written to the folder with the given inode."""
+    """A time during which one step may have written to a folder. `inode` is that folder's `identity_of`."""
 
     steps: Steps
     inode: int

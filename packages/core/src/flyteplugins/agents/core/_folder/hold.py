@@ -8,6 +8,7 @@ from .._errors import AgentError
 from .._text import logger
 from .history import Steps
 from .recorder import Recorder
+from .stamps import identity_of
 from .tree import Changes
 
 
@@ -36,7 +37,7 @@ class Hold:
         if after_wait and self._token is token:
             await folder.capture()
         if self._token is token:  # Otherwise another branch of the step has paused it meanwhile.
-            await folder.heartbeat.begin(self.steps, _inode(folder))
+            await folder.heartbeat.begin(self.steps, identity_of(folder.root))
 
     async def finish(self) -> None:
         """Capture the step's work. Its outcome may be recorded once this has returned."""
@@ -87,13 +88,6 @@ class Hold:
                 await self._report(before, changes)
         finally:
             folder.writers.release(token)
-
-
-def _inode(folder: Recorder) -> int:
-    try:
-        return folder.root.stat().st_ino
-    except OSError:  # A call has deleted the folder.
-        return 0
 
 
 current_hold: ContextVar[Hold | None] = ContextVar("flyteplugins.agents.hold", default=None)
