@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from flyteplugins.agents.core import JournalError, RunConflictError
-from flyteplugins.agents.core._journal import lease
+from flyteplugins.agents.core._journal import conversations, disk, lease
 from flyteplugins.agents.core._journal.bucket import Bucket
 from flyteplugins.agents.core._journal.object_log import ClusterTask
 from flyteplugins.agents.core._journal.objects import ObjectJournal
@@ -119,6 +119,25 @@ async def test_silent_attempt_on_another_machine_is_taken_over_and_then_fenced(w
             await old.append(entry("late"))
         await new.append(entry("new"))
     assert await values(worker) == ["new"]
+
+
+@pytest.mark.parametrize("what", ["chunk", "exchange"])
+async def test_retry_syncs_the_name_that_a_killed_writer_left_unsynced(tmp_path, what):
+    """The retry finds the object and does not write it again. A power cut must not take it once the run goes on."""
+    store = ObjectJournal(Bucket(str(tmp_path)))
+
+    async def write():
+        if what == "exchange":
+            await conversations.add(store, "ann", {"id": "one", "revision": 0, "messages": [], "state": {}})
+        elif await store.chunks.missing(["c0ffee"]):
+            await store.chunks.put([mock.Mock(digest="c0ffee", content=b"content")])
+
+    with mock.patch.object(disk, "sync_folder"):
+        await write()
+    (file,) = (path for path in tmp_path.rglob("*") if path.is_file())
+    with mock.patch.object(disk, "sync_folder") as sync_folder:
+        await write()
+    sync_folder.assert_any_call(file.parent)
 
 
 async def test_folder_has_synced_every_step_before_a_tool_acts(call_tool, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 import uuid
@@ -35,7 +36,16 @@ class FolderObjects:
         return await run_in_thread(lambda: [_read(self._root / path) for path in paths])
 
     async def exist(self, paths: Sequence[str]) -> list[bool]:
-        return await run_in_thread(lambda: [(self._root / path).exists() for path in paths])
+        def look() -> list[bool]:
+            files = [self._root / path for path in paths]
+            found = [file.exists() for file in files]
+            # The caller will rely on these, and their writer may have been killed before it synced their names.
+            for folder in {file.parent for file in itertools.compress(files, found)}:
+                with contextlib.suppress(FileNotFoundError):
+                    disk.sync_folder(folder)
+            return found
+
+        return await run_in_thread(look)
 
     async def stream(self, path: str, feed: Callable[[bytes], None]) -> None:
         def read() -> None:
