@@ -177,6 +177,12 @@ async def test_outside_a_task_it_runs_every_time_and_stores_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+async def test_outside_a_task_one_warning_says_that_it_is_not_stored(caplog):
+    work = Work(1, 2)
+    assert [await durable_step("key", work, name="at_the_top") for _ in range(2)] == [1, 2]
+    assert caplog.text.count("The step `at_the_top` is not being stored") == 1
+
+
 async def test_step_runs_inside_a_flyte_trace_of_its_name(in_task):
     async def in_a_trace():
         return flyte.ctx().action != flyte.ctx().task_action

@@ -16,7 +16,8 @@ from .._values.packed import is_packed, pack, unpack, without_types
 from .._values.shape import excluded_fields, whole_shape
 from .files import changing_files
 from .identity import Caller
-from .scope import within_step
+from .notices import warn_step_unstored
+from .scope import current_call, within_step
 from .single import single_step
 from .step import Step, run_step
 
@@ -34,7 +35,7 @@ async def durable_step(
 ) -> Any:
     """Await `run()` once, however often the task or tool around it is retried.
 
-    An exception is not recorded. Outside a task and a recorded run, nothing is stored.
+    An exception is not recorded. Outside a task and a recorded run, nothing is stored, and a warning says so.
 
     Args:
         request_key: With `name` and the number of such steps before it, this is how a retry finds the step.
@@ -74,6 +75,8 @@ async def durable_step(
 
     async def execute(_: int) -> Value:
         if step.attempt.journal is None:
+            if not current_call.get():  # A run that is not stored has given its own warning.
+                warn_step_unstored(name)
             unrecorded.append(dumps(await run()))
             return Value()
         with step.attempt.activity.unstoppable():

@@ -102,6 +102,15 @@ def warn_unstored() -> None:
 
 
 @functools.lru_cache(maxsize=64)
+def warn_step_unstored(name: str) -> None:
+    logger.warning(
+        "The step `%s` is not being stored, because it is outside any run, job or Flyte task, so it runs every time. "
+        "Call it from a tool, a job or a task.",
+        printable(name),
+    )
+
+
+@functools.lru_cache(maxsize=64)
 def _explain_resume(run_name: str) -> None:
     logger.warning(
         "If this run is interrupted, resume it with the same task and inputs: flyte run --local --name %s ... "
