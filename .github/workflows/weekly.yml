@@ -17,4 +17,4 @@ jobs:
       contents: read
     uses: ./.github/workflows/sessions.yml # zizmor: ignore[self-repository] actionlint does not know the newer form.
     with:
-      names: newest,slow,live
+      names: newest,slow,live,soak
