@@ -23,7 +23,7 @@ from flyteplugins.agents.core import (
     durable_step,
     step,
 )
-from flyteplugins.agents.core._folder import restore, stamps
+from flyteplugins.agents.core._folder import identity, restore
 from flyteplugins.agents.core.testing._suite.folders import files_in
 
 EDIT, ADD, LOG = "echo edited > a.txt", "mkdir -p new/empty; echo new > new/c.txt", "echo x >> log"
@@ -183,7 +183,10 @@ async def test_unsafe_call_that_undid_an_earlier_one_is_not_rolled_back(coder, r
 
 
 @pytest.mark.exhaustive
-async def test_new_checkout_with_the_old_inode_is_not_the_work_of_an_unsafe_call(coder, runs):
+@pytest.mark.parametrize("has_generations", [True, False], ids=["generations", "as on overlayfs"])
+async def test_new_checkout_with_the_old_inode_is_not_an_unsafe_calls_work(coder, runs, monkeypatch, has_generations):
+    if not has_generations:
+        monkeypatch.setattr(identity, "_generation", lambda _: b"")
     await coder.interrupt(folder := coder.folder(), EDIT, doing=":", unsafe=True)
     inode = folder.stat().st_ino
     shutil.rmtree(folder)
@@ -193,8 +196,8 @@ async def test_new_checkout_with_the_old_inode_is_not_the_work_of_an_unsafe_call
             break
     else:
         pytest.skip("This file system did not use the inode again.")
-    if stamps.identity_of(new) == inode:
-        pytest.skip("This file system does not count an inode's generations.")
+    if identity.identity_of(new) == inode:
+        pytest.skip("This file system knows neither an inode's generation nor its birth.")
     coder.sh(new.rename(folder), "echo one > a.txt; echo two > b.txt")
 
     with pytest.raises(OutcomeUnknownError):

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from . import git
 from .heartbeat import Writing
+from .identity import identity_of
 from .scan import Snapshot
-from .stamps import Stamp, identity_of, stamp_of, tick_of
+from .stamps import Stamp, stamp_of, tick_of
 from .tree import (
     HEAD,
     PLAIN_FOLDER,

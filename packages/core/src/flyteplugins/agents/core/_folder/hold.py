@@ -7,8 +7,8 @@ from contextvars import ContextVar
 from .._errors import AgentError
 from .._text import logger
 from .history import Steps
+from .identity import identity_of
 from .recorder import Recorder
-from .stamps import identity_of
 from .tree import Changes
 
 

@@ -1,9 +1,6 @@
 """Tells whether a file has changed, without reading it."""
 
-import contextlib
-import fcntl
 import os
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,33 +8,12 @@ from typing import Generic, TypeAlias, TypeVar
 
 T = TypeVar("T")
 
-_FS_IOC_GETVERSION = 0x80087601
-
 # A file's mode, size, inode, and its modification and change times. No program can set the last of these back.
 Stamp: TypeAlias = tuple[int, int, int, int, int]
 
 
 def stamp_of(found: os.stat_result) -> Stamp:
     return found.st_mode, found.st_size, found.st_ino, found.st_mtime_ns, found.st_ctime_ns
-
-
-def identity_of(folder: Path) -> int:
-    """A number that a new folder in this one's place does not have. It is 0 if the folder has been deleted.
-
-    The inode is not enough, because ext4 and XFS give it to the next new folder. They count its generations, though.
-    """
-    try:
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    except OSError:
-        return 0
-    try:
-        generation = bytes(8)
-        if sys.platform == "linux":
-            with contextlib.suppress(OSError):  # Not every file system has generations.
-                generation = fcntl.ioctl(descriptor, _FS_IOC_GETVERSION, generation)
-        return int.from_bytes(generation, sys.byteorder) << 64 | os.fstat(descriptor).st_ino
-    finally:
-        os.close(descriptor)
 
 
 def tick_of(nanoseconds: int) -> float:
