@@ -147,8 +147,8 @@ def soak(session: nox.Session) -> None:
     # CI's seeds are fixed, so that a run fails only for what a change did. The weekly run draws new ones.
     is_weekly = os.environ.get("GITHUB_WORKFLOW") == "Weekly"
     seed = random.randrange(10**6) if is_weekly else 1
-    parser.add_argument("--agents", type=int, default=24 if is_weekly else 12)
-    parser.add_argument("--deploys", type=int, default=4 if is_weekly else 2)
+    parser.add_argument("--agents", type=int, default=24)
+    parser.add_argument("--deploys", type=int, default=4)
     parser.add_argument("--first-seed", type=int, default=100)
     options, session.posargs[:] = parser.parse_known_args(session.posargs)
     tool(session, "soak", f"--seed={seed}", *(["--kills=1000"] if is_weekly else []))
