@@ -92,6 +92,7 @@ class World:
         self._dead = False
         self._crashed_attempts: set[str] = set()
         self._lock = threading.Lock()
+        self._counting = threading.Lock()  # Unlike `_lock`, this is not held while a crash is under way.
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
@@ -269,7 +270,7 @@ class World:
             return task.result()
         if not task.cancelled():
             task.exception()
-        with self._lock:
+        with self._counting:
             self._crashed_attempts.add(kept.name)
         os.environ["FLYTE_AGENTS_HOME"], self._dead = str(kept), False
         raise CrashedError
@@ -337,7 +338,7 @@ class World:
                 report = json.loads(line)
                 attempt, execution = report.pop("attempt", None), Execution(**report)
                 if attempt not in self._crashed_attempts and not self._crashes(execution.tool):
-                    with self._lock:
+                    with self._lock, self._counting:
                         if attempt in self._crashed_attempts:  # The crash came while this step was being admitted.
                             return
                         self.executions.append(execution)
