@@ -36,8 +36,8 @@ plugins:
 
 nav:
   - Start here: [index.md, production.md, approval.md, folders.md, cluster.md]
-  - Your SDK: [openai.md, claude.md, pydanticai.md, adk.md, native.md]
+  - Your SDK: [running.md, openai.md, claude.md, pydanticai.md, adk.md, native.md]
   - Build: [tools.md, memory.md, pipelines.md, code-mode.md, testing.md]
-  - Operate: [runs.md, console.md, troubleshooting.md, migrating.md]
-  - Reference: [guarantees.md, running.md, replay.md, journal.md, support.md, performance.md, crash-testing.md, api.md]
-  - For maintainers: [architecture.md, adapters.md, maintaining.md]
+  - Operate: [runs.md, store.md, console.md, troubleshooting.md, migrating.md]
+  - Reference: [guarantees.md, replay.md, support.md, performance.md, crash-testing.md, api.md]
+  - For maintainers: [architecture.md, journal.md, adapters.md, maintaining.md]
