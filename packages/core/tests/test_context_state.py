@@ -3,10 +3,12 @@
 import asyncio
 import collections
 import contextlib
+import cProfile
 import datetime
 import decimal
 import enum
 import pathlib
+import pstats
 import random
 import sqlite3
 import threading
@@ -17,7 +19,18 @@ import pytest
 
 from flyteplugins.agents.core import ConfigError, UnstorableResultError, tool
 from flyteplugins.agents.core._context import kinds
-from flyteplugins.agents.core.adapter import Answer, Call, Outcome, Prompt, RunOptions, Tool, in_thread, open_run
+from flyteplugins.agents.core.adapter import (
+    Answer,
+    Call,
+    Function,
+    Outcome,
+    Prompt,
+    RunOptions,
+    Tool,
+    code_tool,
+    in_thread,
+    open_run,
+)
 from flyteplugins.agents.core.testing import World
 
 pytestmark = pytest.mark.asyncio
@@ -297,6 +310,33 @@ async def test_hook_that_waits_is_neither_undone_nor_counted_twice(world, waits_
     live = await run(Tally(), [adder(1, 0), adder(2, 8), adder(3, 9)], hook=hook(first))
     again = await run(Tally(), [never] * 3, hook=hook(second))
     assert (again, again.events) == (live, 3)
+
+
+@pytest.mark.parametrize("changes", [False, True], ids=["reads", "writes"])
+async def test_work_for_a_snippets_call_does_not_grow_with_the_calls_before_it(world, changes):
+    async def work_per_call(length, *, executions):
+        """How many of core's functions run for each call of a snippet, in an attempt that is killed after it."""
+        tally, ran, profile = Tally(), [], cProfile.Profile()
+
+        async def visit() -> None:
+            ran.append(1)
+            tally.events += changes
+
+        async def snippet(context):
+            with profile:
+                await code_tool([Function.of(Tool(visit))], RunOptions())(f"for _ in range({length}): await visit()")
+            raise KilledError
+
+        with pytest.raises(KilledError):
+            await run(tally, snippet, run_id=f"run-{length}")
+        assert (len(ran), tally.events) == (executions, length * changes)
+        functions = pstats.Stats(profile).stats.items()
+        return sum(calls for (file, _, _), (_, calls, *_) in functions if "flyteplugins" in file) / length
+
+    live = [await work_per_call(length, executions=length) for length in (10, 80)]
+    replay = [await work_per_call(length, executions=0) for length in (10, 80)]
+    assert live[1] < 1.05 * live[0]
+    assert replay[1] < 1.05 * replay[0]
 
 
 @pytest.mark.parametrize("order", [1, -1])

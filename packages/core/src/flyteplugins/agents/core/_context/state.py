@@ -1,12 +1,12 @@
 """What one attempt of a run knows about its contexts."""
 
-import asyncio
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from .._records.paths import StepPath
+from .ended import EndedCalls
 from .kinds import has_parts
 from .snapshot import Snapshot
 from .tracker import Tracker, tracking
@@ -21,18 +21,18 @@ class ContextState:
 
     Attributes:
         trackers: One for each context that can change, by its keyword.
-        on_replay: That option of the tools on offer, by name. Two agents may have a tool of one name.
+        on_replay: The `on_replay` options of the tools on offer, by name. Two agents may have a tool of one name.
         in_use: The tool that each branch has last called under each name, if the adapter says which it is.
         running: The calls that are running live.
         arrived: The paths of the calls that have begun, live or replayed.
         answered: The paths of the calls for which no changes from before an exception are left to restore.
-        returns: The calls that have ended, each with the task that it returns to, or `None` until it is recorded.
+        ended: The calls that have ended since the last one of their turn that recorded changes.
         last_change: For each turn, its latest call that has recorded changes.
         follows: For a call that was interrupted or has raised, those that finished beside it until then.
         mixed: For a call that was running when another was recorded, the fields in which their work may be mixed.
         tangled: Likewise, the fields in which it certainly is.
         raised: For a call that has raised in this attempt, the baselines of its changes, by the context's keyword.
-        warnings: Those that have been given.
+        warnings: The warnings that have been logged, so that none is logged twice.
     """
 
     trackers: dict[str, Tracker] = field(default_factory=dict)
@@ -41,7 +41,7 @@ class ContextState:
     running: list[Any] = field(default_factory=list)
     arrived: set[str] = field(default_factory=set)
     answered: set[str] = field(default_factory=set)
-    returns: dict[StepPath, asyncio.Task[Any] | None] = field(default_factory=dict)
+    ended: EndedCalls = field(default_factory=EndedCalls)
     last_change: dict[StepPath, StepPath] = field(default_factory=dict)
     follows: dict[str, list[StepPath]] = field(default_factory=dict)
     mixed: dict[str, set[str]] = field(default_factory=dict)

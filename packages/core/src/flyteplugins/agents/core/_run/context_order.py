@@ -18,46 +18,37 @@ _POLL_SECONDS = 0.001
 _HOOK_ROUNDS = 16  # A call with a timeout has a task of its own, and its hooks run just after that has ended.
 
 
-def ended_beside(attempt: Attempt, path: StepPath) -> list[StepPath]:
-    """The calls of the same turn that have ended since the last one that recorded changes."""
-    return [other for other in attempt.context.returns.copy() if other.parent == path.parent]
-
-
-def _is_any_returning(attempt: Attempt, paths: Collection[str]) -> bool:
-    """Whether one of these calls has ended, but the hooks that follow it may not have run yet.
-
-    An SDK runs those hooks in the task that made the call. They may wait for anything, our own records included.
-    """
-    returns = attempt.context.returns.copy().items()
-    return any(path in paths and not (task and task.done()) for path, task in returns)
-
-
 async def wait_for_returns(attempt: Attempt, path: StepPath) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    """Wait until the hooks of the calls that have ended in the same turn as `path` have run.
+
+    Hooks may wait for anything, our own records included, so this gives up after a while.
+    """
+    deadline, ended = time.monotonic() + _PATIENCE_SECONDS, attempt.context.ended
+
+    def have_returned() -> bool:
+        return not any(other.parent == path.parent for other in ended.returning())
+
     with uncancelled():  # The tool has acted, so a cancellation must not cost it its result.
-        await _until(lambda: not _is_any_returning(attempt, ended_beside(attempt, path)) or time.monotonic() > deadline)
+        await _until(lambda: have_returned() or time.monotonic() > deadline)
 
 
 def note_return(attempt: Attempt, path: StepPath) -> None:
     """Note that a call, live or replayed, is about to return to the SDK."""
     if attempt.context.trackers:
-        attempt.context.returns[path] = asyncio.current_task()
+        attempt.context.ended.add(path, asyncio.current_task())
 
 
-def note_task(attempt: Attempt, path: StepPath) -> None:
+def note_reached(attempt: Attempt, path: StepPath) -> None:
     """Note that this task has come to the call at `path`, so the hooks of its earlier calls are over."""
-    returns = attempt.context.returns
-    for other, task in returns.copy().items():
-        if task and (task is asyncio.current_task() or (task.done() and other.parent != path.parent)):
-            returns.pop(other, None)
+    attempt.context.ended.move_on(asyncio.current_task(), path.parent)
+    attempt.context.arrived.add(path)
 
 
 async def note_arrival(attempt: Attempt, path: StepPath) -> None:
     """Note that a call begins. Hold one that was interrupted until those that finished beside it are restored."""
     if not attempt.context.trackers:
         return
-    note_task(attempt, path)
-    attempt.context.arrived.add(path)
+    note_reached(attempt, path)
     attempt.context.answered.add(path)
     if attempt.state.step(path).started:
         records = [entry for entry in attempt.state.results(path.parent) if isinstance(entry, CallFinished)]
@@ -70,13 +61,13 @@ async def wait_for_turn(attempt: Attempt, *, after: Collection[str], beside: Col
     """Wait until the calls `after` have been replayed, and those `beside` have begun, as they had the first time."""
     if not (attempt.context.trackers and (after or beside)):
         return
-    deadline, arrived = time.monotonic() + _PATIENCE_SECONDS, attempt.context.arrived
+    deadline, arrived, ended = time.monotonic() + _PATIENCE_SECONDS, attempt.context.arrived, attempt.context.ended
 
     def is_ready() -> bool:
         pending = {path for path in after if _is_to_be_restored(attempt, StepPath(path))}
         if time.monotonic() > deadline:  # The SDK has not started the others this time.
             return not pending & arrived
-        return not pending and not _is_any_returning(attempt, after) and arrived.issuperset(beside)
+        return not pending and set(ended.returning()).isdisjoint(after) and arrived.issuperset(beside)
 
     await _until(lambda: attempt.fault or is_ready())
     attempt.check()

@@ -9,8 +9,7 @@ from .attempt import Attempt
 async def wait_for_turn(attempt: Attempt, path: StepPath) -> None:
     """In a replay, hold a call that raised until those that ended before it are restored."""
     if isinstance(recorded := attempt.state.step(context_order.raised_note(path)).result, Value):
-        context_order.note_task(attempt, path)
-        attempt.context.arrived.add(path)
+        context_order.note_reached(attempt, path)
         record = recorded.value
         await context_order.wait_for_turn(attempt, after=record.get("after", []), beside=record.get("beside", []))
 
@@ -21,8 +20,7 @@ async def keep_changes(attempt: Attempt, path: StepPath, tool: str) -> None:
         return
     note = context_order.raised_note(path)
     recorded = attempt.state.step(note)
-    context_order.note_task(attempt, path)
-    attempt.context.arrived.add(path)
+    context_order.note_reached(attempt, path)
     if path in attempt.context.raised:
         with context_state.changing(attempt, path, tool) as call:
             if call.on_replay == "rerun":  # A replay does not run it, so its changes have to be stored.

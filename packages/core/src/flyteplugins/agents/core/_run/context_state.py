@@ -66,7 +66,7 @@ class Changing:
     async def finish(self) -> Json:
         """Return the `context` of the call's record."""
         attempt, windows = self.attempt, self.windows.values()
-        if context_order.ended_beside(attempt, self.path) and any(one.has_changed(w) for one, w in windows):
+        if attempt.context.ended.has_any(self.path.parent) and any(one.has_changed(w) for one, w in windows):
             await context_order.wait_for_returns(attempt, self.path)
         record: dict[str, Json] = {"on_replay": self.on_replay, "revisit": self.must_revisit}
         for keyword, (tracker, window) in self.windows.items():
@@ -83,16 +83,13 @@ class Changing:
             call.after.append(self.path)
             call.follows_changes |= has_changes
         if windows:
-            attempt.context.returns[self.path] = None
+            attempt.context.ended.add(self.path, None)
         return {key: value for key, value in record.items() if value} or None
 
     def _follow_those_ended(self) -> None:
         """The call's record may hold what their hooks changed. A later call then only has to follow this one."""
-        state = self.attempt.context
-        for other in context_order.ended_beside(self.attempt, self.path):
-            state.returns.pop(other, None)
-            if other not in (self.path, *self.after):
-                self.after.append(other)
+        state, known = self.attempt.context, {self.path, *self.after}
+        self.after += [other for other in state.ended.take(self.path.parent) if other not in known]
         state.last_change[self.path.parent] = self.path
 
     def _add(self, record: dict[str, Json], keyword: str, window: Window, finding: Finding) -> None:
