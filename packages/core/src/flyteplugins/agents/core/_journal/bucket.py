@@ -48,7 +48,7 @@ def folder_at(url: str) -> Path | None:
 
 
 class Bucket:
-    """`url` is one that Flyte's storage takes, such as `s3://bucket/prefix`, or a folder."""
+    """`url` is one that Flyte's storage takes, such as `s3://bucket/prefix`, or a folder. What is read is durable."""
 
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
@@ -106,7 +106,7 @@ class Bucket:
         return {name: content for name, content in zip(names, contents, strict=True) if content is not None}
 
     async def existing(self, folder: str, names: Iterable[str]) -> set[str]:
-        """Those of these objects that exist, once they are durable. Their content is not fetched."""
+        """Those of these objects that exist. Their content is not fetched."""
         names = list(names)
         with self._explaining(folder):
             return set(itertools.compress(names, await self._objects.exist([f"{folder}/{name}" for name in names])))

@@ -1,13 +1,17 @@
-"""Objects as files in a folder. obstore's own folder store never syncs, and hangs in a forked process."""
+"""Objects as files in a folder. obstore's own folder store never syncs, and hangs in a forked process.
+
+Others can see a change before its writer has synced the folder, and a killed writer never does. So a reader syncs the
+folder too, and a power cut cannot undo anything that a read has returned.
+"""
 
 import contextlib
 import functools
-import itertools
 import os
 import re
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from .._flyte.private import run_in_thread
 from .._records.blobs import CHUNK_SIZE
@@ -19,6 +23,8 @@ _UNFINISHED_RECORD = re.compile(r"(blob-)?[0-9a-f][0-9a-fv-]{8,}#\d+")
 _REMEMBERED_FOLDERS = 4096
 _TRIES = 20
 
+T = TypeVar("T")
+
 
 class FolderObjects:
     """Each call gets a thread of its own, because slow tools may have filled the event loop's pool."""
@@ -28,35 +34,27 @@ class FolderObjects:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._durable_folders: set[Path] = set()
+        self._changed_folders = disk.ChangedFolders()
 
     async def put(self, path: str, content: bytes) -> bool:
         return await run_in_thread(lambda: self._create(self._root / path, content))
 
     async def get(self, paths: Sequence[str]) -> list[bytes | None]:
-        return await run_in_thread(lambda: [_read(self._root / path) for path in paths])
+        return await run_in_thread(lambda: self._look_at(paths, _read))
 
     async def exist(self, paths: Sequence[str]) -> list[bool]:
-        def look() -> list[bool]:
-            files = [self._root / path for path in paths]
-            found = [file.exists() for file in files]
-            # The caller will rely on these, and their writer may have been killed before it synced their names.
-            for folder in {file.parent for file in itertools.compress(files, found)}:
-                with contextlib.suppress(FileNotFoundError):
-                    disk.sync_folder(folder)
-            return found
-
-        return await run_in_thread(look)
+        return await run_in_thread(lambda: self._look_at(paths, Path.exists))
 
     async def stream(self, path: str, feed: Callable[[bytes], None]) -> None:
-        def read() -> None:
-            with contextlib.suppress(FileNotFoundError), (self._root / path).open("rb") as file:
-                for chunk in iter(functools.partial(file.read, CHUNK_SIZE), b""):
+        def read(file: Path) -> None:
+            with contextlib.suppress(FileNotFoundError), file.open("rb") as opened:
+                for chunk in iter(functools.partial(opened.read, CHUNK_SIZE), b""):
                     feed(chunk)
 
-        await run_in_thread(read)
+        await run_in_thread(lambda: self._look_at([path], read))
 
     async def names(self, folder: str) -> list[str]:
-        return await run_in_thread(lambda: sorted(_walk(self._root / folder)))
+        return await run_in_thread(lambda: sorted(self._walk(self._root / folder)))
 
     async def pages(self, folder: str, after: str) -> AsyncIterator[list[str]]:
         yield [name for name in await self.names(folder) if name > after]
@@ -81,8 +79,26 @@ class FolderObjects:
             for folder, _, names in os.walk(self._root):
                 for name in filter(_UNFINISHED_RECORD.fullmatch, names):
                     Path(folder, name).unlink(missing_ok=True)
+                # Also if none is left: a writer removes its file without a sync.
+                self._changed_folders.sync(Path(folder))
 
         await run_in_thread(remove)
+
+    def _look_at(self, paths: Sequence[str], look: Callable[[Path], T]) -> list[T]:
+        files = [self._root / path for path in paths]
+        found = [look(file) for file in files]
+        for folder in {file.parent for file in files}:
+            self._changed_folders.sync(folder)
+        return found
+
+    def _walk(self, folder: Path, prefix: str = "") -> Iterator[str]:
+        with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+            for entry in filter(_is_finished, entries):
+                if entry.is_dir():
+                    yield from self._walk(Path(entry.path), f"{prefix}{entry.name}/")
+                else:
+                    yield prefix + entry.name
+        self._changed_folders.sync(folder)
 
     def _create(self, file: Path, content: bytes) -> bool:
         """A file gets its name only once its content is durable, so a power cut never leaves half an object."""
@@ -90,14 +106,26 @@ class FolderObjects:
             try:
                 return self._try_create(file, content)
             except FileNotFoundError:  # The folder was removed when its last object was.
-                self._durable_folders.discard(file.parent)
+                self._durable_folders.clear()
         return self._try_create(file, content)
 
     def _try_create(self, file: Path, content: bytes) -> bool:
-        self._make_folder(file.parent)
-        created = _link_new(file, content)
-        disk.sync_folder(file.parent)  # Also if the file is another writer's, who may not have got this far.
+        if is_removable := self._is_removable(folder := file.parent):
+            self._make_folder(folder.parent)
+            folder.mkdir(exist_ok=True)
+        else:
+            self._make_folder(folder)
+        with _written_beside(file, content, synced=True) as unfinished:
+            # Anybody may have just made this folder anew. Whoever gives it its first object syncs its name before that.
+            if is_removable and not _has_objects(folder):
+                disk.sync_folder(folder.parent)
+            created = _link(unfinished, file)
+        disk.sync_folder(folder)  # Also if the file is another writer's, who may not have got this far.
         return created
+
+    def _is_removable(self, folder: Path) -> bool:
+        """Whether a folder goes with its last object. Each run has a folder, and empty ones would pile up."""
+        return self._root not in (folder, folder.parent)
 
     def _make_folder(self, folder: Path) -> None:
         if folder in self._durable_folders:
@@ -118,7 +146,7 @@ class FolderObjects:
         for folder in {file.parent for file in files}:
             with contextlib.suppress(FileNotFoundError):
                 disk.sync_folder(folder)
-            if self._root not in (folder, folder.parent):  # Each run has a folder, and empty ones would pile up.
+            if self._is_removable(folder):
                 self._remove_if_empty(folder)
 
     def _remove_if_empty(self, folder: Path) -> None:
@@ -140,12 +168,11 @@ def _replace(file: Path, content: bytes, *, synced: bool) -> None:
         unfinished.replace(file)
 
 
-def _link_new(file: Path, content: bytes) -> bool:
-    with _written_beside(file, content, synced=True) as unfinished:
-        try:
-            os.link(unfinished, file)
-        except FileExistsError:
-            return False
+def _link(unfinished: Path, file: Path) -> bool:
+    try:
+        os.link(unfinished, file)
+    except FileExistsError:
+        return False
     return True
 
 
@@ -169,12 +196,11 @@ def _read(file: Path) -> bytes | None:
     return None
 
 
-def _walk(folder: Path, prefix: str = "") -> Iterator[str]:
-    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.name.startswith("."):  # No object has such a name. Finder, NFS and editors leave these.
-                continue
-            if entry.is_dir():
-                yield from _walk(Path(entry.path), f"{prefix}{entry.name}/")
-            elif not _UNFINISHED.search(entry.name):
-                yield prefix + entry.name
+def _has_objects(folder: Path) -> bool:
+    with os.scandir(folder) as entries:
+        return any(map(_is_finished, entries))
+
+
+def _is_finished(entry: os.DirEntry[str]) -> bool:
+    """No object's name starts with a dot. Finder, NFS and editors leave such files."""
+    return not (entry.name.startswith(".") or _UNFINISHED.search(entry.name))
