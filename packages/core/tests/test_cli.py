@@ -1,6 +1,7 @@
 """The commands on runs, on the local journal and on an object store."""
 
 import asyncio
+import contextlib
 import json
 import os
 import re
@@ -8,7 +9,18 @@ import shlex
 
 import pytest
 
-from flyteplugins.agents.core import AgentError, ExecutionContext, S, durable_step, read_memory, step, tool
+from flyteplugins.agents.core import (
+    AgentError,
+    ExecutionContext,
+    OutcomeUnknownError,
+    RunSuspended,
+    S,
+    ask_user,
+    durable_step,
+    read_memory,
+    step,
+    tool,
+)
 from flyteplugins.agents.core.testing import replaying
 
 HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J[bold]\u202e"
@@ -77,6 +89,78 @@ async def test_show_names_what_a_run_waits_for(command, as_json, desk):
     await running
     (row,) = [row for row in (await as_json("show", "r"))["steps"] if row["kind"] == "approval"]
     assert (row["status"], row["note"].endswith(": No.")) == ("denied", True)
+
+
+async def test_show_words_a_cost_that_is_unknown(command, as_json, desk):
+    await desk().run.aio("Go.", run_id="priced")
+    await desk(model="home-made").run.aio("Go.", run_id="unpriced")
+    assert "In all: 1 turn, 0 calls, 1,100 tokens, $0.0028\n" in (await command("show", "priced")).output
+    printed = (await command("show", "unpriced")).output
+    assert "1,100 tokens, cost unknown\nReplayed: 0 turns, 0 calls, 0 tokens, $0.00\n" in printed
+    assert (await as_json("show", "unpriced"))["total"]["price"] == "unknown"
+
+
+@pytest.mark.parametrize("arguments", [["approve"], ["deny"], ["answer", "yes"], ["resolve", "--retry"]], ids=str)
+async def test_id_of_a_run_is_answered_with_its_requests_and_their_commands(command, jobs, runs, desk, arguments):
+    async def both():
+        await asyncio.gather(ask_user("Why?"), jobs.ask(desk(jobs.tool("pay", requires_approval=True))))
+
+    await jobs.start(both, run_id="order-1")
+    await jobs.start(lambda: ask_user("Who?"), run_id="other")
+    await jobs.worker().run_due()
+    ids = {wait.kind: wait.id for wait in await runs.waits(run_id="order-1")}
+    verb, *rest = arguments
+    for given in ("order-1", "ord"):
+        result = await command(verb, given, *rest)
+        assert (result.exit_code, result.stdout) == (1, "")
+        assert "'order-1' is the id of a run" in result.stderr
+        assert re.findall(r"flyte agents (\w+) (\w+)", "".join(sorted(result.stderr.splitlines(keepends=True)))) == [
+            ("answer", ids["question"]),
+            ("deny" if verb == "deny" else "approve", ids["approval"]),
+        ]
+    assert (len(await runs.waits()), jobs.ran) == (3, [])
+
+
+async def test_id_of_a_run_is_not_taken_for_the_start_of_a_request(command, jobs, runs, desk):
+    with pytest.raises(RunSuspended) as stopped:
+        await jobs.ask(desk(jobs.tool("pay", requires_approval=True)), run_id="order-1", on_wait="suspend")
+    (wait,) = stopped.value.waits
+    await desk().run.aio("Go.", run_id=wait.id[:2])
+    result = await command("approve", wait.id[:2])
+    assert (result.exit_code, "That run has no open request." in result.stderr) == (1, True)
+    assert await runs.decision(wait.id) is None
+    assert (await command("approve", wait.id[:3])).stdout.startswith("Approved pay(")
+
+
+async def test_id_of_a_run_that_is_not_stored_is_answered_with_its_request(command, jobs, desk):
+    running = asyncio.ensure_future(jobs.ask(desk(jobs.tool("pay", requires_approval=True))))
+    (wait,) = await jobs.waits()
+    assert f"flyte agents approve {wait.id}" in (await command("approve", wait.run_id)).stderr
+    await command("approve", wait.id)
+    await running
+    assert jobs.ran == ["pay"]
+
+
+@pytest.mark.parametrize("is_job", [False, True], ids=["script", "job"])
+async def test_resolve_says_how_this_run_goes_on(command, jobs, desk, is_job):
+    wire = jobs.slow_tool("wire", retry_safe=False)
+
+    async def run():
+        return await jobs.ask(desk(wire.tool), **{} if is_job else {"run_id": "r"})
+
+    if is_job:
+        await jobs.start(run, run_id="r")
+    attempt = (lambda: jobs.worker(drain=0).run_due()) if is_job else run
+    first = asyncio.ensure_future(attempt())
+    await wire.started.wait()
+    first.cancel()
+    await asyncio.wait([first])
+    with contextlib.suppress(OutcomeUnknownError):
+        await attempt()
+    (wait,) = await jobs.waits()
+    resolved, resume = (await command("resolve", wait.id, "--result", '"wired"')).stdout.splitlines()
+    assert resolved == 'Resolved wire({"text":"Go."}) in run r.'
+    assert ("flyte agents work" in resume, "run_id='r'" in resume) == (is_job, not is_job)
 
 
 async def test_fork_has_its_own_keys_and_keeps_earlier_nested_steps(command, as_json, desk):

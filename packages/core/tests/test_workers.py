@@ -92,10 +92,20 @@ async def test_sigterm_drains_and_a_new_worker_takes_an_approval_given_meanwhile
 
     assert (await command("approve", wait.id)).exit_code == 0
     await machine.start("asks", "ask")
-    assert await machine.exit_code(machine.work("--once")) == 0
+    once = machine.work("--once")
+    assert await machine.exit_code(once) == 0
+    said = sorted(line for line in once.said().splitlines() if line.startswith("Ran "))
+    assert said == ["Ran job asks: waiting", "Ran job busy: finished", "Ran job waits: finished"]
     assert [(await runs.get(name)).output for name in ("waits", "busy")] == ["paid paid", "held paid"]
     assert (machine.did("waits"), machine.did("busy")) == ("turn pay turn pay turn", "turn hold turn pay turn")
     assert (await runs.get("asks")).status == "waiting"
+
+
+@pytest.mark.exhaustive
+async def test_once_says_that_no_job_was_due(machine):
+    once = machine.work("--once")
+    assert await machine.exit_code(once) == 0
+    assert "Ran no job, because none is due" in once.said()
 
 
 async def test_two_workers_run_each_job_once_and_one_takes_over_from_the_other(machine, runs):

@@ -99,13 +99,13 @@ def wait_as_json(wait: "core.Wait") -> dict[str, Any]:
     return {"id": wait.id, "kind": wait.kind, **what, "outermost": wait.run_id, **where, **when}
 
 
-def how_to_settle(wait: "core.Wait", store: str | None) -> str:
-    """What a run waits for, with the command that answers it."""
+def how_to_settle(wait: "core.Wait", store: str | None, *, decision: str = "approve") -> str:
+    """What a run waits for, with the command that answers it. `decision` is the command for an approval."""
     if wait.kind == "sleep" and wait.until:
         return f"It sleeps until {format_time(wait.until)}."
     if wait.kind == "question":
         return f"{wait.prompt!r} needs: flyte agents answer {wait.id} ANSWER{store_flag(store)}"
-    verb = "approve" if wait.kind == "approval" else "resolve"
+    verb = decision if wait.kind == "approval" else "resolve"
     return f"`{wait.tool}` needs: flyte agents {verb} {wait.id}{store_flag(store)}"
 
 

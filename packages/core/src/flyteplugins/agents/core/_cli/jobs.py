@@ -21,7 +21,7 @@ _SECONDS = click.FloatRange(min=0)
 
 @click.command()
 @click.argument("names", metavar="FILE:NAME...", nargs=-1, required=True)
-@click.option("--once", is_flag=True, help="Do what is due, and exit.")
+@click.option("--once", is_flag=True, help="Do what is due, print what became of each job, and exit.")
 @click.option(
     "--launch", is_flag=True, help="Launch tasks on the backend of your Flyte config. In a pod, it always does."
 )
@@ -67,11 +67,25 @@ async def _work(worker: "core.Worker", count: int, *, once: bool) -> None:
             say("Draining. Signal again to stop at once.", to_stderr=True)
         serving.cancel()
 
-    serving = asyncio.ensure_future(worker.run_due() if once else serve())
+    serving = asyncio.ensure_future(_work_once(worker) if once else serve())
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop)
     with contextlib.suppress(asyncio.CancelledError):
         await serving
+
+
+async def _work_once(worker: "core.Worker") -> None:
+    runs, done = core.Runs(), await worker.run_due()
+    for run_id, what in done.items():
+        if what == "launched":
+            say(f"Launched job {run_id} on Flyte.")
+            continue
+        try:
+            say(f"Ran job {run_id}: {(await runs.get(run_id)).status}")
+        except core.NotFoundError:
+            say(f"Ran job {run_id}, which has been deleted since.")
+    if not done:
+        say(f"Ran no job, because none is due for this worker in {runs.location}.")
 
 
 def _load(name: str) -> Any:

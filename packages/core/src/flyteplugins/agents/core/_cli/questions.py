@@ -12,6 +12,7 @@ from flyteplugins.agents import core
 
 from .common import (
     compact,
+    counted,
     format_time,
     how_to_settle,
     json_option,
@@ -38,11 +39,7 @@ async def waits(store: str | None, run_id: str | None, labels: dict[str, str], a
         print_json([wait_as_json(wait) for wait in waiting])
         return
     for wait in waiting:
-        until = f", expires {format_time(wait.until)}" if wait.until and wait.kind != "sleep" else ""
-        say(f"{wait.id}  {wait.kind} in run {wait.run_id}, since {format_time(wait.since)}{until}")
-        if wait.tool or wait.schema not in (None, _TEXT):
-            say(f"  {_format_call(wait)}" if wait.tool else f"  The answer must fit {compact(wait.schema)}")
-        say(f"  {how_to_settle(wait, store)}")
+        _print_wait(wait, store)
     if not waiting:
         say("No run is waiting.")
 
@@ -54,7 +51,7 @@ async def waits(store: str | None, run_id: str | None, labels: dict[str, str], a
 async def answer(store: str | None, request: str, text: str) -> None:
     """Answer a question. ANSWER is JSON, or else plain text, yes or no, as the question needs."""
     runs = core.Runs(store)
-    wait_id = await runs.find_wait(request)
+    wait_id = await _find_request(store, request)
     schema = next((wait.schema for wait in await runs.waits() if wait.id == wait_id), None) or {}
     wait = await runs.answer(wait_id, value := _parse_answer(text, schema))
     say(f"Answered {wait.prompt!r} with {compact(value)} in run {wait.run_id}.")
@@ -82,8 +79,7 @@ async def approvals(store: str | None, as_json: bool) -> None:
 @on_store
 async def approve(store: str | None, request: str) -> None:
     """Let a waiting call run. The start of its ID is enough."""
-    runs = core.Runs(store)
-    wait = await runs.approve(await runs.find_wait(request))
+    wait = await core.Runs(store).approve(await _find_request(store, request))
     say(f"Approved {_format_call(wait)} in run {wait.run_id}.")
 
 
@@ -93,8 +89,7 @@ async def approve(store: str | None, request: str) -> None:
 @on_store
 async def deny(store: str | None, request: str, reason: str | None) -> None:
     """Refuse a waiting call. The start of its ID is enough."""
-    runs = core.Runs(store)
-    wait = await runs.deny(await runs.find_wait(request), reason=reason)
+    wait = await core.Runs(store).deny(await _find_request(store, request, decision="deny"), reason=reason)
     say(f"Denied {_format_call(wait)} in run {wait.run_id}.")
 
 
@@ -109,8 +104,48 @@ async def resolve(store: str | None, request: str, result: str | None, retry: bo
         raise core.ConfigError("Give either --result JSON or --retry.")
     answer: dict[str, Any] = {"retry": True} if result is None else {"result": _parse_result(result)}
     runs = core.Runs(store)
-    wait = await runs.resolve(await runs.find_wait(request), **answer)
-    say(f"Resolved {_format_call(wait)}. Start run {wait.run_id} again to go on, unless it is a job.")
+    wait = await runs.resolve(await _find_request(store, request), **answer)
+    say(f"Resolved {_format_call(wait)} in run {wait.run_id}.")
+    try:
+        resume = (await runs.describe(wait.run_id))["resume"]
+    except core.NotFoundError:  # Its log is in another store. A job's would be in this one.
+        resume = "Start the run again."
+    if resume:
+        say(f"To resume: {resume}")
+
+
+async def _find_request(store: str | None, text: str, *, decision: str = "approve") -> str:
+    """Complete a request's id. Given a run's id, list that run's open requests and end the command with status 1."""
+    runs, run_id = core.Runs(store), None
+    with contextlib.suppress(core.NotFoundError, core.ConfigError):
+        if await runs.find_wait(text) == text:
+            return text
+    with contextlib.suppress(core.NotFoundError, core.ConfigError):
+        run_id = await runs.find(text)
+    if run_id != text:  # The run "42" must not be taken for a request whose id happens to start with that.
+        try:
+            return await runs.find_wait(text)
+        except core.NotFoundError:
+            if run_id is None and not any(wait.run_id == text for wait in await runs.waits()):
+                raise
+    # A run whose log is in another store has only its requests here.
+    waiting = [wait for wait in await runs.waits(run_id=run_id) if run_id or wait.run_id == text]
+    mistake = f"{run_id or text!r} is the id of a run, and this command takes the id of a request."
+    if not (requests := [wait for wait in waiting if wait.kind != "sleep"]):
+        raise core.NotFoundError(f"{mistake} That run has no open request.")
+    say(f"Error: {mistake} That run has {counted(len(requests), 'open request')}:", to_stderr=True)
+    for wait in requests:
+        _print_wait(wait, store, decision=decision, to_stderr=True)
+    raise SystemExit(1)
+
+
+def _print_wait(wait: "core.Wait", store: str | None, *, decision: str = "approve", to_stderr: bool = False) -> None:
+    until = f", expires {format_time(wait.until)}" if wait.until and wait.kind != "sleep" else ""
+    lines = [f"{wait.id}  {wait.kind} in run {wait.run_id}, since {format_time(wait.since)}{until}"]
+    if wait.tool or wait.schema not in (None, _TEXT):
+        lines.append(f"  {_format_call(wait)}" if wait.tool else f"  The answer must fit {compact(wait.schema)}")
+    for line in (*lines, f"  {how_to_settle(wait, store, decision=decision)}"):
+        say(line, to_stderr=to_stderr)
 
 
 def _parse_answer(text: str, schema: dict[str, Any]) -> Any:

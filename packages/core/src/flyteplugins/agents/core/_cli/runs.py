@@ -92,8 +92,7 @@ async def show(store: str | None, run_id: str, as_json: bool) -> None:
     print_table(["Step", "What", "Status", "Time", "Tokens"], map(_cells, details["steps"]))
     for label, totals in (("In all", details["total"]), ("Replayed", details["replayed"])):
         steps = f"{counted(totals['turns'], 'turn')}, {counted(totals['calls'], 'call')}"
-        price = "cost unknown" if totals["price"] == "unknown" else totals["price"]
-        say(f"{label}: {steps}, {_tokens(totals):,} tokens, {price}")
+        say(f"{label}: {steps}, {_tokens(totals):,} tokens, {totals['cost_text']}")
     for wait in run.waits:
         say(how_to_settle(wait, store))
     if details["resume"]:

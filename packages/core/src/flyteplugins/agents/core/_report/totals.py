@@ -9,13 +9,19 @@ from .timeline import Row, Timeline
 
 @dataclass
 class Totals:
-    """Sums over some steps. `cost` is in US dollars, and omits the `unpriced` turns, whose price is unknown."""
+    """Sums over some steps.
+
+    Attributes:
+        cost: In US dollars. It omits the `unpriced` turns, whose price is unknown.
+        cost_text: The `price`, worded for a place where no heading says that it is a cost.
+    """
 
     turns: int = 0
     calls: int = 0
     tokens: Tokens = field(default_factory=Tokens)
     cost: float = 0
     unpriced: int = 0
+    cost_text: str = "$0.00"
 
     def add(self, row: Row, cost: float | None) -> None:
         self.turns += row.kind == "turn"
@@ -23,10 +29,15 @@ class Totals:
         self.tokens += row.tokens
         self.cost += cost or 0
         self.unpriced += cost is None and row.tokens.total_tokens > 0
+        self.cost_text = self.price if self._has_price else "cost unknown"
 
     @property
     def price(self) -> str:
-        return "unknown" if self.unpriced and not self.cost else dollars(self.cost) + "+" * bool(self.unpriced)
+        return dollars(self.cost) + "+" * bool(self.unpriced) if self._has_price else "unknown"
+
+    @property
+    def _has_price(self) -> bool:
+        return bool(self.cost or not self.unpriced)
 
 
 class Account:

@@ -1,10 +1,12 @@
 """Takes jobs from the queue, as many at once as a worker may run."""
 
 import asyncio
+import functools
 import itertools
 import math
 import time
 from dataclasses import dataclass
+from typing import Literal
 
 from .._codec import Json
 from .._errors import AgentError, LaunchError, RunConflictError
@@ -38,12 +40,22 @@ class _Delay:
 class Dispatcher:
     """Starts a visit for each job that has a ticket due. Jobs go by their keys in the queue.
 
-    `tasks` has the task of each job that Flyte runs.
+    `tasks` has the task of each job that Flyte runs. `done` has what it has done with each job, by the job's id,
+    unless it runs for ever.
     """
 
     def __init__(
-        self, jobs: dict[str, Job], tasks: dict[str, str], stores: Stores, settings: Settings, concurrency: int
+        self,
+        jobs: dict[str, Job],
+        tasks: dict[str, str],
+        stores: Stores,
+        settings: Settings,
+        concurrency: int,
+        *,
+        for_ever: bool,
     ) -> None:
+        self.done: dict[str, Literal["ran", "launched"]] = {}
+        self._for_ever = for_ever
         self._jobs = jobs
         self._tasks = tasks
         self._launch_error: LaunchError | None = None
@@ -54,8 +66,8 @@ class Dispatcher:
         self._visits: dict[str, tuple[Visit, asyncio.Task[None]]] = {}
         self._delays: dict[str, _Delay] = {}
 
-    async def run(self, *, for_ever: bool) -> None:
-        interval = signals.poll_seconds(self._store)
+    async def run(self) -> None:
+        for_ever, interval = self._for_ever, signals.poll_seconds(self._store)
         with signals.listening(queue.FOLDER) as bell:
             while True:
                 was_idle = not self._visits
@@ -142,10 +154,19 @@ class Dispatcher:
     async def _look(self, visit: Visit, run_id: str, tickets: dict[str, Json]) -> bool:
         name = next(iter(tickets.values()))["job"]
         if task := self._tasks.get(name):
-            return await launcher.look(self._store, run_id, task, self._settings, ticket_age=queue.age(max(tickets)))
+            age, on_launch = queue.age(max(tickets)), functools.partial(self._note, run_id, "launched")
+            return await launcher.look(self._store, run_id, task, self._settings, ticket_age=age, on_launch=on_launch)
         if self._jobs[name].task_name:
             await refuse_if_launched(self._store, run_id)
-        return await visit.run(self._jobs, run_id)
+        try:
+            return await visit.run(self._jobs, run_id)
+        finally:
+            if visit.has_attempted:
+                self._note(run_id, "ran")
+
+    def _note(self, run_id: str, what: Literal["ran", "launched"]) -> None:
+        if not self._for_ever:
+            self.done[run_id] = what
 
     async def _is_live(self, run_id: str) -> bool:
         return bool((found := await self._store.get(run_id, summary=True)) and found.live)

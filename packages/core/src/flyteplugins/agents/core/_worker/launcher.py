@@ -5,6 +5,7 @@ began, or that ended without a word.
 """
 
 import time
+from collections.abc import Callable
 
 from .._errors import RunConflictError
 from .._flyte.backend import BackendError, Phase
@@ -25,7 +26,9 @@ _SECONDS_TO_QUEUE = 60  # How long after its ticket a job may still be written.
 _LONGEST_QUEUED_SECONDS = 600
 
 
-async def look(store: Store, run_id: str, task: str, settings: Settings, *, ticket_age: float) -> bool:
+async def look(
+    store: Store, run_id: str, task: str, settings: Settings, *, ticket_age: float, on_launch: Callable[[], None]
+) -> bool:
     """Launch a job if it is due. Return whether its tickets are used up, or else this should be called again soon.
 
     Raises:
@@ -49,6 +52,7 @@ async def look(store: Store, run_id: str, task: str, settings: Settings, *, tick
         raise RunConflictError(f"Another process has the job {run_id!r}.")
     elif (tree := await load_tree(store, run_id, summary=True)).is_due:
         await launching.launch(store, run_id, task, after=latest)
+        on_launch()
     else:
         await plan_next_look(store, tree.state)
         return True

@@ -40,11 +40,13 @@ class Visit:
         may_run: Is asked before an attempt, since the job may be one that kills its process.
 
     Attributes:
+        has_attempted: Whether an attempt has begun.
         suspicion: That of the job, once its attempt has begun.
     """
 
     def __init__(self, stores: Stores, settings: Settings, may_run: Callable[[Suspicion], bool]) -> None:
         self.supervisor = Supervisor(settings.suspend_after)
+        self.has_attempted = False
         self.suspicion = Suspicion.NONE
         self._stores = stores
         self._settings = settings
@@ -64,7 +66,7 @@ class Visit:
                     suspicion = Suspicion.of(state, self._settings.max_attempts)
                     if self.supervisor.is_draining or not self._may_run(suspicion):
                         return False
-                    self.suspicion = suspicion
+                    self.has_attempted, self.suspicion = True, suspicion
                     await self._attempt(jobs[state.name], attempt, state)
                 await plan_next_look(self._stores.shared, attempt.state)
         except RunCancelledError:

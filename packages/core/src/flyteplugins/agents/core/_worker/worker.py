@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from .._errors import ConfigError
 from .._inspect.launching import task_to_launch
@@ -76,16 +76,23 @@ class Worker:
         assert block is not None
         await block.__aexit__(None, None, None)
 
-    async def run_due(self) -> None:
+    async def run_due(self) -> dict[str, Literal["ran", "launched"]]:
         """Run the jobs that are due, each until it ends or has to wait, and then return. Cancelling this drains.
 
         A job that Flyte runs is only launched. If one cannot be, this raises `LaunchError` after trying the others.
+
+        Returns:
+            `"ran"` or `"launched"` for the id of each job that was due. `Runs.get` tells what has become of it.
         """
-        async with self._dispatching(replace(self._settings, suspend_after=0), for_ever=False) as dispatching:
+        settings = replace(self._settings, suspend_after=0)
+        async with self._dispatching(settings, for_ever=False) as (dispatcher, dispatching):
             await asyncio.shield(dispatching)
+        return dispatcher.done
 
     @contextlib.asynccontextmanager
-    async def _dispatching(self, settings: Settings, *, for_ever: bool) -> AsyncIterator[asyncio.Task[None]]:
+    async def _dispatching(
+        self, settings: Settings, *, for_ever: bool
+    ) -> AsyncIterator[tuple[Dispatcher, asyncio.Task[None]]]:
         if current_call.get():
             raise ConfigError("A Worker cannot run within a run. Start it beside your app.")
         stores = Stores()
@@ -93,10 +100,10 @@ class Worker:
             tasks = {name: task for name, job in self._jobs.items() if (task := task_to_launch(job, stores.shared))}
             for task in set(tasks.values()):
                 await self._settings.keep(stores.shared, task)
-            dispatcher = Dispatcher(self._jobs, tasks, stores, settings, self._concurrency)
-            dispatching = asyncio.ensure_future(dispatcher.run(for_ever=for_ever))
+            dispatcher = Dispatcher(self._jobs, tasks, stores, settings, self._concurrency, for_ever=for_ever)
+            dispatching = asyncio.ensure_future(dispatcher.run())
             try:
-                yield dispatching
+                yield dispatcher, dispatching
             finally:
                 dispatching.cancel()
                 await dispatcher.drain()
