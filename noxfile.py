@@ -240,6 +240,20 @@ def build(session: nox.Session, source: Path | str, folder: Path) -> str:
     return str(next(folder.glob("*.whl")))
 
 
+def install_in_new_venv(session: nox.Session, installer: str, wanted: list[str], *, absent: list[str]) -> str:
+    """Install `wanted` into a new environment in the current folder, and return the path of its interpreter.
+
+    Then check that core comes from that environment, and that it has none of the distributions in `absent`.
+    """
+    python = str(Path("venv/bin/python").absolute())
+    session.run(UV, "venv", "--quiet", f"--python={sys.executable}", *["--seed"] * (installer == "pip"), "venv")
+    command = (UV, "pip") if installer == "uv" else (python, "-m", "pip")
+    option = f"--python={python}" if installer == "uv" else "--no-compile"
+    session.run(*command, "install", "--quiet", option, *wanted)
+    session.run(python, "-I", "-c", INSTALLED, f"{CORE.version}", *absent)
+    return python
+
+
 @nox.session(venv_backend="none", allow_parallel=True)
 @nox.parametrize("installer", ["uv", "pip"], ids=["uv", "pip"])
 @nox.parametrize("source", ["wheels", "git"], ids=["wheels", "git"])
@@ -247,22 +261,17 @@ def build(session: nox.Session, source: Path | str, folder: Path) -> str:
 def install(session: nox.Session, adapter: str, source: str, installer: str) -> None:
     """Install one adapter outside the checkout, as a user would, and kill and resume it. `git` takes HEAD."""
     with tempfile.TemporaryDirectory(prefix="agents-install-") as scratch:
-        folder, python = Path(scratch), f"{scratch}/venv/bin/python"
         if source == "wheels":
-            wanted = [build(session, f"packages/{name}", folder / name) for name in ("core", adapter)]
+            wanted = [build(session, f"packages/{name}", Path(scratch, name)) for name in ("core", adapter)]
         else:
             wanted = [git_url(adapter)] if installer == "uv" else [git_url("core"), git_url(adapter)]
         # The demo's model is OpenAI's, and Pydantic AI leaves each provider to an extra.
         wanted += ["pydantic-ai-slim[openai]"] if adapter == "pydanticai" else []
-        with session.chdir(folder):
-            session.run(UV, "venv", "--quiet", f"--python={sys.executable}", *["--seed"] * (installer == "pip"), "venv")
-            command = (UV, "pip") if installer == "uv" else (python, "-m", "pip")
-            option = f"--python={python}" if installer == "uv" else "--no-compile"
-            session.run(*command, "install", "--quiet", option, *wanted)
-            others = [
-                name for other, sdk in SDKS.items() if other != adapter for name in (sdk, Package(other).distribution)
-            ]
-            session.run(python, "-I", "-c", INSTALLED, f"{CORE.version}", *others)
+        others = [
+            name for other, sdk in SDKS.items() if other != adapter for name in (sdk, Package(other).distribution)
+        ]
+        with session.chdir(scratch):
+            python = install_in_new_venv(session, installer, wanted, absent=others)
             session.run(python, "-I", str(ROOT / "tools/demo.py"), f"--sdk={adapter}", silent=True)
 
 
@@ -271,15 +280,12 @@ def install(session: nox.Session, adapter: str, source: str, installer: str) -> 
 def install_core(session: nox.Session, source: str) -> None:
     """Install core alone with its `web` extra, kill and resume a run, and open the console on it."""
     with tempfile.TemporaryDirectory(prefix="agents-install-") as scratch:
-        python = f"{scratch}/venv/bin/python"
         if source == "wheels":
             url = Path(build(session, "packages/core", Path(scratch, "core"))).as_uri()
         else:
             url = git_url("core")
         with session.chdir(scratch):
-            session.run(UV, "venv", "--quiet", f"--python={sys.executable}", "venv")
-            session.run(UV, "pip", "install", "--quiet", f"--python={python}", f"{CORE.distribution}[web] @ {url}")
-            session.run(python, "-I", "-c", INSTALLED, f"{CORE.version}", *SDKS.values())
+            python = install_in_new_venv(session, "uv", [f"{CORE.distribution}[web] @ {url}"], absent=[*SDKS.values()])
             session.run(python, "-I", str(ROOT / "tools/installed_core.py"), silent=True)
 
 
