@@ -9,6 +9,7 @@ from typing import Any
 import flyte
 import flyte.models
 
+from .._process import PerProcess
 from .private import restart_background_loop
 from .recovered import first_run
 from .shutdown import exit_cleanly
@@ -57,13 +58,22 @@ def is_in_app() -> bool:
     return "FLYTE_INTERNAL_EXECUTION_PROJECT" in os.environ and not ("_U_RUN_BASE" in os.environ or is_served_locally)
 
 
+@PerProcess
+def _prepare_process_once() -> None:
+    restart_background_loop()  # The task may have forked this process.
+    exit_cleanly()
+
+
 def current_task() -> TaskAttempt | None:
-    """Return the attempt of the task that is running this code, or `None` outside a task."""
+    """Return the attempt of the task that is running this code, or `None` outside a task.
+
+    The first call within a task also prepares the process for calls to Flyte, and for its exit. That is done here
+    because every way into core passes here, including those that begin no run: a tool's own task, `Runs`, and memory.
+    """
     ctx = flyte.ctx()
     if not ctx:
         return None
-    restart_background_loop()  # The task may have forked this process.
-    exit_cleanly()
+    _prepare_process_once()
     action = ctx.task_action or ctx.action  # Inside a trace, `ctx.action` is the trace and not the task.
     return TaskAttempt(
         run_name=action.run_name or action.name,
