@@ -1,4 +1,4 @@
-"""A step's edits in place to an object of the caller's that cannot be stored whole.
+"""Records the edits that a step makes in place to an object that the caller passed, and that cannot be stored whole.
 
 A retry gets such an object from the caller again, as it was at first. Attributes that can be stored are recorded and
 set again. Of any other edit, such as one to an array, a digest is recorded, so that a retry without it stops.
@@ -27,7 +27,7 @@ class _Part:
     """One part of an object. A "live" part is a connection, a lock or a credential, and is never looked into.
 
     Attributes:
-        mark: Changes when the part does. For a "holder", the parts inside it have marks of their own.
+        mark: A fingerprint, which changes when the part does. The parts inside a "holder" have marks of their own.
         attribute: The path of the object that has this part as an attribute, and the attribute's name.
     """
 

@@ -54,7 +54,7 @@ async def fan_out(
         concurrency: How many run at once.
         on_error: "raise" cancels the others at the first error. "collect" gives the exception as that element's result.
         inputs: Values that all elements share.
-        name: By default, the target's. It is part of the fan-out's identity.
+        name: The fan-out's name, which is part of its identity. By default, it is made from the target's name.
         **options: `run_id`, `on_drift`, `tool_context`, `approval_callback`, `approval_timeout`, `labels`, `budget`,
             `on_wait`, `durable` and `observability`, as in `run_agent`.
     """
@@ -63,12 +63,9 @@ async def fan_out(
     if on_error not in ("raise", "collect"):
         raise ConfigError(f'on_error= takes "raise" or "collect", not {on_error!r}.')
     if refused := options.keys() & {"memory_key", "memory_window", "code_mode"}:
-        raise ConfigError(f"{refused.pop()}= is an agent's. Give it to the step.")
-    work, by_id, shared = (
-        target._node if isinstance(target, STransform) else make_step(target, None, None, {}),
-        _by_id(elements),
-        dict(inputs or {}),
-    )
+        raise ConfigError(f"{refused.pop()}= is an agent's option, not a fan-out's. Pass it to the agent's `step`.")
+    work = target._node if isinstance(target, STransform) else make_step(target, None, None, {})
+    by_id, shared = _by_id(elements), dict(inputs or {})
     results: dict[Any, Any] = dict.fromkeys(by_id)
     async with open_run(
         sdk=SDK,
@@ -89,7 +86,7 @@ async def fan_out(
             while pending:
                 element_id, element = pending.popleft()
                 try:
-                    results[element_id] = await _one(run, work, calls, element, shared | element)
+                    results[element_id] = await _run_element(run, work, calls, element, shared | element)
                 except Exception as error:
                     error.add_note(f"In the element {element_id!r} of run {run.id!r}.")
                     if on_error == "raise" or isinstance(error, DriftError | JournalError | RunConflictError):
@@ -135,7 +132,7 @@ def _target(work: Node) -> Target:
     return dataclasses.replace(Target.of(None), steps=steps)
 
 
-async def _one(run: Run, work: Node, target: Target, element: dict[str, Any], state: dict[str, Any]) -> Any:
+async def _run_element(run: Run, work: Node, target: Target, element: dict[str, Any], state: dict[str, Any]) -> Any:
     async def execute() -> Outcome:
         call = current_call.get()
         assert call is not None
@@ -163,7 +160,5 @@ async def _one(run: Run, work: Node, target: Target, element: dict[str, Any], st
         asked = digest(work.configuration(digest_of) if isinstance(work, Step) else work.__name__)
         return Note(asked=asked, subject=digest_of(lasting(element)), target=target)
 
-    outcome = await recorded(
-        run._attempt, path, call, describe, execute, repeatable=not isinstance(work, Step) or work.is_repeatable
-    )
+    outcome = await recorded(run._attempt, path, call, describe, execute, repeatable=work.is_repeatable)
     return from_outcome(outcome, work.returns if isinstance(work, Step) else Any)

@@ -25,11 +25,17 @@ class Node:
         self.reads: Keys = None if reads is None else frozenset(reads)
         self.writes: Keys = None if writes is None else frozenset(writes)
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether it may run a second time: it is retry-safe, and needs no approval."""
+        return True
+
     def target(self) -> Target:
+        """Digests of the user's code that it calls."""
         return Target.of(None)
 
     def configuration(self, digest_of: Digest) -> str:
-        """A digest of all but the state that decides what the step does."""
+        """A digest of the settings that decide what the step does, apart from the state."""
         return ""
 
     def _change(self, state: State) -> Change:

@@ -10,14 +10,14 @@ from .._records.paths import StepPath, segment
 from .._run.attempt import Attempt
 from .._text import printable
 from .nodes import Chain, Group, Leaf, Node, Switch
-from .record import Note
+from .record import Note, recorded_notes
 from .step import Step
 
 Position: TypeAlias = tuple[int, ...]
 
 
 def nodes(node: Node, position: Position = ()) -> Iterator[tuple[Position, Node]]:
-    """Every node but chains and sums, in the order in which they are written."""
+    """Yield every node but the `>>` and `+` groups, with its position in the tree, in the order of the source."""
     if not isinstance(node, Group):
         yield position, node
     inner = node.parts if isinstance(node, Group) else node.routes.values() if isinstance(node, Switch) else ()
@@ -34,10 +34,9 @@ def assign(attempt: Attempt, root: Node, notes: dict[Position, Note]) -> dict[Po
     for position, node in nodes(root):
         by_name[segment(node.__name__)].append(position)
     recorded = defaultdict[str, dict[int, Note]](dict)
-    for path in {entry.path.parent for entry in attempt.state.results() if entry.path.name == "$asked"}:
+    for path, note in recorded_notes(attempt).items():
         name, _, number = path.rpartition("-")
-        if note := Note.at(attempt, path):
-            recorded[name][int(number)] = note
+        recorded[name][int(number)] = note
     if not attempt.options._accepts_drift:
         _check_format_1(attempt, root, recorded)
     if not attempt.options._was_given("on_drift") or attempt.options.on_drift == "raise":
@@ -54,16 +53,21 @@ def _check_not_renamed(
     attempt: Attempt, functions: dict[str, Note], recorded: dict[str, dict[int, Note]], present: Collection[str]
 ) -> None:
     """Stop if a step that looks new has the code and arguments of a recorded one that is gone."""
-    gone = {_work(note): name for name, notes in recorded.items() if name not in present for note in notes.values()}
+    gone = {
+        _code_and_arguments(note): name
+        for name, notes in recorded.items()
+        if name not in present
+        for note in notes.values()
+    }
     for name, note in functions.items():
-        if not recorded.get(name) and (former := gone.get(_work(note))):
+        if not recorded.get(name) and (former := gone.get(_code_and_arguments(note))):
             raise drift_error(
                 printable(f"Run {attempt.run_id!r} has recorded the step `{former}`, which is now called `{name}`."),
                 'Keep its old name until the run has ended, or pass on_drift="rerun" to run it as a new step.',
             )
 
 
-def _work(note: Note) -> object:
+def _code_and_arguments(note: Note) -> object:
     return note.target and (note.target.code, note.target.arguments, note.target.captured)
 
 
@@ -89,17 +93,22 @@ def _check_format_1(attempt: Attempt, root: Node, recorded: dict[str, dict[int, 
 
 
 def _numbers(steps: Sequence[Note], recorded: dict[int, Note]) -> list[int]:
+    """Give each of the steps of one name a number, and with it any record of that number.
+
+    A step first gets a record that matches it, by preference the one at its own position. Failing that, it gets the
+    number of its position, and failing that any free number.
+    """
     chosen: dict[int, int] = {}
 
     def take(index: int, candidates: Iterator[int] | Sequence[int]) -> None:
         if index not in chosen and (number := next((n for n in candidates if n not in chosen.values()), None)):
             chosen[index] = number
 
-    own = [[n for n, note in sorted(recorded.items()) if _is_same_step(note, step)] for step in steps]
+    matching = [[n for n, note in sorted(recorded.items()) if _is_same_step(note, step)] for step in steps]
     for index in range(len(steps)):
-        take(index, [index + 1] if index + 1 in own[index] else [])
+        take(index, [index + 1] if index + 1 in matching[index] else [])
     for index in range(len(steps)):
-        take(index, own[index])
+        take(index, matching[index])
     for index in range(len(steps)):
         take(index, [index + 1])
     # A record that no step has claimed is compared with the next free step, which may be an edit of it.

@@ -1,4 +1,7 @@
-"""A step of a pipeline or an element of a fan-out, which is found by its name and checked against its target."""
+"""Records or replays one step of a pipeline, or one element of a fan-out.
+
+A record is found by the step's name. A `Note` beside it lets a retry check that the step still does the same work.
+"""
 
 import dataclasses
 import functools
@@ -18,17 +21,19 @@ from .._run.steps import Call
 from .._text import printable
 from .target import Target
 
+_NOTE = "asked"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Note:
     """What a step was asked to do. It is recorded beside the step.
 
     Attributes:
-        asked: A digest of its inputs and settings, which shows drift.
-        subject: A digest of the element that it works on. A result for another is never replayed.
-        target: What it calls. Format 1 did not record this.
-        settings: A digest of its settings alone.
-        namesakes: How many steps of the pipeline have its name.
+        asked: A digest of the step's inputs and settings. A difference counts as drift.
+        subject: A digest of the fan-out's element. A result that was recorded for other values is never replayed.
+        target: Digests of the code that the step calls. Format 1 did not record this.
+        settings: A digest of the step's settings alone.
+        namesakes: How many steps of the pipeline have this step's name.
     """
 
     asked: str
@@ -38,25 +43,31 @@ class Note:
     namesakes: int = 1
 
     @classmethod
-    def at(cls, attempt: Attempt, path: StepPath) -> "Note | None":
-        entry = attempt.state.step(path.note("asked")).result
-        if isinstance(entry, Value) and entry.generation >= attempt.generation:
-            return cls.from_json(entry.value)
-        return None
-
-    @classmethod
     def from_json(cls, value: Json) -> "Note":
         if isinstance(value, list):  # Format 1.
             return cls(asked=value[0], subject=value[1])
         return cls(**value | {"target": Target.from_json(value["target"])})
 
 
+def _note_entry(attempt: Attempt, path: StepPath) -> Value | None:
+    entry = attempt.state.step(path.note(_NOTE)).result
+    return entry if isinstance(entry, Value) and entry.generation >= attempt.generation else None
+
+
+def _has_outcome(attempt: Attempt, path: StepPath, note: Value) -> bool:
+    return attempt.state.step(path.in_generation(note.generation)).result is not None
+
+
+def recorded_notes(attempt: Attempt) -> dict[StepPath, Note]:
+    """The notes that this attempt can replay, by the paths of their steps."""
+    paths = {entry.path.parent for entry in attempt.state.results() if entry.path == entry.path.parent.note(_NOTE)}
+    return {path: Note.from_json(entry.value) for path in paths if (entry := _note_entry(attempt, path))}
+
+
 def is_recorded(attempt: Attempt, path: StepPath) -> bool:
     """Whether the step at `path` has an outcome that this attempt can replay."""
-    note = attempt.state.step(path.note("asked")).result
-    if not isinstance(note, Value) or note.generation < attempt.generation:
-        return False
-    return attempt.state.step(path.in_generation(note.generation)).result is not None
+    note = _note_entry(attempt, path)
+    return note is not None and _has_outcome(attempt, path, note)
 
 
 async def recorded(
@@ -71,18 +82,15 @@ async def recorded(
     """Return the recorded outcome of the step at `path`, or else that of `execute`.
 
     Args:
-        attempt: The pipeline's.
-        path: The step's, without a generation.
+        attempt: The current attempt of the pipeline or the fan-out.
+        path: The step's path, without a generation.
         call: What events and reports show of the step.
         describe: Makes the step's note, given the function that takes digests of values.
         execute: Does the work.
-        repeatable: `on_drift="rerun"` may run it again for a secret or an iterator that its record lacks.
+        repeatable: Whether `on_drift="rerun"` may rerun the step to get a secret or an iterator that its record lacks.
     """
     describe = functools.cache(describe)
-    note_path, value = path.note("asked"), to_json(dataclasses.asdict(describe(values_digest)))
-
-    def is_finished(entry: Value) -> bool:
-        return attempt.state.step(path.in_generation(entry.generation)).result is not None
+    note_path, value = path.note(_NOTE), to_json(dataclasses.asdict(describe(values_digest)))
 
     def compare(entry: Value) -> Drift | None:
         before = Note.from_json(entry.value)
@@ -91,7 +99,7 @@ async def recorded(
             [] if (before.asked, before.subject) == (now.asked, now.subject) else ["the step's inputs or settings"]
         )
         other_work = _other_work(attempt, before, now)
-        if is_finished(entry) and attempt.options.on_drift != "rerun":
+        if _has_outcome(attempt, path, entry) and attempt.options.on_drift != "rerun":
             _check_same_work(attempt, path, before, now, other_work)
         changes += [other_work] if other_work and not changes else []
         return Drift(path=path, changes=changes, affects=path) if changes else None
@@ -101,7 +109,7 @@ async def recorded(
 
     step = Step(path=note_path, generation=attempt.generation, compare=compare, execute=write_note)
     entry, _ = await run_step(attempt, step)
-    if entry.value != value and not is_finished(entry):  # It is about to run with what it has now.
+    if entry.value != value and not _has_outcome(attempt, path, entry):  # It is about to run with what it has now.
         await write_note(entry.generation)
     outcome = await run_call(
         attempt, path.in_generation(entry.generation), call, execute, redo_if_incomplete=repeatable
@@ -112,7 +120,7 @@ async def recorded(
 
 
 def _other_work(attempt: Attempt, before: Note, now: Note) -> str | None:
-    """Why the record may be of another step than this one, in words that follow "with"."""
+    """Why the record may belong to another step, as the end of the sentence "It was recorded with ..."."""
     assert now.target is not None
     if before.target is None:
         ambiguous = now.namesakes > 1 and before.asked != now.asked
@@ -133,5 +141,5 @@ def _check_same_work(attempt: Attempt, path: StepPath, before: Note, now: Note, 
         raise drift_error(
             printable(f"Run {attempt.run_id!r} has a result for {path}, but it was recorded with {other_work}."),
             'For other work, use another name or run_id=. Pass on_drift="rerun" to run this step, or '
-            'on_drift="continue" if the result is its own.',
+            'on_drift="continue" if the recorded result does belong to it.',
         )

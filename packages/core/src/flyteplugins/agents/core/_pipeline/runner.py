@@ -15,18 +15,14 @@ from .._usage import RunResult
 from . import contract, ui
 from .change import APP, USER, State, in_scope, lasting
 from .nodes import Node
-from .values import (
-    has_changed,
-    packed,
-    unpacked,
-)
+from .values import has_changed, packed, unpacked
 from .walk import Walk
 
 SDK = PIPELINE
 
 
 async def _run(request: Request[Any, Node]) -> RunResult[Any]:
-    message, given = _start(request)
+    message, given = _message_and_state(request)
     pipeline = request.agent
     assert pipeline is not None
     name, options = request.name or pipeline.__name__, request.options
@@ -49,10 +45,13 @@ async def _run(request: Request[Any, Node]) -> RunResult[Any]:
         return result
 
 
-def _start(request: Request[Any, Node]) -> tuple[str | None, dict[str, Any]]:
+def _message_and_state(request: Request[Any, Node]) -> tuple[str | None, dict[str, Any]]:
+    """Check the arguments of a pipeline's `run`, and return the user's message and the initial state."""
     request.check_extra(["state", "ui"])
     if request.tools or request.max_turns or request.options.code_mode or request.options.memory_window is not None:
-        raise ConfigError("tools=, max_turns=, code_mode= and memory_window= are an agent's. Give them to its step.")
+        raise ConfigError(
+            "tools=, max_turns=, code_mode= and memory_window= are an agent's options. Pass them to its `step`."
+        )
     message, state = request.input, request.extra.get("state")
     if isinstance(message, Mapping) and state is None:
         message, state = None, message

@@ -36,17 +36,26 @@ def inherited_options(options: RunOptions) -> RunOptions:
 
 
 class Step(Node):
-    """`needs` are the reads that it cannot do without. `key` is for its result, unless that is a dict of changes."""
+    """A node that runs an agent, a task or a function, and whose result is recorded.
+
+    Attributes:
+        needs: The state keys that must exist when it runs.
+        key: The state key for its result, or `None` if the result is a dict of changes.
+        returns: The declared type of its result.
+        tool: The task or the function, or `None` for an agent.
+    """
 
     returns: Any
     tool: Tool | None = None
 
-    def __init__(self, name: str, prompt: str | None, key: str | None, needs: set[str], more: set[str] | None) -> None:
+    def __init__(
+        self, name: str, prompt: str | None, key: str | None, needs: set[str], may_read: set[str] | None
+    ) -> None:
         fields = [found.groups() for found in _FIELD.finditer(prompt or "") if found[1]]
         self.needs = needs | {field for field, optional in fields if not optional}
         self.key = key
         self._prompt = prompt
-        reads = None if more is None else {*self.needs, *more, *(field for field, _ in fields)}
+        reads = None if may_read is None else {*self.needs, *may_read, *(field for field, _ in fields)}
         super().__init__(name, reads, None if key is None else [key])
 
     def _rendered(self, state: State) -> str:
@@ -83,7 +92,7 @@ class AgentStep(Step):
         self, run_agent: Callable[..., Awaitable[Any]], prompt: str | None, key: str, keywords: dict[str, Any]
     ) -> None:
         if "run_id" in keywords:
-            raise ConfigError("A step is found through its pipeline. Give run_id= to the pipeline's `run`.")
+            raise ConfigError("A step cannot have a run id of its own. Pass run_id= to the pipeline's `run`.")
         super().__init__(keywords.get("name") or key, prompt, key, set(), set())
         self.returns = keywords.get("output_type") or getattr(keywords.get("agent"), "output_type", None)
         self._run_agent = run_agent
@@ -94,11 +103,11 @@ class AgentStep(Step):
 
     def configuration(self, digest_of: Digest) -> str:
         agent = self._keywords.get("agent")
-        told = [getattr(agent, name, None) for name in ("model", "instructions", "instruction")]
-        texts = [text for text in told if isinstance(text, str)]
-        not_steering = ("budget", "folder", "labels", "on_wait")
-        steering = {name: value for name, value in self._keywords.items() if name not in not_steering}
-        return digest_of({**steering, "agent": texts, "prompt": self._prompt})
+        attributes = [getattr(agent, name, None) for name in ("model", "instructions", "instruction")]
+        texts = [text for text in attributes if isinstance(text, str)]
+        ignored = ("budget", "folder", "labels", "on_wait")  # These may change between attempts without drift.
+        keywords = {name: value for name, value in self._keywords.items() if name not in ignored}
+        return digest_of({**keywords, "agent": texts, "prompt": self._prompt})
 
     async def execute(self, state: State, message: str | None) -> object:
         if (prompt := message if self._prompt is None else self._rendered(state)) is None:
@@ -114,16 +123,20 @@ class FunctionStep(Step):
 
     def __init__(self, tool: Tool, prompt: str | None, key: str | None, keywords: dict[str, Any]) -> None:
         names = list(tool.parameters["properties"])
-        self._is_open = bool(tool.parameters.get("additionalProperties"))
-        if not self._is_open and (unknown := sorted(keywords.keys() - set(names))):
+        self._takes_any_key = bool(tool.parameters.get("additionalProperties"))
+        if not self._takes_any_key and (unknown := sorted(keywords.keys() - set(names))):
             raise ConfigError(f"`{tool.name}` has no parameter `{unknown[0]}`. Tool options go to core's `tool`.")
         if prompt is not None and not names:
             raise ConfigError(f"`{tool.name}` has no parameter to take the prompt.")
-        self._prompted = names[0] if prompt is not None else None
-        self._named = set(names) - keywords.keys() - {self._prompted}
-        needs = self._named & set(tool.parameters.get("required", ())) - {_WHOLE_STATE}
+        self._prompt_parameter = names[0] if prompt is not None else None
+        self._from_state = set(names) - keywords.keys() - {self._prompt_parameter}
+        needs = self._from_state & set(tool.parameters.get("required", ())) - {_WHOLE_STATE}
         super().__init__(
-            tool.name, prompt, key, needs, None if self._is_open or _WHOLE_STATE in self._named else self._named
+            tool.name,
+            prompt,
+            key,
+            needs,
+            None if self._takes_any_key or _WHOLE_STATE in self._from_state else self._from_state,
         )
         self.tool, self.returns, self._keywords = for_python(tool), tool.returns, keywords
         if key and key.startswith(TEMP):
@@ -136,18 +149,18 @@ class FunctionStep(Step):
         return digest_of({**self._keywords, "$prompt": self._prompt})
 
     async def execute(self, state: State, message: str | None) -> object:
-        args = {key: value for key, value in state.items() if self._is_open or key in self._named}
-        if _WHOLE_STATE in self._named:  # A task's inputs are stored.
+        args = {key: value for key, value in state.items() if self._takes_any_key or key in self._from_state}
+        if _WHOLE_STATE in self._from_state:  # A task's inputs are stored.
             args[_WHOLE_STATE] = lasting(state) if self.tool.task else dict(state)
-        if self._prompted:
-            args[self._prompted] = self._rendered(state)
-        outcome = await invoke(self.tool, _fitted(self.tool, copied(args) | self._keywords))
+        if self._prompt_parameter:
+            args[self._prompt_parameter] = self._rendered(state)
+        outcome = await _invoke(self.tool, _with_json_fallback(self.tool, copied(args) | self._keywords))
         if outcome.failed:
             raise StepDeniedError(outcome.text)
         return outcome._as_python(Any)
 
 
-def _fitted(tool: Tool, args: dict[str, Any]) -> dict[str, Any]:
+def _with_json_fallback(tool: Tool, args: dict[str, Any]) -> dict[str, Any]:
     """A parameter that refuses an object gets its JSON, as when it asks for a dict and the state has a model."""
     if is_plain(args) or holds_iterator(args):  # Validating an iterator may consume it.
         return args
@@ -159,7 +172,7 @@ def _fitted(tool: Tool, args: dict[str, Any]) -> dict[str, Any]:
     return args
 
 
-async def invoke(tool: Tool, args: Json) -> Outcome:
+async def _invoke(tool: Tool, args: Json) -> Outcome:
     """Run a tool that no model asked for: its exception is raised and not recorded, so a retry runs it again."""
 
     async def fail(error: Exception) -> NoReturn:

@@ -24,7 +24,7 @@ class Target:
         name: Their modules and names. A lambda has no name, so the names and constants that it uses count.
         code: What they do, which stays the same when they move to another module.
         arguments: What the pipeline's author has fixed: a step's keywords, a tool's `params`, a partial's arguments.
-        captured: What usually says for whom they work: the ids in their closures and their objects.
+        captured: The ids in their closures and their objects, which usually identify a user or a tenant.
         context: The fields of an agent's `deps=` or `context=`.
         steps: For a pipeline, the targets of its steps.
     """
@@ -54,8 +54,8 @@ class Target:
                 fixed.append(_fields([part.args, part.keywords]))
             elif inspect.isfunction(part):
                 name = part.__qualname__.rpartition("<locals>.")[2]
-                names.append(_words(part.__code__) if name == "<lambda>" else [part.__module__, name])
-                code.append([_words(part.__code__), part.__code__.co_code.hex()])
+                names.append(_names_and_constants(part.__code__) if name == "<lambda>" else [part.__module__, name])
+                code.append([_names_and_constants(part.__code__), part.__code__.co_code.hex()])
                 captured.append(ids_digest(_captured(part)))
             else:
                 kind = part if isinstance(part, type) or inspect.isbuiltin(part) else type(part)
@@ -67,7 +67,7 @@ class Target:
         )
 
     def difference(self, other: "Target", *, by_captured: bool) -> str | None:
-        """Why a result of one is no result of the other, in words that follow "with"."""
+        """Why the two targets cannot share a result, as the end of the sentence "It was recorded with ..."."""
         if self.name != other.name and self.code != other.code:
             return "another function"
         if self.arguments != other.arguments:
@@ -124,7 +124,7 @@ def _captured(function: Callable[..., Any]) -> dict[str, object]:
     return {name: value for name, value in values.items() if name not in counters}
 
 
-def _words(code: CodeType) -> list[object]:
-    constants = [_words(part) if isinstance(part, CodeType) else part for part in code.co_consts]
+def _names_and_constants(code: CodeType) -> list[object]:
+    constants = [_names_and_constants(part) if isinstance(part, CodeType) else part for part in code.co_consts]
     operators = [step.argval for step in dis.get_instructions(code) if step.opname in _COMPARISONS]
     return [code.co_names, code.co_freevars, operators, [part for part in constants if part is not None]]

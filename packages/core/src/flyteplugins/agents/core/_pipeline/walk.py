@@ -26,15 +26,9 @@ from .edits import ReplayedEdits, edits_since, is_unedited
 from .nodes import Both, Capture, Chain, Leaf, Node, Switch
 from .paths import Position
 from .record import Note, is_recorded, recorded
+from .shared import SharedObjects, unshared
 from .step import Step
-from .values import (
-    SharedObjects,
-    as_changes,
-    as_declared,
-    from_outcome,
-    to_outcome,
-    unshared,
-)
+from .values import as_changes, as_declared, from_outcome, to_outcome
 
 T = TypeVar("T")
 
@@ -88,13 +82,13 @@ class Walk:
             return functools.reduce(Change.beside, changes)  # type: ignore[arg-type, return-value]
         path = self._paths[position]
         if isinstance(node, Switch):
-            label = await self._named(path, self._choice(node, path, state))
+            label = await self._naming_step_in_errors(path, self._choose_route(node, path, state))
             if label is None or (route := node.route(label)) is None:
                 return Change()
             return await self._change(route, (*position, list(node.routes).index(label)), state)
-        return await self._named(path, self._single(node, path, state))
+        return await self._naming_step_in_errors(path, self._leaf_change(node, path, state))
 
-    async def _named(self, path: StepPath, work: Awaitable[T]) -> T:
+    async def _naming_step_in_errors(self, path: StepPath, work: Awaitable[T]) -> T:
         try:
             return await work
         except CheckError as error:
@@ -103,7 +97,7 @@ class Walk:
             error.add_note(f"In the step `{path}` of run {self._run.id!r}.")
             raise
 
-    async def _choice(self, node: Switch, path: StepPath, state: State) -> str | None:
+    async def _choose_route(self, node: Switch, path: StepPath, state: State) -> str | None:
         if node.key is not None:
             return node.choose(state)
 
@@ -113,18 +107,18 @@ class Walk:
         label: str | None = (await self._record(node, path, state, execute)).value
         return label
 
-    async def _single(self, node: Node, path: StepPath, state: State) -> Change:
+    async def _leaf_change(self, node: Node, path: StepPath, state: State) -> Change:
         if isinstance(node, Step):
-            return await self._step(node, path, state)
+            return await self._step_change(node, path, state)
         if isinstance(node, Capture):
             return Change({} if self._message is None else {node.key: self._message})
         if isinstance(node, Leaf) and node.calls_user:
-            return await self._changing(node, path, state, lambda: _in_thread(node._change, state))
+            return await self._recorded_change(node, path, state, lambda: _in_thread(node._change, state))
         for message in node.messages(state) if isinstance(node, ui.ToUi) else ():
             self._run._attempt.emit("ui_update", path, message=message)
         return node._change(state)
 
-    async def _step(self, node: Step, path: StepPath, state: State) -> Change:
+    async def _step_change(self, node: Step, path: StepPath, state: State) -> Change:
         inputs = node.inputs(state)
 
         async def change() -> Change:
@@ -135,12 +129,12 @@ class Walk:
                 return Change.of(result, state, node.__name__)
             return Change({node.key: as_declared(result, node.returns)})
 
-        return await self._changing(node, path, state, change)
+        return await self._recorded_change(node, path, state, change)
 
-    async def _changing(
+    async def _recorded_change(
         self, node: Node, path: StepPath, state: State, work: Callable[[], Awaitable[Change]]
     ) -> Change:
-        """Record a change without its `temp:` keys. A replay does the work again for those."""
+        """Record or replay the change that `work` makes. A replay reruns it for `temp:` keys, which are not stored."""
         live: list[Change] = []
 
         async def execute() -> Outcome:
@@ -154,23 +148,23 @@ class Walk:
             others = {key: edits_since(was, read[key], key) for key, was in snapshots.items() if key not in edited}
             live.append(change := replace(change, updates=unshared(in_place | change.updates, state)))
             kept = None if change.kept is None else sorted(change.kept)
-            more: dict[str, Any] = {
+            extra: dict[str, Any] = {
                 "kept": kept,
                 "removed": sorted(change.removed),
                 "temp": bool(in_scope(TEMP, change.updates)),
             }
             if edits := {key: record for key, record in others.items() if record}:
-                more["edits"] = edits
+                extra["edits"] = edits
             with Outcome.reading(node.__name__, change.updates):
                 updates = copied(lasting(change.updates))
-            return to_outcome(self._run._attempt, node.__name__, updates, more)
+            return to_outcome(self._run._attempt, node.__name__, updates, extra)
 
         outcome = await self._record(node, path, state, execute)
-        more, updates = outcome.extra, from_outcome(outcome, _declared_updates(node))
+        extra, updates = outcome.extra, from_outcome(outcome, _declared_updates(node))
         self.objects.add(updates)
-        edits = {} if live else {key: record for key, record in more.get("edits", {}).items() if key in state}
-        may_redo = self._run.options.on_drift == "rerun" and (not isinstance(node, Step) or node.is_repeatable)
-        redo = more["temp"] or (may_redo and any(is_unedited(state[key], record) for key, record in edits.items()))
+        edits = {} if live else {key: record for key, record in extra.get("edits", {}).items() if key in state}
+        may_redo = self._run.options.on_drift == "rerun" and node.is_repeatable
+        redo = extra["temp"] or (may_redo and any(is_unedited(state[key], record) for key, record in edits.items()))
         if redo and not live:
             if isinstance(node, Step):
                 node.check_repeatable()
@@ -182,7 +176,7 @@ class Walk:
             for key, record in edits.items():
                 self._edits.repeat(path, key, state[key], record)
         updates = updates | in_scope(TEMP, live[0].updates) if live else updates
-        return Change(updates, None if more["kept"] is None else frozenset(more["kept"]), frozenset(more["removed"]))
+        return Change(updates, None if extra["kept"] is None else frozenset(extra["kept"]), frozenset(extra["removed"]))
 
     async def _record(
         self, node: Node, path: StepPath, state: State, execute: Callable[[], Awaitable[Outcome]]
@@ -198,8 +192,7 @@ class Walk:
 
         if not is_recorded(self._run._attempt, path):
             self._edits.check(self._run.id, read)  # Before the step counts as started.
-        repeatable = not isinstance(node, Step) or node.is_repeatable
-        return await recorded(self._run._attempt, path, call, describe, execute, repeatable=repeatable)
+        return await recorded(self._run._attempt, path, call, describe, execute, repeatable=node.is_repeatable)
 
 
 async def _in_thread(function: Callable[[State], Any], state: State) -> Any:

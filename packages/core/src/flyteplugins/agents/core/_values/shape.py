@@ -53,22 +53,15 @@ def whole_shape(value: object) -> Any:
     """
     if is_plain(value):
         return value
-    if not _holds(value, _is_lost_in_json):
+    if not parts_where(value, _is_lost_in_json):
         return to_json(value)
     return _json_around_losses(pydantic.TypeAdapter[Any](Any).dump_python(value, by_alias=True))
 
 
 def excluded_fields(value: object) -> list[str]:
     """The fields that the models in a value keep out of their JSON, each as `Class.field`."""
-    found: list[str] = []
-
-    def note(part: object) -> object:
-        if isinstance(part, pydantic.BaseModel):
-            fields = type(part).model_fields.items()
-            found.extend(f"{type(part).__name__}.{name}" for name, field in fields if field.exclude)
-        return part
-
-    replaced(value, note)
+    models = [type(part) for part in parts_where(value, lambda part: isinstance(part, pydantic.BaseModel))]
+    found = (f"{cls.__name__}.{name}" for cls in models for name, field in cls.model_fields.items() if field.exclude)
     return list(dict.fromkeys(found))
 
 
@@ -110,10 +103,11 @@ def _type_of(value: object) -> str:
 
 
 def holds_iterator(value: object) -> bool:
-    return _holds(value, lambda part: isinstance(part, Iterator))
+    return bool(parts_where(value, lambda part: isinstance(part, Iterator)))
 
 
-def _holds(value: object, is_wanted: Callable[[object], bool]) -> bool:
+def parts_where(value: object, is_wanted: Callable[[object], bool]) -> list[Any]:
+    """Return the wanted parts of a value, innermost first. Text, floats, booleans and `None` are never looked at."""
     found = []
 
     def note(part: object) -> object:
@@ -122,7 +116,7 @@ def _holds(value: object, is_wanted: Callable[[object], bool]) -> bool:
         return part
 
     replaced(value, note)
-    return bool(found)
+    return found
 
 
 def fit_for_json(part: Any) -> object:
