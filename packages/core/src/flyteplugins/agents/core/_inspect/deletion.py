@@ -18,6 +18,7 @@ from .._journal.protocol import FoundRun, Store
 from .._records.encoding import NewerFormatError
 from .._records.entries import AttemptEnded, Cancelled, Captured, MemoryRead, Question, Queued
 from . import listing
+from .tree import is_stored
 
 _CLEAN_UPS = "clean-ups"
 _SECONDS_TO_LET_GO = 5
@@ -60,7 +61,7 @@ async def _cancel_jobs(store: Store, run_ids: Sequence[str], members: Sequence[s
 
     An object store removes a job's nested runs before the job. A worker that took it up in between would repeat them.
     """
-    found = [await _get(store, run_id) for run_id in run_ids]
+    found = [await _get_unless_damaged(store, run_id) for run_id in run_ids]
     if not (jobs := [one.state for one in found if one and one.state.job and not one.state.has_ended]):
         return False
     await refuse_running(store, members)
@@ -95,12 +96,12 @@ async def refuse_running(store: Store, run_ids: Iterable[str]) -> None:
 
 
 async def _is_running(store: Store, run_id: str) -> bool:
-    found = await _get(store, run_id)
+    found = await _get_unless_damaged(store, run_id)
     return bool(found and found.is_attempting and not found.state.has_ended)
 
 
-async def _get(store: Store, run_id: str) -> FoundRun | None:
-    """A damaged run can be deleted too, so it gives `None`."""
+async def _get_unless_damaged(store: Store, run_id: str) -> FoundRun | None:
+    """Return `None` for a damaged run, and log no warning, since such a run can be deleted too."""
     with contextlib.suppress(UnreadableRunError):
         return await store.get(run_id, summary=True)
     return None
@@ -117,7 +118,7 @@ async def delete_conversation(store: Store, key: str) -> int:
 
 
 async def finish_killed_deletions(store: Store) -> list[str]:
-    """Return the ids that those deletions were given, as far as their runs are now gone."""
+    """Finish the deletions that were killed. Return the ids that they were given, if those runs are now gone."""
     await store.finish_removals()
     run_ids: list[str] = []
     for name, clean_up in (await store.records.read(_CLEAN_UPS, await store.records.names(_CLEAN_UPS))).items():
@@ -188,13 +189,6 @@ async def _clean_up(store: Store, name: str, clean_up: Json) -> None:
     for url, folder in folders:
         await _remove_unused_exchanges(store_or(url, store), folder)
     await store.records.delete(_CLEAN_UPS, [name])
-
-
-async def is_stored(store: Store, run_id: str) -> bool:
-    try:
-        return bool(await store.get(run_id, summary=True))
-    except UnreadableRunError:
-        return True
 
 
 async def _remove_unused_exchanges(store: Store, folder: str) -> None:

@@ -1,30 +1,21 @@
-"""Waits for a run's end, or brings it about."""
+"""Waits for a run's end, and gives its output or explains its failure."""
 
-import asyncio
 import contextlib
 import math
 import shlex
 import time
 
-import flyte
-
 from .._codec import Json
-from .._errors import AgentError, BudgetExceededError, ConfigError, RunConflictError, RunFailedError
-from .._flyte.backend import BackendError
-from .._journal import cancellations, questions, queue, signals
-from .._journal.choice import Stores, store_flag, store_or
+from .._errors import AgentError, BudgetExceededError, ConfigError, RunFailedError
+from .._journal import signals
+from .._journal.choice import Stores, store_flag
 from .._journal.protocol import Store
-from .._records.entries import Cancelled
 from .._records.state import Ending, RunState
 from .._run.interruption import cancelled_error
 from .._run.scope import current_call
-from .._text import logger, printable
-from . import launching
+from .._text import printable
 from .info import RunStatus
-from .tree import RunTree, load_tree, not_found
-
-_SECONDS_TO_STOP = 15
-_CHECK_SECONDS = 0.05
+from .tree import get_run, load_tree
 
 
 async def result(store: Store, run_id: str, seconds: float | None) -> Json:
@@ -35,9 +26,7 @@ async def result(store: Store, run_id: str, seconds: float | None) -> Json:
     waiting = call.activity.new_run().awaiting_another_run() if call else contextlib.nullcontext()
     with waiting, signals.listening((store.location, run_id)) as bell:
         while True:
-            if (found := await store.get(run_id, summary=True)) is None:
-                raise not_found(store, run_id)
-            if (state := found.state).finished:
+            if (state := (await get_run(store, run_id)).state).finished:
                 return _output(state)
             if state.cancelled:
                 raise cancelled_error(run_id, state.cancelled)
@@ -79,48 +68,3 @@ def retry_command(store: Store, state: RunState) -> str:
     limits = [name for name in ("cost", "tokens", "turns") if budget and budget.get(name) is not None]
     flags = "".join(f" --{name} LIMIT" for name in limits)
     return f"flyte agents retry {shlex.quote(state.id)}{flags}{store_flag(store)}"
-
-
-async def cancel(store: Store, run_id: str, reason: str | None, by: str | None) -> None:
-    """End a run and its descendants. A live attempt records the end itself, and this waits for that."""
-    tree, details = await load_tree(store, run_id, summary=True), {"by": by or questions.operator(), "reason": reason}
-    if tree.state.finished:
-        return
-    deadline = time.monotonic() + _SECONDS_TO_STOP
-    # The run itself goes first. Otherwise it would fail on the end of a nested run.
-    if (await _cancel_one(store, tree, details, deadline)).finished:
-        return
-    if tree.state.job and flyte.is_control_plane_available():  # Otherwise the job's pod or a launcher does this.
-        try:
-            await launching.abort(store, run_id)
-        except BackendError as error:
-            logger.warning("The job %r is cancelled, but its Flyte run is not aborted yet, because %s", run_id, error)
-    for member in list((await load_tree(store, run_id, summary=True)).members())[1:]:
-        await _cancel_one(store, member, details, deadline)
-    if tree.outermost != run_id and (outer := await store.get(tree.outermost, summary=True)) and outer.state.job:
-        await queue.add(store.records, tree.outermost, outer.state.job.name)
-
-
-async def _cancel_one(store: Store, tree: RunTree, details: dict[str, Json], deadline: float) -> RunState:
-    state, run_id = tree.state, tree.state.id
-    if state.has_ended:
-        return state
-    details = await cancellations.request(store.records, run_id, details)
-    asked = list(state.questions.values())
-    while not state.has_ended:
-        with contextlib.suppress(RunConflictError):
-            async with store.open(run_id, state.origin) as log:
-                state, asked = log.state, list(log.state.questions.values())
-                if state.length and not state.has_ended:
-                    await log.append(Cancelled(**details))
-                break
-        if time.monotonic() > deadline:
-            logger.warning("Run %r has not stopped yet. It stays cancelled, and stops as soon as it can.", run_id)
-            return state
-        await asyncio.sleep(_CHECK_SECONDS)
-        state = found.state if (found := await store.get(run_id, summary=True)) else state
-    await cancellations.remove(store.records, [run_id])
-    for question in asked:
-        await questions.withdraw(store_or(question.store, store).records, [question.id], keep_answers=True)
-    signals.ring((store.location, run_id))
-    return state

@@ -22,7 +22,7 @@ from .._text import logger, printable
 from . import deletion, listing
 from .copies import ErasedExchanges, is_copy
 from .info import Erased
-from .tree import get_if_readable, warn_unreadable
+from .tree import get_if_readable, is_stored, warn_unreadable
 
 _NOTES = "erasures"
 _LOCK = "\terasure"
@@ -73,7 +73,7 @@ async def _erase(store: Store, labels: dict[str, str], *, dry_run: bool) -> tupl
     outer = [run_id for root in roots for run_id in await _outer_runs(store, root)]
     if members:
         note = {"runs": [root.id for root in roots], "outer": outer, **await _exchanges_added(store, members)}
-        name = await notes.add(note, is_stored=not dry_run)
+        name = await notes.add(note, persist=not dry_run)
         if not dry_run:
             await _delete(store, note["runs"], notes, name)
 
@@ -152,9 +152,9 @@ class _Notes:
     async def load(self) -> None:
         self._notes = await self._store.records.read(self._folder, await self._store.records.names(self._folder))
 
-    async def add(self, note: dict[str, Json], *, is_stored: bool = True) -> str:
+    async def add(self, note: dict[str, Json], *, persist: bool = True) -> str:
         self._notes[name := uuid.uuid4().hex] = note
-        if is_stored:
+        if persist:
             await self._store.records.create(self._folder, name, note)
         return name
 
@@ -164,7 +164,7 @@ class _Notes:
 
     async def drop_if_unused(self, name: str) -> None:
         """Take back a note if all its runs are still there."""
-        if all([await deletion.is_stored(self._store, run_id) for run_id in self._notes[name]["members"]]):
+        if all([await is_stored(self._store, run_id) for run_id in self._notes[name]["members"]]):
             await self._store.records.delete(self._folder, [name])
 
     async def clear(self) -> None:

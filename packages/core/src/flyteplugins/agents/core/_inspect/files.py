@@ -32,6 +32,7 @@ class Captures:
         self._store = store
         self._run = run
         self._history = history_of(run)
+        self._rescues = {f"{_RESCUE}{number}": one.rescued for number, one in enumerate(self._history.rescues, 1)}
         if not self._history.captures:
             parent = run.state().parent
             outer = f" If the run around it has: flyte agents files {shlex.quote(parent[0])}" if parent else ""
@@ -43,12 +44,10 @@ class Captures:
         for key, before, after in _changes_by(self._history, lambda one: str(one.entry.path)):
             if files := diff.summary(before, after):
                 found[key] = files
-        for number, rescue in enumerate(self._history.rescues, 1):
-            found[f"{_RESCUE}{number}"] = dict.fromkeys(rescue.rescued, "rescued")
-        return found
+        return found | {name: dict.fromkeys(rescued, "rescued") for name, rescued in self._rescues.items()}
 
     def tree(self, at: str | int | None) -> Tree:
-        if (rescued := self._rescued(at)) is not None:
+        if (rescued := self._rescues.get(str(at))) is not None:
             return with_parents({path: node for path, node in rescued.items() if node})
         standing = self._history.standing()
         count = (
@@ -75,17 +74,13 @@ class Captures:
         if at is None:
             after = changes_between(first := self.tree(START), self.tree(None))
             return await diff.unified(self._store, dict(first), after)
-        if (rescued := self._rescued(at)) is not None:
+        if (rescued := self._rescues.get(str(at))) is not None:
             return await diff.unified(self._store, {}, rescued)
         if at == START:
             raise ConfigError("Nothing has changed at the start. Leave out the step to see what the whole run changed.")
         path = self._path(at)
         found = _changes_by(self._history, lambda one: path if _is_within(one.entry.path, path) else "")
         return "".join([await diff.unified(self._store, before, after) for _, before, after in found])
-
-    def _rescued(self, at: str | int | None) -> Changes | None:
-        rescues = {f"{_RESCUE}{number}": one.rescued for number, one in enumerate(self._history.rescues, 1)}
-        return rescues.get(str(at))
 
     def _path(self, at: str | int) -> StepPath:
         path = StepPath.given(at)

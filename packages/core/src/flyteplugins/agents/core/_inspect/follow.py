@@ -49,10 +49,10 @@ class Follower:
         self._reader = EventReader(run_id, depth)
         self._children: list[Follower] = []
         self._is_busy = True
-        self._was_put_off = False
+        self._was_deferred = False
         self._start: AgentEvent | None = None
         self._held: list[AgentEvent] = []
-        self._said: set[tuple[str, str]] = set()
+        self._reported: set[tuple[str, str]] = set()
         self._paths: set[str] = set()
         family[run_id] = self
 
@@ -68,8 +68,8 @@ class Follower:
         state = self.state
         new = (await self._store.read(state.id, after=state.length)).entries
         self.has_more = False
-        if parent and new and not (state.length or everything or self._was_put_off or parent._has_started(new[0])):
-            self._was_put_off = self.has_more = True  # It began after its parent was read.
+        if parent and new and not (state.length or everything or self._was_deferred or parent._has_started(new[0])):
+            self._was_deferred = self.has_more = True  # It began after its parent was read.
             return []
         own = [self._numbered(event) for entry in new for event in self._add(entry)]
         everything |= parent is None and not self.is_open and bool(own or state.cancelled)
@@ -114,7 +114,7 @@ class Follower:
                 self._start = event
                 self.turns.clear()
                 self._paths.add("")
-            elif self._is_news(event, entry):
+            elif self._is_new(event, entry):
                 self._held.append(event)
         if isinstance(entry, entries.Turn | entries.CallFinished):
             state.forget(entry.path)
@@ -130,7 +130,7 @@ class Follower:
             self.is_open &= event.type != "agent_end"
             yield event
 
-    def _is_news(self, event: AgentEvent, entry: Entry) -> bool:
+    def _is_new(self, event: AgentEvent, entry: Entry) -> bool:
         match event.type:
             case "agent_end" if isinstance(entry, entries.AttemptEnded):
                 return self.is_open and not entry.interrupted and entry.due is None
@@ -142,7 +142,7 @@ class Follower:
                 self._paths.add(event.path)
                 return self._is_first("call", event.path)
             case "tool_end" | "tool_error":
-                self._said.discard(("call", event.path))
+                self._reported.discard(("call", event.path))
             case "approval_request" | "question":
                 return self._is_first("request", event.data["id"])
             case "drift":
@@ -150,8 +150,8 @@ class Follower:
         return True
 
     def _is_first(self, kind: str, key: str) -> bool:
-        is_first = (kind, key) not in self._said
-        self._said.add((kind, key))
+        is_first = (kind, key) not in self._reported
+        self._reported.add((kind, key))
         return is_first
 
     def _end_of_step(self, entry: entries.Value) -> AgentEvent:

@@ -35,13 +35,16 @@ _LISTED = 12
 
 
 def fork(bundle: Bundle, at: str | int) -> tuple[list[StoredRun], list[dict[str, str]]]:
-    """Return the fork with the runs that it had started by then, and its `may_run_again`."""
-    source, *below = bundle.runs
+    """Return the runs to store, and the value of `ForkedRun.may_run_again`.
+
+    The first run is the fork itself. The others are copies of the nested runs that the source had started by step `at`.
+    """
+    source, *nested = bundle.runs
     if source.state().job:
         raise ConfigError(f"{source.id!r} is a job. Fork one of the runs within it. See: flyte agents list --all")
     path = StepPath.given(at)
     cut = _position(source, path)
-    kept = _settled(source.entries[:cut])
+    kept = _entries_to_keep(source.entries[:cut])
     turns = [entry.path.in_generation(entry.generation) for entry in kept if isinstance(entry, Turn)]
     finished = {entry.path for entry in kept if isinstance(entry, CallFinished)}
     is_pipeline = any(isinstance(entry, AttemptStarted) and entry.sdk == PIPELINE for entry in kept)
@@ -51,7 +54,7 @@ def fork(bundle: Bundle, at: str | int) -> tuple[list[StoredRun], list[dict[str,
         chosen = is_pipeline or any(turn.contains(step) for turn in turns)
         return chosen and not any(call.contains(step) for call in finished)
 
-    kept += _standing_requests(source, comes_again, bundle.answers)
+    kept += _inherited_requests(source, comes_again, bundle.answers)
     if any(entry.path == path for entry in kept):  # An earlier generation of a turn that was redone.
         kept.append(Redo(path=path, generation=max(entry.generation for entry in source.entries) + 1))
     if labels := source.state().labels:  # A later attempt may have added some, and an erasure must find the fork too.
@@ -60,22 +63,26 @@ def fork(bundle: Bundle, at: str | int) -> tuple[list[StoredRun], list[dict[str,
     kept.append(Forked(path=path, source=source.id))
     new_id = f"{source.id[:24]}-fork-{uuid.uuid4().hex[:6]}"
     made = [StoredRun(new_id, "", [_reparented(entry, None) for entry in kept])]
-    earlier = [run for run in below if _began_before(run, source, finished, source.entries[cut].time)]
+    earlier = [run for run in nested if _began_before(run, source, finished, source.entries[cut].time)]
     repeated, anew = {source.id}, []
-    for run in below:  # A run that a repeated call starts is run anew too, but keeps its denials.
+    for run in nested:  # A run that a repeated call starts is run anew too, but keeps its denials.
         first, parent, call = _first_attempt(run)
         if run.origin and parent in repeated and (parent != source.id or comes_again(StepPath(call))):
             repeated.add(run.id)
-            anew.append(replace(run, entries=[first, *_standing_requests(run, lambda _: True, bundle.answers)]))
+            anew.append(replace(run, entries=[first, *_inherited_requests(run, lambda _: True, bundle.answers)]))
     if any(len(run.entries) > 1 for run in anew):
         earlier = [*(run for run in earlier if run.id not in repeated), *anew]
     made += _descendants(earlier, source.id, new_id)
+    return made, _may_run_again(source, cut)
+
+
+def _may_run_again(source: StoredRun, cut: int) -> list[dict[str, str]]:
     acted = {entry.path: entry.tool for entry in source.entries[cut:] if isinstance(entry, CallFinished)}
     open_calls = source.state().open_calls
     for entry in source.entries:  # These have no outcome, but they are the calls that must not repeat unnoticed.
         if isinstance(entry, UnsafeStarted) and open_calls.get(entry.path.parent):
             acted[entry.path.parent] = entry.tool
-    return made, [{"tool": tool, "step": str(step)} for step, tool in acted.items()]
+    return [{"tool": tool, "step": str(step)} for step, tool in acted.items()]
 
 
 def _position(run: StoredRun, path: StepPath) -> int:
@@ -89,8 +96,8 @@ def _position(run: StoredRun, path: StepPath) -> int:
     return next(index for index, entry in enumerate(run.entries) if path.contains(entry.path))
 
 
-def _settled(entries: Sequence[Entry]) -> list[Entry]:
-    """Leave out the source's ends, its writes to memory and the calls that were open."""
+def _entries_to_keep(entries: Sequence[Entry]) -> list[Entry]:
+    """Leave out the ends of the source's attempts, its writes to memory, and the calls that were still open."""
     finished = {entry.path for entry in entries if isinstance(entry, CallFinished)}
 
     def stays(entry: Entry) -> bool:
@@ -120,7 +127,7 @@ def _later_captures(entries: Sequence[Entry], cut: int, finished: set[StepPath])
     return [*later, Captured(generation=generation, number=len(earlier + later) + 1, dropped=numbers, changes={})]
 
 
-def _standing_requests(
+def _inherited_requests(
     source: StoredRun, comes_again: Callable[[StepPath], bool], answers: Mapping[str, Json]
 ) -> Iterator[Entry]:
     """The denials and open requests of the calls that the fork will come to again, whatever gates its code has."""

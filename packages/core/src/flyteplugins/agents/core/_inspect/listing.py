@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Mapping
 from .._errors import ConfigError, NotFoundError, UnreadableRunError
 from .._journal.protocol import Index, Store
 from .info import RunStatus
-from .tree import RunTree, load_tree, not_found, warn_unreadable
+from .tree import RunTree, get_run, is_stored, load_tree, not_found, warn_unreadable
 
 _CONCURRENT_READS = 32
 _MAX_SUGGESTIONS = 5
@@ -24,9 +24,7 @@ async def trees(
     after: str | None = None,
 ) -> AsyncGenerator[RunTree, None]:
     """Yield the runs that match, newest first. Reading stops once `limit` of them have been found."""
-    start = None if after is None else await store.get(after, summary=True)
-    if after is not None and start is None:
-        raise not_found(store, after)
+    start = None if after is None else await get_run(store, after)
     index = Index.ALL if nested else Index.OUTERMOST
     if status not in (None, RunStatus.FINISHED, RunStatus.CANCELLED):
         index = Index.UNFINISHED
@@ -76,10 +74,7 @@ async def complete_id(store: Store, prefix: str) -> str:
 
 
 async def _exists(store: Store, run_id: str) -> bool:
-    try:
-        return run_id.isprintable() and await store.get(run_id, summary=True) is not None
-    except UnreadableRunError:
-        return True
+    return run_id.isprintable() and await is_stored(store, run_id)
 
 
 async def family_ids(store: Store, run_id: str) -> list[str]:

@@ -21,7 +21,7 @@ from .._records.labels import check_labels
 from .._records.waits import Wait
 from .._run.budget import Budget, check_budget
 from .._run.options import RunOptions
-from . import bundle, deletion, diff, ending, erasure, export, fork, jobs, listing, pruning, waits, watch
+from . import bundle, cancelling, deletion, diff, ending, erasure, export, fork, jobs, listing, pruning, waits, watch
 from .describe import describe, load_timeline
 from .files import Captures
 from .info import Erased, ForkedRun, ImportedRun, Pruned, RunInfo, RunStatus
@@ -121,7 +121,7 @@ class Runs:
         if not (isinstance(reason, str | None) and isinstance(by, str | None)):
             raise ConfigError("reason= and by= take text.")
         async with self._store.connected():
-            await ending.cancel(self._store, self._check_id(run_id), reason, by)
+            await cancelling.cancel(self._store, self._check_id(run_id), reason, by)
             return (await self._tree(run_id)).info()
 
     async def retry(self, run_id: str, *, budget: Budget | None = None, by: str | None = None) -> RunInfo:
@@ -397,7 +397,7 @@ class Runs:
             AlreadyDecidedError: The question has been answered, or has expired.
             ConfigError: The answer does not fit, or the request is not a question. It stays open.
         """
-        return await self._settle(id, questions.QUESTION, {"value": _storable("An answer is", value)}, by)
+        return await self._settle(id, questions.QUESTION, {"value": _storable("An answer must be", value)}, by)
 
     async def resolve(self, id: str, *, result: Any = _NOT_GIVEN, retry: bool = False, by: str | None = None) -> Wait:
         """Say what became of an interrupted call that is not retry-safe. A job goes on; start another run again.

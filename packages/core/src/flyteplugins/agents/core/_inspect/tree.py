@@ -161,8 +161,7 @@ async def load_tree(store: Store, run_id: str, *, summary: bool = False) -> RunT
 
     With `summary`, a run that has ended is read from the index, which is faster than reading its log.
     """
-    if (found := await store.get(run_id, summary=summary)) is None:
-        raise not_found(store, run_id)
+    found = await get_run(store, run_id, summary=summary)
     outermost, abandoned = await locate(store, found.state)
     return await _load_descendants(store, found, outermost, {run_id}, summary=summary, abandoned=abandoned)
 
@@ -188,6 +187,21 @@ async def locate(store: Store, state: RunState) -> tuple[str, bool]:
         abandoned |= depends and not will_resume(parent.state, state)
         seen.add((state := parent.state).id)
     return state.id, abandoned
+
+
+async def get_run(store: Store, run_id: str, *, summary: bool = True) -> FoundRun:
+    """Like `Store.get`, but raise `NotFoundError` if no run has this id."""
+    if (found := await store.get(run_id, summary=summary)) is None:
+        raise not_found(store, run_id)
+    return found
+
+
+async def is_stored(store: Store, run_id: str) -> bool:
+    """Whether a run has this id, even if it is damaged."""
+    try:
+        return await store.get(run_id, summary=True) is not None
+    except UnreadableRunError:
+        return True
 
 
 async def get_if_readable(store: Store, run_id: str, *, summary: bool = True) -> FoundRun | None:

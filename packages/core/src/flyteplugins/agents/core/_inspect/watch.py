@@ -17,17 +17,16 @@ from .._records.state import Ending
 from .cursors import Cursors, Marks, Move, apply
 from .follow import Follower, Numbered
 from .info import RunStatus
-from .tree import load_tree, locate, not_found
+from .tree import get_run, load_tree, locate
 
 _TEXT_POLL_SECONDS = 0.2
 _LONGEST_PAUSE_SECONDS = 5
-_POLLS_BETWEEN_CHECKS = 20  # That an idle run has not been deleted.
+_POLLS_BETWEEN_CHECKS = 20  # How often to check that an idle run has not been deleted.
 _SECONDS_TO_CANCEL = 3  # How long `Runs.cancel` may take to go from one nested run to the next.
 
 
 async def watch(store: Store, run_id: str, after: str | None) -> AsyncGenerator[AgentEvent, None]:
-    if (found := await store.get(run_id, summary=True)) is None:
-        raise not_found(store, run_id)
+    found = await get_run(store, run_id)
     outermost, _ = await locate(store, found.state)
     cursors = Cursors(store, found.state, outermost)
     watcher = _Watcher(store, run_id, outermost, {} if after is None else await cursors.resume(after))
