@@ -51,7 +51,10 @@ class Heartbeat:
             self._thread.start()
 
     async def end(self, *, goes_on: bool) -> None:
-        """Stop, now that the step's changes are captured. Unless it `goes_on`, its outcome is about to say so."""
+        """Stop beating, now that the step's changes are captured.
+
+        If the step `goes_on`, a last beat records the time. Otherwise the record of its outcome is about to do that.
+        """
         if goes_on:
             await run_in_thread(lambda: self._beat(0))
         self._writing = None

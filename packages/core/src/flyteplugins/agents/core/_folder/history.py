@@ -18,7 +18,7 @@ from .tree import OUTER_HEAD, Changes, ContentKey, Tree, apply, chunks_of, conte
 
 
 class StepKey(NamedTuple):
-    """One step of the run that has the folder, or of a run within it. For the first, `run` is empty."""
+    """One step of the run that has the folder, or of a run within it. `run` is empty unless it is a nested one."""
 
     run: str
     path: str
@@ -70,7 +70,9 @@ class History:
     """All that a run has recorded of its folder.
 
     Attributes:
+        rescues: The restores that stored somebody's files before they overwrote or deleted them.
         unfinished: The restores since the last capture. Each was killed, or failed.
+        dropped: The numbers of the captures that a later one has dropped.
     """
 
     captures: list[Capture] = field(default_factory=list)
@@ -101,6 +103,7 @@ class History:
         self.unfinished.clear()
 
     def standing(self, without: Collection[int] = ()) -> list[Capture]:
+        """The captures that have not been dropped, apart from those whose numbers are in `without`."""
         return [one for one in self.captures if one.number not in self.dropped and one.number not in without]
 
     def tree(self, without: Collection[int] = ()) -> Tree:

@@ -16,9 +16,9 @@ class Hold:
     """One execution of a step that may write. It lets others have the folder while it only waits.
 
     Args:
-        folder: The run's.
-        steps: The step, after those that it is within.
-        report: Is given the old nodes and the new ones, whenever the step has changed something.
+        folder: The recorder of the run's folder.
+        steps: The steps that this one is nested in, outermost first, and then the step itself.
+        report: A callback that gets the old nodes and the new ones whenever the step has changed something.
     """
 
     def __init__(self, folder: Recorder, steps: Steps, report: Callable[[Changes, Changes], Awaitable[None]]) -> None:

@@ -73,7 +73,7 @@ class Rules:
 
     Args:
         root: The folder.
-        patterns: The user's, or `None` to obey `.gitignore` files.
+        patterns: The user's `ignore=` patterns, or `None` to obey `.gitignore` files.
         stores: The folders that hold the journal.
     """
 

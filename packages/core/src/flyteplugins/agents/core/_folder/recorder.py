@@ -28,12 +28,12 @@ _TRIES = 5
 
 
 class Recorder:
-    """Whoever calls a method that scans or writes must hold `writers`.
+    """Captures and restores one run's folder. The caller of a method that scans or writes must hold `writers`.
 
     Attributes:
-        tree: The sum of the captures that count.
+        tree: The folder as the captures have it, without the captures that were dropped.
         postponed: As in `History.postponed`.
-        when_live: What has to be done before the attempt's first live step.
+        when_live: The callbacks to await before the attempt's first live step.
         changed_since_end: The paths that were changed after the run had finished, and before this attempt.
     """
 
@@ -66,6 +66,7 @@ class Recorder:
 
     @contextlib.asynccontextmanager
     async def alone(self) -> AsyncIterator[None]:
+        """Hold `writers` for the length of a block."""
         await self.writers.acquire(token := object())
         try:
             yield

@@ -22,7 +22,7 @@ from . import content
 from .content import Piece
 from .plan import Plan
 from .scan import Snapshot
-from .stamps import stamp_of
+from .stamps import CHANGED, INODE, stamp_of
 from .tree import Changes, ancestors
 
 # A file has this name until it is whole. A killed restore may leave one behind, which the next restore deletes.
@@ -52,7 +52,7 @@ class _Writer:
         self._plan = plan
         self._removed: set[str] = set()
         self._made: set[str] = set()
-        self._inodes = Counter(stamp[2] for stamp in map(found.stamp, plan) if stamp)
+        self._inodes = Counter(stamp[INODE] for stamp in map(found.stamp, plan) if stamp)
 
     def move(self, moves: Mapping[str, str]) -> None:
         for source, target in moves.items():
@@ -130,8 +130,8 @@ class _Writer:
         except FileNotFoundError:
             return
         # Replacing one name of a file with hard links gives the others a new change time.
-        parts = 4 if expected and self._inodes[expected[2]] > 1 else 5
-        if expected is None or stamp_of(now)[:parts] != expected[:parts]:
+        end = CHANGED if expected and self._inodes[expected[INODE]] > 1 else None
+        if expected is None or stamp_of(now)[:end] != expected[:end]:
             raise FolderError(
                 printable(f"{self._root / path} was changed while the run's files were being restored, so it is left ")
                 + "as it is. Stop whatever writes there, and run again."

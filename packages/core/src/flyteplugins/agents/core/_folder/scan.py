@@ -18,7 +18,7 @@ from .._text import logger, printable
 from . import git, ignore
 from .git_state import GitReader, Head
 from .ignore import Patterns, Rules
-from .stamps import Stamp, is_settled, stamp_of
+from .stamps import INODE, MODE, MODIFIED, SIZE, Stamp, is_settled, stamp_of
 from .tree import CHUNK_SIZE, IGNORED, Node, Tree, is_ignored
 
 MAX_FILES = 200_000
@@ -144,18 +144,18 @@ class Scanner:
             return before
         listing = _Listing(patterns)
         for name, stamp in stamps.items():
-            path, mode = prefix + name, stamp[0]
+            path, mode = prefix + name, stamp[MODE]
             node = before.nodes.get(path) if known.get(name) == stamp else None
             if node or is_settled(stamp, began):
                 listing.stamps[name] = stamp
             if node is None and self._leaves_out(path, mode, patterns):
-                changed = str(stamp[3]) if stat.S_ISREG(mode) else ""
-                node = IGNORED if git.is_own_file(path) else Node("ignored", size=stamp[2], content=changed)
+                changed = str(stamp[MODIFIED]) if stat.S_ISREG(mode) else ""
+                node = IGNORED if git.is_own_file(path) else Node("ignored", size=stamp[INODE], content=changed)
             elif stat.S_ISDIR(mode) and not is_ignored(node):
                 node = Node("folder", mode & 0o777)
                 listing.folders.append(path)
             elif not is_ignored(node):
-                listing.sizes[path] = stamp[1]
+                listing.sizes[path] = stamp[SIZE]
             if node:
                 listing.nodes[path] = node
             else:
@@ -172,7 +172,7 @@ class Scanner:
 
     def _ignore_file(self, prefix: str, stamps: dict[str, Stamp], before: _Listing) -> tuple[Patterns, ...]:
         stamp = stamps.get(ignore.FILE_NAME)
-        if not (self._rules.reads_gitignore and stamp and stat.S_ISREG(stamp[0])):
+        if not (self._rules.reads_gitignore and stamp and stat.S_ISREG(stamp[MODE])):
             return ()
         if stamp == before.stamps.get(ignore.FILE_NAME) and before.patterns and before.patterns[-1].prefix == prefix:
             return before.patterns[-1:]
@@ -197,7 +197,7 @@ class Scanner:
 
     def _read(self, path: str, stamp: Stamp) -> Node | None:
         with self._reading(path):
-            return read_node(self._root / path, stamp[0])
+            return read_node(self._root / path, stamp[MODE])
         return None
 
     @contextlib.contextmanager

@@ -10,6 +10,8 @@ T = TypeVar("T")
 
 # A file's mode, size, inode, and its modification and change times. No program can set the last of these back.
 Stamp: TypeAlias = tuple[int, int, int, int, int]
+# The indexes of those. A scan makes a stamp for every file, and a named tuple is slower to make.
+MODE, SIZE, INODE, MODIFIED, CHANGED = range(5)
 
 
 def stamp_of(found: os.stat_result) -> Stamp:
@@ -23,7 +25,7 @@ def tick_of(nanoseconds: int) -> float:
 
 def is_settled(stamp: Stamp, now: float) -> bool:
     """Whether any change after `now` is sure to give the file another stamp."""
-    return stamp[4] / 1e9 + tick_of(stamp[4]) < now
+    return stamp[CHANGED] / 1e9 + tick_of(stamp[CHANGED]) < now
 
 
 class FileCache(Generic[T]):
