@@ -8,6 +8,8 @@ from .._run.run import Run
 
 
 class History:
+    """The messages that come before a run, as given with `memory=`."""
+
     def __init__(self, memory: Any) -> None:
         from flyte.ai.agents import MemoryStore
 
@@ -19,7 +21,10 @@ class History:
             )
 
     def identity(self, input: object) -> object:
-        """A store counts by its key: a retry may find it saved, with this run's own messages in it."""
+        """The input by which a retry finds the run.
+
+        A `MemoryStore` counts only by its key, because a retry may find it saved with this run's own messages in it.
+        """
         earlier = {"store": self._store.key} if self._store else self._messages
         return [earlier, input] if earlier else input
 
@@ -31,7 +36,7 @@ class History:
         return self._messages
 
     def add(self, run: Run, new: list[Json]) -> None:
-        """Give the store those of a run's messages that an earlier attempt has not."""
+        """Add a run's messages to the `MemoryStore`, except those that an earlier attempt has added."""
         if self._store is None or run.forked:
             return
         later = self._store.messages[len(self._messages) :]

@@ -12,19 +12,23 @@ if TYPE_CHECKING:
     from flyte.ai.agents import LLMCallable, LLMMessage
 
 # Besides text and calls, what a provider wants back in the next request.
-_SIGNED = ("thinking_blocks", "reasoning_items", "provider_specific_fields")
+_ECHOED_FIELDS = ("thinking_blocks", "reasoning_items", "provider_specific_fields")
 # Claude refuses a thinking block with these words once the instructions, the tools or the messages before it change.
 _STALE_THINKING = "bound to a different conversation"
 
 
 async def call_litellm(model: str, system: str, messages: list[Json], tools: list[Json] | None) -> "LLMMessage":
     """The default `call_llm`."""
+    response = await _complete(model, system, messages, tools, None)
+    return to_llm_message(_from_response(response), raw=response)
+
+
+def to_llm_message(answer: Answer, *, raw: object = None) -> "LLMMessage":
+    """An answer in the form that a `call_llm` function returns."""
     from flyte.ai.agents import LLMMessage
 
-    response = await _complete(model, system, messages, tools, None)
-    answer = _from_response(response)
     calls = [{"id": call.id, "name": call.name, "arguments": call.args} for call in answer.calls]
-    return LLMMessage(content=answer.text, tool_calls=calls, raw=response)
+    return LLMMessage(content=answer.text, tool_calls=calls, raw=raw)
 
 
 async def ask(
@@ -35,15 +39,15 @@ async def ask(
     tools: list[Json] | None,
     on_text: Callable[[str], None] | None,
 ) -> Answer:
-    """The payload is what the assistant's message has beyond its text and its calls."""
+    """Call the model. The answer's `payload` holds what the assistant's message has beyond its text and its calls."""
     if call_llm is call_litellm:
         return _from_response(await _complete(model, system, messages, tools, on_text))
-    said = await call_llm(model, system, jsonable(messages), tools)
+    reply = await call_llm(model, system, jsonable(messages), tools)
     calls = [
         Call(call.get("id") or f"call_{len(messages)}_{place}", call["name"], jsonable(call.get("arguments") or {}))
-        for place, call in enumerate(said.tool_calls)
+        for place, call in enumerate(reply.tool_calls)
     ]
-    return Answer(payload={}, text=said.content or "", calls=calls, tokens=_tokens(said.raw))
+    return Answer(payload={}, text=reply.content or "", calls=calls, tokens=_tokens(reply.raw))
 
 
 def is_stale_thinking(error: Exception) -> bool:
@@ -94,10 +98,10 @@ async def _complete(
 def _from_response(response: Any) -> Answer:
     message = jsonable(response.choices[0].message.model_dump(warnings=False))
     asked = message.get("tool_calls") or ()
-    extras = [_present(call, ("extra_content", "provider_specific_fields")) for call in asked]
+    extras = [_non_empty(call, ("extra_content", "provider_specific_fields")) for call in asked]
     return Answer(
-        payload=_present(
-            {"message": _present(message, _SIGNED), "calls": any(extras) and extras}, ("message", "calls")
+        payload=_non_empty(
+            {"message": _non_empty(message, _ECHOED_FIELDS), "calls": any(extras) and extras}, ("message", "calls")
         ),
         text=message.get("content") or "",
         calls=[Call(call["id"], call["function"]["name"], call["function"]["arguments"]) for call in asked],
@@ -105,7 +109,7 @@ def _from_response(response: Any) -> Answer:
     )
 
 
-def _present(fields: dict[str, Json], names: tuple[str, ...]) -> dict[str, Json]:
+def _non_empty(fields: dict[str, Json], names: tuple[str, ...]) -> dict[str, Json]:
     kept = {name: fields.get(name) for name in names}
     return {name: part for name, part in kept.items() if (any(part.values()) if isinstance(part, dict) else part)}
 

@@ -30,15 +30,12 @@ def _recorded(call_llm: "LLMCallable") -> "LLMCallable":
     """`call_llm` for a tool's `call_handler`: each call is a run of one turn, under the tool's call."""
 
     async def recorded(model: str, system: str, messages: list[Json], tools: list[Json] | None) -> "LLMMessage":
-        from flyte.ai.agents import LLMMessage
-
         options = call.options.for_sub_agent() if (call := current_call.get()) else RunOptions()
         async with open_run(sdk=SDK, name="call_llm", input=[system, messages, tools], options=options) as run:
             answer = await run.branch().turn(
                 Prompt(model=model), lambda: llm.ask(call_llm, model, system, messages, tools, None)
             )
-            calls = [{"id": call.id, "name": call.name, "arguments": call.args} for call in answer.calls]
-            return run.finish(LLMMessage(content=answer.text, tool_calls=calls), None).output
+            return run.finish(llm.to_llm_message(answer), None).output
 
     return recorded
 

@@ -47,7 +47,7 @@ def known_secrets(snapshot: Snapshot, differing_from: Snapshot) -> set[str]:
 
 
 def holds_any(text: str, secrets: Collection[str]) -> bool:
-    """A short secret may be a part of other text by chance."""
+    """Whether the text has one of the secrets. A short one must match whole, since it may occur in text by chance."""
     return text in secrets or any(secret in text for secret in secrets if len(secret) >= _SHORTEST_SECRET)
 
 

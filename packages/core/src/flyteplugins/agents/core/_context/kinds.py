@@ -81,7 +81,10 @@ def _traits(cls: type) -> _Traits:
 
 
 def is_client(value: object, package: str) -> bool:
-    """A class of the context's own `package` is not a client for its `close` alone, even if that is installed."""
+    """Whether an object is a connection, a lock or the like, which holds no state of a run.
+
+    A `close` method alone does not make a client of a class in the context's own `package`, even if that is installed.
+    """
     traits = _traits_of(value)
     return traits.is_client and (traits.has_client_name or not _is_own(value, package))
 

@@ -24,7 +24,7 @@ class Node:
 
     Attributes:
         parts: What it held, by attribute name, key or index. An immutable built-in value stands for itself.
-        checksum: For an object that has no `parts`.
+        checksum: What shows an edit to an object that has no `parts`, such as an array.
     """
 
     value: Any
@@ -45,7 +45,7 @@ class Snapshot:
 
     Attributes:
         nodes: Its objects, by their ids.
-        package: That of the context's class.
+        package: The top-level package of the context's class.
         size: How many parts it has walked.
         is_slow: Whether it has arrays or large containers, whose checksums take time.
     """

@@ -57,10 +57,11 @@ class Finding:
     """What a call has changed.
 
     Attributes:
-        record: From which `Tracker.restore` repeats that.
-        fields: The fields that it has changed.
-        unsure: Those in which a call that is still running may have had a part.
-        tangled: Those in which one certainly has, by its window.
+        written: The changes in their stored form, and those that could not be stored.
+        record: The JSON from which `Tracker.restore` repeats the changes.
+        fields: The fields that the call has changed.
+        unsure: The fields that a call which is still running may have changed too.
+        tangled: The fields that such a call has certainly changed too, by that call's window.
     """
 
     written: Written
@@ -71,7 +72,7 @@ class Finding:
 
 
 class Tracker:
-    """One context, for all the runs in this process that use it."""
+    """Finds and restores the changes to one context. All the runs in this process that use the context share it."""
 
     def __init__(self, context: object) -> None:
         self.context = context
@@ -108,7 +109,7 @@ class Tracker:
 
     @contextlib.contextmanager
     def window(self, tool: str, outer: list[Window], earlier: Sequence[Snapshot] = ()) -> Iterator[Window]:
-        """`earlier` are the baselines of the same call's last window, if it raised there."""
+        """Open a window for a call. `earlier` are the baselines of the same call's last window, if it raised there."""
         with _lock:
             window = Window(tool, outer, [*earlier, self._snapshot()], is_exact=not earlier, has_gap=bool(earlier))
             window.beside = {other for other in self._open if other not in outer}

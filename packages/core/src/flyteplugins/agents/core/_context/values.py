@@ -66,7 +66,7 @@ class ValueWriter(Encoder):
         return content
 
     def _remade_by_class(self, value: Any, name: str, item: object, *, is_secret: bool) -> None:
-        """Never: that would store the JSON of the whole object, with its credentials."""
+        """Never rebuild a part through its class, which would store the whole object's JSON and its credentials."""
 
 
 def _not_stored(name: str, stop: Callable[[Exception], None]) -> Missing:

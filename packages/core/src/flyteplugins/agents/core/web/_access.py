@@ -31,10 +31,12 @@ class User:
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and self.name.strip()):
-            raise ConfigError(f"A User's name is a text that says who decided, not {self.name!r}.")
+            raise ConfigError(f"A User's name must be text that is not blank, not {self.name!r}.")
         pairs = self.labels.items() if isinstance(self.labels, Mapping) else [(None, None)]
         if not all(isinstance(part, str) for pair in pairs for part in pair):
-            raise ConfigError(f'A User\'s labels are texts by name, such as {{"tenant": "acme"}}, not {self.labels!r}.')
+            raise ConfigError(
+                f'A User\'s labels must map text to text, such as {{"tenant": "acme"}}, not {self.labels!r}.'
+            )
         if not isinstance(self.can_decide, bool):
             raise ConfigError(f"can_decide= takes True or False, not {self.can_decide!r}.")
 

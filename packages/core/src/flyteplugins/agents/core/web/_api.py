@@ -13,7 +13,7 @@ from starlette.types import Scope
 from .._api import Budget, ConfigError, RunInfo, RunStatus, Wait
 from . import _stream
 from ._access import ChangeableRun, DecidableWait, Reader, VisibleRun
-from ._json import Json
+from ._json import AsciiJsonResponse
 from ._labels import key_with_two_values, split_labels
 
 MAX_LIMIT = 1000
@@ -56,7 +56,7 @@ class Resolution(_Arguments):
 
 
 class Approval(_Arguments):
-    """An approval has no arguments. Who gave it is never the request's to say."""
+    """An approval has no arguments. The approver is the signed-in user, whom a request cannot override."""
 
 
 router = APIRouter(prefix="/api", route_class=_Route, responses={"4XX": {"model": Problem}, "5XX": {"model": Problem}})
@@ -66,7 +66,7 @@ Labels = Annotated[list[str], Query(default_factory=list, description="KEY=VALUE
 
 @documents.get("/openapi.json")
 async def openapi(request: Request, _: Reader) -> Response:
-    return Json(request.app.openapi() | {"servers": [{"url": request.scope.get("root_path") or "/"}]})
+    return AsciiJsonResponse(request.app.openapi() | {"servers": [{"url": request.scope.get("root_path") or "/"}]})
 
 
 @router.get("/runs", response_model=list[RunInfo])
@@ -80,7 +80,9 @@ async def list_runs(
     """A page of outermost runs, newest first."""
     if key := key_with_two_values(pairs := split_labels(label)):
         raise ConfigError(f"A run has only one value for the label {key!r}.")
-    return Json(await viewer.list(status=status or None, labels=dict(pairs), limit=limit, after=after or None))
+    return AsciiJsonResponse(
+        await viewer.list(status=status or None, labels=dict(pairs), limit=limit, after=after or None)
+    )
 
 
 @router.get("/runs/{id:path}/events", response_class=Response, responses={200: {"content": {"text/event-stream": {}}}})
@@ -93,7 +95,7 @@ async def watch_run(request: Request, viewer: Reader, run: VisibleRun) -> Respon
 async def cancel_run(viewer: Reader, run: ChangeableRun, body: Annotated[Reason | None, Body()] = None) -> Response:
     """End a run for good. A run that has finished stays finished."""
     run = await viewer.runs.cancel(run.id, reason=body.reason if body else None, by=viewer.user.name)
-    return Json(await viewer.shown_run(run))
+    return AsciiJsonResponse(await viewer.shown_run(run))
 
 
 @router.post("/runs/{id:path}/retry", response_model=RunInfo)
@@ -105,7 +107,7 @@ async def retry_run(viewer: Reader, run: ChangeableRun, body: Annotated[Retry | 
     if budget and budget.key != key and viewer.user.labels:
         raise HTTPException(403, "A user with a scope cannot move a run to another shared budget.")
     try:
-        return Json(await viewer.runs.retry(run.id, budget=budget, by=viewer.user.name))
+        return AsciiJsonResponse(await viewer.runs.retry(run.id, budget=budget, by=viewer.user.name))
     except ConfigError as error:  # It is not a job, or has not failed.
         raise HTTPException(409, str(error)) from error
 
@@ -113,38 +115,38 @@ async def retry_run(viewer: Reader, run: ChangeableRun, body: Annotated[Retry | 
 @router.get("/runs/{id:path}", response_model=RunInfo)
 async def get_run(run: VisibleRun) -> Response:
     """One run. Percent-encode its id, slashes included."""
-    return Json(run)
+    return AsciiJsonResponse(run)
 
 
 @router.get("/waits", response_model=list[Wait])
 async def list_waits(viewer: Reader, run_id: str = "") -> Response:
     """What runs are waiting for, oldest first."""
-    return Json(await viewer.waits(run_id or None))
+    return AsciiJsonResponse(await viewer.waits(run_id or None))
 
 
 @router.post("/waits/{id}/approve", response_model=Wait)
 async def approve(viewer: Reader, wait_id: DecidableWait, _: Annotated[Approval | None, Body()] = None) -> Response:
     """Let a waiting call run."""
     wait = await viewer.runs.approve(wait_id, by=viewer.user.name)
-    return Json(await viewer.shown_wait(wait))
+    return AsciiJsonResponse(await viewer.shown_wait(wait))
 
 
 @router.post("/waits/{id}/deny", response_model=Wait)
 async def deny(viewer: Reader, wait_id: DecidableWait, body: Annotated[Reason | None, Body()] = None) -> Response:
     """Refuse a waiting call. The model is told the reason."""
     wait = await viewer.runs.deny(wait_id, reason=body.reason if body else None, by=viewer.user.name)
-    return Json(await viewer.shown_wait(wait))
+    return AsciiJsonResponse(await viewer.shown_wait(wait))
 
 
 @router.post("/waits/{id}/answer", response_model=Wait)
 async def answer(viewer: Reader, wait_id: DecidableWait, body: Answer) -> Response:
     """Answer a question. An answer that does not fit the wait's schema is refused, and the question stays open."""
     wait = await viewer.runs.answer(wait_id, body.value, by=viewer.user.name)
-    return Json(await viewer.shown_wait(wait))
+    return AsciiJsonResponse(await viewer.shown_wait(wait))
 
 
 @router.post("/waits/{id}/resolve", response_model=Wait)
 async def resolve(viewer: Reader, wait_id: DecidableWait, body: Resolution) -> Response:
     """Say what became of an interrupted call that is not retry-safe."""
     wait = await viewer.runs.resolve(wait_id, **body.model_dump(exclude_unset=True), by=viewer.user.name)
-    return Json(await viewer.shown_wait(wait))
+    return AsciiJsonResponse(await viewer.shown_wait(wait))

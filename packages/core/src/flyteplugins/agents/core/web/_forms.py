@@ -13,6 +13,7 @@ from .._inspect import answers
 from .._text import shorten
 
 Schema: TypeAlias = dict[str, Any]
+# What a submitted form holds: the texts of each input, by its name.
 Typed: TypeAlias = Mapping[str, Sequence[str]]
 
 _BLANK: Any = object()
@@ -45,7 +46,7 @@ class Field:
         name: Its name in the form. It is made of positions, since a schema's keys may hold any text.
         key: Its place in its parent's value: a key, an index, or `None` for a list's blank item.
         options: The values to choose from. The form sends their positions.
-        bounds: Those of a Decimal. It is sent as text, to which its schema does not apply them.
+        bounds: The limits of a Decimal. The form checks them itself, since the schema does not apply them to text.
         shape: For "json", the schema to show, since no inputs say what is wanted.
     """
 
@@ -83,7 +84,9 @@ class AnswerForm:
 
     def __init__(self, wait: Wait, typed: Typed | None = None) -> None:
         self._wait, self._typed = wait, typed or {}
-        self._beginnings = {name[:at] for name in self._typed for at, c in enumerate(f"{name[:80]}.") if c == "."}
+        self._submitted_prefixes = {
+            name[:at] for name in self._typed for at, c in enumerate(f"{name[:80]}.") if c == "."
+        }
         self.root = self._field(wait.schema or {}, "answer", "Your answer", required=True, within=())
 
     def check(self) -> bool:
@@ -102,7 +105,7 @@ class AnswerForm:
         return not any(one.problem for one in self.root.walk())
 
     def _report(self, error: jsonschema.ValidationError) -> None:
-        # For an optional value, that it is not null either is no news.
+        # An optional value that is wrong also fails for not being null, which is not worth showing.
         causes = [cause for cause in error.context or () if cause.relative_path or cause.validator != "type"]
         if len({cause.relative_schema_path[0] for cause in causes}) == 1:
             for cause in causes:
@@ -145,7 +148,7 @@ class AnswerForm:
                 made.children.append(child)
         elif kind == "list":
             most = min(schema.get("maxItems", _MOST_ITEMS), _MOST_ITEMS)
-            shown = next((n for n in range(most) if f"{name}.{n}" not in self._beginnings), most)
+            shown = next((n for n in range(most) if f"{name}.{n}" not in self._submitted_prefixes), most)
             count = min(max(shown + (name in self._typed.get("add", ())), schema.get("minItems", 0), 1), most)
             made.can_grow = count < most
             made.children = [

@@ -17,6 +17,6 @@ def split_labels(given: Iterable[str]) -> list[tuple[str, str]]:
 
 
 def key_with_two_values(pairs: Iterable[tuple[str, str]]) -> str | None:
-    """No run has two values for one key, so none matches labels that have such a key."""
+    """Return a key that is given two different values, if there is one. No run can match such labels."""
     first: dict[str, str] = {}
     return next((key for key, value in pairs if first.setdefault(key, value) != value), None)

@@ -19,7 +19,7 @@ from .._api import (
 from .._errors import UnreadableRunError
 from .._text import logger, printable, shorten
 from . import _guards, _html
-from ._json import Json
+from ._json import AsciiJsonResponse
 
 _STATUSES: dict[type[AgentError], int] = {
     NotFoundError: 404,
@@ -58,7 +58,7 @@ async def _respond(request: Request, error: Exception) -> Response:
     status, message = _explain(error)
     path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
     is_api = path.startswith("/api/")
-    response = Json({"detail": message}, status) if is_api else _html.error_page(request, status, message)
+    response = AsciiJsonResponse({"detail": message}, status) if is_api else _html.error_page(request, status, message)
     response.headers.update(_guards.HEADERS)  # An unexpected error is answered outside all middleware.
     if isinstance(error, HTTPException):
         response.headers.update(error.headers or {})

@@ -24,7 +24,7 @@ async def events(request: Request, viewer: Viewer, run_id: str) -> Response:
 
 
 class _Stream(Response):
-    """It takes its place among the `open_streams` only while it is sent, so no way of ending can keep that."""
+    """An event stream. It counts among the `open_streams` only while it is being sent, so its slot cannot leak."""
 
     def __init__(self, watched: AsyncGenerator[AgentEvent, None], open_streams: set[object]) -> None:
         super().__init__()
