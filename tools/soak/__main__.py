@@ -29,7 +29,7 @@ _CLAUDE_WEIGHT = 0.3  # Each of its attempts starts a CLI, so it gets fewer kill
 
 def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m soak", description=__doc__)
-    parser.add_argument("--kills", type=int, default=120, help="shared out among the kinds")
+    parser.add_argument("--kills", type=int, default=120, help="after the tour, shared out among the kinds")
     parser.add_argument("--kills-per-run", type=int, default=3, help="with fewer, the kills reach more features")
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no new journal after this long")
     parser.add_argument("--seed", type=int, default=1)
@@ -65,10 +65,13 @@ def run(options: argparse.Namespace, folder: Path) -> Tally:
 
         def alone(kind: str) -> None:
             soak.warm_up(kind)
+            began = time.monotonic()
+            soak.tour(kind)
+            print(f"{kind}: toured every feature in {time.monotonic() - began:.0f} s", flush=True)
             for number in range(options.disks):
                 soak.full_disk(kind, number)
             left = math.ceil(options.kills * weights[kind] / sum(weights.values()))
-            # Each kind starts at another round, so that a short storm has them all.
+            # Each kind starts at another round, so that a short storm spreads its kills over them all.
             for number in itertools.count(KINDS.index(kind)):
                 if left <= 0 or time.monotonic() > deadline:
                     break

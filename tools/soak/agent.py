@@ -5,11 +5,10 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from flyteplugins.agents.core import Budget, step
-from flyteplugins.agents.core.testing import Driver, McpServer
+from flyteplugins.agents.core.testing import Driver
 
-from . import acts, briefing, person, workspace
+from . import acts, briefing, person, warehouse, workspace
 from .job import GATED, SPECIALIST, Job
-from .warehouse import ATTEMPT_HEADER
 
 drivers: dict[str, Driver] = {}
 
@@ -32,7 +31,7 @@ async def answer(job: Job) -> str:
 @contextlib.asynccontextmanager
 async def _built(driver: Driver, job: Job) -> AsyncIterator[dict[str, Any]]:
     if job.shape == "MCP server":
-        server = McpServer(url=briefing.current.mcp_url, headers={ATTEMPT_HEADER: str(briefing.current.number)})
+        server = warehouse.address(briefing.current.mcp_port, briefing.current.number, stdio=job.stdio)
         async with driver.with_mcp(server) as agent:
             yield agent
         return

@@ -52,13 +52,14 @@ class Attempt:
         self._ending = Ending()
         self._syncs_left = kill.sync if kill and not kill.after else 0
         self._struck = False
+        self._has_ended = False
 
     def run(self, usual_startup: float) -> Ending:
         """Wait for the process's end. A kill counts only if it is what kept the attempt from finishing."""
         listener = threading.Thread(target=self._listen, daemon=True)
         listener.start()
         kill, ending = self.kill, self._ending
-        if kill and self._wait_for_steps(kill.after):
+        if kill and not kill.turn and self._wait_for_steps(kill.after):
             if not kill.sync:
                 time.sleep(kill.delay if kill.after else kill.delay * usual_startup)
                 self._struck = kill.strike(self.pid)
@@ -80,6 +81,12 @@ class Attempt:
         if kill:
             self._struck = True  # Set first, because `run` goes on as soon as the process has died.
             kill.strike(self.pid)
+
+    def requesting(self, turn: str) -> None:
+        """The provider is holding the request for a turn."""
+        if self.kill and self.kill.turn == turn and not (self._struck or self._has_ended):
+            self._struck = True
+            self.kill.strike(self.pid)
 
     def _wait_for_steps(self, count: int) -> bool:
         """Whether the attempt has taken that many live steps before its end."""
@@ -107,5 +114,6 @@ class Attempt:
             self._ending.output, self._ending.error = None, f"Hung: it said nothing for {PATIENCE} s"
             os.killpg(self.pid, signal.SIGKILL)
         finally:
+            self._has_ended = True
             self._ledger.close()
             self.steps.put("end")

@@ -13,7 +13,7 @@ class Briefing:
         turns: The run's budget.
         settles: An earlier attempt has stopped to wait for a person, so this one first answers the open waits.
         receipts: The receipt of each call that has run, which a person would look up to resolve an unknown outcome.
-        mcp_url: Where the job's MCP server is.
+        mcp_port: The port of the job's MCP server.
         takes_over: The attempt counts as a retry of a cluster task, so it takes the run over from a live one.
         fault: The name of a safeguard to take out of the product.
         longest_pause: The most seconds that a tool or an approver takes.
@@ -23,7 +23,7 @@ class Briefing:
     turns: int | None = None
     settles: bool = False
     receipts: dict[str, str] = field(default_factory=dict)
-    mcp_url: str = ""
+    mcp_port: int = 0
     takes_over: bool = False
     fault: str | None = None
     longest_pause: float = 0.03

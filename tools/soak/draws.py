@@ -41,12 +41,9 @@ def any_job(rng: random.Random, name: str, kind: str, sdk: Sdk, store: str) -> J
     if job.host != "worker" and chance(0.3):
         job = replace(job, budget=rng.randint(1, job.total_turns - 1))
     if job.shape == "MCP server":  # It has none of our tools.
-        return job
+        return replace(job, stdio=chance(0.5))
     approver = "suspension" if job.host == "worker" else rng.choice(APPROVERS)
     if approver == "operator" and kind == "openai" and job.has_own_entry:  # Its `Runner` would end the run instead.
         approver = "suspension"
     job = replace(job, approver=approver, unsafe=chance(0.35), folder=chance(0.35))
-    if job.host != "Flyte task" and chance(0.2):
-        job.turns["support"][1].append("stall")
-        job = replace(job, cancelled=True)
-    return job
+    return job.to_be_cancelled() if job.host != "Flyte task" and chance(0.2) else job

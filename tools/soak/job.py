@@ -6,12 +6,14 @@ each time that the model is asked. A tool returns the receipt `<order#attempt>`.
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from flyteplugins.agents.core.testing import Conversation
 
 KINDS = ("core", "openai", "claude", "pydanticai", "adk")
 SHAPES = ("sub-agent", "code mode", "handoff", "MCP server", "pipeline", "migration")
+TRANSPORTS = ("MCP over HTTP", "MCP over stdio")
 HOSTS = ("script", "Flyte task", "worker")
 STORES = ("SQLite", "folder store", "S3")
 APPROVERS = ("callback", "operator", "suspension")
@@ -42,6 +44,7 @@ class Job:
     Attributes:
         turns: The tools that each agent calls in each turn. In code mode, a turn's calls are one snippet.
         entry: `run_agent`, `stream_agent`, or one of the SDK's own entry points.
+        stdio: Its MCP server is reached over stdio, and not over HTTP.
         unsafe: The tools in `UNSAFE` are not retry-safe.
         budget: The run stops after this many turns, and then gets a budget that is just enough.
         folder: The tools write to a file, in a folder that the run records.
@@ -58,6 +61,7 @@ class Job:
     store: str = "SQLite"
     approver: str = "callback"
     memory_key: str | None = None
+    stdio: bool = False
     unsafe: bool = False
     budget: int | None = None
     folder: bool = False
@@ -71,6 +75,7 @@ class Job:
             "stream_agent": self.entry == "stream_agent",
             f"{self.kind}: {self.entry}": self.has_own_entry,
             self.approver: any(tool in GATED for _, tool in self.calls()),
+            TRANSPORTS[self.stdio]: self.shape == "MCP server",
             "memory": self.memory_key,
             "retry_safe=False": self.unsafe,
             "budget": self.budget,
@@ -101,6 +106,10 @@ class Job:
     def pipeline_slots(self) -> list[str]:
         """The pipeline's function steps, which no turn asks for."""
         return [f"{self.name}/pipeline/{index}" for index in range(PIPELINE_STEPS) if self.shape == "pipeline"]
+
+    def to_be_cancelled(self) -> Self:
+        first, second, *rest = self.turns["support"]
+        return replace(self, turns=self.turns | {"support": [first, [*second, "stall"], *rest]}, cancelled=True)
 
     def calls(self) -> list[tuple[str, str]]:
         """Each call's slot and tool, in the order in which the answer reports them."""

@@ -20,15 +20,17 @@ class Kill:
         after: How many live steps the attempt takes first.
         delay: The seconds from then. With `after=0`, it is a share of the time that start-up and replay take.
         sync: If set, there is no delay: the kill comes inside this sync from then, counting from 1.
+        turn: If set, the kill comes while the provider holds the request for this turn, so it cannot be too late.
         lands: That sync has reached the disk, although the process never learns it.
         victim: The agent's process with all that it started, that process alone, or Claude's CLI alone.
         power_cut: Whatever was not synced is lost too.
         fresh_checkout: The run's folder is lost too.
     """
 
-    after: int
+    after: int = 0
     delay: float = 0
     sync: int = 0
+    turn: str = ""
     lands: bool = False
     victim: Literal["group", "process", "cli"] = "group"
     power_cut: bool = False
@@ -55,6 +57,13 @@ class Kill:
             power_cut=power_cut,
             fresh_checkout=power_cut or rng.random() < 0.3,  # The tools never sync their files.
         )
+
+    @classmethod
+    def certain(cls, rng: random.Random, job: Job) -> Self:
+        """A first kill that the job cannot outrun. It is a power cut if the job has those."""
+        if job.shape == "migration":
+            return cls(sync=rng.randint(1, 4), lands=rng.random() < 0.5, power_cut=job.power_cuts)
+        return cls(turn=f"{job.name}/support/2", power_cut=job.power_cuts, fresh_checkout=True)
 
     def strike(self, pid: int) -> bool:
         """Whether a signal was sent."""

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from cluster.s3 import BUCKET
 
+from . import tour
 from .attempt import PATIENCE
 from .disk import empty_wal, small_disk
 from .draws import any_job, plain_job
@@ -27,6 +28,7 @@ from .trial import Trial
 
 _RUNS_PER_JOURNAL = 3
 _KILLS_PER_MEMBER = 2
+_KILLS_PER_STOP = 2
 _KILLS_UNDER_A_WORKER = 6  # Its pause before a retry doubles with each death that follows no recorded step.
 
 
@@ -60,6 +62,19 @@ class Soak:
                 if trial.attempt().output:
                     self.forks[kind].preload(trial.folder)
 
+    def tour(self, kind: str) -> None:
+        """A run for each feature and entry point. Its first kill is certain, and its second is drawn."""
+        for number, stop in enumerate(tour.stops(self.forks[kind].sdk(kind), has_s3=bool(self.s3))):
+            name, rng = self._draw(f"{kind}-tour-{number}")
+            job = tour.job_at(stop, rng, name, kind)
+            with self._journal(name, job.store) as journal, self._trial(job, journal, job.features) as trial:
+                trial.batter(self._kills(rng, trial, _KILLS_PER_STOP, certain=True))
+                trial.require_a_kill()
+        # The storm's own rounds count from 0.
+        self.migration(kind, -1, 1, certain=True)
+        self.rival(kind, -2, 1, takes_over=True, certain=True)
+        self.rival(kind, -3, 1, takes_over=False, certain=True)
+
     def storm(self, kind: str, number: int, most: int) -> int:
         """A few runs on one journal, each killed again and again. Returns how many kills that took, up to `most`."""
         name, rng = self._draw(f"{kind}-{number}")
@@ -77,17 +92,19 @@ class Soak:
                     break
         return kills
 
-    def migration(self, kind: str, number: int, most: int) -> int:
-        """As `storm`, with a journal of format 1."""
+    def migration(self, kind: str, number: int, most: int, *, certain: bool = False) -> int:
+        """As `storm`, with a journal of format 1. With `certain`, the run cannot outrun its first kill."""
         name, rng = self._draw(f"{kind}-{number}")
         job = Job(
             name=name, kind=kind, shape="migration", store=rng.choice(["SQLite", "folder store"]), power_cuts=True
         )
         with self._journal(name, job.store) as journal, self._trial(job, journal, job.features) as trial:
-            trial.batter(self._kills(rng, trial, most))
+            trial.batter(self._kills(rng, trial, most, certain=certain))
+            if certain:
+                trial.require_a_kill()
         return trial.oracle.counts["kills"]
 
-    def rival(self, kind: str, number: int, most: int, *, takes_over: bool) -> int:
+    def rival(self, kind: str, number: int, most: int, *, takes_over: bool, certain: bool = False) -> int:
         """More attempts start while the first one is waiting for the model.
 
         They must be refused. If they are retries of a cluster task, they take over, and the first must stop instead.
@@ -100,13 +117,16 @@ class Soak:
             trial.patches["takes_over"] = takes_over
             kills = self._kills(rng, trial, most)
 
+            def first_kill(after: int) -> Kill | None:
+                return Kill(turn=job.last_turn) if certain else Kill(after=after) if most else None
+
             def refused(error: str, who: str) -> None:
                 trial.oracle.require(error == "RunConflictError", f"{who} was not stopped, and ended with {error!r}")
 
             def start_rival(turn: str) -> None:
                 if turn == f"{name}/support/{moment}" and len(trial.attempts) == 1:
                     if takes_over:  # The kill comes after a live step, by when the run has been taken over.
-                        trial.attempt(Kill(after=rng.randint(2, 4)) if most else None)
+                        trial.attempt(first_kill(rng.randint(2, 4)))
                     else:
                         refused(trial.attempt(may_fail=True).error_name, "the second writer")
 
@@ -114,9 +134,11 @@ class Soak:
             if takes_over:
                 refused(trial.attempt(may_fail=True).error_name, "the attempt that was taken over")
             else:
-                trial.attempt(Kill(after=6) if most else None)
+                trial.attempt(first_kill(6))
             if not trial.oracle.violations:
                 trial.batter(kills)
+            if certain:
+                trial.require_a_kill()
         return trial.oracle.counts["kills"]
 
     def crowd(self, size: int) -> None:
@@ -175,8 +197,10 @@ class Soak:
     def _draw(self, label: str) -> tuple[str, random.Random]:
         return f"{label}-{self._suffix}", random.Random(f"{self.seed}/{label}")
 
-    def _kills(self, rng: random.Random, trial: Trial, most: int) -> Iterator[Kill]:
+    def _kills(self, rng: random.Random, trial: Trial, most: int, *, certain: bool = False) -> Iterator[Kill]:
         most = min(most, self.kills_per_run, _KILLS_UNDER_A_WORKER if trial.job.host == "worker" else most)
+        while certain and not trial.oracle.counts["kills"]:  # An attempt may stop for a person before it gets there.
+            yield Kill.certain(rng, trial.job)
         while trial.oracle.counts["kills"] < most:
             yield Kill.drawn(rng, trial.job)
 

@@ -4,7 +4,7 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
-from .job import APPROVERS, HOSTS, KINDS, SHAPES, STORES
+from .job import APPROVERS, HOSTS, KINDS, SHAPES, STORES, TRANSPORTS
 from .model import Sdk
 
 _COLUMNS = (
@@ -21,7 +21,7 @@ class Tally:
     def __init__(self, sdks: Mapping[str, Sdk]) -> None:
         self.violations: list[str] = []
         entries = [f"{kind}: {entry}" for kind, sdk in sdks.items() for entry in sdk.entries]
-        self._features = [*KINDS, *SHAPES, *HOSTS, *STORES, *APPROVERS, *_OPTIONS, *entries, *_SCENARIOS]
+        self._features = [*KINDS, *SHAPES, *TRANSPORTS, *HOSTS, *STORES, *APPROVERS, *_OPTIONS, *entries, *_SCENARIOS]
         self._rows = defaultdict(Counter[str], {feature: Counter[str]() for feature in self._features})
         self._all = Counter[str]()
         self._lock = threading.Lock()
@@ -32,10 +32,15 @@ class Tally:
             for row in (self._all, *(self._rows[feature] for feature in features)):
                 row.update(counts, violations=len(violations))
 
+    @property
+    def spared(self) -> list[str]:
+        """The features that have had no kill."""
+        return [feature for feature in self._features if not self._rows[feature]["kills"]]
+
     def __str__(self) -> str:
         lines = [f"| | {' | '.join(_COLUMNS)} |", f"{'|---' * (len(_COLUMNS) + 1)}|"]
         for name, row in (*self._rows.items(), ("all", self._all)):
             lines.append(f"| {name} | {' | '.join(str(row[column]) for column in _COLUMNS)} |")
-        if spared := [feature for feature in self._features if not self._rows[feature]["kills"]]:
+        if spared := self.spared:
             lines.append(f"\nThese got no kill: {', '.join(spared)}.")
         return "\n".join(lines)

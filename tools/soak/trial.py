@@ -50,6 +50,7 @@ class Trial:
         self._disk = Disk(journal.disk) if job.power_cuts else None
         self._stops: list[str] = []
         self._judged = 0
+        self._mcp_port = 0
         self._judging = threading.RLock()
         self._stack = contextlib.ExitStack()
 
@@ -64,7 +65,8 @@ class Trial:
         self._environment = clean_environment(self.folder / "home", enter(self._provider).url)
         self._environment |= self.journal.environment | enter(syncs.hearing(self._syncing))
         self._environment["TMPDIR"] = str(self.folder / "tmp")
-        self._mcp_url = enter(warehouse.serving(self._called)) if self.job.shape == "MCP server" else ""
+        if self.job.shape == "MCP server":
+            self._mcp_port = enter(warehouse.serving(self._called, stdio=self.job.stdio))
         return self
 
     def __exit__(self, *exc_info: Any) -> None:
@@ -104,13 +106,16 @@ class Trial:
                 self._after_exit(ending, number, may_fail=may_fail)
         return ending
 
+    def require_a_kill(self) -> None:
+        self.oracle.require(self.oracle.counts["kills"] or self.oracle.violations, "its certain kill never came")
+
     def _briefing(self, number: int) -> Briefing:
         return Briefing(
             number=number,
             turns=self.oracle.turns,
             settles=bool(self._stops),
             receipts=self.oracle.receipts,
-            mcp_url=self._mcp_url,
+            mcp_port=self._mcp_port,
             **self.patches,
         )
 
@@ -181,5 +186,7 @@ class Trial:
         if self.job.shape == "migration":
             return scenario.script(conversation)
         self.on_request(turn := self.job.turn_of(conversation))
+        for each in self.attempts:  # After a second writer has been refused, the live one is not the latest.
+            each.requesting(turn)
         attempt.steps.put("last turn" if turn == self.job.last_turn else "step")
         return model.reply(self.job, self._sdk, conversation)

@@ -1,6 +1,7 @@
 """The soak's checks can fail: a missing sync, a missing fence and a journal that is tampered with are found out."""
 
 import contextlib
+import random
 import shutil
 import sqlite3
 import sys
@@ -13,11 +14,12 @@ import pytest
 if sys.platform != "linux":
     pytest.skip("The soak needs Linux.", allow_module_level=True)
 
-from soak import restarts
+from soak import restarts, tour
 from soak.forks import serving
-from soak.job import Job
+from soak.job import KINDS, Job
 from soak.journal import Journal, ObjectJournal
 from soak.kills import Kill
+from soak.model import Sdk
 from soak.oracle import Oracle
 from soak.power import Disk
 from soak.recorded import Recorded
@@ -129,6 +131,29 @@ def test_features_without_a_kill_are_named():
     tally.add(JOB.features, Counter(kills=1), [])
     spared = str(tally).partition("These got no kill: ")[2].split(", ")
     assert ("handoff" in spared, "code mode" in spared) == (True, False)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("entries", [0, 1, 6])
+def test_tour_has_every_feature_and_entry_point_whatever_the_seed(seed, entries):
+    sdk = Sdk({"sub-agent": ("ask", {}), "handoff": ("transfer", {})}, [f"entry {n}" for n in range(entries)])
+    tally, rng = Tally({JOB.kind: sdk}), random.Random(seed)
+    for stop in tour.stops(sdk, has_s3=True):
+        tally.add(tour.job_at(stop, rng, "job", JOB.kind).features, Counter(kills=1), [])
+    # The other kinds have tours of their own, and these scenarios draw their own jobs.
+    assert set(tally.spared) == {*KINDS, "migration", "second writer", "takeover", "crowd"} - {JOB.kind}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("stdio", [False, True], ids=["HTTP", "stdio"])
+def test_certain_kill_comes_between_an_mcp_servers_two_turns_of_calls(forks, tmp_path, stdio):
+    job = replace(JOB, shape="MCP server", stdio=stdio, turns={"support": [["ship"], ["track"]]}, power_cuts=True)
+    with Trial(job, forks, Journal(tmp_path / "journal"), tmp_path / "job") as trial:
+        counts = trial.oracle.counts
+        assert trial.attempt(Kill.certain(random.Random(0), job)).killed
+        assert (counts["power cuts"], counts["tool runs"], counts["requests"]) == (1, 1, 2)
+        assert trial.attempt().output
+    assert (trial.oracle.violations, counts["tool runs"], counts["requests"]) == ([], 2, 4)
 
 
 def test_folder_with_half_of_an_interrupted_call_is_wrong():
