@@ -37,6 +37,7 @@ with private_names("pydantic-ai-slim", adapter="pydanticai") as require:
     require(AbstractCapability, "_has_prepare_model_request", "_has_wrap_node_run")
     require(Agent, "_output_schema", "_output_validators")
     require(BaseDurabilityCapability, "_build_durable_model", "_check_realtime", "_extra_models", "_one_per_agent")
+    require(BaseDurabilityCapability, "_bind_model_operations")
     require(BaseDurabilityCapability, "_model_id_for_request", "_resolve_model_for_request")
     require(FunctionToolsetTool, "call_func", "is_async")
     require(GraphAgentDeps, "output_schema")
@@ -84,6 +85,11 @@ class InProcessDurability(BaseDurabilityCapability[Any]):
         """The SDK's own refusal says to leave the run, but an agent with this capability is always in one."""
         if self.in_durable_context:
             raise _refusals.realtime()
+
+    def _bind_model_operations(self, *args: Any, **keywords: Any) -> Any:
+        """The SDK would bind them again for each request, to name them after its model. Our steps do not use names."""
+        self._bound_model_operations = super()._bind_model_operations(*args, **keywords)
+        return self._bound_model_operations
 
     def _model_id_for_request(self, ctx: RunContext[Any], request_context: ModelRequestContext) -> str:
         self.register_model(_REQUESTED, request_context.model)

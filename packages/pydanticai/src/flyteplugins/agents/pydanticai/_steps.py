@@ -33,9 +33,10 @@ current_step: ContextVar[Step | None] = ContextVar("flyteplugins.agents.pydantic
 def snapshot(usage: RunUsage) -> RunUsage:
     """Copy a usage counter. Each call does this twice, and `deepcopy` would be slow."""
     copied = object.__new__(type(usage))
-    vars(copied).update(
-        {name: copy.deepcopy(part) if isinstance(part, dict | list) else part for name, part in vars(usage).items()}
-    )
+    vars(copied).update(vars(usage))
+    for name, part in vars(usage).items():
+        if isinstance(part, (dict, list)):
+            vars(copied)[name] = copy.deepcopy(part) if part else part.copy()
     return copied
 
 

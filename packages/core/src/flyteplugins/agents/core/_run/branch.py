@@ -1,6 +1,7 @@
 """A sequence of model turns."""
 
 import contextlib
+import functools
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
@@ -153,7 +154,7 @@ class Branch:
 
         With `before_turn`, the hook can skip the next turn, and may do so until that turn has been answered.
         """
-        key = digest([hook, *about], 8)
+        key = digest([hook, *about], 8) if about else _key_of_hook(hook)
         self._decisions[key] += 1
         path = self._calls.prefix.note(f"hook-{key}-{self._decisions[key]}")
         return DecisionPoint(self._attempt, path, hook, may_prevent=before_turn and not self.has_later_turn)
@@ -289,6 +290,11 @@ class Branch:
         elif drift.other_params(before, configuration) and self._may_be_another_callers():
             obstacle = "The record may be another caller's.", FOR_ANOTHER_CALLER
         return Drift(path=recorded.path, changes=changes, affects=self._path, obstacle=obstacle)
+
+
+@functools.cache
+def _key_of_hook(hook: str) -> str:
+    return digest([hook], 8)
 
 
 def _show(turn: Turn) -> str:

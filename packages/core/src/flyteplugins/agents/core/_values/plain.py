@@ -5,12 +5,14 @@ from typing import Any
 
 from .._codec import HUGE_INTEGER, MAX_DEPTH
 
-_PLAIN_TYPES = {type(None), bool, int, float, str, list, dict}
+_SIMPLE = {type(None), bool, float, str}
+_PLAIN_TYPES = {*_SIMPLE, int, list, dict}
+_FEW = 16
 
 
 def is_plain(value: object) -> bool:
     """Whether writing a value as JSON and reading it back gives an equal one, with the same types throughout."""
-    if type(value) is str:
+    if type(value) is str or (type(value) is dict and len(value) <= _FEW and _is_flat(value)):
         return True
     # One level at a time, so that the loops over items run in C.
     level: list[Any] = [value]
@@ -27,6 +29,14 @@ def is_plain(value: object) -> bool:
             return False
         level = [*chain.from_iterable(lists), *chain.from_iterable(map(dict.values, dicts))]
     return False
+
+
+def _is_flat(arguments: dict[Any, Any]) -> bool:
+    """Most tools take a few texts and numbers, for which a plain loop is the quickest check."""
+    for key, item in arguments.items():
+        if type(key) is not str or not (type(item) in _SIMPLE or (type(item) is int and abs(item) < HUGE_INTEGER)):
+            return False
+    return True
 
 
 def _only(wanted: type, level: list[Any], types: set[type]) -> list[Any]:
