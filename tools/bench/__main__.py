@@ -51,6 +51,11 @@ def interleaved(
     return samples
 
 
+def added_ms(own: list[Sample], bare: list[Sample], turns: int, kind: str = "cpu") -> list[float]:
+    """For each round, the milliseconds that a contender added to a turn of the bare run."""
+    return [1000 * (getattr(one, kind) - getattr(base, kind)) / turns for one, base in zip(own, bare, strict=True)]
+
+
 class Bench:
     def __init__(self, arguments: argparse.Namespace, folder: Path, provider_url: str) -> None:
         self._arguments = arguments
@@ -67,10 +72,7 @@ class Bench:
         samples = interleaved(contenders, rounds, turns)
         bare = samples.pop("bare")
         for name, own in samples.items():
-            cpu, wall = (
-                [1000 * (getattr(one, kind) - getattr(base, kind)) / turns for one, base in zip(own, bare, strict=True)]
-                for kind in ("cpu", "wall")
-            )
+            cpu, wall = (added_ms(own, bare, turns, kind) for kind in ("cpu", "wall"))
             stored = statistics.mean(sample.stored for sample in own) / turns / 1024
             alone = statistics.median(1000 * sample.cpu / turns for sample in bare)
             row(
@@ -89,6 +91,7 @@ class Bench:
         start, rounds = functools.partial(self._start, stack), self._arguments.rounds
         engines = {"bare": start("pydanticai", False), "Ours": start("pydanticai"), "DBOS": start("dbos")}
         engines["An engine that records nothing"] = start("idle_engine")
+        engines["The least engine that syncs"] = start("least_engine")
         temporal = {}
         if program := self._arguments.temporal:
             temporal["Temporal"] = start("temporal", TEMPORAL_ADDRESS=stack.enter_context(self._temporal(program)))
@@ -110,7 +113,7 @@ class Bench:
     def ratios(self, stack: contextlib.ExitStack) -> None:
         """Each ratio is of the CPU that two contenders add to their own bare runs, within one round."""
         start = functools.partial(self._start, stack)
-        contenders = {"DBOS": start("dbos"), "nothing": start("idle_engine")}
+        contenders = {"DBOS": start("dbos"), "nothing": start("idle_engine"), "least": start("least_engine")}
         contenders |= {"no writes": start("without_writes"), "no traces": start("without_traces")}
         for name, workload, tools in (("script", "pydanticai", 1), ("task", "in_task", 1), ("40", "pydanticai", 40)):
             contenders[f"bare {name}"] = start(workload, False, ROOT, BENCH_TOOLS=str(tools))
@@ -119,7 +122,7 @@ class Bench:
 
         def added(name: str) -> list[float]:
             bare = samples.get("bare task" if name == "no traces" else f"bare {name}", samples["bare script"])
-            return [1000 * (one.cpu - base.cpu) / 60 for one, base in zip(samples[name], bare, strict=True)]
+            return added_ms(samples[name], bare, 60)
 
         table("At 60 turns", "CPU added, ms a turn", "Compared with", "Ratio")
         for label, name, other_label, other in (
@@ -127,6 +130,7 @@ class Bench:
             ("Ours, in a local Flyte task", "task", "DBOS", "DBOS"),
             ("Ours, with 40 tools", "40", "Ours, with one", "script"),
             ("An engine that records nothing", "nothing", "DBOS", "DBOS"),
+            ("The least engine that syncs", "least", "DBOS", "DBOS"),
             ("Ours, in a script, without the journal's writes", "no writes", "DBOS", "DBOS"),
             ("Ours, in a task, without `flyte.trace`", "no traces", "DBOS", "DBOS"),
         ):

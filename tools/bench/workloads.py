@@ -1,10 +1,14 @@
 """One job under each SDK and engine. A turn is an instant model's call of a tool, and that tool's 1 KB result."""
 
+import asyncio
 import base64
 import functools
+import json
 import os
+import sqlite3
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeAlias
 from unittest import mock
@@ -96,15 +100,40 @@ async def without_traces(durable: bool) -> Job:
 
 async def idle_engine(_: bool) -> Job:
     """Pydantic AI's durability API with an engine that records nothing: what any engine on it pays."""
+    return _engine(None)
+
+
+async def least_engine(_: bool) -> Job:
+    """The least that keeps each step: its JSON goes into one table, and is synced off the event loop.
+
+    It has no replay, no drift check, no record of a call's start and no owner for a run.
+    """
+    db = sqlite3.connect("data/least.db", isolation_level=None, check_same_thread=False)
+    db.executescript(
+        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 128; CREATE TABLE steps (x)"
+    )
+    thread = ThreadPoolExecutor(1)
+
+    def record(result: object) -> Awaitable[object]:
+        insert = functools.partial(db.execute, "INSERT INTO steps VALUES (?)", [json.dumps(result)])
+        return asyncio.get_running_loop().run_in_executor(thread, insert)
+
+    return _engine(record)
+
+
+def _engine(record: Callable[[object], Awaitable[object]] | None) -> Job:
     from pydantic_ai import durable_exec as api
 
     class Backend(api.JournalCallableOperationBackend[None]):
         async def execute(self, *, body: Callable[[], Awaitable[object]], **_: Any) -> object:
-            return await body()
+            result = await body()
+            if record:
+                await record(result)
+            return result
 
-    class Idle(api.BaseDurabilityCapability[Any]):
+    class Engine(api.BaseDurabilityCapability[Any]):
         engine_spec = api.DurabilityEngineSpec(
-            engine_name="Idle", durable_unit_noun="step", durable_container_noun="run", codec=api.JSON_CODEC
+            engine_name="Bench", durable_unit_noun="step", durable_container_noun="run", codec=api.JSON_CODEC
         )
         in_durable_context = True
 
@@ -112,7 +141,7 @@ async def idle_engine(_: bool) -> Job:
             config = api.RoleBasedOperationConfig[None](model=None, event=None, capability=None, tool=None)
             return Backend(agent_name="reader", config=config)
 
-    agent = pydantic_agent(Idle())
+    agent = pydantic_agent(Engine())
     return lambda turns, _: run_pydantic(agent, turns)
 
 
