@@ -13,6 +13,7 @@ from aiohttp import web
 from flyteplugins.agents.core.adapter import Json
 
 from . import _cli, _codec, _stream
+from ._requests import RequestParser
 
 HOST = "127.0.0.1"
 # These describe one connection or one encoding of the body, and each side of the gateway has its own.
@@ -44,11 +45,14 @@ class ProviderError(Exception):
 
 
 class Exchange:
-    """One request for a model's answer. The CLI gets no tool call, and no end of the answer, before `finish`."""
+    """One request for a model's answer. The CLI gets no tool call, and no end of the answer, before `finish`.
+
+    Its conversation calls `parse` first, which sets `body`.
+    """
 
     def __init__(self, request: web.BaseRequest, raw: bytes, path: str, provider: httpx2.AsyncClient) -> None:
         self.headers: Mapping[str, str] = request.headers
-        self.body: Json = json.loads(raw)
+        self.body: Json = None
         self.response: web.StreamResponse | None = None
         self._request = request
         self._raw = raw
@@ -58,6 +62,9 @@ class Exchange:
         self._blocks_sent = 0
         self._relayed: Json = None
         self._held: list[Json] = []
+
+    def parse(self, parser: RequestParser) -> None:
+        self.body = parser.parse(self._raw)
 
     @property
     def abandoned(self) -> bool:

@@ -58,7 +58,7 @@ class History:
     def inherit(self, messages: list[Json]) -> None:
         """Leave out of the record what a first request has from a resumed session, which every attempt finds there."""
         length = max((place for place, message in enumerate(messages, 1) if message["role"] == "assistant"), default=0)
-        self._written = self._sent = list(map(_without_cache_control, messages[:length]))
+        self._written = self._sent = self._normalise_written(messages)[:length]
         self._marks = [(place, place) for place in range(length + 1)]
 
     def pin(self, body: Json, prompt: Prompt, results: Mapping[str, Json], notices: Mapping[str, list[str]]) -> Json:
@@ -108,6 +108,8 @@ class History:
             self._counterparts |= {
                 digest(as_written): as_sent for as_written, as_sent in pairs if as_written != as_sent
             }
+        same = _common_prefix_length(sent, written)
+        sent[:same] = written[:same]  # Later comparisons then find the same objects.
         self._written, self._sent, self._marks = written, sent, [*marks, (len(written), len(sent))]
         for name, part in self._parts.items():
             self._parts[name] = _Part(body.get(name), *change.get(name, (part.sent, part.source)))
@@ -122,12 +124,16 @@ def _source(name: str, prompt: Prompt) -> str:
 
 
 def _common_prefix_length(first: list[Json], second: list[Json]) -> int:
-    differences = itertools.compress(itertools.count(), map(operator.ne, first, second))  # The loop runs in C.
-    return next(differences, min(len(first), len(second)))
+    """Most messages are the same object in both lists, and need no comparing. The loop over those runs in C."""
+    length = min(len(first), len(second))
+    distinct = itertools.compress(range(length), map(operator.is_not, first, second))
+    return next((place for place in distinct if first[place] != second[place]), length)
 
 
 def _without_cache_control(message: Json) -> Json:
     """Return a message without the cache breakpoint that the CLI moves along with each request."""
+    if isinstance(message["content"], list) and not any("cache_control" in block for block in message["content"]):
+        return message
     content = [{name: part for name, part in block.items() if name != "cache_control"} for block in blocks(message)]
     return {**message, "content": content}
 

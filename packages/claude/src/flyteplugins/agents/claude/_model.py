@@ -16,6 +16,7 @@ from ._calls import Step
 from ._gateway import Exchange, ProviderError
 from ._history import History, digest
 from ._notes import Notes
+from ._requests import RequestParser
 from ._responses import InterruptedTurnError, Responses
 from ._seen import SeenFiles
 from ._shell import Shell
@@ -61,6 +62,7 @@ class Conversation:
         self._settings = settings
         self._on_step = on_step
         self._history = History()
+        self._parser = RequestParser()
         self._memory = run.memory.messages if run.memory else ()
         self._restored: dict[str, Json] = {}
         self._turns = 0
@@ -210,9 +212,11 @@ class Conversation:
         purpose = exchange.headers.get(_cli.PURPOSE_HEADER, "main")
         try:
             if purpose in _cli.TURN_PURPOSES:
+                exchange.parse(self._parser)
                 async with self._locks[""]:
                     await self._turn(exchange)
             else:
+                exchange.parse(RequestParser())
                 callers = [
                     step.call for step in self.steps if step.running and step.call.name in _cli.MODEL_CALLING_TOOLS
                 ]
