@@ -1,20 +1,24 @@
 """The soak's checks can fail: a missing sync, a missing fence and a journal that is tampered with are found out."""
 
 import contextlib
+import os
 import random
 import shutil
+import signal
 import sqlite3
+import subprocess
 import sys
 import uuid
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 if sys.platform != "linux":
     pytest.skip("The soak needs Linux.", allow_module_level=True)
 
-from soak import restarts, tour
+from soak import restarts, syncs, tour
 from soak.forks import serving
 from soak.job import KINDS, Job
 from soak.journal import Journal, ObjectJournal
@@ -27,6 +31,8 @@ from soak.scenarios import Soak
 from soak.tally import Tally
 from soak.trial import Trial
 from soak.witness import Witness
+
+from flyteplugins.agents.core.testing import clean_environment
 
 JOB = Job(
     name=f"test-{uuid.uuid4().hex[:6]}",
@@ -124,6 +130,47 @@ def test_power_cut_keeps_only_what_was_synced(tmp_path):
         disk.cut_power()
     left = {file.name: file.read_text() for file in tmp_path.iterdir()}
     assert left == {"whole": "synced", "name-only": "", "deleted": "old"}
+
+
+USER_OF_RECORDS = """
+import asyncio, os, pathlib, sys
+from flyteplugins.agents.core._journal.sqlite import SqliteJournal
+
+async def main(folder, *names):
+    journal = SqliteJournal(pathlib.Path(folder, "home"))
+    async with journal.connected():
+        for name in names:
+            pathlib.Path(folder).with_name(name).touch()
+            await journal.records.create("notes", name, 1)
+        print(*await journal.records.names("notes"), flush=True)
+        os._exit(0)  # Closing the journal would sync it.
+
+asyncio.run(main(*sys.argv[1:]))
+"""
+
+
+@pytest.mark.exhaustive
+def test_power_cut_keeps_a_commit_that_was_read_after_its_writer_died_in_the_sync(tmp_path):
+    (folder := tmp_path / "disk").mkdir()
+    disk, fatal = Disk(folder), tmp_path / "second"
+
+    def on_sync(pid, descriptor):
+        if fatal.exists():
+            fatal.unlink()
+            os.kill(pid, signal.SIGKILL)
+        else:
+            disk.synced(Path(f"/proc/{pid}/fd/{descriptor}"))
+
+    def names_after_creating(*names):
+        command = [sys.executable, "-c", USER_OF_RECORDS, folder, *names]
+        return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=False).stdout.split()
+
+    with syncs.hearing(on_sync) as variables:
+        environment = clean_environment(tmp_path) | variables | {"LD_PRELOAD": str(syncs.build(tmp_path))}
+        assert names_after_creating("first", "second") == []
+        assert names_after_creating() == ["first", "second"]
+        disk.cut_power()
+        assert names_after_creating() == ["first", "second"]
 
 
 def test_features_without_a_kill_are_named():

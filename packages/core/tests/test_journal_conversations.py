@@ -31,9 +31,6 @@ class Records:
             self.created += [(name, value)] if folder == FOLDER else []
         return copy.deepcopy(self.values[folder, name])
 
-    async def confirm(self, folder, name):
-        await self.pause()
-
     async def names(self, folder):
         await self.pause()
         return sorted(name for other, name in self.values if other == folder)

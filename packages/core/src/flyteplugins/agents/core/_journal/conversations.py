@@ -164,7 +164,6 @@ async def add(store: Store, key: str, exchange: dict[str, Json], *, after: str =
         later = await _fetch(store, folder, [name for name in names if name > after])
         revisions = [record["revision"] for record in later if record.get("id") == exchange["id"]]
         if any(revision >= exchange["revision"] for revision in revisions):
-            await store.records.confirm(folder, names[-1])
             return True
         record = {"format": FORMAT, "key": key, **exchange}
         if revisions:

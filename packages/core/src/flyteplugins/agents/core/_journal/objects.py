@@ -176,9 +176,6 @@ class _ObjectRecords:
     async def create(self, folder: str, name: str, value: Json) -> Json:
         return self._parse(folder, name, await self._bucket.create(f"{folder}/{name}", seal(value)))
 
-    async def confirm(self, folder: str, name: str) -> None:
-        await self._bucket.existing(folder, [name])
-
     async def replace(self, folder: str, name: str, value: Json) -> None:
         await self._bucket.replace(f"{folder}/{name}", seal(value))
 

@@ -55,14 +55,11 @@ class Index(enum.StrEnum):
 class Records(Protocol):
     """Named values that belong to no log, and that any process may add to. Only an erasure changes a value.
 
-    A folder or a name has only lower-case letters, digits and `-`; folders nest with `/`.
+    A folder or a name has only lower-case letters, digits and `-`; folders nest with `/`. Whatever is read is durable.
     """
 
     async def create(self, folder: str, name: str, value: Json) -> Json:
         """Store `value` unless the name is taken. Return the value that is stored there, once it is durable."""
-
-    async def confirm(self, folder: str, name: str) -> None:
-        """Make sure that a value which has been read is durable. Its writer may have been killed just before that."""
 
     async def replace(self, folder: str, name: str, value: Json) -> None:
         """Change a stored value, durably. A reader gets either the old value or the new one."""

@@ -55,7 +55,11 @@ def without_waiting(db: sqlite3.Connection, *, milliseconds: int = 0) -> Iterato
 
 def _prepare(db: sqlite3.Connection, path: Path) -> None:
     current = schema.version(db) == len(schema.MIGRATIONS)
-    _check_length(db, path)
+    wal = path.with_name(f"{path.name}-wal")
+    if wal.exists() and wal.stat().st_size:
+        _sync_recovered_commits(wal)
+    else:  # With a write-ahead log, a checkpoint may have stopped mid-page, and the next one completes it.
+        _check_length(db, path)
     deadline = time.monotonic() + _BUSY_SECONDS
     while True:
         try:
@@ -74,11 +78,15 @@ def _prepare(db: sqlite3.Connection, path: Path) -> None:
         schema.migrate(db)
 
 
+def _sync_recovered_commits(wal: Path) -> None:
+    """If a writer was killed inside a commit's sync, the next connection reads that commit though it is not durable."""
+    with contextlib.suppress(FileNotFoundError), wal.open("rb") as file:  # Closing it is safe: SQLite never locks it.
+        disk.sync(file.fileno())
+    disk.sync_folder(wal.parent)
+
+
 def _check_length(db: sqlite3.Connection, path: Path) -> None:
     """SQLite reads the lost end of a page as zeros, and takes a file of one byte for an empty one."""
-    wal = path.with_name(f"{path.name}-wal")
-    if wal.exists() and wal.stat().st_size:
-        return  # A checkpoint may have stopped mid-page, and the next one completes it.
     if path.stat().st_size % db.execute("PRAGMA page_size").fetchone()[0]:
         raise schema.UnusableError(DAMAGED.format("it ends in the middle of a page"))
 

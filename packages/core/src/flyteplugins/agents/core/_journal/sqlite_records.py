@@ -32,9 +32,6 @@ class SqliteRecords:
         async with self._db.using():
             return await self._db.write(insert)
 
-    async def confirm(self, folder: str, name: str) -> None:
-        """The next synced write does this, since it syncs the whole write-ahead log."""
-
     async def replace(self, folder: str, name: str, value: Json) -> None:
         body = dumps(value)
         query = "UPDATE records SET body = ?, checksum = ? WHERE folder = ? AND name = ?"
