@@ -4,6 +4,7 @@ import asyncio
 import datetime
 import runpy
 import threading
+import uuid
 
 import pytest
 from pydantic_ai import Agent, PartDeltaEvent, PartStartEvent, RunContext
@@ -111,7 +112,7 @@ async def test_concurrent_runs_of_one_agent_keep_their_own_records(world):
 
 
 async def test_overlapping_runs_that_differ_only_in_deps_keep_their_own_records(world):
-    world.script = lambda conversation: Reply(text=conversation.nonce)
+    world.script = lambda _: Reply(text=uuid.uuid4().hex)  # Equal requests that overlap have the same nonce.
     agent = support(FlyteDurability())
 
     async def answers(*order):

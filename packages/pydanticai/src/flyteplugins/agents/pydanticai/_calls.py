@@ -26,8 +26,7 @@ from ._tools import FILE_PARTS, for_model, has_parts
 Body: TypeAlias = Callable[[RunContext[Any]], Awaitable[object]]
 Dispatch: TypeAlias = Callable[[RunContext[Any], "ToolCall"], Awaitable[object]]
 
-# The engine's JSON for a call that returned `None`, as `ToolCall.run` does for a plain result.
-_NO_RESULT = {"kind": "tool_return", "result": None}
+_RETURNED = "tool_return"
 
 
 @dataclass
@@ -99,7 +98,7 @@ class ToolCall:
         rest = {name: value for name, value in (outcome.extra or {}).items() if name != "usage"}
         self.plain, self.typed = (None, outcome) if "kind" in rest else (outcome, None)
         if self.plain:
-            return _NO_RESULT | rest
+            return {"kind": _RETURNED, "result": None, **rest}
         return {"message" if outcome.failed else "result": outcome.value, **rest}
 
     def result(self, decoded: object) -> object:
@@ -111,20 +110,6 @@ class ToolCall:
             decoded = dataclasses.replace(decoded, metadata=metadata)
         typed = self.typed.for_sdk(dict) if self.typed else {}
         return _with_fields(decoded, cast("dict[str, object]", typed))
-
-
-class ToolResultCodec:
-    """The engine's codec for a call's result, with a short cut for the usual one, which holds nothing."""
-
-    def __init__(self, codec: Any) -> None:
-        self._codec = codec
-        self._no_result = codec.load(_NO_RESULT)
-
-    def dump(self, value: object) -> object:
-        return _NO_RESULT if value == self._no_result else self._codec.dump(value)
-
-    def load(self, payload: object) -> object:
-        return self._no_result if payload == _NO_RESULT else self._codec.load(payload)
 
 
 def _raise_if_failed(outcome: Outcome) -> None:

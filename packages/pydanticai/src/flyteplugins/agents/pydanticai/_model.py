@@ -27,7 +27,6 @@ from flyteplugins.agents.core import fingerprint
 from flyteplugins.agents.core.adapter import Answer, Call, Json, Outcome, Prompt
 
 from . import _codec, _refusals
-from ._calls import ToolResultCodec
 from ._recording import recording_of, steps_of
 from ._stale import StaleMessages
 from ._steps import Steps
@@ -55,8 +54,6 @@ class Backend(JournalCallableOperationBackend[dict[str, object]]):
     def bind(self, operation: DurableOperation[Any, Any, Any]) -> BoundDurableOperation[Any, Any, Any]:
         if isinstance(operation.operation_id, ModelRequestId):
             operation = dataclasses.replace(operation, handler=functools.partial(self._send, operation.handler))
-        elif isinstance(operation.operation_id, ToolsetCallToolId):
-            operation = dataclasses.replace(operation, result_codec=ToolResultCodec(operation.result_codec))
         return super().bind(dataclasses.replace(operation, cache_identity=_Parameters()))
 
     async def _send(self, handler: Any, params: ModelRequestParams) -> object:
