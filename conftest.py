@@ -80,6 +80,11 @@ def pytest_collection_finish():
     gc.enable()
 
 
+def pytest_sessionfinish():
+    gc.collect()
+    gc.freeze()  # pytest and Python would go through what is left six more times.
+
+
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path):
     with mock.patch.dict(os.environ, HOME=str(tmp_path)), loopback_only():

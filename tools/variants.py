@@ -8,10 +8,10 @@ import pytest
 
 # The packages for which the default tests run a scenario, or one variant of it. This overrides the rules below.
 DEFAULT_FOR = {
-    "test_crash_at_every_step[with_task_retries]": {"adk", "core", "openai", "pydanticai"},
-    "test_crash_at_every_step[prebuilt]": {"adk", "core", "openai", "pydanticai"},
+    "test_crash_at_every_step[with_task_retries]": {"core", "openai"},
+    "test_crash_at_every_step[prebuilt]": {"adk", "pydanticai"},
     "test_delegating_crash_at_every_step[handoff]": {"openai"},  # Core's agent has no handoffs.
-    "test_delegating_crash_at_every_step[sub_agent]": {"adk", "core", "openai", "pydanticai"},
+    "test_delegating_crash_at_every_step[sub_agent]": {"adk", "core", "pydanticai"},
     "test_job_goes_on_if_its_provider_refuses_to_stream": {"adk", "core", "openai", "pydanticai"},
     "test_job_suspends_at_an_approval[in_a_sub_agent]": {"claude", "openai"},
     "test_mcp_crash_at_every_step[http]": {"adk", "core", "openai", "pydanticai"},
@@ -45,10 +45,31 @@ SLOW_FOR = {
 
 # Each Claude run starts the CLI, which is slow. These modules of the suite mostly test rules that live in core.
 NOT_FOR_CLAUDE = {"binding", "deploys", "drift", "identity", "memory", "timeouts"}
+# So do these scenarios from other modules, which the other four packages run by default.
+SCENARIOS_NOT_FOR_CLAUDE = {
+    "test_crash_tests_fail_without_recording",
+    "test_entry_points_agree",
+    "test_every_kind_of_callable_is_recorded",
+    "test_export_replays_with_the_provider_stopped",
+    "test_failing_approver_never_runs_the_tool",
+    "test_fork_pays_only_from_its_step",
+    "test_lost_task_fails_the_attempt_and_lets_others_finish",
+    "test_nested_fault_fails_the_outer_attempt",
+    "test_predicate_gates_some_calls",
+    "test_recorded_run_is_shown_with_its_sub_agent",
+    "test_replayed_steps_are_marked",
+    "test_report_shows_steps_and_keeps_text_as_text",
+    "test_run_waits_for_the_command_that_it_prints",
+    "test_snippet_calls_mcp_and_the_sdks_own_tools",
+    "test_snippet_from_a_sync_entry_point",
+    "test_sub_agents_provider_error_fails_the_attempt",
+    "test_tool_of_the_same_name_keeps_its_own_on_replay",
+    "test_unstorable_result_is_named_and_not_repeated",
+}
 
 # The generated scenarios that run by default, with their seeds. The other seeds are exhaustive.
 QUICK_SEEDS = {
-    "test_generated_agent[1]": {"adk", "claude", "core", "openai", "pydanticai"},
+    "test_generated_agent[1]": {"adk", "core", "openai", "pydanticai"},
     "test_generated_agent[3]": {"adk", "core", "openai", "pydanticai"},
     "test_generated_callers[2]": {"core", "openai", "pydanticai"},
     "test_generated_gate_deploy[2]": {"core"},
@@ -58,7 +79,14 @@ QUICK_SEEDS = {
 }
 
 # Tests outside the suite.
-OTHER_TESTS = {"test_every_format_replays[claude]", "test_twenty_processes_leave_twenty_whole_exchanges"}
+OTHER_TESTS = {
+    "test_every_format_replays[adk]",
+    "test_every_format_replays[claude]",
+    "test_every_format_replays[pydanticai]",
+    "test_killed_migration_loses_nothing[17-objects]",
+    "test_session_ends_as_in_the_bare_sdk[Runner.run-compacting, in memory]",
+    "test_twenty_processes_leave_twenty_whole_exchanges",
+}
 
 
 def is_exhaustive(*, package: str, module: str, name: str, first_variant: bool) -> bool:
@@ -72,7 +100,9 @@ def is_exhaustive(*, package: str, module: str, name: str, first_variant: bool) 
         return not (first_variant and name.startswith(("test_entry_is_like_the_bare_sdk", "test_entry_suspends_its")))
     if name in DEFAULT_FOR:
         return package not in DEFAULT_FOR[name]
-    if module in NOT_BY_DEFAULT or (package == "claude" and module in NOT_FOR_CLAUDE):
+    if module in NOT_BY_DEFAULT:
+        return True
+    if package == "claude" and (module in NOT_FOR_CLAUDE or name.partition("[")[0] in SCENARIOS_NOT_FOR_CLAUDE):
         return True
     return package != "core" and not first_variant
 

@@ -40,6 +40,7 @@ def test_killed_coding_agent_finishes_in_a_fresh_clone(tmp_path):
     assert "-    return price + count\n+    return price * count\n" in done.stdout
 
 
+@pytest.mark.exhaustive
 def test_named_model_is_called_at_the_users_endpoint(tmp_path):
     with ScriptedProvider(lambda _: Failure(401, "That key is wrong.")) as provider:
         done = demo(clean_environment(tmp_path, provider.url), "--model", "gpt-of-mine")

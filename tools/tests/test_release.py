@@ -104,6 +104,7 @@ def test_refusals_change_nothing(repository):
     refused("notes.txt", "openai", "patch", "--dry-run")
 
 
+@pytest.mark.exhaustive
 def test_api_check_compares_with_the_last_release(repository):
     status, printed = repository.run("nox", "--session", "api(core)")
     assert (status, FIRST_RELEASE in printed, "git fetch" in printed) == (1, True, True), printed

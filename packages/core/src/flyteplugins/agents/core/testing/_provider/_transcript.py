@@ -38,7 +38,7 @@ def media_type(*locations: str | None) -> str:
 def _without_reminders(texts: Iterable[str]) -> str:
     # Joined first, because Claude's CLI adds a line break to the block before a reminder.
     joined = "\n".join(filter(None, texts))
-    return "\n".join(filter(None, _REMINDER.split(joined)))
+    return "\n".join(filter(None, _REMINDER.split(joined))) if "<system-reminder>" in joined else joined
 
 
 @dataclass
