@@ -80,6 +80,7 @@ QUICK_SEEDS = {
 
 # Tests outside the suite.
 OTHER_TESTS = {
+    "test_edit_in_place_through_to_dict_or_in_a_snippet_is_restored[set first]",
     "test_every_format_replays[adk]",
     "test_every_format_replays[claude]",
     "test_every_format_replays[pydanticai]",

@@ -16,7 +16,7 @@ def nested(levels):
     [
         (lambda: nested(100), "nested deeper than the 100 levels"),
         (lambda: nested(100_000), "nested too deep"),
-        (lambda: "x" * MAX_CHARACTERS, "a record holds up to 268,435,456"),
+        pytest.param(lambda: "x" * MAX_CHARACTERS, "a record holds up to 268,435,456", marks=pytest.mark.exhaustive),
     ],
 )
 async def test_result_past_a_limit_is_refused_and_its_tool_runs_once(call_tool, make, message):

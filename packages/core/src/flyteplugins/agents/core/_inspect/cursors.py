@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from .._codec import digest
 from .._errors import ConfigError, JournalError
-from .._journal.protocol import Store
+from .._journal.protocol import Store, read_folder
 from .._journal.watchers import cursor_folder
 from .._records.state import RunState
 from .._text import logger, shorten
@@ -48,7 +48,7 @@ class Cursors:
         """Go on from a cursor, and return its position. Raises `ConfigError` if it is not one of this run's."""
         parts, batches = self._parse(cursor), []
         if _STORED in parts:
-            stored = await self._records.read(self._folder, await self._records.names(self._folder))
+            stored = await read_folder(self._records, self._folder)
             while _STORED in parts:
                 name, _, count = parts[_STORED].partition("-")
                 if name not in stored:

@@ -14,7 +14,7 @@ from .._codec import Json
 from .._errors import RunConflictError, UnreadableRunError
 from .._journal import cancellations, chunks, conversations, launches, questions, queue, task_records, watchers
 from .._journal.choice import store_or
-from .._journal.protocol import FoundRun, Store
+from .._journal.protocol import FoundRun, Store, read_folder
 from .._records.encoding import NewerFormatError
 from .._records.entries import AttemptEnded, Cancelled, Captured, MemoryRead, Question, Queued
 from . import listing
@@ -121,7 +121,7 @@ async def finish_killed_deletions(store: Store) -> list[str]:
     """Finish the deletions that were killed. Return the ids that they were given, if those runs are now gone."""
     await store.finish_removals()
     run_ids: list[str] = []
-    for name, clean_up in (await store.records.read(_CLEAN_UPS, await store.records.names(_CLEAN_UPS))).items():
+    for name, clean_up in (await read_folder(store.records, _CLEAN_UPS)).items():
         run_ids += [run_id for run_id in clean_up["runs"] if not await is_stored(store, run_id)]
         await _clean_up(store, name, clean_up)
     return list(dict.fromkeys(run_ids))

@@ -15,7 +15,7 @@ from .._errors import NotFoundError, RunConflictError, UnreadableRunError
 from .._journal import conversations, questions, watchers
 from .._journal.choice import store_flag, store_or
 from .._journal.exclusive import exclusively
-from .._journal.protocol import Index, Store
+from .._journal.protocol import Index, Store, read_folder
 from .._records.entries import Forked, MemoryRead, Value
 from .._records.state import PIPELINE, RunState
 from .._text import logger, printable
@@ -121,7 +121,7 @@ async def _remove_live_text(store: Store, notes: "_Notes") -> None:
     """A job whose process died in a nested run's turn still has the start of that turn's answer."""
     gone = set(notes.all("members"))
     for folder in map(watchers.text_folder, notes.all("outer")):
-        pieces = await store.records.read(folder, await store.records.names(folder))
+        pieces = await read_folder(store.records, folder)
         await store.records.delete(folder, [name for name, piece in pieces.items() if piece["run_id"] in gone])
 
 
@@ -150,7 +150,7 @@ class _Notes:
         self._notes: dict[str, Json] = {}
 
     async def load(self) -> None:
-        self._notes = await self._store.records.read(self._folder, await self._store.records.names(self._folder))
+        self._notes = await read_folder(self._store.records, self._folder)
 
     async def add(self, note: dict[str, Json], *, persist: bool = True) -> str:
         self._notes[name := uuid.uuid4().hex] = note

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Collection
 
 from .._codec import digest
 from .exclusive import exclusively
-from .protocol import Store
+from .protocol import Store, read_folder
 
 _CLAIMS = "chunk-claims"
 _SWEEPS = "chunk-sweeps"
@@ -43,7 +43,7 @@ async def release(store: Store, run_ids: Collection[str], is_stored: Callable[[s
         for name in await store.chunks.names():
             unclaimed.setdefault(name[:_PREFIX], []).append(name)
         for folder in await store.records.folders(_CLAIMS):
-            for claimed in (await store.records.read(folder, await store.records.names(folder))).values():
+            for claimed in (await read_folder(store.records, folder)).values():
                 for start in range(0, len(claimed), _PREFIX):
                     unclaimed.pop(claimed[start : start + _PREFIX], None)
         await store.chunks.delete([name for names in unclaimed.values() for name in names])

@@ -14,7 +14,7 @@ from .._codec import Json, digest, dumps
 from .._errors import ConfigError, JournalError
 from .._records.encoding import NewerFormatError
 from .._records.entries import FORMAT
-from .protocol import Store
+from .protocol import Store, read_folder
 
 _ROOT, _READERS = "memory", "memory-readers"
 # A name is `<position>-<id>-<revision>` in format 1. With one ending for all, only one writer can win a position.
@@ -252,7 +252,7 @@ async def collect(store: Store, folder: str, is_stored: Callable[[Json], Awaitab
     if not deletions:
         return
     readers_folder, start = _readers_folder(folder), ""
-    readers = await store.records.read(readers_folder, await store.records.names(readers_folder))
+    readers = await read_folder(store.records, readers_folder)
     for deletion in deletions:
         needed = start
         for name in sorted((name for name in readers if start < _through(name) < deletion), reverse=True):

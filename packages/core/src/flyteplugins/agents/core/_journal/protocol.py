@@ -77,6 +77,11 @@ class Records(Protocol):
         """Remove those names that exist."""
 
 
+async def read_folder(records: Records, folder: str) -> dict[str, Json]:
+    """All the values in a folder, by name."""
+    return await records.read(folder, await records.names(folder))
+
+
 class Chunks(Protocol):
     """The content of captured files, by digest, and each run's heartbeat for its folder. See `chunks.py`."""
 

@@ -11,7 +11,7 @@ from .._flyte.private import run_in_thread
 from .._folder import git
 from .._folder.recorder import Recorder
 from .._folder.scan import read_node
-from .._folder.stamps import FileCache
+from .._folder.stamps import MODE, FileCache
 from .._folder.tree import Node, content_key, named
 from .._records.state import RunState
 from .._text import logger
@@ -101,7 +101,7 @@ class EditedFiles:
 
     def _version(self, path: Path) -> str:
         with contextlib.suppress(OSError, ValueError):
-            return self._cache.get(path, lambda stamp: _version_of(read_node(path.resolve(), stamp[0])))
+            return self._cache.get(path, lambda stamp: _version_of(read_node(path.resolve(), stamp[MODE])))
         return _MISSING
 
 
