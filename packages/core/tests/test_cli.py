@@ -278,6 +278,30 @@ async def test_prune_spares_unfinished_runs_and_memory_unless_told(as_json, desk
     assert (await as_json("list", "--all"), await read_memory("ann")) == ([], [])
 
 
+@pytest.mark.parametrize("verb", ["prune", "cancel", "retry"])
+async def test_id_of_a_run_that_is_gone_does_not_change_a_run_whose_id_starts_with_it(command, as_json, desk, verb):
+    await desk(echo).run.aio("Go.", run_id="refund")
+    fork = (await as_json("fork", "refund", "--at", "2"))["id"]
+    with pytest.raises(AgentError):
+        await desk(lose).run.aio("Go.", run_id="order-12")
+    await command("prune", "refund")
+    before = await as_json("list")
+    assert {run["id"] for run in before} == {fork, "order-12"}
+    for gone, other in (("refund", fork), ("order-1", "order-12")):
+        result = await command(verb, gone, *["--unfinished"] * (verb == "prune"))
+        assert (result.exit_code, f"If you mean {other!r}" in result.stderr) == (1, True)
+    assert await as_json("list") == before
+
+
+async def test_prune_takes_the_start_of_a_name_or_of_a_random_id(command, as_json, desk):
+    await desk().run.aio("Go.", run_id="3f2a9c1e5b7d3f2a9c1e")
+    with pytest.raises(AgentError):
+        await desk(lose).run.aio("Go.", run_id="order-12")
+    assert "add --unfinished" in (await command("prune", "3f2", "ord")).output
+    assert (await as_json("prune", "--unfinished", "ord"))["runs"] == ["order-12"]
+    assert await as_json("list") == []
+
+
 async def test_replay_runs_nothing_live_and_notices_every_drift(command, desk, tmp_path):
     export, asked = tmp_path / "run.jsonl", []
     with pytest.raises(AgentError):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import json
+import re
 import shlex
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from datetime import datetime
@@ -17,6 +18,8 @@ from rich.table import Table
 from rich.text import Text
 
 from flyteplugins.agents import core
+
+_RANDOM_ID = re.compile(r"[0-9a-f-]{20,}")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 store_option = click.option(
@@ -59,6 +62,18 @@ def reporting_errors() -> Iterator[None]:
         # Printed directly, because click's error panel would wrap a long id or path.
         click.echo(f"Error: {printable(str(error))}", err=True)
         raise SystemExit(1) from error
+
+
+async def find_to_change(runs: "core.Runs", given: str) -> str:
+    """As `Runs.find`, for a command that changes a run. It refuses a start that may be the id of a run that is gone.
+
+    `order-1` must not delete `order-12`, nor a run's id delete that run's fork.
+    """
+    run_id = await runs.find(given)
+    ends_in_number = given[-1].isdigit() and not _RANDOM_ID.fullmatch(run_id)
+    if run_id != given and (ends_in_number or "-fork-" in run_id.removeprefix(given)):
+        raise core.NotFoundError(f"No run has the id {given!r}. If you mean {run_id!r}, give its whole id.")
+    return run_id
 
 
 def _parse_labels(given: Sequence[str]) -> dict[str, str]:

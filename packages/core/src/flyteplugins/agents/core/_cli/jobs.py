@@ -14,7 +14,7 @@ import rich_click as click
 
 from flyteplugins.agents import core
 
-from .common import counted, on_store, reporting_errors, say, store_option
+from .common import counted, find_to_change, on_store, reporting_errors, say, store_option
 
 _SECONDS = click.FloatRange(min=0)
 
@@ -125,9 +125,9 @@ def _locate(file: Path) -> tuple[Path, str]:
 @click.option("--reason", metavar="TEXT", help="Why. It is recorded with the run.")
 @on_store
 async def cancel(store: str | None, run_id: str, reason: str | None) -> None:
-    """End a run for good, with the runs that it started. The start of its ID is enough."""
+    """End a run for good, with the runs that it started."""
     runs = core.Runs(store)
-    run = await runs.cancel(await runs.find(run_id), reason=reason)
+    run = await runs.cancel(await find_to_change(runs, run_id), reason=reason)
     if run.status == "finished":
         raise core.AgentError(f"Run {run.id} has already finished, so it was not cancelled.")
     say(f"Cancelled run {run.id}.")
@@ -143,7 +143,7 @@ async def cancel(store: str | None, run_id: str, reason: str | None) -> None:
 async def retry(store: str | None, run_id: str, **limits: Any) -> None:
     """Queue a failed job again. The flags change those parts of its budget."""
     runs = core.Runs(store)
-    run = await runs.get(await runs.find(run_id))
+    run = await runs.get(await find_to_change(runs, run_id))
     changes = {name: limit for name, limit in limits.items() if limit is not None}
     await runs.retry(run.id, budget=dataclasses.replace(run.budget or core.Budget(), **changes) if changes else None)
     say(f"Queued job {run.id}.")

@@ -10,7 +10,17 @@ import rich_click as click
 
 from flyteplugins.agents import core
 
-from .common import counted, json_option, label_option, on_store, output_option, print_json, say, write_file
+from .common import (
+    counted,
+    find_to_change,
+    json_option,
+    label_option,
+    on_store,
+    output_option,
+    print_json,
+    say,
+    write_file,
+)
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
@@ -92,7 +102,7 @@ async def prune(
     named = []
     for prefix in (prefix for prefix in run_ids if prefix not in finished):
         try:
-            named.append(await runs.find(prefix))
+            named.append(await find_to_change(runs, prefix))
         except core.NotFoundError:
             if not any(run_id.startswith(prefix) for run_id in finished):
                 raise
@@ -112,6 +122,8 @@ async def prune(
         say(f"{'Would delete' if dry_run else 'Deleted'} {name}")
     reasons = "unfinished, running, recent or holding rescued files"
     say(f"Runs to delete: {len(pruned.runs)}. Spared, as {reasons}: {pruned.spared}.")
+    if run_ids and pruned.spared and not unfinished:
+        say("To delete a run that could still be resumed, add --unfinished.")
 
 
 @click.command()
