@@ -34,9 +34,10 @@ class RecordedToolset(WrapperToolset[Any]):
         """List the tools. One that needs approval is listed as an ordinary tool, unless the run is to pause at it."""
         tools = dict(await self.wrapped.get_tools(ctx))
         for name, tool in tools.items():
-            if core_tool := _core_tool_of(tool):
+            function = _sdk.function_of(tool)
+            if core_tool := _core_tool_of(function):
                 core_tool.check(self.options())
-            self.run().branch().uses(name, core_tool or _sdk.function_of(tool))
+            self.run().branch().uses(name, core_tool or function)
             if tool.tool_def.kind == "unapproved" and not self.deferrals().pauses:
                 self.flagged.add(name)
                 tools[name] = dataclasses.replace(tool, tool_def=dataclasses.replace(tool.tool_def, kind="function"))
@@ -48,7 +49,7 @@ class RecordedToolset(WrapperToolset[Any]):
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> object:
-        call_id, core_tool = ctx.tool_call_id or "", _core_tool_of(tool)
+        call_id, core_tool = ctx.tool_call_id or "", _core_tool_of(_sdk.function_of(tool))
         asked = self.run().branch().asked_for(call_id)
         sent = Call(call_id, name, asked.args if asked else {})
 
@@ -110,5 +111,5 @@ def runs_in_each_attempt(tool: pydantic_ai.ToolDefinition) -> bool:
     return tool.tool_kind == "capability-load" or tool.durable is False
 
 
-def _core_tool_of(tool: ToolsetTool[Any]) -> Tool | None:
-    return getattr(_sdk.function_of(tool), CORE_TOOL_ATTRIBUTE, None)
+def _core_tool_of(function: object) -> Tool | None:
+    return getattr(function, CORE_TOOL_ATTRIBUTE, None)
