@@ -14,6 +14,7 @@ import sqlite3
 import threading
 from dataclasses import dataclass, field
 
+import numpy
 import pydantic
 import pytest
 
@@ -245,8 +246,6 @@ async def test_storage_is_linear_in_what_is_appended(world):
 
 @pytest.mark.parametrize("change", ["new", "edited"])
 async def test_resume_stops_without_an_array(world, caplog, change):
-    numpy = pytest.importorskip("numpy")
-
     def load(state):
         state["data"].fill(7) if change == "edited" else state.update(data=numpy.ones(3))
 

@@ -105,7 +105,9 @@ def double(array):
 
 
 def frame():
-    return pytest.importorskip("pandas").DataFrame({"price": [1, 2], "name": ["a", "b"]})
+    import pandas  # It is slow to import, and only these tests need it.
+
+    return pandas.DataFrame({"price": [1, 2], "name": ["a", "b"]})
 
 
 UNSTORABLE = pytest.mark.parametrize(
