@@ -293,10 +293,31 @@ async def test_id_of_a_run_that_is_gone_does_not_change_a_run_whose_id_starts_wi
     assert await as_json("list") == before
 
 
+@pytest.mark.parametrize(
+    ("verb", "given", "other"),
+    [
+        ("prune", "ticket-ann", "ticket-ann-2"),
+        ("prune", "ticket-a", "ticket-a2"),
+        ("prune", "20261231-115500-00001", "20261231-115500-000012"),
+        ("prune", "20261231115500000001", "202612311155000000012"),
+        ("cancel", "refund-bob", "refund-bobby"),
+        ("retry", "refund-bob", "refund-bobby"),
+    ],
+)
+async def test_start_that_could_be_a_whole_id_changes_nothing(command, as_json, desk, verb, given, other):
+    with pytest.raises(AgentError):
+        await desk(lose).run.aio("Go.", run_id=other)
+    before = await as_json("list")
+    result = await command(verb, given, *["--unfinished"] * (verb == "prune"))
+    assert (result.exit_code, f"If you mean {other!r}" in result.stderr) == (1, True)
+    assert await as_json("list") == before
+
+
 async def test_prune_takes_the_start_of_a_name_or_of_a_random_id(command, as_json, desk):
     await desk().run.aio("Go.", run_id="3f2a9c1e5b7d3f2a9c1e")
     with pytest.raises(AgentError):
         await desk(lose).run.aio("Go.", run_id="order-12")
+    assert "add --unfinished" not in (await command("prune", "3f2", "--older-than", "1d")).output
     assert "add --unfinished" in (await command("prune", "3f2", "ord")).output
     assert (await as_json("prune", "--unfinished", "ord"))["runs"] == ["order-12"]
     assert await as_json("list") == []

@@ -19,7 +19,8 @@ from rich.text import Text
 
 from flyteplugins.agents import core
 
-_RANDOM_ID = re.compile(r"[0-9a-f-]{20,}")
+# The ids that we make, and UUIDs. An id of digits alone is somebody's number.
+_RANDOM_ID = re.compile(r"(?!\d+$)[0-9a-f]{20,}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 store_option = click.option(
@@ -64,14 +65,15 @@ def reporting_errors() -> Iterator[None]:
         raise SystemExit(1) from error
 
 
-async def find_to_change(runs: "core.Runs", given: str) -> str:
-    """As `Runs.find`, for a command that changes a run. It refuses a start that may be the id of a run that is gone.
+async def find_to_change(runs: "core.Runs", given: str, *, within_word: bool = False) -> str:
+    """As `Runs.find`, for a command that changes a run. It takes the start only of a random id.
 
-    `order-1` must not delete `order-12`, nor a run's id delete that run's fork.
+    The start of another id may be the whole id of a run that is gone: `order-1` must not cancel `order-12`.
+    `within_word` also takes a start that breaks off between two letters, as `ord` does.
     """
     run_id = await runs.find(given)
-    ends_in_number = given[-1].isdigit() and not _RANDOM_ID.fullmatch(run_id)
-    if run_id != given and (ends_in_number or "-fork-" in run_id.removeprefix(given)):
+    breaks_word = run_id[len(given) - 1 : len(given) + 1].isalpha()
+    if not (run_id == given or _RANDOM_ID.fullmatch(run_id) or (within_word and breaks_word)):
         raise core.NotFoundError(f"No run has the id {given!r}. If you mean {run_id!r}, give its whole id.")
     return run_id
 

@@ -21,7 +21,9 @@ _SECONDS = click.FloatRange(min=0)
 
 @click.command()
 @click.argument("names", metavar="FILE:NAME...", nargs=-1, required=True)
-@click.option("--once", is_flag=True, help="Do what is due, print what became of each job, and exit.")
+@click.option(
+    "--once", is_flag=True, help="Do what is due, print what became of each job, and exit, with 0 even if one failed."
+)
 @click.option(
     "--launch", is_flag=True, help="Launch tasks on the backend of your Flyte config. In a pod, it always does."
 )

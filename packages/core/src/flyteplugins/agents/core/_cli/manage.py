@@ -102,7 +102,7 @@ async def prune(
     named = []
     for prefix in (prefix for prefix in run_ids if prefix not in finished):
         try:
-            named.append(await find_to_change(runs, prefix))
+            named.append(await find_to_change(runs, prefix, within_word=True))  # Released scripts may rely on it.
         except core.NotFoundError:
             if not any(run_id.startswith(prefix) for run_id in finished):
                 raise
@@ -122,7 +122,7 @@ async def prune(
         say(f"{'Would delete' if dry_run else 'Deleted'} {name}")
     reasons = "unfinished, running, recent or holding rescued files"
     say(f"Runs to delete: {len(pruned.runs)}. Spared, as {reasons}: {pruned.spared}.")
-    if run_ids and pruned.spared and not unfinished:
+    if run_ids and pruned.spared and not unfinished and not float(age[1]):
         say("To delete a run that could still be resumed, add --unfinished.")
 
 
