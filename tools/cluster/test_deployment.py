@@ -45,5 +45,11 @@ async def test_ticket_waits_with_no_pod_and_the_scheduled_launcher_finishes_it(c
         await backend.run(example.launch_due, "tick")
         answer = await example.runs.result("t-42", timeout=PATIENCE)
         assert (await client.get("/tickets/t-42")).json() == {"status": "finished", "waits": [], "answer": answer}
+        mistakes = [
+            await client.get("/tickets/t-43"),
+            await client.put("/tickets/t-42", params={"text": "Another order is broken."}),
+            await client.post(f"/approvals/{wait['id']}", params={"approved": False, "by": "the duty manager"}),
+        ]
+        assert [response.status_code for response in mistakes] == [404, 409, 409]
     assert world.last.results[0].text.startswith("Refunded 500.00 for order 42")
     assert (len(world.provider.answered), len(cluster.pods("refund")), len(cluster.pods("support"))) == (2, 1, 2)

@@ -10,9 +10,19 @@ from contextlib import asynccontextmanager
 import flyte
 import flyte.app
 from fastapi import FastAPI
+from fastapi.responses import JSONResponse
 from flyte.app.extras import FastAPIAppEnvironment
 
-from flyteplugins.agents.core import Budget, ExecutionContext, Runs, Worker, agents_image
+from flyteplugins.agents.core import (
+    AlreadyDecidedError,
+    Budget,
+    ExecutionContext,
+    NotFoundError,
+    RunConflictError,
+    Runs,
+    Worker,
+    agents_image,
+)
 from flyteplugins.agents.openai import run_agent, tool
 
 # The image. Every pod imports this file, so each needs fastapi.
@@ -72,6 +82,17 @@ async def show(ticket: str):
 @api.post("/approvals/{request}", status_code=204)
 async def decide(request: str, approved: bool, by: str):
     await (runs.approve(request, by=by) if approved else runs.deny(request, by=by))
+
+
+@api.exception_handler(NotFoundError)
+async def unknown(request, error):
+    return JSONResponse({"detail": "There is no such ticket or request."}, 404)
+
+
+@api.exception_handler(AlreadyDecidedError)
+@api.exception_handler(RunConflictError)
+async def conflict(request, error):
+    return JSONResponse({"detail": str(error)}, 409)
 
 
 # A launcher for those who have no app, or let theirs scale to zero: flyte deploy deploy.py cron
