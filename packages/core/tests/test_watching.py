@@ -43,7 +43,9 @@ async def test_report_is_updated_during_the_run_and_written_on_failure(in_task, 
     ] == [2, 1, 1, 0]
 
 
-async def test_steps_are_shown_only_at_a_terminal(desk, capsys, monkeypatch):
+async def test_steps_are_shown_only_at_a_terminal(desk, capsys, caplog, monkeypatch):
+    caplog.set_level("WARNING", "flyteplugins.agents")  # At INFO, which another test may have set, the log has them.
+
     def fail(text: str) -> str:
         raise ToolError(text)
 
