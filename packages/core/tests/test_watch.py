@@ -297,6 +297,31 @@ async def test_bad_cursor_and_unknown_or_deleted_run_are_refused(runs, jobs, mon
         await collect(events)
 
 
+async def test_worker_asks_a_model_that_gave_no_stream_for_no_other(runs, jobs, caplog):
+    requests = []
+
+    async def speak_with(model):
+        async def streamed():
+            requests.append(f"{model}, streamed")
+            if model == "plain":
+                raise NotImplementedError
+            return Answer(payload=None, text="Hello.")
+
+        async def plain():
+            requests.append(model)
+            return Answer(payload=None, text="Hello.")
+
+        async with open_run(sdk="bare", name="speaker", input="Go.", options=RunOptions()) as run:
+            answer = await run.branch().turn(Prompt(model=model), lambda: run.branch().stream_or(streamed, plain))
+            run.finish(answer.text, None)
+
+    async with jobs.worker():
+        for model in ("plain", "plain", "other"):
+            await runs.result(await jobs.start(lambda model=model: speak_with(model)))
+    assert requests == ["plain, streamed", "plain", "plain", "other, streamed"]
+    assert caplog.text.count("The model 'plain' gave no usable stream") == 1
+
+
 @on_each_store
 async def test_text_arrives_before_its_turn_ends_and_adds_up_once(runs, jobs):
     if signals.is_remote(runs._store):

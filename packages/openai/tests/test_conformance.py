@@ -160,7 +160,9 @@ class Responses(Driver):
 
         own = {"get_response": get_response}
         stubs = (raises, is_no_generator, yields_nothing)
-        models = {stub.__name__: type("Own", (agents.Model,), {**own, "stream_response": stub})() for stub in stubs}
+        models = {
+            stub.__name__: type(stub.__name__, (agents.Model,), {**own, "stream_response": stub})() for stub in stubs
+        }
         return {**models, "subclass": type("Own", (agents.OpenAIResponsesModel,), own)("gpt-5", new_client())}
 
     def time_limit(self, seconds):

@@ -88,6 +88,8 @@ class RecordedModel(BaseLlm):
         """Stream a request that ADK did not ask to stream, and return what a plain request would have."""
         partials: list[LlmResponse] = []
         whole = await self._ask(request, partials.append)
+        if not (partials or any(map(_says_anything, whole))):  # What LiteLLM makes of a reply that was no stream.
+            raise NotImplementedError("The stream was empty.")
         return [_codec.joined(whole)] if partials else whole
 
     async def _ask(self, request: LlmRequest, on_partial: Callable[[LlmResponse], None] | None) -> list[LlmResponse]:
@@ -124,3 +126,7 @@ async def record_fallback(agent_turns: AgentTurns, response: LlmResponse) -> Non
     agent_turns.failed_turn = None
     await agent_turns.branch.turn(prompt, ask)
     agent_turns.count += 1
+
+
+def _says_anything(response: LlmResponse) -> bool:
+    return bool((response.content and response.content.parts) or response.usage_metadata or response.error_code)

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from typing import Any
 
-from agents import Model, ModelBehaviorError, ModelProvider, ModelResponse, ModelSettings
+from agents import Model, ModelBehaviorError, ModelProvider, ModelResponse, ModelSettings, OpenAIChatCompletionsModel
 from agents.items import TResponseStreamEvent
 from agents.retry import ModelRetryAdvice, ModelRetryAdviceRequest
 
@@ -89,7 +89,14 @@ class RecordedModel(Model):
             settings = request["model_settings"]
             if settings.include_usage is None:  # Otherwise only OpenAI's own server is asked for a stream's usage.
                 settings = dataclasses.replace(settings, include_usage=True)
-            return await self._stream({**request, "model_settings": settings}, lambda _: None)
+            whole = await self._stream({**request, "model_settings": settings}, lambda _: None)
+            if not (whole.output or whole.usage.input_tokens):  # What the SDK makes of a reply that was no stream.
+                raise NotImplementedError("The stream was empty.")
+            # The SDK takes any end of another server's stream for the answer's end. The usage comes last.
+            is_chat = isinstance(self._inner, OpenAIChatCompletionsModel)
+            if is_chat and settings.include_usage and not whole.usage.input_tokens:
+                raise NotImplementedError("The stream ended without its usage.")
+            return whole
 
         if not can_stream(self._inner, plain="get_response", streamed="stream_response"):
             return await self._inner.get_response(**request)

@@ -11,7 +11,8 @@ from pydantic_ai import (
     TextPart,
     TextPartDelta,
 )
-from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.exceptions import ModelAPIError, ModelEmptyResponseError
+from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
@@ -49,12 +50,28 @@ class _LiveText(WrapperModel):
         request = messages, model_settings, model_request_parameters
 
         async def streamed() -> ModelResponse:
-            async with self.wrapped.request_stream(*request) as stream:
-                async for _ in emit_text_deltas(self._run, stream):
-                    pass
-            return stream.get()
+            try:
+                async with self.wrapped.request_stream(*request) as stream:
+                    async for _ in emit_text_deltas(self._run, stream):
+                        pass
+            except ModelEmptyResponseError as error:  # What the SDK makes of a reply that was no stream.
+                raise NotImplementedError("The stream was empty.") from error
+            return _whole_response(stream)
 
         return await self._run.branch().stream_or(streamed, lambda: self.wrapped.request(*request))
+
+
+def _whole_response(stream: StreamedResponse) -> ModelResponse:
+    """The response of a stream that has ended. The SDK itself takes half of one for the whole."""
+    response = stream.get()
+    kinds = {kind.__name__ for kind in type(stream).__mro__}  # By name, since each needs an optional package.
+    has_reason = response.finish_reason or "finish_reason" in (response.provider_details or {})
+    always_gives_reason = kinds & {"AnthropicStreamedResponse", "GeminiStreamedResponse"}
+    if not has_reason and (always_gives_reason or response.state == "incomplete"):
+        raise ModelAPIError(stream.model_name, "The model's stream ended before its answer was complete.")
+    if "OpenAIStreamedResponse" in kinds and not response.usage.input_tokens:  # Some chat servers give no reason.
+        raise NotImplementedError("The stream ended without its usage.")
+    return response
 
 
 async def emit_text_deltas(run: Run, events: AsyncIterable[AgentStreamEvent]) -> AsyncIterable[AgentStreamEvent]:

@@ -92,7 +92,13 @@ async def _complete(
         chunks.append(chunk)
         if chunk.choices and (text := chunk.choices[0].delta.content):
             on_text(text)
+    if not any(map(_says_anything, chunks)):  # What LiteLLM makes of a reply that was no stream.
+        raise NotImplementedError("The stream was empty.")
     return litellm.stream_chunk_builder(chunks)
+
+
+def _says_anything(chunk: Any) -> bool:
+    return bool(_tokens(chunk).input_tokens or any(one.delta.content or one.delta.tool_calls for one in chunk.choices))
 
 
 def _from_response(response: Any) -> Answer:

@@ -13,6 +13,7 @@ from .._flyte.trace import traced
 from .._records import encoding
 from .._records.entries import Turn
 from .._records.paths import StepPath
+from .._text import logger, printable
 from . import context_raised, drift, meter, streams
 from .attempt import Attempt
 from .call import Execute, Writes
@@ -44,6 +45,7 @@ class Branch:
         self._calls = TurnCalls(attempt, prefix.turn(0), self._generation, Answer(payload=None), (), [])
         self._decisions: Counter[str] = Counter()
         self._answered_at = 0.0
+        self._model = ""
         self._has_text = False
         self._blamed_for: BaseException | None = None
 
@@ -94,14 +96,25 @@ class Branch:
     async def stream_or(self, streamed: Callable[[], Awaitable[T]], plain: Callable[[], Awaitable[T]]) -> T:
         """Within `ask`, make a request that the SDK did not ask to stream.
 
-        This awaits `streamed` if the run is streaming, and `plain` if it is not or if the model refuses a stream.
+        This awaits `streamed` if the run is streaming, and `plain` if it is not or if the model gives no stream. To
+        say that a stream cannot stand for a plain answer, `streamed` raises `NotImplementedError`.
         """
-        if self._attempt.streaming:
+        *_, outermost = self._attempt.with_outer()
+        if self._attempt.streaming and self._model not in outermost.streamless_models:
             try:
                 return await streamed()
             except Exception as error:
-                if self._has_text or not streams.is_refusal(error):
+                if not (isinstance(error, NotImplementedError) if self._has_text else streams.is_refusal(error)):
                     raise
+                if self._has_text:  # Watchers drop a turn's text when it starts again.
+                    self._has_text, number = False, self._turns + 1
+                    self._attempt.emit("turn_start", self._path.turn(number), turn=number, model=self._model)
+                outermost.streamless_models.add(self._model)  # The provider may charge for each such request.
+                logger.warning(
+                    "The model %r gave no usable stream (%s), so it gets plain requests from now on.",
+                    self._model,
+                    printable(str(error) or type(error).__name__),
+                )
         return await plain()
 
     @contextlib.contextmanager
@@ -219,7 +232,7 @@ class Branch:
         attempt = self._attempt
 
         async def record() -> Turn:
-            began, self._has_text = time.monotonic(), False
+            began, self._model, self._has_text = time.monotonic(), configuration["model"], False
             try:
                 answer = await ask()
             except Exception as error:

@@ -60,6 +60,7 @@ class Dispatcher:
         self._tasks = tasks
         self._launch_error: LaunchError | None = None
         self._stores = stores
+        self._streamless_models: set[str] = set()
         self._store = stores.shared
         self._settings = settings
         self._concurrency = concurrency
@@ -118,7 +119,7 @@ class Dispatcher:
             del self._visits[key]
             queue.announce()
 
-        visit = Visit(self._stores, self._settings, self._may_run)
+        visit = Visit(self._stores, self._settings, self._may_run, self._streamless_models)
         self._visits[key] = visit, (task := asyncio.ensure_future(self._visit(visit, key, tickets)))
         task.add_done_callback(ended)
 

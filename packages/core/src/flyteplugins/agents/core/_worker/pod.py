@@ -72,7 +72,7 @@ async def _work(job: Job, stores: Stores, run_id: str, settings: Settings) -> Ru
     jobs = {state.job.name: job}  # The pod may know the job's module by another name.
 
     async def visit_once() -> RunTree:
-        visit = Visit(stores, settings, lambda _: True)
+        visit = Visit(stores, settings, lambda _: True, set())
         # Past the time limit, the pod dies without cancelling its children, so that its restart finds them running.
         with deferring_sigterm(visit.supervisor.drain, seconds=settings.drain):
             await visit.run(jobs, run_id)

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import shlex
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -38,19 +39,23 @@ class Visit:
 
     Args:
         may_run: Is asked before an attempt, since the job may be one that kills its process.
+        streamless_models: As in `Attempt`. A worker's jobs share them.
 
     Attributes:
         has_attempted: Whether an attempt has begun.
         suspicion: That of the job, once its attempt has begun.
     """
 
-    def __init__(self, stores: Stores, settings: Settings, may_run: Callable[[Suspicion], bool]) -> None:
+    def __init__(
+        self, stores: Stores, settings: Settings, may_run: Callable[[Suspicion], bool], streamless_models: set[str]
+    ) -> None:
         self.supervisor = Supervisor(settings.suspend_after)
         self.has_attempted = False
         self.suspicion = Suspicion.NONE
         self._stores = stores
         self._settings = settings
         self._may_run = may_run
+        self._streamless_models = streamless_models
 
     async def run(self, jobs: Mapping[str, Job], run_id: str) -> bool:
         """Return whether the job's tickets are used up. Raises `RunConflictError` if another process has the job."""
@@ -75,7 +80,7 @@ class Visit:
 
     async def _attempt(self, job: Job, attempt: Attempt, state: JobState) -> None:
         budget = Budget(**state.budget) if state.budget else None
-        attempt.name = state.function
+        attempt.name, attempt.streamless_models = state.function, self._streamless_models
         attempt.options = replace(attempt.options, labels=attempt.state.labels, budget=budget)
         try:
             output = await run_function(job, attempt, self._settings.drain)
@@ -105,7 +110,8 @@ class Visit:
 def announce_end(run_id: str, ended: AttemptEnded, error: BaseException | None = None) -> None:
     what = printable(f"{run_id!r} ({ended.error}{f': {ended.message}' if ended.message else ''})")
     if not ended.interrupted and ended.due is None:
-        logger.error("The job %s has failed. To queue it again: flyte agents retry ID", what, exc_info=error)
+        command = printable(f"flyte agents retry {shlex.quote(run_id)}")
+        logger.error("The job %s has failed. To queue it again: %s", what, command, exc_info=error)
     elif not ended.interrupted and ended.due:
         seconds = ended.due - ended.time
         logger.warning("The job %s is retried in %.0f s. %s", what, seconds, printable(str(error or "")))

@@ -145,13 +145,13 @@ class ScriptedProvider:
 
     def _answer(self, request: Request, wire: Wire, exchange: Exchange, reply: Reply, answer: Answer) -> None:
         exchange.status = 200
-        if not wire.streamed:
+        if reply.ignores_stream or not wire.streamed:
             if not reply.cut:
                 self._complete(request, wire, exchange, reply, answer)
             request.send(200, _encode(wire.whole(answer)), cut=reply.cut)
             return
         events = list(wire.events(answer))
-        if reply.cut:
+        if reply.cut or reply.ends_early:
             events = _first_half(events)
         chunks = [event.encode() for event in events]
         request.start_stream()
@@ -163,6 +163,8 @@ class ScriptedProvider:
         if reply.cut:
             request.send_chunks(*chunks[live:])
             request.hang_up()
+        elif reply.ends_early:
+            request.send_chunks(*chunks[live:], b"")
         else:
             self._complete(request, wire, exchange, reply, answer)
             request.send_chunks(*chunks[live:], b"")

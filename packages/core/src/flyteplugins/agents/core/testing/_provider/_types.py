@@ -27,6 +27,8 @@ class Reply:
         cached_tokens: How many of the 100 input tokens are reported as read from a cache.
         cache_write_tokens: How many are reported as written to one. Only Responses and Anthropic have that count.
         reasoning_tokens: How many of the 10 output tokens are reported as reasoning.
+        ignores_stream: Answer a request for a stream as if it were a plain one, as some proxies do.
+        ends_early: End a stream where `cut` would, but tidily, as a proxy may when it loses the provider.
     """
 
     text: str = ""
@@ -37,6 +39,8 @@ class Reply:
     cached_tokens: int = 0
     cache_write_tokens: int = 0
     reasoning_tokens: int = 0
+    ignores_stream: bool = False
+    ends_early: bool = False
 
 
 @dataclass(frozen=True)

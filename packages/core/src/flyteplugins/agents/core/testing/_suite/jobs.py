@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from ... import RunResult
+from ... import RunResult, Runs
 from .. import _jobs, _ledger
 from .._driver import Keywords
 from .._provider import Call, Conversation, Failure, Reply
@@ -50,7 +50,33 @@ class Jobs(Scenarios):
         models = self.driver.plain_models("Hello.")
         first, *rest = await in_job(world, world.built(), *({"model": model} for model in models.values()))
         assert (first.usage.total_tokens, world.ran) == (220, ["lookup"])
-        assert [exchange.status for exchange in world.provider.exchanges] == [400, 200] * 2
+        assert [exchange.status for exchange in world.provider.exchanges] == [400, 200, 200]
         assert {name: result.output for name, result in zip(models, rest, strict=True)} == dict.fromkeys(
             models, "Hello."
         )
+
+    async def test_job_goes_on_if_its_provider_ignores_streams(self, world: World) -> None:
+        """If a provider sends plain answers in place of streams, a job gets them and repeats at most one request"""
+        replies = Reply(calls=[Call("lookup", {"order": "7"})]), Reply(text="All done.")
+        world.script = lambda asked: dataclasses.replace(replies[len(asked.results)], ignores_stream=True)
+        results = await in_job(world, world.built(), world.built())
+        assert [result.output for result in results] == ["All done."] * 2
+        assert world.ran == ["lookup"] * 2
+        streamed = [exchange.conversation.streamed for exchange in world.provider.exchanges]
+        assert streamed in ([True] + [False] * 4, [True] * 4)  # Google's client reads a plain answer as a stream.
+
+    async def test_job_does_not_take_half_a_stream_for_an_answer(self, world: World) -> None:
+        """If a stream ends tidily before its answer does, a job asks again, and a watcher gets the whole answer"""
+        text = "Send the money only if the order was broken."
+        world.script = lambda _: Reply(text=text, ends_early=len(world.provider.exchanges) == 1)
+
+        async def body() -> object:
+            return (await world.run_with(world.built())).output
+
+        await _jobs.start(body)
+        shown = ""
+        async with _jobs.worker():
+            async for event in Runs().watch(_jobs.JOB_ID):
+                if event.type in ("turn_start", "text_delta"):
+                    shown = shown + event.data["text"] if event.type == "text_delta" else ""
+        assert (await Runs().result(_jobs.JOB_ID), shown, len(world.provider.exchanges)) == (text, text, 2)
