@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import logging
 import os
 import shutil
 import tempfile
@@ -24,6 +25,9 @@ _kept = {name: value for name, value in os.environ.items() if name.startswith(("
 _kept |= {"UV": os.environ["UV"]} if "UV" in os.environ else {}  # Where uv is, for the tests of releasing.
 os.environ.clear()
 os.environ.update(_kept, **clean_environment(Path(_home)))
+
+# LiteLLM leaves a task on each event loop. Whichever later test collects the garbage would find that in its own log.
+logging.getLogger("asyncio").addFilter(lambda record: "LoggingWorker._worker_loop" not in record.getMessage())
 
 
 def pytest_addoption(parser):
