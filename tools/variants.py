@@ -12,6 +12,7 @@ DEFAULT_FOR = {
     "test_crash_at_every_step[prebuilt]": {"adk", "pydanticai"},
     "test_delegating_crash_at_every_step[handoff]": {"openai"},  # Core's agent has no handoffs.
     "test_delegating_crash_at_every_step[sub_agent]": {"adk", "core", "pydanticai"},
+    "test_job_goes_on_if_every_stream_ends_early": {"adk", "core", "openai", "pydanticai"},
     "test_job_goes_on_if_its_provider_ignores_streams": {"adk", "core", "openai", "pydanticai"},
     "test_job_goes_on_if_its_provider_refuses_to_stream": {"adk", "core", "openai", "pydanticai"},
     "test_job_suspends_at_an_approval[in_a_sub_agent]": {"claude", "openai"},

@@ -34,6 +34,7 @@ class Claude(Driver):
     model_names = ("claude-sonnet-4-6", "claude-opus-5-5")
     unsupported: ClassVar = {
         "test_delegating_crash_at_every_step[handoff]": "The SDK has no handoffs: a sub-agent always reports back.",
+        "test_job_goes_on_if_every_stream_ends_early": "The CLI always streams, in a job or not.",
         "test_job_goes_on_if_its_provider_refuses_to_stream": "The CLI always streams, in a job or not.",
         "test_job_suspends_at_the_sdks_own_flag": (
             "The SDK has no flag, only `can_use_tool`. A job is suspended if that function awaits `ask_user`."

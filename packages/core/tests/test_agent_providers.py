@@ -1,5 +1,6 @@
 """The native agent with what real providers and MCP servers send."""
 
+import os
 import runpy
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from mcp.server import Server
 from flyteplugins.agents.core.adapter import Call, mcp_functions
 from flyteplugins.agents.core.testing import World, _ledger
 from flyteplugins.agents.core.testing._suite.decisions import check_tool_that_is_gone
+from flyteplugins.agents.core.testing._suite.jobs import check_stream_with_a_fault
 from flyteplugins.agents.core.testing._suite.stale import check_bound_thinking
 
 DRIVERS = runpy.run_path(str(Path(__file__).with_name("test_conformance.py")))
@@ -48,3 +50,12 @@ async def test_mcp_resources_reach_the_model(structured):
 async def test_finished_call_replays_without_its_tool(tmp_path):
     with World(DRIVERS["LiteLlmAnthropic"](), tmp_path) as world:
         await check_tool_that_is_gone(world, lambda on: world.built(tools=[_ledger.lookup] * on + [_ledger.reserve]))
+
+
+@pytest.mark.parametrize("fault", ["ends_early", "ignores_stream"])
+@pytest.mark.parametrize("provider", ["hosted_vllm", "openrouter"])
+async def test_job_takes_no_broken_stream_from_a_chat_server(tmp_path, provider, fault):
+    with World(DRIVERS["LiteLlmChat"](), tmp_path) as world:
+        prefix = provider.upper()
+        os.environ.update({f"{prefix}_API_BASE": os.environ["OPENAI_BASE_URL"], f"{prefix}_API_KEY": "dummy-key"})
+        await check_stream_with_a_fault(world, world.built(model=f"{provider}/local"), fault)

@@ -6,8 +6,10 @@ import os
 import re
 import signal
 import sys
+import time
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -24,6 +26,7 @@ from flyteplugins.agents.core._inspect import watch
 from flyteplugins.agents.core._journal import signals
 from flyteplugins.agents.core._records.entries import FORMAT, AttemptEnded, AttemptStarted, CallFinished, CallStarted
 from flyteplugins.agents.core._records.paths import StepPath
+from flyteplugins.agents.core._run import streams
 from flyteplugins.agents.core._worker import endings, text
 from flyteplugins.agents.core.adapter import Answer, Prompt, RunOptions, open_run
 from flyteplugins.agents.core.testing import clean_environment
@@ -297,7 +300,7 @@ async def test_bad_cursor_and_unknown_or_deleted_run_are_refused(runs, jobs, mon
         await collect(events)
 
 
-async def test_worker_asks_a_model_that_gave_no_stream_for_no_other(runs, jobs, caplog):
+async def test_worker_asks_a_model_that_gave_no_stream_for_no_other_for_a_while(runs, jobs, caplog, monkeypatch):
     requests = []
 
     async def speak_with(model):
@@ -318,8 +321,11 @@ async def test_worker_asks_a_model_that_gave_no_stream_for_no_other(runs, jobs, 
     async with jobs.worker():
         for model in ("plain", "plain", "other"):
             await runs.result(await jobs.start(lambda model=model: speak_with(model)))
-    assert requests == ["plain, streamed", "plain", "plain", "other, streamed"]
-    assert caplog.text.count("The model 'plain' gave no usable stream") == 1
+        assert requests == ["plain, streamed", "plain", "plain", "other, streamed"]
+        assert caplog.text.count("The model 'plain' gave no usable stream") == 1
+        monkeypatch.setattr(streams, "time", SimpleNamespace(time=lambda: time.time() + 15 * 60))
+        await runs.result(await jobs.start(lambda: speak_with("plain")))
+    assert requests[4:] == ["plain, streamed", "plain"]
 
 
 @on_each_store

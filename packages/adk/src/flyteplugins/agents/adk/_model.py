@@ -11,6 +11,7 @@ from pydantic import InstanceOf
 from flyteplugins.agents.core.adapter import Answer, Relay, unrecordable
 
 from . import _codec
+from ._lite_llm import can_check_stream, with_checked_stream
 from ._scope import AgentTurns, NoAnswerError
 from ._sendable import sendable
 from ._stale import StaleThinking
@@ -53,9 +54,11 @@ class RecordedModel(BaseLlm):
             )
 
         async def send(sent: LlmRequest) -> list[LlmResponse]:
-            if on_partial or not self.may_stream:
-                return await self._ask(sent, on_partial)
-            return await agent_turns.branch.stream_or(lambda: self._ask_streamed(sent), lambda: self._ask(sent, None))
+            if on_partial or not (self.may_stream and can_check_stream(self.inner)):
+                return await self._ask(sent, on_partial, self.inner)
+            return await agent_turns.branch.stream_or(
+                lambda: self._ask_streamed(sent), lambda: self._ask(sent, None, self.inner)
+            )
 
         async def ask() -> Answer:
             try:
@@ -87,14 +90,14 @@ class RecordedModel(BaseLlm):
     async def _ask_streamed(self, request: LlmRequest) -> list[LlmResponse]:
         """Stream a request that ADK did not ask to stream, and return what a plain request would have."""
         partials: list[LlmResponse] = []
-        whole = await self._ask(request, partials.append)
-        if not (partials or any(map(_says_anything, whole))):  # What LiteLLM makes of a reply that was no stream.
-            raise NotImplementedError("The stream was empty.")
+        whole = await self._ask(request, partials.append, with_checked_stream(self.inner))
         return [_codec.joined(whole)] if partials else whole
 
-    async def _ask(self, request: LlmRequest, on_partial: Callable[[LlmResponse], None] | None) -> list[LlmResponse]:
+    async def _ask(
+        self, request: LlmRequest, on_partial: Callable[[LlmResponse], None] | None, model: BaseLlm
+    ) -> list[LlmResponse]:
         whole, is_silent, request = [], True, sendable(request, self.inner)
-        async with contextlib.aclosing(self.inner.generate_content_async(request, bool(on_partial))) as responses:
+        async with contextlib.aclosing(model.generate_content_async(request, bool(on_partial))) as responses:
             async for response in responses:
                 is_silent = False
                 if not response.partial:
@@ -126,7 +129,3 @@ async def record_fallback(agent_turns: AgentTurns, response: LlmResponse) -> Non
     agent_turns.failed_turn = None
     await agent_turns.branch.turn(prompt, ask)
     agent_turns.count += 1
-
-
-def _says_anything(response: LlmResponse) -> bool:
-    return bool((response.content and response.content.parts) or response.usage_metadata or response.error_code)

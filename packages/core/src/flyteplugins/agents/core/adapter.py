@@ -11,6 +11,7 @@ from ._private_names import private_names
 from ._relay import Relay
 from ._run.approval import approve
 from ._run.branch import Branch
+from ._run.chat_streams import CheckedChatStream
 from ._run.decision import Decision, DecisionPoint
 from ._run.generated import as_shown
 from ._run.lingering import finish_lingering_calls, in_thread, uncancelled
@@ -36,6 +37,7 @@ __all__ = [
     "Answer",
     "Branch",
     "Call",
+    "CheckedChatStream",
     "Decision",
     "DecisionPoint",
     "Entrypoints",

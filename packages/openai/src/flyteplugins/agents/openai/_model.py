@@ -5,7 +5,7 @@ import inspect
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from typing import Any
 
-from agents import Model, ModelBehaviorError, ModelProvider, ModelResponse, ModelSettings, OpenAIChatCompletionsModel
+from agents import Model, ModelBehaviorError, ModelProvider, ModelResponse, ModelSettings
 from agents.items import TResponseStreamEvent
 from agents.retry import ModelRetryAdvice, ModelRetryAdviceRequest
 
@@ -70,7 +70,7 @@ class RecordedModel(Model):
 
         async def send(items: str | list[Any]) -> ModelResponse:
             sent = {**request, "input": items}
-            return await (self._stream(sent, pass_on) if on_event else self._whole(sent))
+            return await (self._stream(self._inner, sent, pass_on) if on_event else self._whole(sent))
 
         async def ask() -> Answer:
             return _codec.to_answer(await self._turns.stale.send(request["input"], send), request["tools"], envelope)
@@ -86,25 +86,24 @@ class RecordedModel(Model):
         """Make a request of which the SDK wants only the whole answer. It is streamed if somebody wants its text."""
 
         async def streamed() -> ModelResponse:
-            settings = request["model_settings"]
-            if settings.include_usage is None:  # Otherwise only OpenAI's own server is asked for a stream's usage.
-                settings = dataclasses.replace(settings, include_usage=True)
-            whole = await self._stream({**request, "model_settings": settings}, lambda _: None)
+            # Otherwise only OpenAI's own server is asked for a stream's usage.
+            settings = dataclasses.replace(request["model_settings"], include_usage=True)
+            is_chat = _is_a(self._inner, "OpenAIChatCompletionsModel", "LitellmModel")
+            model = _sdk.with_checked_stream(self._inner) if is_chat else self._inner
+            whole = await self._stream(model, {**request, "model_settings": settings}, lambda _: None)
             if not (whole.output or whole.usage.input_tokens):  # What the SDK makes of a reply that was no stream.
                 raise NotImplementedError("The stream was empty.")
-            # The SDK takes any end of another server's stream for the answer's end. The usage comes last.
-            is_chat = isinstance(self._inner, OpenAIChatCompletionsModel)
-            if is_chat and settings.include_usage and not whole.usage.input_tokens:
-                raise NotImplementedError("The stream ended without its usage.")
             return whole
 
-        if not can_stream(self._inner, plain="get_response", streamed="stream_response"):
+        if not _stream_stands_for_whole(self._inner, request["model_settings"]):
             return await self._inner.get_response(**request)
         return await self.run.branch().stream_or(streamed, lambda: self._inner.get_response(**request))
 
-    async def _stream(self, request: dict[str, Any], on_event: Callable[[TResponseStreamEvent], None]) -> ModelResponse:
+    async def _stream(
+        self, model: Model, request: dict[str, Any], on_event: Callable[[TResponseStreamEvent], None]
+    ) -> ModelResponse:
         finished, response = [], None
-        async for event in _events(self._inner, request):
+        async for event in _events(model, request):
             if event.type == "response.completed":
                 response = event.response
             elif event.type == "response.output_text.delta":
@@ -148,6 +147,19 @@ class RecordedModel(Model):
         if name == "_inner":  # `copy` looks up attributes before it has set any.
             raise AttributeError(name)
         return getattr(self._inner, name)
+
+
+def _stream_stands_for_whole(model: Model, settings: ModelSettings) -> bool:
+    if settings.include_usage is False:  # A plain answer has its usage, which budgets need.
+        return False
+    if _is_a(model, "AnyLLMModel"):  # It takes half of a chat stream for the whole.
+        return False
+    return can_stream(model, plain="get_response", streamed="stream_response")
+
+
+def _is_a(model: Model, *names: str) -> bool:
+    """Like `isinstance`, for a class that cannot be imported without an optional package."""
+    return any(kind.__name__ in names for kind in type(model).__mro__)
 
 
 async def _events(model: Model, request: dict[str, Any]) -> AsyncIterator[TResponseStreamEvent]:

@@ -11,13 +11,18 @@ from pydantic_ai import (
     TextPart,
     TextPartDelta,
 )
-from pydantic_ai.exceptions import ModelAPIError, ModelEmptyResponseError
+from pydantic_ai.exceptions import ModelEmptyResponseError
 from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
 from flyteplugins.agents.core.adapter import Run, can_stream
+
+_END_WITH_A_REASON = {
+    f"{provider}StreamedResponse"
+    for provider in ("Anthropic", "Bedrock", "Cohere", "Gemini", "Groq", "HuggingFace", "OpenAI", "Xai")
+}
 
 
 def in_job(run: Run) -> bool:
@@ -65,13 +70,18 @@ def _whole_response(stream: StreamedResponse) -> ModelResponse:
     """The response of a stream that has ended. The SDK itself takes half of one for the whole."""
     response = stream.get()
     kinds = {kind.__name__ for kind in type(stream).__mro__}  # By name, since each needs an optional package.
-    has_reason = response.finish_reason or "finish_reason" in (response.provider_details or {})
-    always_gives_reason = kinds & {"AnthropicStreamedResponse", "GeminiStreamedResponse"}
-    if not has_reason and (always_gives_reason or response.state == "incomplete"):
-        raise ModelAPIError(stream.model_name, "The model's stream ended before its answer was complete.")
-    if "OpenAIStreamedResponse" in kinds and not response.usage.input_tokens:  # Some chat servers give no reason.
+    is_chat = "OpenAIStreamedResponse" in kinds
+    if not _has_ended(response, is_chat=is_chat) and (kinds & _END_WITH_A_REASON or response.state == "incomplete"):
+        raise NotImplementedError("The stream ended without its finish reason.")
+    if is_chat and not response.usage.input_tokens:
         raise NotImplementedError("The stream ended without its usage.")
     return response
+
+
+def _has_ended(response: ModelResponse, *, is_chat: bool) -> bool:
+    if {"finish_reason", "refusal"} & (response.provider_details or {}).keys():
+        return True
+    return bool(response.finish_reason) and not is_chat  # For a chat stream with no reason, the SDK makes one up.
 
 
 async def emit_text_deltas(run: Run, events: AsyncIterable[AgentStreamEvent]) -> AsyncIterable[AgentStreamEvent]:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._codec import Json, dumps, jsonable
 from .._errors import require_extra
+from .._run.chat_streams import CheckedChatStream
 from .._run.steps import Answer, Call
 from .._usage import Tokens
 
@@ -88,17 +89,12 @@ async def _complete(
     if on_text is None:
         return await litellm.acompletion(**request)
     chunks = []
-    async for chunk in await litellm.acompletion(**request, stream=True, stream_options={"include_usage": True}):
+    stream = await litellm.acompletion(**request, stream=True, stream_options={"include_usage": True})
+    async for chunk in CheckedChatStream(stream):
         chunks.append(chunk)
         if chunk.choices and (text := chunk.choices[0].delta.content):
             on_text(text)
-    if not any(map(_says_anything, chunks)):  # What LiteLLM makes of a reply that was no stream.
-        raise NotImplementedError("The stream was empty.")
     return litellm.stream_chunk_builder(chunks)
-
-
-def _says_anything(chunk: Any) -> bool:
-    return bool(_tokens(chunk).input_tokens or any(one.delta.content or one.delta.tool_calls for one in chunk.choices))
 
 
 def _from_response(response: Any) -> Answer:

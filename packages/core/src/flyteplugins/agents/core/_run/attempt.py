@@ -28,6 +28,7 @@ from .lingering import RunningCalls
 from .meter import Meter
 from .options import RunOptions
 from .results import event_from
+from .streams import StreamlessModels
 from .supervisor import Activity
 from .totals import CallTotals
 
@@ -43,7 +44,7 @@ class Attempt:
         outer: The attempt of the run that started this one, if it is in this process.
         activity: Its place among all the work of the outermost run, whose id is `outermost_id`.
         meters: The budgets of this run and of those around it, outermost first.
-        streamless_models: The models that have given no stream. The outermost attempt keeps them for the others.
+        streamless_models: The outermost attempt keeps these for the others.
         is_sub_agent: The SDK started this run for its outer run, so both work for the same caller.
         generation: Steps of a lower generation are not replayed.
         given: The Flyte files that the run was given. The model may name these, and those that tools have `returned`.
@@ -76,7 +77,7 @@ class Attempt:
     listeners: tuple[Listener, ...] = ()
     depth: int = 0
     streaming: bool = False
-    streamless_models: set[str] = field(default_factory=set)
+    streamless_models: StreamlessModels = field(default_factory=StreamlessModels)
     outer: "Attempt | None" = None
     is_sub_agent: bool = False
     forked: bool = False

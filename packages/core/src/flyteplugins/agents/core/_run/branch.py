@@ -13,7 +13,6 @@ from .._flyte.trace import traced
 from .._records import encoding
 from .._records.entries import Turn
 from .._records.paths import StepPath
-from .._text import logger, printable
 from . import context_raised, drift, meter, streams
 from .attempt import Attempt
 from .call import Execute, Writes
@@ -104,17 +103,12 @@ class Branch:
             try:
                 return await streamed()
             except Exception as error:
-                if not (isinstance(error, NotImplementedError) if self._has_text else streams.is_refusal(error)):
+                if not streams.is_unusable(error):
                     raise
                 if self._has_text:  # Watchers drop a turn's text when it starts again.
                     self._has_text, number = False, self._turns + 1
                     self._attempt.emit("turn_start", self._path.turn(number), turn=number, model=self._model)
-                outermost.streamless_models.add(self._model)  # The provider may charge for each such request.
-                logger.warning(
-                    "The model %r gave no usable stream (%s), so it gets plain requests from now on.",
-                    self._model,
-                    printable(str(error) or type(error).__name__),
-                )
+                outermost.streamless_models.add(self._model, error)
         return await plain()
 
     @contextlib.contextmanager

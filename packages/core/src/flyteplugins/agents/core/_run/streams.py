@@ -1,11 +1,15 @@
 """Telling whether a model can stream. A job streams for those who watch it, and must not fail because of that."""
 
 import re
+import time
 
+from .._text import logger, printable
 from .failure import causes
 
 _STREAM = re.compile(r"\bstream", re.IGNORECASE)
+_ENDED_EARLY = re.compile(r"\bstream.* ended (before|without)\b", re.IGNORECASE)
 _UNSUPPORTED = re.compile("support|implement", re.IGNORECASE)
+_PLAIN_MINUTES = 15
 
 
 def can_stream(model: object, *, plain: str, streamed: str) -> bool:
@@ -19,9 +23,32 @@ def can_stream(model: object, *, plain: str, streamed: str) -> bool:
     return False
 
 
-def is_refusal(error: Exception) -> bool:
-    """Whether an error says that the model, or its provider, takes only plain requests."""
-    if any(isinstance(cause, NotImplementedError | AssertionError) for cause in causes(error)):
+def is_unusable(error: Exception) -> bool:
+    """Whether an error says that a stream was refused, unreadable or unfinished, so that a plain request may work.
+
+    SDKs have no types for these. A `KeyError` is what LiteLLM's OpenRouter client makes of a reply that is no stream.
+    """
+    if any(isinstance(cause, NotImplementedError | AssertionError | KeyError) for cause in causes(error)):
         return True
+    text = str(error)
     is_bad_request = any(getattr(error, name, None) in (400, 422) for name in ("status_code", "code"))
-    return bool(_STREAM.search(str(error)) and (is_bad_request or _UNSUPPORTED.search(str(error))))
+    return bool(_STREAM.search(text) and (is_bad_request or _UNSUPPORTED.search(text) or _ENDED_EARLY.search(text)))
+
+
+class StreamlessModels:
+    """The models that have lately given no usable stream. Each such request may be paid for, but a fault may pass."""
+
+    def __init__(self) -> None:
+        self._until: dict[str, float] = {}
+
+    def __contains__(self, model: str) -> bool:
+        return model in self._until and time.time() < self._until[model]
+
+    def add(self, model: str, error: Exception) -> None:
+        self._until[model] = time.time() + 60 * _PLAIN_MINUTES
+        logger.warning(
+            "The model %r gave no usable stream (%s), so it gets plain requests for %d minutes.",
+            model,
+            printable(str(error) or type(error).__name__),
+            _PLAIN_MINUTES,
+        )

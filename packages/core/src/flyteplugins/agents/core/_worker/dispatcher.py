@@ -14,6 +14,7 @@ from .._inspect.launching import refuse_if_launched
 from .._job import Job
 from .._journal import questions, queue, signals
 from .._journal.choice import Stores
+from .._run.streams import StreamlessModels
 from .._text import logger, printable
 from . import launcher
 from .settings import Settings
@@ -60,7 +61,7 @@ class Dispatcher:
         self._tasks = tasks
         self._launch_error: LaunchError | None = None
         self._stores = stores
-        self._streamless_models: set[str] = set()
+        self._streamless_models = StreamlessModels()
         self._store = stores.shared
         self._settings = settings
         self._concurrency = concurrency

@@ -21,6 +21,7 @@ from .._job import Job
 from .._journal import launches, queue
 from .._journal.choice import Stores, store_flag
 from .._journal.protocol import Store
+from .._run.streams import StreamlessModels
 from .._text import printable, shorten
 from .._tools.child import FunctionTask
 from .settings import Settings
@@ -72,7 +73,7 @@ async def _work(job: Job, stores: Stores, run_id: str, settings: Settings) -> Ru
     jobs = {state.job.name: job}  # The pod may know the job's module by another name.
 
     async def visit_once() -> RunTree:
-        visit = Visit(stores, settings, lambda _: True, set())
+        visit = Visit(stores, settings, lambda _: True, StreamlessModels())
         # Past the time limit, the pod dies without cancelling its children, so that its restart finds them running.
         with deferring_sigterm(visit.supervisor.drain, seconds=settings.drain):
             await visit.run(jobs, run_id)

@@ -23,6 +23,7 @@ from .._run.budget import Budget
 from .._run.identity import Identity
 from .._run.interruption import record_cancellation
 from .._run.options import RunOptions
+from .._run.streams import StreamlessModels
 from .._run.supervisor import Activity, RunSuspended, Supervisor
 from .._text import logger, printable
 from . import endings, leftovers
@@ -47,7 +48,11 @@ class Visit:
     """
 
     def __init__(
-        self, stores: Stores, settings: Settings, may_run: Callable[[Suspicion], bool], streamless_models: set[str]
+        self,
+        stores: Stores,
+        settings: Settings,
+        may_run: Callable[[Suspicion], bool],
+        streamless_models: StreamlessModels,
     ) -> None:
         self.supervisor = Supervisor(settings.suspend_after)
         self.has_attempted = False

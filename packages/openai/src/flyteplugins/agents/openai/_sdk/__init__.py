@@ -11,7 +11,7 @@ from .agent_tools import (
     sub_agent_of,
     with_implementation,
 )
-from .models import raw_stream_usage, stream_usage, with_pool_for_this_loop
+from .models import raw_stream_usage, stream_usage, with_checked_stream, with_pool_for_this_loop
 from .sandboxes import sandbox_roots, start_on_existing_files
 from .sessions import SessionProxy
 from .states import (
@@ -60,6 +60,7 @@ __all__ = [
     "unlisted_agents",
     "wait_for_consumer",
     "wait_for_input_guardrails",
+    "with_checked_stream",
     "with_implementation",
     "with_pool_for_this_loop",
 ]

@@ -1,22 +1,24 @@
-"""The SDK's connection pool, and how it counts a stream's usage."""
+"""The SDK's connection pool, and the insides of its streams."""
 
 import asyncio
 import copy
+import functools
 from typing import Any
 
 import httpx2
 from openai import AsyncOpenAI, DefaultAsyncHttpx2Client
 from openai.types.responses import Response
 
-from flyteplugins.agents.core.adapter import private_names
+from flyteplugins.agents.core.adapter import CheckedChatStream, private_names
 
 with private_names("openai-agents", adapter="openai") as require:
-    from agents import Model, OpenAIResponsesModel, OpenAIResponsesWSModel, Usage
+    from agents import Model, OpenAIChatCompletionsModel, OpenAIResponsesModel, OpenAIResponsesWSModel, Usage
     from agents.models import openai_provider
     from agents.usage import _extract_raw_usage_snapshot, _response_usage_to_usage
 
     require(openai_provider, "_http_client")
     require(OpenAIResponsesModel, "_client")
+    require(OpenAIChatCompletionsModel, "_fetch_response")
     require(Model, "_get_request_settings", "_cleanup_on_run_end")
 
 _pools: dict[asyncio.AbstractEventLoop, httpx2.AsyncClient] = {}
@@ -40,6 +42,22 @@ def with_pool_for_this_loop(model: Model) -> Model:
     copied = copy.copy(model)
     vars(copied)["_client"] = client.with_options(http_client=_pools[loop])
     return copied
+
+
+def with_checked_stream(model: Model) -> Model:
+    """Return a stand-in for a Chat Completions or LiteLLM model, whose streams are `CheckedChatStream`s."""
+    checked: Model = object.__new__(_checking(model.__class__))
+    checked.__dict__ = model.__dict__  # Shared, since a subclass may keep state.
+    return checked
+
+
+@functools.lru_cache
+def _checking(kind: Any) -> Any:
+    async def fetch(self: Model, *args: Any, **kwargs: Any) -> Any:
+        fetched = await kind._fetch_response(self, *args, **kwargs)
+        return (fetched[0], CheckedChatStream(fetched[1])) if kwargs.get("stream") else fetched
+
+    return type(kind.__name__, (kind,), {"_fetch_response": fetch})
 
 
 def stream_usage(response: Response) -> Usage:

@@ -68,8 +68,8 @@ class Chat(OpenAIWire):
                 yield Event(chunk({"tool_calls": [{"index": index, "function": {"arguments": piece}}]}))
         yield Event(chunk({}, _finish_reason(answer)))
         if (self.body.get("stream_options") or {}).get("include_usage"):
-            yield Event({**envelope, "choices": [], "usage": _usage(answer)})
-        yield Event("[DONE]")
+            yield Event({**envelope, "choices": [], "usage": _usage(answer)}, is_trailer=True)
+        yield Event("[DONE]", is_trailer=True)
 
     def _envelope(self, answer: Answer, kind: str) -> Json:
         return {"id": f"chatcmpl-{answer.nonce}", "object": kind, "created": answer.created, "model": self.model}

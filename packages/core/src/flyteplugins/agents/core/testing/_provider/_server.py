@@ -152,7 +152,7 @@ class ScriptedProvider:
             return
         events = list(wire.events(answer))
         if reply.cut or reply.ends_early:
-            events = _first_half(events)
+            events = _first_half(events) + [event for event in events if event.is_trailer and reply.ends_early]
         chunks = [event.encode() for event in events]
         request.start_stream()
         if live := next((index + 1 for index, event in enumerate(events) if event.is_text), 0):

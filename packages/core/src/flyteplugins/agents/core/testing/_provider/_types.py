@@ -28,7 +28,8 @@ class Reply:
         cache_write_tokens: How many are reported as written to one. Only Responses and Anthropic have that count.
         reasoning_tokens: How many of the 10 output tokens are reported as reasoning.
         ignores_stream: Answer a request for a stream as if it were a plain one, as some proxies do.
-        ends_early: End a stream where `cut` would, but tidily, as a proxy may when it loses the provider.
+        ends_early: End a stream where `cut` would, but tidily, as a proxy may when it loses the provider. On
+            Chat Completions, the usage and `[DONE]` still follow.
     """
 
     text: str = ""

@@ -65,6 +65,7 @@ class Event:
     data: Json | str
     name: str | None = None
     is_text: bool = False
+    is_trailer: bool = False  # It follows the answer, and does not say that the answer was whole.
 
     def encode(self) -> bytes:
         name = f"event: {self.name}\n" if self.name else ""

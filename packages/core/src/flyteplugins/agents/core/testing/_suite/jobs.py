@@ -1,6 +1,7 @@
 """A job streams its model requests for those who watch it, and that changes nothing else."""
 
 import dataclasses
+from typing import Any
 
 from ... import RunResult, Runs
 from .. import _jobs, _ledger
@@ -20,6 +21,19 @@ async def in_job(world: World, *agents: Keywords) -> list[RunResult[object]]:
     await _jobs.start(body)
     await _jobs.finished()
     return results
+
+
+async def check_stream_with_a_fault(world: World, keywords: Keywords, fault: str) -> None:
+    """A job whose streams have `fault`, which is a flag of `Reply`, repeats one request and takes whole answers."""
+    replies = (
+        Reply(text="Let me look it up.", calls=[Call("lookup", {"order": "7"})]),
+        Reply(text="All done, and nothing is owed."),
+    )
+    flags: dict[str, Any] = {fault: True}
+    world.script = lambda asked: dataclasses.replace(replies[len(asked.results)], **flags)
+    (result,) = await in_job(world, keywords)
+    assert (result.output, result.usage.total_tokens, world.ran) == (replies[1].text, 220, ["lookup"])
+    assert [exchange.conversation.streamed for exchange in world.provider.exchanges] == [True, False, False]
 
 
 class Jobs(Scenarios):
@@ -80,3 +94,7 @@ class Jobs(Scenarios):
                 if event.type in ("turn_start", "text_delta"):
                     shown = shown + event.data["text"] if event.type == "text_delta" else ""
         assert (await Runs().result(_jobs.JOB_ID), shown, len(world.provider.exchanges)) == (text, text, 2)
+
+    async def test_job_goes_on_if_every_stream_ends_early(self, world: World) -> None:
+        """If every stream ends before its answer does, a job repeats one request and then makes plain ones"""
+        await check_stream_with_a_fault(world, world.built(), "ends_early")
