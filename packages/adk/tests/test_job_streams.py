@@ -6,10 +6,12 @@ import pytest
 
 from flyteplugins.agents.core.testing import Reply
 from flyteplugins.agents.core.testing._suite.jobs import check_stream_with_a_fault, in_job
+from flyteplugins.agents.core.testing._suite.streaming import consume
 
-pytestmark = pytest.mark.exhaustive  # LiteLLM takes seconds to import.
+with_litellm = pytest.mark.exhaustive  # LiteLLM takes seconds to import.
 
 
+@with_litellm
 @pytest.mark.parametrize("fault", ["ends_early", "ignores_stream"])
 async def test_job_takes_no_broken_stream_from_litellm(world, fault):
     from google.adk.models.lite_llm import LiteLlm
@@ -18,6 +20,7 @@ async def test_job_takes_no_broken_stream_from_litellm(world, fault):
     await check_stream_with_a_fault(world, world.built() | {"model": model}, fault)
 
 
+@with_litellm
 async def test_subclass_of_litellm_keeps_its_state_and_gets_plain_requests(world):
     from google.adk.models.lite_llm import LiteLlm
 
@@ -31,3 +34,17 @@ async def test_subclass_of_litellm_keeps_its_state_and_gets_plain_requests(world
     model, world.script = Counting("openai/gpt-4.1"), lambda _: Reply(text="Hello.")
     (result,) = await in_job(world, world.built() | {"model": model})
     assert (result.output, model.count, world.last.streamed) == ("Hello.", 1, False)
+
+
+async def test_stream_agent_asks_plainly_if_the_users_own_model_cannot_stream(world):
+    for name, model in world.driver.plain_models("Hello.").items():
+        result = await consume(world.stream(model=model, run_id=name), [])
+        assert result.output == "Hello.", name
+
+
+@with_litellm
+async def test_mock_response_is_a_whole_stream(world, caplog):
+    from google.adk.models.lite_llm import LiteLlm
+
+    (result,) = await in_job(world, world.built() | {"model": LiteLlm("openai/gpt-4.1", mock_response="Hello.")})
+    assert (result.output, "no usable stream" in caplog.text) == ("Hello.", False)

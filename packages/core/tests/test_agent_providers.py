@@ -10,7 +10,7 @@ from flyte.ai.agents import MCPServerSpec
 from mcp.server import Server
 
 from flyteplugins.agents.core.adapter import Call, mcp_functions
-from flyteplugins.agents.core.testing import World, _ledger
+from flyteplugins.agents.core.testing import Failure, World, _jobs, _ledger
 from flyteplugins.agents.core.testing._suite.decisions import check_tool_that_is_gone
 from flyteplugins.agents.core.testing._suite.jobs import check_stream_with_a_fault
 from flyteplugins.agents.core.testing._suite.stale import check_bound_thinking
@@ -59,3 +59,18 @@ async def test_job_takes_no_broken_stream_from_a_chat_server(tmp_path, provider,
         prefix = provider.upper()
         os.environ.update({f"{prefix}_API_BASE": os.environ["OPENAI_BASE_URL"], f"{prefix}_API_KEY": "dummy-key"})
         await check_stream_with_a_fault(world, world.built(model=f"{provider}/local"), fault)
+
+
+async def test_error_that_the_caller_is_handling_is_not_blamed_on_the_stream(tmp_path):
+    with World(DRIVERS["LiteLlmChat"](), tmp_path) as world:
+        world.script = lambda _: Failure(400)
+
+        async def answer():
+            try:
+                return {}["not cached"]
+            except KeyError:
+                return await world.run()
+
+        await _jobs.start(answer)
+        await _jobs.worker().run_due()
+        assert [exchange.conversation.streamed for exchange in world.provider.exchanges] == [True]

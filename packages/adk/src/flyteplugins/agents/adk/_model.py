@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import AsyncGenerator, Callable
 
-from google.adk.models import BaseLlm, Gemini
+from google.adk.models import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 from pydantic import InstanceOf
@@ -11,7 +11,7 @@ from pydantic import InstanceOf
 from flyteplugins.agents.core.adapter import Answer, Relay, unrecordable
 
 from . import _codec
-from ._lite_llm import can_check_stream, with_checked_stream
+from ._checked_streams import was_cut_off, with_checked_stream
 from ._scope import AgentTurns, NoAnswerError
 from ._sendable import sendable
 from ._stale import StaleThinking
@@ -54,10 +54,13 @@ class RecordedModel(BaseLlm):
             )
 
         async def send(sent: LlmRequest) -> list[LlmResponse]:
-            if on_partial or not (self.may_stream and can_check_stream(self.inner)):
+            if on_partial or not (self.may_stream and agent_turns.scope.run.streaming):
                 return await self._ask(sent, on_partial, self.inner)
+            checked = with_checked_stream(self.inner)
             return await agent_turns.branch.stream_or(
-                lambda: self._ask_streamed(sent), lambda: self._ask(sent, None, self.inner)
+                lambda: self._ask_streamed(sent, checked or self.inner),
+                lambda: self._ask(sent, None, self.inner),
+                checked=checked is not None,
             )
 
         async def ask() -> Answer:
@@ -87,10 +90,12 @@ class RecordedModel(BaseLlm):
             )
         return _codec.from_answer(answer)
 
-    async def _ask_streamed(self, request: LlmRequest) -> list[LlmResponse]:
+    async def _ask_streamed(self, request: LlmRequest, model: BaseLlm) -> list[LlmResponse]:
         """Stream a request that ADK did not ask to stream, and return what a plain request would have."""
         partials: list[LlmResponse] = []
-        whole = await self._ask(request, partials.append, with_checked_stream(self.inner))
+        whole = await self._ask(request, partials.append, model)
+        if not (partials or any(map(_says_anything, whole))):  # What ADK makes of a reply that was no stream.
+            raise NotImplementedError("The stream was empty.")
         return [_codec.joined(whole)] if partials else whole
 
     async def _ask(
@@ -108,14 +113,9 @@ class RecordedModel(BaseLlm):
                     on_partial(response)
         if is_silent:  # A model of the user's own may do nothing when it is asked to stream.
             raise NoAnswerError(f"{self.model} gave no answer. Try again.") from NotImplementedError()
-        if not whole or (on_partial and self._was_cut_off(whole[-1])):
+        if not whole or (on_partial and was_cut_off(model, whole[-1])):
             raise NoAnswerError(f"The stream from {self.model} ended before its answer was complete. Try again.")
         return whole
-
-    def _was_cut_off(self, last: LlmResponse) -> bool:
-        """Whether Gemini's stream was cut off. ADK combines whatever has arrived, even if the end never came."""
-        is_gemini = isinstance(self.inner, Gemini) and not self.inner.use_interactions_api
-        return is_gemini and not (last.finish_reason or last.error_code)
 
 
 async def record_fallback(agent_turns: AgentTurns, response: LlmResponse) -> None:
@@ -129,3 +129,7 @@ async def record_fallback(agent_turns: AgentTurns, response: LlmResponse) -> Non
     agent_turns.failed_turn = None
     await agent_turns.branch.turn(prompt, ask)
     agent_turns.count += 1
+
+
+def _says_anything(response: LlmResponse) -> bool:
+    return bool((response.content and response.content.parts) or response.usage_metadata or response.error_code)

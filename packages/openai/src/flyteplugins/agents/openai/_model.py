@@ -84,20 +84,23 @@ class RecordedModel(Model):
 
     async def _whole(self, request: dict[str, Any]) -> ModelResponse:
         """Make a request of which the SDK wants only the whole answer. It is streamed if somebody wants its text."""
+        if not (self.run.streaming and can_stream(self._inner, plain="get_response", streamed="stream_response")):
+            return await self._inner.get_response(**request)
+        settings = request["model_settings"]
+        # Without its usage, which budgets need, a stream is not all that a plain answer is.
+        checked = None if settings.include_usage is False else _sdk.with_checked_stream(self._inner)
+        if settings.include_usage is None:  # Otherwise only OpenAI's own server is asked for a stream's usage.
+            settings = dataclasses.replace(settings, include_usage=True)
 
         async def streamed() -> ModelResponse:
-            # Otherwise only OpenAI's own server is asked for a stream's usage.
-            settings = dataclasses.replace(request["model_settings"], include_usage=True)
-            is_chat = _is_a(self._inner, "OpenAIChatCompletionsModel", "LitellmModel")
-            model = _sdk.with_checked_stream(self._inner) if is_chat else self._inner
-            whole = await self._stream(model, {**request, "model_settings": settings}, lambda _: None)
+            whole = await self._stream(checked or self._inner, {**request, "model_settings": settings}, lambda _: None)
             if not (whole.output or whole.usage.input_tokens):  # What the SDK makes of a reply that was no stream.
                 raise NotImplementedError("The stream was empty.")
             return whole
 
-        if not _stream_stands_for_whole(self._inner, request["model_settings"]):
-            return await self._inner.get_response(**request)
-        return await self.run.branch().stream_or(streamed, lambda: self._inner.get_response(**request))
+        return await self.run.branch().stream_or(
+            streamed, lambda: self._inner.get_response(**request), checked=checked is not None
+        )
 
     async def _stream(
         self, model: Model, request: dict[str, Any], on_event: Callable[[TResponseStreamEvent], None]
@@ -147,19 +150,6 @@ class RecordedModel(Model):
         if name == "_inner":  # `copy` looks up attributes before it has set any.
             raise AttributeError(name)
         return getattr(self._inner, name)
-
-
-def _stream_stands_for_whole(model: Model, settings: ModelSettings) -> bool:
-    if settings.include_usage is False:  # A plain answer has its usage, which budgets need.
-        return False
-    if _is_a(model, "AnyLLMModel"):  # It takes half of a chat stream for the whole.
-        return False
-    return can_stream(model, plain="get_response", streamed="stream_response")
-
-
-def _is_a(model: Model, *names: str) -> bool:
-    """Like `isinstance`, for a class that cannot be imported without an optional package."""
-    return any(kind.__name__ in names for kind in type(model).__mro__)
 
 
 async def _events(model: Model, request: dict[str, Any]) -> AsyncIterator[TResponseStreamEvent]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
@@ -92,18 +93,23 @@ class Branch:
         self._has_text = True
         self._attempt.emit("text_delta", self._path.turn(self._turns + 1), turn=self._turns + 1, text=delta)
 
-    async def stream_or(self, streamed: Callable[[], Awaitable[T]], plain: Callable[[], Awaitable[T]]) -> T:
+    async def stream_or(
+        self, streamed: Callable[[], Awaitable[T]], plain: Callable[[], Awaitable[T]], *, checked: bool = True
+    ) -> T:
         """Within `ask`, make a request that the SDK did not ask to stream.
 
         This awaits `streamed` if the run is streaming, and `plain` if it is not or if the model gives no stream. To
-        say that a stream cannot stand for a plain answer, `streamed` raises `NotImplementedError`.
+        say that a stream cannot stand for a plain answer, `streamed` raises `NotImplementedError`. If it cannot tell
+        half a stream from a whole one, pass `checked=False`. A job, whose caller asked for no stream, then gets none.
         """
         *_, outermost = self._attempt.with_outer()
-        if self._attempt.streaming and self._model not in outermost.streamless_models:
+        is_wanted = self._attempt.streaming and (checked or not self._attempt.is_in_job)
+        if is_wanted and self._model not in outermost.streamless_models:
+            handled = sys.exception()
             try:
                 return await streamed()
             except Exception as error:
-                if not streams.is_unusable(error):
+                if not streams.is_unusable(error, handled):
                     raise
                 if self._has_text:  # Watchers drop a turn's text when it starts again.
                     self._has_text, number = False, self._turns + 1

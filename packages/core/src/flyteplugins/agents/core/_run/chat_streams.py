@@ -10,6 +10,8 @@ class CheckedChatStream:
     """Wraps a stream from OpenAI's client or LiteLLM, and ends it with `NotImplementedError` unless it was whole."""
 
     def __init__(self, stream: Any) -> None:
+        if not hasattr(stream, "__aiter__"):
+            raise NotImplementedError("The reply was no stream.")
         self._stream = stream
 
     async def __aiter__(self) -> AsyncIterator[Any]:
@@ -34,7 +36,8 @@ def _check_litellm(stream: Any, *, has_content: bool) -> None:
     # From a chat server's reply that was no stream, it may keep the usage and the reason, and drop the content.
     if not has_content and (stream.uses_openai_chat_stream or not any(map(_has_usage, stream.chunks))):
         raise NotImplementedError("The stream was empty.")
-    if stream.uses_openai_chat_stream and not stream.received_any_finish_reason:
+    notes_reason = stream.uses_openai_chat_stream and not stream.is_mock and stream.custom_llm_provider != "ollama"
+    if notes_reason and not stream.received_any_finish_reason:
         raise NotImplementedError("The stream ended without its finish reason.")
 
 

@@ -7,7 +7,7 @@ from .._text import logger, printable
 from .failure import causes
 
 _STREAM = re.compile(r"\bstream", re.IGNORECASE)
-_ENDED_EARLY = re.compile(r"\bstream.* ended (before|without)\b", re.IGNORECASE)
+_ENDED_EARLY = re.compile(r"\bstream.* (ended (before|without)|before any terminal event)\b", re.IGNORECASE)
 _UNSUPPORTED = re.compile("support|implement", re.IGNORECASE)
 _PLAIN_MINUTES = 15
 
@@ -23,12 +23,13 @@ def can_stream(model: object, *, plain: str, streamed: str) -> bool:
     return False
 
 
-def is_unusable(error: Exception) -> bool:
+def is_unusable(error: Exception, handled: BaseException | None) -> bool:
     """Whether an error says that a stream was refused, unreadable or unfinished, so that a plain request may work.
 
     SDKs have no types for these. A `KeyError` is what LiteLLM's OpenRouter client makes of a reply that is no stream.
+    `handled` is as in `failure.classify`.
     """
-    if any(isinstance(cause, NotImplementedError | AssertionError | KeyError) for cause in causes(error)):
+    if any(isinstance(cause, NotImplementedError | AssertionError | KeyError) for cause in causes(error, handled)):
         return True
     text = str(error)
     is_bad_request = any(getattr(error, name, None) in (400, 422) for name in ("status_code", "code"))

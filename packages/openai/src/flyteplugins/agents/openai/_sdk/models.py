@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import functools
 from typing import Any
 
 import httpx2
@@ -21,6 +20,7 @@ with private_names("openai-agents", adapter="openai") as require:
     require(OpenAIChatCompletionsModel, "_fetch_response")
     require(Model, "_get_request_settings", "_cleanup_on_run_end")
 
+_LITELLM = "agents.extensions.models.litellm_model", "LitellmModel"  # Importing it needs an optional package.
 _pools: dict[asyncio.AbstractEventLoop, httpx2.AsyncClient] = {}
 
 
@@ -44,20 +44,25 @@ def with_pool_for_this_loop(model: Model) -> Model:
     return copied
 
 
-def with_checked_stream(model: Model) -> Model:
-    """Return a stand-in for a Chat Completions or LiteLLM model, whose streams are `CheckedChatStream`s."""
-    checked: Model = object.__new__(_checking(model.__class__))
-    checked.__dict__ = model.__dict__  # Shared, since a subclass may keep state.
-    return checked
+def with_checked_stream(model: Model) -> Model | None:
+    """Return a model that fails if its stream is not whole, or `None` if there is no way to tell.
 
+    A chat model has to be copied for that, which a subclass may not survive.
+    """
+    if isinstance(model, OpenAIResponsesModel):  # Its stream ends with the whole response.
+        return model
+    is_litellm = (type(model).__module__, type(model).__name__) == _LITELLM
+    if not (is_litellm or type(model) is OpenAIChatCompletionsModel) or "stream_response" in vars(model):
+        return None
+    original: Any = model
 
-@functools.lru_cache
-def _checking(kind: Any) -> Any:
-    async def fetch(self: Model, *args: Any, **kwargs: Any) -> Any:
-        fetched = await kind._fetch_response(self, *args, **kwargs)
-        return (fetched[0], CheckedChatStream(fetched[1])) if kwargs.get("stream") else fetched
+    async def fetch(*args: Any, **kwargs: Any) -> tuple[Response, CheckedChatStream]:
+        response, stream = await original._fetch_response(*args, **kwargs)
+        return response, CheckedChatStream(stream)
 
-    return type(kind.__name__, (kind,), {"_fetch_response": fetch})
+    copied = copy.copy(model)
+    vars(copied)["_fetch_response"] = fetch
+    return copied
 
 
 def stream_usage(response: Response) -> Usage:
