@@ -1,4 +1,4 @@
-"""Two workers that are restarted in turn, with the provider and the operator that their jobs need."""
+"""Two workers that are restarted one at a time, with the provider and the operator that their jobs need."""
 
 import asyncio
 import contextlib
@@ -77,7 +77,7 @@ class Fleet:
         self._forks.preload(self._folder)
 
     async def run(self, stop: signal.Signals, rounds: int, workers: int = 2) -> None:
-        """In each round, every worker in turn gets the signal and is replaced. The rounds are spread over the work."""
+        """Signal and replace a busy worker, `rounds` times for each worker. The restarts are spread over the work."""
         for name in ("home", "tmp"):
             (self._folder / name).mkdir(parents=True)
         os.environ["FLYTE_AGENTS_HOME"] = str(self._journal.home)
@@ -116,17 +116,24 @@ class Fleet:
         for number in range(1, workers + 1):
             self._start_worker(number)
         for number in range(1, restarts + 1):
-            await self._until_busy(self._workers[0], number * share)
-            await self._stop(self._workers[0], stop)
+            await self._stop(await self._next_to_stop(number * share), stop)
             self._start_worker(number + workers)
         await self._until(lambda: not self._unfinished)
         for worker in list(self._workers):
             await self._stop(worker, signal.SIGTERM)
 
-    async def _until_busy(self, worker: _Worker, requests: float) -> None:
-        """Wait until the provider has had that many requests, and the worker is inside a tool."""
+    async def _next_to_stop(self, requests: float) -> _Worker:
+        """Once the provider has had that many requests, return the oldest worker that is inside a tool.
+
+        Waiting for one worker in particular could take until the end, since the other may win every job.
+        """
+
+        def busy() -> list[_Worker]:
+            return [worker for worker in self._workers if any(one.running for one in self._held_by(worker))]
+
         await self._until(lambda: not self._unfinished or len(self._provider.exchanges) >= requests)
-        await self._until(lambda: not self._unfinished or any(one.running for one in self._held_by(worker)))
+        await self._until(lambda: not self._unfinished or busy())
+        return (busy() or self._workers)[0]
 
     def _held_by(self, worker: _Worker) -> list[Witness]:
         return [witness for witness in self.witnesses.values() if witness.worker == worker.number]

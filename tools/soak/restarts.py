@@ -29,7 +29,7 @@ _CLAUDE_EVERY = 10  # Each of its attempts starts a CLI.
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m soak.restarts", description=__doc__)
     parser.add_argument("--jobs", type=int, default=10, help="for each signal")
-    parser.add_argument("--rounds", type=int, default=5, help="each restarts both workers, one after the other")
+    parser.add_argument("--rounds", type=int, default=5, help="each has two restarts, one after the other")
     parser.add_argument("--signals", nargs="+", choices=SIGNALS, default=SIGNALS)
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--concurrency", type=int, default=4, help="of each worker")
