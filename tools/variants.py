@@ -8,8 +8,7 @@ import pytest
 
 # The packages for which the default tests run a scenario, or one variant of it. This overrides the rules below.
 DEFAULT_FOR = {
-    "test_crash_at_every_step[with_task_retries]": {"core", "openai"},
-    "test_crash_at_every_step[prebuilt]": {"adk", "pydanticai"},
+    "test_crash_at_every_step[with_task_retries]": {"core"},
     "test_delegating_crash_at_every_step[handoff]": {"openai"},  # Core's agent has no handoffs.
     "test_delegating_crash_at_every_step[sub_agent]": {"adk", "core", "pydanticai"},
     "test_job_goes_on_if_every_stream_ends_early": {"adk", "core", "openai", "pydanticai"},
@@ -45,10 +44,10 @@ SLOW_FOR = {
     "test_usage_has_cache_and_reasoning_tokens[job]": {"claude"},
 }
 
-# Each Claude run starts the CLI, which is slow. These modules of the suite mostly test rules that live in core.
-NOT_FOR_CLAUDE = {"binding", "deploys", "drift", "identity", "memory", "timeouts"}
-# So do these scenarios from other modules, which the other four packages run by default.
-SCENARIOS_NOT_FOR_CLAUDE = {
+# These modules of the suite mostly test rules that live in core, so by default only core's own agent runs them.
+CORES_RULES = {"binding", "deploys", "drift", "identity", "memory", "timeouts"}
+# So do these scenarios from other modules.
+SCENARIOS_OF_CORES_RULES = {
     "test_crash_tests_fail_without_recording",
     "test_entry_points_agree",
     "test_every_kind_of_callable_is_recorded",
@@ -85,6 +84,7 @@ OTHER_TESTS = {
     "test_edit_in_place_through_to_dict_or_in_a_snippet_is_restored[set first]",
     "test_every_format_replays[adk]",
     "test_every_format_replays[claude]",
+    "test_every_format_replays[core]",
     "test_every_format_replays[pydanticai]",
     "test_killed_migration_loses_nothing[17-objects]",
     "test_session_ends_as_in_the_bare_sdk[Runner.run-compacting, in memory]",
@@ -105,7 +105,7 @@ def is_exhaustive(*, package: str, module: str, name: str, first_variant: bool) 
         return package not in DEFAULT_FOR[name]
     if module in NOT_BY_DEFAULT:
         return True
-    if package == "claude" and (module in NOT_FOR_CLAUDE or name.partition("[")[0] in SCENARIOS_NOT_FOR_CLAUDE):
+    if package != "core" and (module in CORES_RULES or name.partition("[")[0] in SCENARIOS_OF_CORES_RULES):
         return True
     return package != "core" and not first_variant
 

@@ -2,13 +2,13 @@
 
 import pytest
 from release import NAMES
-from variants import DEFAULT_FOR, SCENARIOS_NOT_FOR_CLAUDE, SLOW_FOR, is_exhaustive
+from variants import DEFAULT_FOR, SCENARIOS_OF_CORES_RULES, SLOW_FOR, is_exhaustive
 
 from flyteplugins.agents.core.testing import ConformanceSuite
 
 
 def test_table_names_real_scenarios_and_packages():
-    names = [*DEFAULT_FOR, *SLOW_FOR, *SCENARIOS_NOT_FOR_CLAUDE]
+    names = [*DEFAULT_FOR, *SLOW_FOR, *SCENARIOS_OF_CORES_RULES]
     assert [name for name in names if not hasattr(ConformanceSuite, name.partition("[")[0])] == []
     assert set().union(*DEFAULT_FOR.values(), *SLOW_FOR.values()) <= set(NAMES)
 
