@@ -75,6 +75,7 @@ class Invocation:
     async def _prepare(self, plugins: list[BasePlugin], arguments: dict[str, Any]) -> None:
         run, runner, shared, config = self._run, self._runner, self._shared, arguments["run_config"]
         _refusals.check_run(runner.agent, config, run.options)
+        _sdk.cancel_unheard_senders(runner)
         shared.first_revision = run.revision
         runner.plugin_manager = PluginManager([recording := Recording(), *plugins])
         compaction = _compaction.recorded(runner.app.events_compaction_config, runner.agent)

@@ -48,6 +48,17 @@ class Recording(BasePlugin):
     def __init__(self) -> None:
         super().__init__("flyteplugins_agents")
 
+    @property
+    def name(self) -> str:
+        """An `AgentTool`'s runner reads this as it is built, which is the only way to reach that runner."""
+        if built := _sdk.runner_being_built():
+            _sdk.cancel_unheard_senders(built[0])
+        return self._name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self._name = name
+
     async def on_user_message_callback(
         self, *, invocation_context: InvocationContext, user_message: types.Content
     ) -> None:

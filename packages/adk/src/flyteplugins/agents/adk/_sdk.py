@@ -5,7 +5,7 @@ import contextlib
 import copy
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -48,7 +48,7 @@ with private_names("google-adk", adapter="adk") as require:
     from google.genai import types
     from google.genai._common import encode_unserializable_types
 
-    require(Runner, "_new_invocation_context", "_get_or_create_session")
+    require(Runner, "_new_invocation_context", "_get_or_create_session", "_consume_event_queue")
     require(BaseAgent, "_run_async_impl")
     require(BaseNode, "_run_impl", "_iter_static_children")
     require(FunctionNode, "_unwrapped_func")
@@ -140,6 +140,29 @@ def use_session(runner: Runner, session: Session) -> None:
 
     vars(runner)["_get_or_create_session"] = get_or_create_session
     runner.auto_create_session = False  # With it, a call without a message reads the service directly.
+
+
+def cancel_unheard_senders(runner: Runner) -> None:
+    """Once a runner has stopped reading its nodes' events, cancel any node that would wait for one to be read.
+
+    ADK cancels its nodes once and waits for them. A tool may swallow that cancellation, and so does `asyncio.gather` if
+    a call has just failed. The node then sends its error or result, and it and the runner would wait for ever.
+    """
+
+    async def refuse(item: tuple[object, asyncio.Event | None]) -> None:
+        if item[1] is not None:  # What the sender would wait for.
+            raise asyncio.CancelledError
+
+    async def consume_event_queue(invocation: InvocationContext, done: object) -> AsyncGenerator[Event, None]:
+        queue = event_queue(invocation)
+        try:
+            async with contextlib.aclosing(type(runner)._consume_event_queue(runner, invocation, done)) as events:
+                async for event in events:
+                    yield event
+        finally:
+            queue.put = refuse
+
+    vars(runner)["_consume_event_queue"] = consume_event_queue
 
 
 def is_break_in_sync_run(error: asyncio.CancelledError) -> bool:

@@ -225,6 +225,35 @@ class Suspension(Scenarios):
         assert (slow.cancelled.is_set(), world.steps) == (True, steps)
         assert (await Runs().get("order-7")).status == "cancelled"
 
+    @pytest.mark.parametrize("where", ["tool", "sub-agent"])
+    @pytest.mark.parametrize("ending", ["raises", "returns"])
+    async def test_cancellation_that_a_tool_swallows(self, world: World, ending: str, where: str) -> None:
+        """A cancelled run ends and takes no further step, even if its tool then raises an error or returns"""
+        started, driver = asyncio.Event(), self.driver
+
+        async def refund(order: str) -> str:
+            """Refund an order."""
+            started.set()
+            try:
+                await asyncio.Event().wait()
+            except asyncio.CancelledError:
+                if ending == "raises":
+                    raise ConnectionError("Could not roll back.") from None
+            return "Rolled back."
+
+        world.script, keywords = calling("refund"), world.built(tools=[driver.native_tool(refund)])
+        if where == "sub-agent":
+            world.script, tools = delegating(driver.ask_specialist("Refund it.")), [driver.native_tool(_ledger.lookup)]
+            its_tools = [driver.native_tool(refund)]
+            keywords = driver.with_sub_agent(tools=tools, instructions=SPECIALIST, its_tools=its_tools)
+        running = asyncio.ensure_future(world.run_with(keywords | {"run_id": "order-7"}))
+        await started.wait()
+        steps = world.steps
+        await Runs().cancel("order-7")
+        with pytest.raises(RunCancelledError):
+            await running
+        assert (world.steps, (await Runs().get("order-7")).status) == (steps, "cancelled")
+
 
 def _is_alive(pid: int) -> bool:
     try:
