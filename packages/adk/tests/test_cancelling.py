@@ -1,11 +1,12 @@
-"""A cancelled run ends, whatever its tools and nodes make of the cancellation. In bare ADK, it would hang."""
+"""A cancelled or aborted run ends and can be resumed, whatever its tools and nodes make of the interruption."""
 
 import asyncio
+import contextlib
 
 import pytest
-from google.adk.agents import ParallelAgent, SequentialAgent
-from google.adk.tools import AgentTool
-from google.adk.workflow import Workflow
+from google.adk.agents import BaseAgent, Context, ParallelAgent, SequentialAgent
+from google.adk.tools import AgentTool, ToolContext
+from google.adk.workflow import Workflow, node
 
 from flyteplugins.agents.core.testing import Call, Reply
 
@@ -23,7 +24,9 @@ SHAPES = {
 
 def call_the_only_tool(conversation):
     if conversation.results:
-        return Reply(text="Done.")
+        return Reply(text=f"Done: {conversation.results[-1].text}")
+    if "run_code" in conversation.tools:
+        return Reply(calls=[Call("run_code", {"code": "await b(request='Refund it.')"})])
     return Reply(calls=[Call("b", {"request": "Refund it."}) if "b" in conversation.tools else Call("refund", {})])
 
 
@@ -60,3 +63,112 @@ async def test_cancelled_run_ends_and_can_be_resumed(world, chat, entry, ending,
     assert (running.cancelled(), world.steps) == (True, steps)
     await run()
     assert len(executions) == (2 if ending == "raises" else 1)
+
+
+@pytest.mark.parametrize("rounds", range(4))
+async def test_cancellation_just_as_a_parallel_call_fails(world, rounds):
+    """`asyncio.gather` then raises the call's error, and drops the cancellation."""
+    other_has_run = asyncio.Event()
+
+    def cancel_after(rounds):
+        asyncio.get_running_loop().call_soon(cancel_after, rounds - 1) if rounds else running.cancel()
+
+    async def refund() -> str:
+        """Refund the order."""
+        await other_has_run.wait()
+        await asyncio.sleep(0.01)
+        raise ConnectionError("The bank is down.")
+
+    async def other() -> str:
+        """Do something else."""
+        return "Done."
+
+    async def linger(**_):
+        other_has_run.set()
+        await asyncio.Event().wait()
+
+    hooks = {"after_tool_callback": linger, "on_tool_error_callback": lambda **_: cancel_after(rounds)}
+    agent = node(world.driver.agent("a", tools=[refund, other], **hooks), timeout=60)
+    world.script = lambda _: Reply(calls=[Call("refund", {}), Call("other", {})])
+    running = asyncio.ensure_future(world.run_with({"agent": Workflow(name="w", edges=[("START", agent)])}))
+    await asyncio.wait([running])
+    assert (running.cancelled(), len(world.provider.exchanges)) == (True, 1)
+
+
+async def test_runner_ends_if_a_callback_swallows_its_cancellation(world, chat):
+    started = asyncio.Event()
+
+    async def check(**_):
+        started.set()
+        with contextlib.suppress(asyncio.CancelledError):  # As `asyncio.wait_for` may in Python 3.11.
+            await asyncio.Event().wait()
+
+    world.script, agent = lambda _: Reply(text="Done."), world.driver.agent("a", before_model_callback=check)
+    running = asyncio.ensure_future(chat(lambda: SequentialAgent(name="s", sub_agents=[agent])).send())
+    await started.wait()
+    running.cancel()
+    await asyncio.wait([running])
+    assert running.cancelled()
+
+
+def in_a_function_tool(agent, refund):
+    async def b(request: str, tool_context: ToolContext) -> str:
+        """Ask the specialist."""
+        specialist = AgentTool(agent("c", tools=[refund]))
+        return await specialist.run_async(args={"request": request}, tool_context=tool_context)
+
+    return agent("a", tools=[b])
+
+
+def in_a_node(agent, refund):
+    async def ask(ctx: Context) -> str:
+        return await ctx.run_node(agent("a", tools=[refund]), "Refund it.")
+
+    return Workflow(name="w", edges=[("START", node(ask, rerun_on_resume=True))])
+
+
+def in_a_custom_agent(agent, refund):
+    class Custom(BaseAgent):
+        async def _run_async_impl(self, ctx):
+            async for event in self.sub_agents[0].run_async(ctx):
+                yield event
+
+    return Custom(name="c", sub_agents=[SHAPES["agent tool"](agent, refund)])
+
+
+def with_hooks_in_a_sequence(agent, refund):
+    def check(tool_response, **_):
+        return {"checked": tool_response}
+
+    asking = agent("a", tools=[AgentTool(agent("b", tools=[refund]))], after_tool_callback=check)
+    return SequentialAgent(name="s", sub_agents=[asking])
+
+
+NESTED = {
+    "agent tool": SHAPES["agent tool"],
+    "code mode": SHAPES["agent tool"],
+    "sequence": with_hooks_in_a_sequence,
+    "function tool": in_a_function_tool,
+    "node": in_a_node,
+    "custom agent": in_a_custom_agent,
+}
+
+
+@pytest.mark.parametrize("shape", NESTED)
+async def test_agent_that_an_abort_cut_short_is_resumed(world, chat, shape):
+    signal, refunds = asyncio.Event(), []
+
+    async def refund() -> str:
+        """Refund the order."""
+        if not signal.is_set():
+            signal.set()
+            await asyncio.Event().wait()
+        refunds.append("refund")
+        return "Refunded."
+
+    world.script = call_the_only_tool
+    talk = chat(lambda: NESTED[shape](world.driver.agent, refund), code_mode=shape == "code mode", on_drift="raise")
+    await talk.send(abort_signal=signal)
+    await talk.send()
+    assert (refunds, "Refunded." in world.last.results[-1].text) == (["refund"], True)
+    assert "aborted" not in str(await talk.stored())

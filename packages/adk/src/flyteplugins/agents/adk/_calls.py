@@ -169,6 +169,7 @@ class ToolCall:
         try:
             with self._effects.tracking(), inner.entered(), self._transcript.collecting(), _artifacts.saved_from(None):
                 self._result = await self._denial() or await self._invoke()
+            inner.check_not_cut_short()
         except _sdk.NodeInterruptedError as pause:  # A node that the tool runs has asked for input.
             if not self._run.options.durable:
                 raise
@@ -222,7 +223,8 @@ class ToolCall:
     async def _run_sub_agent(self, tool: AgentTool) -> object:
         name = tool.agent.name
         async with SDK.open_sub_run(self._run, name=name, input=self._call.args) as run:
-            with Scope(run, self._shared, root=name).entered(), contextlib.ExitStack() as stack:
+            scope = Scope(run, self._shared, root=name, has_started_work=True)
+            with scope.entered(), contextlib.ExitStack() as stack:
                 stack.enter_context(_artifacts.saved_from(""))
                 tool = copy.copy(tool)
                 if self._shared.records_custom_agents:
@@ -230,7 +232,9 @@ class ToolCall:
                 if not tool.include_plugins:
                     tool.include_plugins = True
                     stack.enter_context(_sdk.only_plugin(self._context, self._plugin))
-                return run.finish(await tool.run_async(args=self._args, tool_context=self._context), None).output
+                result = await tool.run_async(args=self._args, tool_context=self._context)
+                scope.check_not_cut_short()
+                return run.finish(result, None).output
 
     def _outcome(self, result: object) -> Outcome:
         durable = self._run.options.durable

@@ -119,6 +119,7 @@ class _CustomRun:
                         transcript.add(event)
                         if not await give(event):
                             break
+            self._scope.check_not_cut_short()
         except asyncio.CancelledError:
             if not shared.is_over:
                 raise

@@ -30,11 +30,14 @@ class Handover(asyncio.Task[None]):
         self._offers: asyncio.Queue[tuple[Event, asyncio.Future[bool]] | None] = asyncio.Queue()
         self._with_reader: tuple[Event, asyncio.Future[bool]] | None = None
         self._is_finishing = False
+        self._has_reader = True
         self.add_done_callback(self._on_done)
 
     async def _give(self, event: Event) -> bool:
         if self._is_finishing:
             return False
+        if not self._has_reader:  # The work has swallowed its cancellation.
+            raise asyncio.CancelledError
         self._offers.put_nowait((event, wants_more := self.get_loop().create_future()))
         return bool(await wants_more)
 
@@ -73,6 +76,7 @@ class Handover(asyncio.Task[None]):
                 self._finish()
             raise
         finally:
+            self._has_reader = False
             if not self.done():
                 self.cancel()
                 await asyncio.wait([self])

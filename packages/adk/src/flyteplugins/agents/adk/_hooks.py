@@ -70,7 +70,8 @@ class Callbacks(PluginManager):
     async def run_after_agent_callback(self, *, agent: BaseAgent, callback_context: Context) -> Any:
         if current_scope().run.suspending:  # The agent has not ended, and a later attempt goes on with it.
             return _sdk.SkipAgentCallbacks()
-        if (task := asyncio.current_task()) and task.cancelling():  # ADK calls back for a cancelled agent too.
+        # ADK calls back for a cancelled or aborted agent too.
+        if current_scope().shared.is_aborted() or ((task := asyncio.current_task()) and task.cancelling()):
             return await super().run_after_agent_callback(agent=agent, callback_context=callback_context)
         return await self._around_agent("after_agent", agent, callback_context)
 

@@ -41,6 +41,7 @@ class Invocation:
         self._runner = copy.copy(runner)
         vars(self._runner).pop("run_async", None)
         self._context: InvocationContext | None = None
+        self._was_aborted = False
 
     async def run(self, plugins: list[BasePlugin], arguments: dict[str, Any], give: Give | None = None) -> None:
         """Run until ADK has ended and no wait is left, or until `give` returns false.
@@ -60,6 +61,9 @@ class Invocation:
                     pauses += 1
                     arguments = {**arguments, "new_message": message, "state_delta": None, "invocation_id": None}
                     self.scope = self.scope.within((f"after-pause-{pauses}",))
+        except asyncio.CancelledError:  # A step that an abort has cut short raises this too.
+            if not shared.is_aborted() or ((current := asyncio.current_task()) and current.cancelling()):
+                raise
         finally:
             for task in (tasks := list(shared.background)):
                 task.cancel()
@@ -70,7 +74,9 @@ class Invocation:
     @property
     def was_aborted(self) -> bool:
         """Whether the caller's `abort_signal` has ended the invocation."""
-        return bool(self._context and self._context.is_aborted and not _sdk.has_aborted_itself(self._context))
+        if self._context and self._context.is_aborted and not _sdk.has_aborted_itself(self._context):
+            self._was_aborted = True  # Kept, since ADK marks any invocation that is cancelled as aborted by itself.
+        return self._was_aborted
 
     async def _prepare(self, plugins: list[BasePlugin], arguments: dict[str, Any]) -> None:
         run, runner, shared, config = self._run, self._runner, self._shared, arguments["run_config"]
@@ -92,6 +98,7 @@ class Invocation:
             fixes_ids = not store.private or compaction is not None
             session = RecordedSession(store, run, start, fixes_ids=fixes_ids, rereads=not is_users)
             runner.session_service = shared.session = session
+            shared.is_aborted = lambda: is_users and self.was_aborted
             session.should_store = self._should_store
             session.on_event = functools.partial(_transcript.note_appended, session.session)
             _sdk.use_session(runner, session.session)

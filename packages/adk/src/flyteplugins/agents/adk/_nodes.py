@@ -50,6 +50,7 @@ class Children:
         self, parent: Context, node: BaseNode, node_input: object, *, resume_inputs: Any = None, **options: Any
     ) -> Context:
         scope = self._scope
+        scope.has_started_work = True
         _refusals.check_one_agent(node, scope.run.options)
         name = self._take_name(f"{node.name}@{options.get('run_id') or 1}")
         below = self._below.setdefault(name, Children(scope.within((*scope.prefix, name))))
@@ -109,6 +110,7 @@ class _NodeRun:
             try:
                 with transcript.collecting(), _artifacts.saved_from(_artifacts.IN_STEP):
                     await self.live(node_input, resume_inputs)
+                self._scope.check_not_cut_short()
             except asyncio.CancelledError:
                 if not (was_stopped := self._scope.shared.is_over):
                     raise

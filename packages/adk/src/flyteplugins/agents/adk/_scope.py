@@ -36,6 +36,7 @@ class Shared:
         pauses: A confirmation or a request for input ends the run, as in ADK. Otherwise the run waits for it.
         first_revision: The run's `revision` when this attempt began.
         is_over: The caller has had the last answer and has stopped reading, so the run ends where it is.
+        is_aborted: Whether the caller's `abort_signal` has been set.
         contexts: The contexts of the calls and nodes that have started.
         model_errors: The exceptions that model calls have raised.
         background: Tasks that ADK does not know of, and so does not cancel.
@@ -46,6 +47,7 @@ class Shared:
     pauses: bool = False
     first_revision: int = 0
     is_over: bool = False
+    is_aborted: Callable[[], bool] = lambda: False
     contexts: weakref.WeakSet[Context] = field(default_factory=weakref.WeakSet)
     model_errors: list[Exception] = field(default_factory=list)
     background: set[asyncio.Task[object]] = field(default_factory=set)
@@ -87,12 +89,18 @@ class AgentTurns:
 
 @dataclass
 class Scope:
-    """The agents of one run or, with a `prefix`, those that one of its steps runs. `root` is on the main branch."""
+    """The agents of one run or, with a `prefix`, those that one of its steps runs.
+
+    Attributes:
+        root: The agent that is on the main branch.
+        has_started_work: An agent or a node has started in this scope.
+    """
 
     run: Run
     shared: Shared
     root: str = ""
     prefix: tuple[str, ...] = ()
+    has_started_work: bool = False
     writes: StateWrites = field(default_factory=StateWrites)
     rounds: Counter[str] = field(default_factory=Counter)
     _turns_by_agent: dict[tuple[str, ...], AgentTurns] = field(default_factory=dict)
@@ -111,6 +119,7 @@ class Scope:
 
     def turns_of(self, agent: str, branch: str | None) -> AgentTurns:
         own: tuple[str, ...]
+        self.has_started_work = True
         if branch:
             own = (branch,) if branch.endswith(f".{agent}") else (branch, agent)
         else:
@@ -124,6 +133,11 @@ class Scope:
         return sorted(
             turns.branch.position for turns in self._turns_by_agent.values() if turns.agent in agents and turns.count
         )
+
+    def check_not_cut_short(self) -> None:
+        """At an abort, ADK's agents and nodes return as if they had finished. The step that ran them has not."""
+        if self.has_started_work and self.shared.is_aborted():
+            raise asyncio.CancelledError
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
