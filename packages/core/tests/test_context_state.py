@@ -19,6 +19,7 @@ import pydantic
 import pytest
 
 from flyteplugins.agents.core import ConfigError, UnstorableResultError, tool
+from flyteplugins.agents.core._codemode.worker import Worker
 from flyteplugins.agents.core._context import kinds
 from flyteplugins.agents.core.adapter import (
     Answer,
@@ -312,7 +313,13 @@ async def test_hook_that_waits_is_neither_undone_nor_counted_twice(world, waits_
 
 
 @pytest.mark.parametrize("changes", [False, True], ids=["reads", "writes"])
-async def test_work_for_a_snippets_call_does_not_grow_with_the_calls_before_it(world, changes):
+async def test_work_for_a_snippets_call_does_not_grow_with_the_calls_before_it(world, changes, monkeypatch):
+    async def step(_, advance, /, *args, **kwargs):
+        """On its own thread, the sandbox races with each call, and the count would depend on who wins."""
+        return advance(*args, **kwargs)
+
+    monkeypatch.setattr(Worker, "step", step)
+
     async def work_per_call(length, *, executions):
         """How many of core's functions run for each call of a snippet, in an attempt that is killed after it."""
         tally, ran, profile = Tally(), [], cProfile.Profile()
