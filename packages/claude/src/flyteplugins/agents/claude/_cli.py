@@ -28,7 +28,8 @@ SESSION_COMMANDS = ("/clear", "/new", "/reset", "/resume")
 # The model of an answer that the CLI has written itself, such as the output of `/context`.
 NO_MODEL = "<synthetic>"
 # The `terminal_reason` of a response that was interrupted.
-INTERRUPTED = ("aborted_streaming", "aborted_tools")
+INTERRUPTED_IN_CALL = "aborted_tools"
+INTERRUPTED = ("aborted_streaming", INTERRUPTED_IN_CALL)
 
 RESET_FOLDER = "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR"
 CHECKPOINTING = "CLAUDE_CODE_ENABLE_SDK_FILE_CHECKPOINTING"

@@ -53,7 +53,7 @@ class Dispatcher:
         conversation.files.learn_from(conversation.steps)
         end = conversation.responses and await conversation.end()
         if conversation.responses and end and (step.key in end["cut"] or not step.was_finished):
-            await conversation.responses.interrupt_again(end)
+            await conversation.responses.interrupt_at_call(end)
             return _hook_output.deny(_FINISHED)
         if conversation.shell and not step.was_finished and not event["tool_name"].startswith("mcp__"):
             conversation.shell.before_call(event, step.start_folder)
@@ -67,7 +67,7 @@ class Dispatcher:
         if verdict and _permissions.interrupts(verdict):
             if not conversation.responses:
                 raise NoAnswerError(f"can_use_tool denied `{step.call.name}` and interrupted the run: {verdict.reason}")
-            await conversation.responses.interrupt_again()
+            await conversation.responses.interrupt_at_call()
             return _hook_output.deny(_DENIED)
         if verdict and not verdict.approved and not step.was_finished:
             await step.deny(_permissions.denial(verdict, step.call.name))

@@ -28,6 +28,8 @@ _ENDING = (
 )
 # The CLI ignores an interrupt that comes between two responses, so nothing waits for one longer than this.
 _INTERRUPT_SECONDS = 10
+# The CLI starts a call before it has read the end of the answer, and nothing tells us when it has.
+_END_OF_ANSWER_SECONDS = 0.5
 
 
 class InterruptedTurnError(ProviderError):
@@ -128,6 +130,12 @@ class Responses:
             self._note_replayed_end(end)
         await self._control.send({"subtype": "interrupt"})
         await asyncio.wait([over], timeout=_INTERRUPT_SECONDS)
+
+    async def interrupt_at_call(self, end: Json = None) -> None:
+        """Interrupt as a call starts. Too soon, the CLI would tell the model that its answer was interrupted."""
+        if not end or end["result"]["terminal_reason"] == _cli.INTERRUPTED_IN_CALL:
+            await asyncio.sleep(_END_OF_ANSWER_SECONDS)
+        await self.interrupt_again(end)
 
     async def refuse_turn(self, end: Json, exchange: Exchange) -> NoReturn:
         """End a replay as `end` says, when the CLI asks for a turn that the response never had."""
