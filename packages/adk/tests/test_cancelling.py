@@ -1,7 +1,6 @@
 """A cancelled or aborted run ends and can be resumed, whatever its tools and nodes make of the interruption."""
 
 import asyncio
-import contextlib
 
 import pytest
 from google.adk.agents import BaseAgent, Context, ParallelAgent, SequentialAgent
@@ -9,6 +8,7 @@ from google.adk.tools import AgentTool, ToolContext
 from google.adk.workflow import Workflow, node
 
 from flyteplugins.agents.core.testing import Call, Reply
+from flyteplugins.agents.core.testing._suite.suspension import swallow_cancellation
 
 SHAPES = {
     "tool": lambda agent, refund: agent("a", tools=[refund]),
@@ -40,12 +40,7 @@ async def test_cancelled_run_ends_and_can_be_resumed(world, chat, entry, ending,
         """Refund the order."""
         executions.append("refund")
         if not started.is_set():
-            started.set()
-            try:
-                await asyncio.Event().wait()
-            except asyncio.CancelledError:
-                if ending == "raises":
-                    raise ConnectionError("Could not roll back.") from None
+            await swallow_cancellation(started, ending)
         return "Refunded."
 
     def build():
@@ -99,9 +94,7 @@ async def test_runner_ends_if_a_callback_swallows_its_cancellation(world, chat):
     started = asyncio.Event()
 
     async def check(**_):
-        started.set()
-        with contextlib.suppress(asyncio.CancelledError):  # As `asyncio.wait_for` may in Python 3.11.
-            await asyncio.Event().wait()
+        await swallow_cancellation(started, "returns")  # As `asyncio.wait_for` may in Python 3.11.
 
     world.script, agent = lambda _: Reply(text="Done."), world.driver.agent("a", before_model_callback=check)
     running = asyncio.ensure_future(chat(lambda: SequentialAgent(name="s", sub_agents=[agent])).send())

@@ -1,6 +1,5 @@
 """Make what plug-ins and callbacks decide stand in a replay: to answer, to block, to stop or to go on."""
 
-import asyncio
 import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -18,7 +17,7 @@ from flyteplugins.agents.core.adapter import Call, Decision, DecisionPoint, Json
 
 from . import _artifacts, _codec, _refusals, _sdk
 from ._calls import is_recorded
-from ._scope import current_scope
+from ._scope import current_scope, is_cancelling
 
 _MOVED = "_flyte_callbacks"
 _IN_SNIPPET = "_flyte_in_snippet"
@@ -70,8 +69,7 @@ class Callbacks(PluginManager):
     async def run_after_agent_callback(self, *, agent: BaseAgent, callback_context: Context) -> Any:
         if current_scope().run.suspending:  # The agent has not ended, and a later attempt goes on with it.
             return _sdk.SkipAgentCallbacks()
-        # ADK calls back for a cancelled or aborted agent too.
-        if current_scope().shared.is_aborted() or ((task := asyncio.current_task()) and task.cancelling()):
+        if current_scope().shared.is_aborted() or is_cancelling():  # ADK calls back for an interrupted agent too.
             return await super().run_after_agent_callback(agent=agent, callback_context=callback_context)
         return await self._around_agent("after_agent", agent, callback_context)
 

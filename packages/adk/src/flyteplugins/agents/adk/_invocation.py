@@ -21,7 +21,7 @@ from ._handover import Give
 from ._hooks import Callbacks
 from ._nodes import Children
 from ._plugin import Recording
-from ._scope import SDK, Scope, Shared, current_scope
+from ._scope import SDK, Scope, Shared, current_scope, is_cancelling
 from ._session import RecordedSession
 from ._snapshot import SessionStore
 
@@ -62,7 +62,7 @@ class Invocation:
                     arguments = {**arguments, "new_message": message, "state_delta": None, "invocation_id": None}
                     self.scope = self.scope.within((f"after-pause-{pauses}",))
         except asyncio.CancelledError:  # A step that an abort has cut short raises this too.
-            if not shared.is_aborted() or ((current := asyncio.current_task()) and current.cancelling()):
+            if not shared.is_aborted() or is_cancelling():
                 raise
         finally:
             for task in (tasks := list(shared.background)):
@@ -112,7 +112,7 @@ class Invocation:
 
     def _should_store(self, event: Event) -> bool:
         """ADK closes an interrupted invocation with events of its own. The attempt that goes on must not find them."""
-        if (task := asyncio.current_task()) and task.cancelling():
+        if is_cancelling():
             return not (event.error_code or self._run.suspending)
         return not (_sdk.is_abort_event(event) and self.was_aborted)
 

@@ -1,6 +1,5 @@
 """Make what a `ParallelAgent` leaves in the session the same in a replay, whose branches finish in another order."""
 
-import asyncio
 import itertools
 from collections import deque
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from google.adk.events import Event
 from flyteplugins.agents.core.adapter import Json
 
 from . import _codec
-from ._scope import Scope
+from ._scope import Scope, is_cancelling
 
 
 async def order_events(agent: BaseAgent, invocation: InvocationContext, scope: Scope, earlier: set[str]) -> None:
@@ -19,7 +18,7 @@ async def order_events(agent: BaseAgent, invocation: InvocationContext, scope: S
 
     Under the user's runner they keep the order in which they first came. `run_agent` uses that of the sub-agents.
     """
-    if (task := asyncio.current_task()) and task.cancelling():  # ADK calls back for a cancelled agent too.
+    if is_cancelling():  # ADK calls back for a cancelled agent too.
         return
     base = f"{invocation.branch}.{agent.name}" if invocation.branch else agent.name
     branches = [f"{base}.{sub_agent.name}." for sub_agent in agent.sub_agents]

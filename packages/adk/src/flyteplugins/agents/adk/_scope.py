@@ -148,5 +148,10 @@ class Scope:
             _current.reset(token)
 
 
+def is_cancelling() -> bool:
+    """Whether the current task has been asked to cancel."""
+    return bool((task := asyncio.current_task()) and task.cancelling())
+
+
 _current: ContextVar[Scope] = ContextVar("flyteplugins.agents.adk.scope")
 current_scope = _current.get

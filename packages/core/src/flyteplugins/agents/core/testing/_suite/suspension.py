@@ -66,6 +66,26 @@ class SlowTool:
         self.tool = world.driver.adapter.tool(pack, **options)
 
 
+async def swallow_cancellation(started: asyncio.Event, ending: str) -> None:
+    """Set `started` and wait to be cancelled. Then raise another error if `ending` is "raises", or else return."""
+    started.set()
+    try:
+        await asyncio.Event().wait()
+    except asyncio.CancelledError:
+        if ending == "raises":
+            raise ConnectionError("Could not roll back.") from None
+
+
+def refunding(world: World, refund: Any, where: str) -> Keywords:
+    """A run that calls `refund`, from its own agent or, if `where` is "sub-agent", from that."""
+    driver = world.driver
+    if where != "sub-agent":
+        world.script = calling("refund")
+        return world.built(tools=[refund])
+    world.script, tools = delegating(driver.ask_specialist("Refund it.")), [driver.native_tool(_ledger.lookup)]
+    return driver.with_sub_agent(tools=tools, instructions=SPECIALIST, its_tools=[refund])
+
+
 class Suspension(Scenarios):
     """Suspending, draining and cancelling"""
 
@@ -210,11 +230,8 @@ class Suspension(Scenarios):
     @pytest.mark.parametrize("where", ["tool", "sub-agent"])
     async def test_cancel_stops_a_live_run(self, world: World, where: str) -> None:
         """`Runs.cancel` stops a live run and its tools, and the run never starts again"""
-        slow, driver = SlowTool(world, name="refund"), self.driver
-        world.script, keywords = calling("refund"), world.built(tools=[slow.tool])
-        if where == "sub-agent":
-            world.script, tools = delegating(driver.ask_specialist("Refund it.")), [driver.native_tool(_ledger.lookup)]
-            keywords = driver.with_sub_agent(tools=tools, instructions=SPECIALIST, its_tools=[slow.tool])
+        slow = SlowTool(world, name="refund")
+        keywords = refunding(world, slow.tool, where)
         running = asyncio.ensure_future(world.run_with(keywords | {"run_id": "order-7"}))
         await slow.started.wait()
         steps = world.steps
@@ -229,23 +246,14 @@ class Suspension(Scenarios):
     @pytest.mark.parametrize("ending", ["raises", "returns"])
     async def test_cancellation_that_a_tool_swallows(self, world: World, ending: str, where: str) -> None:
         """A cancelled run ends and takes no further step, even if its tool then raises an error or returns"""
-        started, driver = asyncio.Event(), self.driver
+        started = asyncio.Event()
 
         async def refund(order: str) -> str:
             """Refund an order."""
-            started.set()
-            try:
-                await asyncio.Event().wait()
-            except asyncio.CancelledError:
-                if ending == "raises":
-                    raise ConnectionError("Could not roll back.") from None
+            await swallow_cancellation(started, ending)
             return "Rolled back."
 
-        world.script, keywords = calling("refund"), world.built(tools=[driver.native_tool(refund)])
-        if where == "sub-agent":
-            world.script, tools = delegating(driver.ask_specialist("Refund it.")), [driver.native_tool(_ledger.lookup)]
-            its_tools = [driver.native_tool(refund)]
-            keywords = driver.with_sub_agent(tools=tools, instructions=SPECIALIST, its_tools=its_tools)
+        keywords = refunding(world, self.driver.native_tool(refund), where)
         running = asyncio.ensure_future(world.run_with(keywords | {"run_id": "order-7"}))
         await started.wait()
         steps = world.steps
