@@ -9,7 +9,7 @@ from unittest import mock
 import claude_agent_sdk as sdk
 import pytest
 
-from flyteplugins.agents.claude import ClaudeSDKClient, query
+from flyteplugins.agents.claude import ClaudeSDKClient, _transcript, query
 from flyteplugins.agents.claude._stored_session import StoredSession
 from flyteplugins.agents.core import ConfigError, DriftError
 from flyteplugins.agents.core.testing import Call, Reply, World
@@ -89,6 +89,43 @@ async def test_restarted_program_leaves_the_bare_sdks_sessions(world, tmp_path, 
         await own.crash(crash, program(own, query, store))
         assert await program(own, query, store) == expected
         assert (len(own.provider.answered), own.provider.refused) == (9, [])
+
+
+@pytest.mark.parametrize(
+    ("stored", "copied"),
+    [
+        (True, 0),
+        pytest.param(True, 3, marks=exhaustive),
+        pytest.param(False, 0, marks=exhaustive),
+        pytest.param(False, 3, marks=exhaustive),
+    ],
+)
+async def test_fork_has_its_whole_history_after_a_crash_while_that_was_copied(world, stored, copied):
+    def cut_short(entries):
+        messages = [place for place, entry in enumerate(entries) if entry["type"] in ("user", "assistant")]
+        assert messages[copied] > 0  # The CLI describes the session before it copies the history.
+        return entries[: messages[copied]]
+
+    def fork():
+        return ask(query, "Two", shell(world, session_store=store, session_id=CHOSEN, **WAYS["fork"](earlier)))
+
+    world.script, store = two_commands, sdk.InMemorySessionStore() if stored else None
+    earlier = await ask(sdk.query, "One", shell(world, session_store=store))
+    await fork()
+    if store:
+        key = {"project_key": sdk.project_key_for_directory(world.folder), "session_id": CHOSEN}
+        left = cut_short(await store.load(key))
+        await store.delete(key)
+        await store.append(key, left)
+    else:
+        (file,) = (world.folder / "home/.claude/projects").glob(f"*/{CHOSEN}.jsonl")
+        _transcript.write(file, cut_short(_transcript.read(file)))
+    await fork()
+    assert [len(session) for session in sorted((await sessions(world, store))[-1], key=len)] == [9, 18]
+    world.script = echo
+    await ask(sdk.query, "Three", shell(world, session_store=store, resume=CHOSEN))
+    assert [result.text.split()[0] for result in world.last.results] == ["One1", "One2", "Two1", "Two2"]
+    assert world.last.prompts == ["One", "Two", "Three"]
 
 
 @exhaustive

@@ -158,17 +158,29 @@ class StoredSession:
         self._saved["file"] = len(self._entries)
 
     def _merge(self, target: str, stored: list[Json]) -> _transcript.Merge | None:
-        # A fork's session may not have been made yet.
-        missing = [] if stored else [self.as_stored(entry) for entry in self._base]
-        start = len(missing or _transcript.up_to(stored, _transcript.leaf(self._base)))
+        missing = self._missing_history(stored)
+        whole = [*stored, *missing]
+        start = len(whole if missing else _transcript.up_to(stored, _transcript.leaf(self._base)))
         done = self._saved[target]
-        merge = _transcript.merge(missing or stored, start, self._entries, done, may_drop=target == "file")
+        merge = _transcript.merge(whole, start, self._entries, done, may_drop=target == "file")
         if merge:
             self._written_to.add(target)
             return _transcript.Merge(min(merge.kept, len(stored)), [*missing, *merge.added])
         new = self._entries[done:]
         only_describes = not any(map(_transcript.key, new))
         return _transcript.Merge(len(stored), new) if only_describes and target in self._written_to else None
+
+    def _missing_history(self, stored: list[Json]) -> list[Json]:
+        """Return what the session lacks of the history from before the run.
+
+        A CLI that forks a session describes the new one first and copies the history later. A crash can therefore leave
+        a session that is not empty, but has none of its history or only the start.
+        """
+        ids = {entry["uuid"] for entry in stored if "uuid" in entry}
+        has_gone_on = set(_transcript.keys(stored)) - {"", *_transcript.keys(self._base)}
+        if has_gone_on or _transcript.leaf(self._base) in ids:
+            return []
+        return [entry for entry in self._repaired(self._base, lambda entry: entry) if entry.get("uuid") not in ids]
 
     def _repaired(self, entries: list[Json], repair: Callable[[Json], Json]) -> list[Json]:
         # The CLI's log of its own requests is not part of the conversation, and shows our denials.
