@@ -165,3 +165,25 @@ async def test_agent_that_an_abort_cut_short_is_resumed(world, chat, shape):
     await talk.send()
     assert (refunds, "Refunded." in world.last.results[-1].text) == (["refund"], True)
     assert "aborted" not in str(await talk.stored())
+
+
+async def test_parallel_agents_that_an_abort_cut_short_keep_the_order_in_which_they_end(world, chat):
+    signal = asyncio.Event()
+
+    def build():
+        ended = asyncio.Event()
+
+        async def wait(callback_context):
+            await ended.wait()
+
+        left = world.driver.agent("left", output_key="last", before_agent_callback=wait)
+        hooks = {"before_agent_callback": lambda **_: signal.set(), "after_agent_callback": lambda **_: ended.set()}
+        both = ParallelAgent(name="both", sub_agents=[left, world.driver.agent("right", output_key="last", **hooks)])
+        return SequentialAgent(name="line", sub_agents=[both, world.driver.agent("sum", instruction="Last: {last}")])
+
+    world.script = lambda conversation: Reply(text="left" if '"left"' in conversation.instructions else "other")
+    talk = chat(build, on_drift="raise")
+    await talk.send(abort_signal=signal)
+    await talk.send()
+    assert ("Last: left" in world.last.instructions, (await talk.session()).state["last"]) == (True, "left")
+    assert len(world.provider.answered) == 3

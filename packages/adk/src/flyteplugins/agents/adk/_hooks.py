@@ -17,7 +17,7 @@ from flyteplugins.agents.core.adapter import Call, Decision, DecisionPoint, Json
 
 from . import _artifacts, _codec, _refusals, _sdk
 from ._calls import is_recorded
-from ._scope import current_scope, is_cancelling
+from ._scope import current_scope
 
 _MOVED = "_flyte_callbacks"
 _IN_SNIPPET = "_flyte_in_snippet"
@@ -69,7 +69,7 @@ class Callbacks(PluginManager):
     async def run_after_agent_callback(self, *, agent: BaseAgent, callback_context: Context) -> Any:
         if current_scope().run.suspending:  # The agent has not ended, and a later attempt goes on with it.
             return _sdk.SkipAgentCallbacks()
-        if current_scope().shared.is_aborted() or is_cancelling():  # ADK calls back for an interrupted agent too.
+        if current_scope().is_interrupted:
             return await super().run_after_agent_callback(agent=agent, callback_context=callback_context)
         return await self._around_agent("after_agent", agent, callback_context)
 

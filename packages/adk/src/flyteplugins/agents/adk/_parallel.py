@@ -10,7 +10,7 @@ from google.adk.events import Event
 from flyteplugins.agents.core.adapter import Json
 
 from . import _codec
-from ._scope import Scope, is_cancelling
+from ._scope import Scope
 
 
 async def order_events(agent: BaseAgent, invocation: InvocationContext, scope: Scope, earlier: set[str]) -> None:
@@ -18,7 +18,7 @@ async def order_events(agent: BaseAgent, invocation: InvocationContext, scope: S
 
     Under the user's runner they keep the order in which they first came. `run_agent` uses that of the sub-agents.
     """
-    if is_cancelling():  # ADK calls back for a cancelled agent too.
+    if scope.is_interrupted:
         return
     base = f"{invocation.branch}.{agent.name}" if invocation.branch else agent.name
     branches = [f"{base}.{sub_agent.name}." for sub_agent in agent.sub_agents]
