@@ -3,9 +3,10 @@
 import asyncio
 
 import pytest
-from google.adk.agents import BaseAgent, Context, ParallelAgent, SequentialAgent
+from google.adk.agents import BaseAgent, Context, LoopAgent, ParallelAgent, SequentialAgent
 from google.adk.tools import AgentTool, ToolContext
 from google.adk.workflow import Workflow, node
+from google.genai import types
 
 from flyteplugins.agents.core.testing import Call, Reply
 from flyteplugins.agents.core.testing._suite.suspension import swallow_cancellation
@@ -161,7 +162,7 @@ async def test_agent_that_an_abort_cut_short_is_resumed(world, chat, shape):
 
     world.script = call_the_only_tool
     talk = chat(lambda: NESTED[shape](world.driver.agent, refund), code_mode=shape == "code mode", on_drift="raise")
-    await talk.send(abort_signal=signal)
+    assert (await talk.send(abort_signal=signal))[-1].error_code == "INVOCATION_ABORTED"
     await talk.send()
     assert (refunds, "Refunded." in world.last.results[-1].text) == (["refund"], True)
     assert "aborted" not in str(await talk.stored())
@@ -187,3 +188,45 @@ async def test_parallel_agents_that_an_abort_cut_short_keep_the_order_in_which_t
     await talk.send()
     assert ("Last: left" in world.last.instructions, (await talk.session()).state["last"]) == (True, "left")
     assert len(world.provider.answered) == 3
+
+
+@pytest.mark.parametrize("later", ["callback", "custom agent"])
+@pytest.mark.parametrize("root", [SequentialAgent, LoopAgent])
+async def test_no_agent_starts_after_an_abort(world, chat, root, later):
+    signal, drafts = asyncio.Event(), []
+
+    def gate(callback_context):
+        drafts.append(callback_context.state.get("draft"))
+        return None if drafts[-1] else types.ModelContent("Nothing to review.")
+
+    class Publish(BaseAgent):
+        async def _run_async_impl(self, ctx):
+            drafts.append(ctx.session.state.get("draft"))
+            for event in ():
+                yield event
+
+    def build():
+        write = world.driver.agent("write", output_key="draft", before_agent_callback=lambda **_: signal.set())
+        then = world.driver.agent("review", before_agent_callback=gate) if later == "callback" else Publish(name="p")
+        return root(name="s", sub_agents=[write, then], **({"max_iterations": 1} if root is LoopAgent else {}))
+
+    world.script, talk = lambda _: Reply(text="Text."), chat(build, on_drift="raise")
+    assert [event.error_code for event in await talk.send(abort_signal=signal)] == ["INVOCATION_ABORTED"]
+    await talk.send()
+    assert (drafts, len(world.provider.answered)) == (["Text."], 2 if later == "callback" else 1)
+
+
+async def test_session_gets_what_a_callback_says_of_the_finished_agent_not_the_aborted_one(world, chat):
+    signal = asyncio.Event()
+
+    def report(callback_context):
+        return types.ModelContent(f"Result: {callback_context.state.get('draft')}")
+
+    def build():
+        hooks = {"before_agent_callback": lambda **_: signal.set(), "after_agent_callback": report}
+        return SequentialAgent(name="s", sub_agents=[world.driver.agent("write", output_key="draft", **hooks)])
+
+    world.script, talk = lambda _: Reply(text="Text."), chat(build, on_drift="raise")
+    await talk.send(abort_signal=signal)
+    await talk.send()
+    assert [event.content.parts[0].text for event in (await talk.session()).events] == ["Go.", "Text.", "Result: Text."]

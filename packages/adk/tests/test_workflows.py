@@ -4,7 +4,8 @@ import asyncio
 
 import pydantic
 import pytest
-from google.adk.agents import LoopAgent, ParallelAgent, SequentialAgent
+from google.adk.agents import BaseAgent, LoopAgent, ParallelAgent, SequentialAgent
+from google.adk.events import Event, EventActions
 from google.adk.tools import ToolContext, exit_loop
 
 from flyteplugins.agents.core.testing import Call, Reply, _ledger
@@ -127,6 +128,45 @@ async def test_branch_that_escalates_leaves_the_same_history_on_replay(world):
     interrupted, resumed = world.provider.exchanges[-2:]
     assert "left is done" in str(resumed.body)
     assert (resumed.body, world.steps) == (interrupted.body, 5)
+
+
+@pytest.mark.parametrize("by", ["tool", "callback", "custom agent"])
+async def test_escalation_after_a_crash_keeps_the_work_of_a_branch_that_had_finished(world, by):
+    has_failed = asyncio.Event()
+
+    async def fail_once_the_other_has_ended(**_):
+        if not has_failed.is_set():
+            values = world.recorded("value")  # The next one says that the other branch has ended.
+            await asyncio.to_thread(world.wait_until, lambda: world.recorded("value") > values)
+            has_failed.set()
+            raise ConnectionError
+
+    async def be_slow(**_):
+        await asyncio.sleep(0.05)
+
+    def escalate(callback_context):
+        callback_context.actions.escalate = callback_context.state["judged"] = True
+
+    class Judge(BaseAgent):
+        async def _run_async_impl(self, ctx):
+            yield Event(author=self.name, branch=ctx.branch, actions=EventActions(escalate=True))
+
+    def keywords():
+        hooks = {"before_agent_callback": fail_once_the_other_has_ended}
+        judge = {
+            "tool": agent(world, "judge", exit_loop, **hooks),
+            "callback": agent(world, "judge", before_agent_callback=[*hooks.values(), escalate]),
+            "custom agent": Judge(name="judge", **hooks),
+        }[by]
+        left = agent(world, "left", _ledger.lookup, before_model_callback=be_slow)
+        both = ParallelAgent(name="both", sub_agents=[left, judge])
+        return {"agent": SequentialAgent(name="line", sub_agents=[both, agent(world, "sum")]), "run_id": "r"}
+
+    world.script = by_role(left="lookup", judge="exit_loop")
+    with pytest.raises(ConnectionError):
+        await world.run_with(keywords())
+    await world.run_with(keywords())
+    assert ("left is done" in str(world.provider.exchanges[-1].body), world.ran) == (True, ["lookup"])
 
 
 async def test_retry_asks_again_only_the_parallel_agent_whose_answer_was_invalid(world):

@@ -1,5 +1,6 @@
 """Make what plug-ins and callbacks decide stand in a replay: to answer, to block, to stop or to go on."""
 
+import asyncio
 import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -15,7 +16,7 @@ from google.genai import types
 from flyteplugins.agents.core import jsonable
 from flyteplugins.agents.core.adapter import Call, Decision, DecisionPoint, Json
 
-from . import _artifacts, _codec, _refusals, _sdk
+from . import _artifacts, _codec, _escalation, _refusals, _sdk
 from ._calls import is_recorded
 from ._scope import current_scope
 
@@ -64,6 +65,9 @@ class Callbacks(PluginManager):
         return result if decision == now else decision.value and _codec.load(types.Content, decision.value)
 
     async def run_before_agent_callback(self, *, agent: BaseAgent, callback_context: Context) -> Any:
+        if current_scope().shared.is_aborted():
+            # ADK stops only at the next event. Until then, it would start agents on the state of unfinished ones.
+            raise asyncio.CancelledError
         return await self._around_agent("before_agent", agent, callback_context)
 
     async def run_after_agent_callback(self, *, agent: BaseAgent, callback_context: Context) -> Any:
@@ -71,7 +75,9 @@ class Callbacks(PluginManager):
             return _sdk.SkipAgentCallbacks()
         if current_scope().is_interrupted:
             return await super().run_after_agent_callback(agent=agent, callback_context=callback_context)
-        return await self._around_agent("after_agent", agent, callback_context)
+        result = await self._around_agent("after_agent", agent, callback_context)
+        await _escalation.record_end(_sdk.invocation(callback_context), current_scope())
+        return result
 
     async def _around_agent(self, hook: str, agent: BaseAgent, context: Context) -> object:
         call = _HookCall(self, hook, context, getattr(agent, f"canonical_{hook}_callbacks"), types.Content)
@@ -174,8 +180,13 @@ class _HookCall:
         """Return what ADK should take as the hook's result."""
         now = self._decision(result)
         decision = await point.settle(now, record=record and self._hooked)
-        if decision == now:
-            return result
+        if decision != now:
+            result = self._as_first_decided(result, decision, now)
+        if self._context.actions.escalate:
+            await _escalation.wait_for_finished_siblings(self._invocation, current_scope())
+        return result
+
+    def _as_first_decided(self, result: object, decision: Decision, now: Decision) -> object:
         first, current = decision.value or {}, now.value or {}
         for name in first.keys() | current.keys():
             if name in self._flow_before:

@@ -9,7 +9,7 @@ from google.adk.events import Event
 
 from flyteplugins.agents.core.adapter import Json
 
-from . import _codec
+from . import _codec, _escalation
 from ._scope import Scope
 
 
@@ -28,18 +28,18 @@ async def order_events(agent: BaseAgent, invocation: InvocationContext, scope: S
 
     events = invocation.session.events
     own = sorted((event for event in events if event.id not in earlier and rank(event) >= 0), key=rank)
-    scope.rounds[base] += 1
+    number = scope.rounds[base] + 1
     if scope.shared.is_users_runner:
-        own = await _as_first_stored(
-            own, rank, events, "/".join([*scope.prefix, base, f"order-{scope.rounds[base]}"]), scope
-        )
+        own = await _as_first_stored(own, rank, events, "/".join([*scope.prefix, base, f"order-{number}"]), scope)
     _resolve_state_conflicts(own, rank, invocation, scope)
     names = {sub_agent.name for sub_agent in agent.sub_agents}
     if exits := [event for event in own if event.actions.escalate and event.author in names]:
         calls = [result.id or "" for result in exits[0].get_function_responses()]  # A redone turn has new ids.
-        own = await _record_events(own, "/".join([*scope.prefix, base, str(scope.rounds[base]), *calls]), scope)
+        own = await _record_events(own, "/".join([*scope.prefix, base, str(number), *calls]), scope)
+        await _escalation.record_exit(base, scope)
         for event in own:
             invocation.session.state.update(event.actions.state_delta)
+    scope.rounds[base] = number
     events[:] = [*(event for event in events if event.id in earlier or rank(event) < 0), *own]
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -94,6 +94,7 @@ class Scope:
     Attributes:
         root: The agent that is on the main branch.
         has_started_work: An agent or a node has started in this scope.
+        ended: Is set, by the name of its note, when a branch of a `ParallelAgent` ends.
     """
 
     run: Run
@@ -103,6 +104,7 @@ class Scope:
     has_started_work: bool = False
     writes: StateWrites = field(default_factory=StateWrites)
     rounds: Counter[str] = field(default_factory=Counter)
+    ended: defaultdict[str, asyncio.Event] = field(default_factory=lambda: defaultdict(asyncio.Event))
     _turns_by_agent: dict[tuple[str, ...], AgentTurns] = field(default_factory=dict)
 
     def within(self, prefix: tuple[str, ...]) -> "Scope":
