@@ -2,7 +2,8 @@
 
 The first attempt's CLI works on the session itself, as it would without us. A later CLI would add the replayed turns
 again, with our denials in place of the finished calls' results. So it works on a scratch copy of the session as the run
-found it, and we carry over what the session lacks at the end of each response.
+found it, and we carry over what the session lacks at the end of each response. If the run forks a session, a later CLI
+forks a scratch copy of the source, since only the CLI knows which part of the history a fork gets.
 """
 
 import asyncio
@@ -22,6 +23,7 @@ import claude_agent_sdk as sdk
 from flyteplugins.agents.core.adapter import Json, Run
 
 from . import _sdk, _transcript
+from ._merge import Merge, Update
 
 OPTIONS = ("resume", "continue_conversation", "session_id", "fork_session", "resume_session_at")
 UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
@@ -48,7 +50,8 @@ class StoredSession:
         self._options = options
         self._store = options.session_store
         self._project = sdk.project_key_for_directory(options.cwd)
-        self._base: list[Json] = []
+        self._history_ids: set[str] = set()
+        self._leaf_at_start: str | None = None
         self._waiting: list[Json] = []
         self._entries: list[Json] = []
         self._of_sub_agents = collections.defaultdict[str, list[Json]](list)
@@ -56,7 +59,7 @@ class StoredSession:
         self._is_append_in_doubt = False
         self._earlier_ids: dict[str, str] = {}
         self._aliases: dict[str, str] = {}
-        self._written_to: set[str] = set()
+        self._has_added = {"store": False, "file": False}
 
     @contextlib.asynccontextmanager
     async def opened(self, options: sdk.ClaudeAgentOptions) -> AsyncIterator[sdk.ClaudeAgentOptions]:
@@ -103,7 +106,8 @@ class StoredSession:
         if self.cli_id == self.id:
             return item
         name = _transcript.key(item) or ""
-        if name in self._earlier_ids and "uuid" in item and not name.startswith("prompt"):
+        is_new = "uuid" in item and item["uuid"] not in self._history_ids
+        if is_new and name in self._earlier_ids and not name.startswith(_transcript.PROMPT):
             self._aliases[item["uuid"]] = self._earlier_ids[name]
         ids = {field: self.id for field in ("session_id", "sessionId") if item.get(field) == self.cli_id}
         return item | ids | ({"uuid": self._aliases[item["uuid"]]} if item.get("uuid") in self._aliases else {})
@@ -139,8 +143,8 @@ class StoredSession:
         if self._is_append_in_doubt or not (self._store and (new := self._entries[self._saved["store"] :])):
             return
         if self.cli_id != self.id:
-            merge = self._merge("store", await self._store.load(self._key(self.id)) or [])
-            new = merge.added if merge else []
+            update = self._update("store", await self._store.load(self._key(self.id)) or [])
+            new = update.added if update else []
         if new:
             self._is_append_in_doubt = True  # If it fails or is cancelled, only a retry finds out what has landed.
             await _append(self._store, self._key(self.id), new)
@@ -153,38 +157,21 @@ class StoredSession:
 
     def _save_file(self) -> None:
         stored = _transcript.read(file := self._file())
-        if merge := self._merge("file", stored):
-            _transcript.write(file, [*stored[: merge.kept], *merge.added])
+        if update := self._update("file", stored):
+            _transcript.write(file, [*stored[: update.kept], *update.added])
         self._saved["file"] = len(self._entries)
 
-    def _merge(self, target: str, stored: list[Json]) -> _transcript.Merge | None:
-        missing = self._missing_history(stored)
-        whole = [*stored, *missing]
-        start = len(whole if missing else _transcript.up_to(stored, _transcript.leaf(self._base)))
-        done = self._saved[target]
-        merge = _transcript.merge(whole, start, self._entries, done, may_drop=target == "file")
-        if merge:
-            self._written_to.add(target)
-            return _transcript.Merge(min(merge.kept, len(stored)), [*missing, *merge.added])
-        new = self._entries[done:]
-        only_describes = not any(map(_transcript.key, new))
-        return _transcript.Merge(len(stored), new) if only_describes and target in self._written_to else None
-
-    def _missing_history(self, stored: list[Json]) -> list[Json]:
-        """Return what the session lacks of the history from before the run.
-
-        A CLI that forks a session describes the new one first and copies the history later. A crash can therefore leave
-        a session that is not empty, but has none of its history or only the start.
-        """
-        ids = {entry["uuid"] for entry in stored if "uuid" in entry}
-        has_gone_on = set(_transcript.keys(stored)) - {"", *_transcript.keys(self._base)}
-        if has_gone_on or _transcript.leaf(self._base) in ids:
-            return []
-        return [entry for entry in self._repaired(self._base, lambda entry: entry) if entry.get("uuid") not in ids]
+    def _update(self, target: str, stored: list[Json]) -> Update | None:
+        start = len(_transcript.up_to(stored, self._leaf_at_start))
+        merge = Merge(stored, start, self._entries, self._saved[target])
+        update = merge.update(self._history_ids, may_drop=target == "file", has_added=self._has_added[target])
+        self._has_added[target] = update is not None
+        return update
 
     def _repaired(self, entries: list[Json], repair: Callable[[Json], Json]) -> list[Json]:
         # The CLI's log of its own requests is not part of the conversation, and shows our denials.
-        entries = [self.as_stored(repair(entry)) for entry in entries if not entry["type"].startswith("api-request")]
+        entries = [entry for entry in entries if not entry["type"].startswith("api-request")]
+        entries = [self.as_stored(one if one.get("uuid") in self._history_ids else repair(one)) for one in entries]
         text = UUID.sub(lambda found: self._aliases.get(found[0], found[0]), json.dumps(entries))
         return list(json.loads(text))
 
@@ -192,8 +179,9 @@ class StoredSession:
         self, stack: contextlib.AsyncExitStack, options: sdk.ClaudeAgentOptions, chosen: Json
     ) -> sdk.ClaudeAgentOptions:
         attempts = range(1, self._run._attempt.state.attempts + 1)
-        scratch_ids = [_SCRATCH + _derived(self.id, f"{self._run.id}/{number}")[len(_SCRATCH) :] for number in attempts]
-        self.cli_id, projects = scratch_ids[-1], _projects_folder(options)
+        names = [f"{self._run.id}/{number}{suffix}" for number in attempts for suffix in ("/source", "")]
+        scratch_ids = [_SCRATCH + _derived(self.id, name)[len(_SCRATCH) :] for name in names]
+        (source_copy, self.cli_id), projects = scratch_ids[-2:], _projects_folder(options)
 
         def remove_copies() -> None:
             for name in scratch_ids:
@@ -210,9 +198,15 @@ class StoredSession:
         base = _transcript.up_to(now, chosen["leaf"]) or _transcript.up_to_prompt_after(now, chosen.get("last"))
         if not base:
             raise sdk.ProcessError(f"No conversation found with session ID: {source}, as it was when this run began.")
-        self._base = [entry | {"sessionId": self.cli_id} if "sessionId" in entry else entry for entry in base]
-        await asyncio.to_thread(_transcript.write, projects / self._project / f"{self.cli_id}.jsonl", self._base)
-        return replace(options, resume=self.cli_id, session_id=None, fork_session=False)
+        self._history_ids = {entry["uuid"] for entry in base if "uuid" in entry}
+        copy = self.cli_id if source == self.id else source_copy
+        base = [entry | {"sessionId": copy} if "sessionId" in entry else entry for entry in base]
+        await asyncio.to_thread(_transcript.write, projects / self._project / f"{copy}.jsonl", base)
+        if source == self.id:
+            self._leaf_at_start = _transcript.leaf(base)
+            return replace(options, resume=copy, session_id=None, fork_session=False)
+        self._aliases[copy] = source
+        return replace(options, resume=copy, session_id=self.cli_id, fork_session=True)
 
     def _key(self, session_id: str) -> sdk.SessionKey:
         return {"project_key": self._project, "session_id": session_id}

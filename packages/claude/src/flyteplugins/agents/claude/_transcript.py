@@ -1,9 +1,8 @@
-"""Merge what a retry's CLI wrote in its transcript with what earlier attempts have put in the session."""
+"""Read and write the CLI's transcripts, and recognise their entries in another attempt."""
 
 import collections
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from flyteplugins.agents.core.adapter import Json
@@ -11,7 +10,7 @@ from flyteplugins.agents.core.adapter import Json
 from ._codec import blocks
 from ._history import digest
 
-_PROMPT = "prompt"
+PROMPT = "prompt"
 
 
 def read(file: Path | None) -> list[Json]:
@@ -58,7 +57,7 @@ def up_to_prompt_after(entries: list[Json], answer: str | None) -> list[Json]:
     if answer not in names:
         return []
     later = range(max(place for place, name in enumerate(names) if name == answer) + 1, len(names))
-    end = next((place for place in later if names[place].startswith((_PROMPT, "answer"))), len(names))
+    end = next((place for place in later if names[place].startswith((PROMPT, "answer"))), len(names))
     return up_to(entries, leaf(entries[:end]))
 
 
@@ -73,7 +72,7 @@ def key(entry: Json) -> str | None:
         return None if message.get("model") == "<synthetic>" else f"answer {message.get('id')} {digest(part)}"
     if block["type"] == "tool_result":
         return f"result {block['tool_use_id']} {bool(block.get('is_error'))}"
-    return None if block.get("text", "").startswith("[Request interrupted") else f"{_PROMPT} {digest(blocks(message))}"
+    return None if block.get("text", "").startswith("[Request interrupted") else f"{PROMPT} {digest(blocks(message))}"
 
 
 def keys(entries: Sequence[Json]) -> list[str]:
@@ -81,46 +80,16 @@ def keys(entries: Sequence[Json]) -> list[str]:
     seen, found = collections.Counter[str](), list[str]()
     for name in (key(entry) or "" for entry in entries):
         seen[name] += 1
-        found.append(f"{name} {seen[name]}" if name.startswith(_PROMPT) else name)
+        found.append(f"{name} {seen[name]}" if name.startswith(PROMPT) else name)
     return found
 
 
-@dataclass(frozen=True)
-class Merge:
-    """How to bring a session up to date: keep its first `kept` entries, and then add `added`."""
-
-    kept: int
-    added: list[Json]
-
-
-def merge(stored: list[Json], start: int, written: list[Json], done: int, *, may_drop: bool) -> Merge | None:
-    """Work out what a session lacks of a response. Returns `None` if it has the whole response.
-
-    Args:
-        stored: The session's entries. Those from `start` on were added since the run began.
-        start: See `stored`.
-        written: The entries that this attempt's CLI has written. Those from `done` on are the response.
-        done: See `written`.
-        may_drop: Whether the half of the response that a killed CLI left can be taken out. That is the cleaner way,
-            since a CLI that is being killed invents results. Otherwise the response goes on from where the two differ.
-    """
-    have, ours = [""] * start + keys(stored[start:]), keys(written)
-    new = [name for name in ours[done:] if name]
-    if set([name for name in new if not name.startswith(_PROMPT)] or new[:1]) <= set(have):
-        return None
-    earlier = set(filter(None, ours[:done]))
-    after = max((place + 1 for place, name in enumerate(have) if name in earlier), default=start)
-    prompts = [place for place in range(after, len(have)) if have[place].startswith(_PROMPT)]
-    kept, first = len(stored), done
-    if may_drop and all(have[place] in new for place in prompts):
-        kept = min(prompts, default=kept)
-        while kept > after and stored[kept - 1]["type"] == "queue-operation":
-            kept -= 1
-    else:
-        for place in (place for place in range(done, len(ours)) if ours[place]):
-            if ours[place] not in have:
-                break
-            first = place + 1
-    added, last = written[first:], leaf(stored[:kept])
-    known = {None, *(entry.get("uuid") for entry in (*stored[:kept], *added))}
-    return Merge(kept, [one if one.get("parentUuid") in known else one | {"parentUuid": last} for one in added])
+def names(entries: Sequence[Json]) -> list[str]:
+    """As `keys`, but name the rest of the conversation too, such as reminders, by its content and its parent."""
+    found, by_id = keys(entries), dict[str | None, str]()
+    for place, entry in enumerate(entries):
+        if "parentUuid" in entry:
+            parent = by_id.get(entry["parentUuid"], entry["parentUuid"])
+            content = entry.get("attachment") or entry.get("subtype") or entry.get("message", {}).get("content")
+            by_id[entry["uuid"]] = found[place] = found[place] or digest([parent, content])
+    return found
