@@ -131,15 +131,18 @@ async def test_branch_that_escalates_leaves_the_same_history_on_replay(world):
 
 
 @pytest.mark.parametrize("by", ["tool", "callback", "custom agent"])
-async def test_escalation_after_a_crash_keeps_the_work_of_a_branch_that_had_finished(world, by):
-    has_failed = asyncio.Event()
+async def test_escalation_after_a_crash_keeps_what_another_branch_had_done(world, by):
+    has_worked, has_failed = asyncio.Event(), asyncio.Event()
 
-    async def fail_once_the_other_has_ended(**_):
+    async def fail_once_the_other_has_worked(**_):
         if not has_failed.is_set():
-            values = world.recorded("value")  # The next one says that the other branch has ended.
-            await asyncio.to_thread(world.wait_until, lambda: world.recorded("value") > values)
+            await has_worked.wait()
             has_failed.set()
             raise ConnectionError
+
+    async def never_end(**_):
+        has_worked.set()
+        await asyncio.Event().wait()
 
     async def be_slow(**_):
         await asyncio.sleep(0.05)
@@ -152,14 +155,15 @@ async def test_escalation_after_a_crash_keeps_the_work_of_a_branch_that_had_fini
             yield Event(author=self.name, branch=ctx.branch, actions=EventActions(escalate=True))
 
     def keywords():
-        hooks = {"before_agent_callback": fail_once_the_other_has_ended}
+        hooks = {"before_agent_callback": fail_once_the_other_has_worked}
         judge = {
             "tool": agent(world, "judge", exit_loop, **hooks),
             "callback": agent(world, "judge", before_agent_callback=[*hooks.values(), escalate]),
             "custom agent": Judge(name="judge", **hooks),
         }[by]
         left = agent(world, "left", _ledger.lookup, before_model_callback=be_slow)
-        both = ParallelAgent(name="both", sub_agents=[left, judge])
+        work = SequentialAgent(name="work", sub_agents=[left, agent(world, "more", before_agent_callback=never_end)])
+        both = ParallelAgent(name="both", sub_agents=[work, judge])
         return {"agent": SequentialAgent(name="line", sub_agents=[both, agent(world, "sum")]), "run_id": "r"}
 
     world.script = by_role(left="lookup", judge="exit_loop")

@@ -13,7 +13,7 @@ from google.adk.events import Event
 
 from flyteplugins.agents.core.adapter import Json, Outcome
 
-from . import _artifacts, _codec, _escalation, _sdk, _transcript
+from . import _artifacts, _codec, _parallel, _sdk, _transcript
 from ._handover import Give, Handover
 from ._scope import current_scope
 from ._steps import NotRecordedError, run_step
@@ -91,7 +91,7 @@ async def _run_recorded(
     async with contextlib.aclosing(Handover(running.run, running.is_last).events()) as events:
         async for event in events:
             if event.actions.escalate:
-                await _escalation.wait_for_finished_siblings(invocation, current_scope())
+                await _parallel.before_escalation(invocation, current_scope())
             yield event
 
 

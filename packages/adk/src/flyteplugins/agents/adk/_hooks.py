@@ -16,7 +16,7 @@ from google.genai import types
 from flyteplugins.agents.core import jsonable
 from flyteplugins.agents.core.adapter import Call, Decision, DecisionPoint, Json
 
-from . import _artifacts, _codec, _escalation, _refusals, _sdk
+from . import _artifacts, _codec, _parallel, _refusals, _sdk
 from ._calls import is_recorded
 from ._scope import current_scope
 
@@ -75,9 +75,7 @@ class Callbacks(PluginManager):
             return _sdk.SkipAgentCallbacks()
         if current_scope().is_interrupted:
             return await super().run_after_agent_callback(agent=agent, callback_context=callback_context)
-        result = await self._around_agent("after_agent", agent, callback_context)
-        await _escalation.record_end(_sdk.invocation(callback_context), current_scope())
-        return result
+        return await self._around_agent("after_agent", agent, callback_context)
 
     async def _around_agent(self, hook: str, agent: BaseAgent, context: Context) -> object:
         call = _HookCall(self, hook, context, getattr(agent, f"canonical_{hook}_callbacks"), types.Content)
@@ -183,7 +181,7 @@ class _HookCall:
         if decision != now:
             result = self._as_first_decided(result, decision, now)
         if self._context.actions.escalate:
-            await _escalation.wait_for_finished_siblings(self._invocation, current_scope())
+            await _parallel.before_escalation(self._invocation, current_scope())
         return result
 
     def _as_first_decided(self, result: object, decision: Decision, now: Decision) -> object:

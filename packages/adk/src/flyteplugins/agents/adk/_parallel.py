@@ -9,8 +9,35 @@ from google.adk.events import Event
 
 from flyteplugins.agents.core.adapter import Json
 
-from . import _codec, _escalation
+from . import _codec
+from ._escalation import BranchProgress
 from ._scope import Scope
+
+
+def follow_branches(agent: BaseAgent, invocation: InvocationContext, scope: Scope) -> None:
+    """Start to count the events of a `ParallelAgent`."""
+    base = _base(agent, invocation)
+    name, branches = (
+        "/".join(scope.unique_names(f"{base}.progress")),
+        [f"{base}.{sub.name}" for sub in agent.sub_agents],
+    )
+    scope.shared.parallels[invocation.invocation_id, base] = BranchProgress(scope.run, name, branches)
+
+
+async def count_event(event: Event, invocation: InvocationContext, scope: Scope) -> None:
+    """Count an event for each `ParallelAgent` that it comes from."""
+    if scope.shared.session and not event.partial and scope.shared.session.should_store(event):
+        for (invocation_id, _), progress in list(scope.shared.parallels.items()):
+            if invocation_id == invocation.invocation_id:
+                await progress.add(event)
+
+
+async def before_escalation(invocation: InvocationContext, scope: Scope) -> None:
+    """If this agent's escalation ends a `ParallelAgent`, let the other branches be replayed first."""
+    base, _, name = (branch := invocation.branch or "").rpartition(".")
+    progress = scope.shared.parallels.get((invocation.invocation_id, base))
+    if progress and invocation.agent and invocation.agent.name == name:
+        await progress.wait_for_others(branch)
 
 
 async def order_events(agent: BaseAgent, invocation: InvocationContext, scope: Scope, earlier: set[str]) -> None:
@@ -20,7 +47,7 @@ async def order_events(agent: BaseAgent, invocation: InvocationContext, scope: S
     """
     if scope.is_interrupted:
         return
-    base = f"{invocation.branch}.{agent.name}" if invocation.branch else agent.name
+    base = _base(agent, invocation)
     branches = [f"{base}.{sub_agent.name}." for sub_agent in agent.sub_agents]
 
     def rank(event: Event) -> int:
@@ -28,19 +55,24 @@ async def order_events(agent: BaseAgent, invocation: InvocationContext, scope: S
 
     events = invocation.session.events
     own = sorted((event for event in events if event.id not in earlier and rank(event) >= 0), key=rank)
-    number = scope.rounds[base] + 1
+    scope.rounds[base] += 1
     if scope.shared.is_users_runner:
-        own = await _as_first_stored(own, rank, events, "/".join([*scope.prefix, base, f"order-{number}"]), scope)
+        own = await _as_first_stored(
+            own, rank, events, "/".join([*scope.prefix, base, f"order-{scope.rounds[base]}"]), scope
+        )
     _resolve_state_conflicts(own, rank, invocation, scope)
     names = {sub_agent.name for sub_agent in agent.sub_agents}
     if exits := [event for event in own if event.actions.escalate and event.author in names]:
         calls = [result.id or "" for result in exits[0].get_function_responses()]  # A redone turn has new ids.
-        own = await _record_events(own, "/".join([*scope.prefix, base, str(number), *calls]), scope)
-        await _escalation.record_exit(base, scope)
+        own = await _record_events(own, "/".join([*scope.prefix, base, str(scope.rounds[base]), *calls]), scope)
+        await scope.shared.parallels[invocation.invocation_id, base].record_exit()
         for event in own:
             invocation.session.state.update(event.actions.state_delta)
-    scope.rounds[base] = number
     events[:] = [*(event for event in events if event.id in earlier or rank(event) < 0), *own]
+
+
+def _base(agent: BaseAgent, invocation: InvocationContext) -> str:
+    return f"{invocation.branch}.{agent.name}" if invocation.branch else agent.name
 
 
 async def _as_first_stored(

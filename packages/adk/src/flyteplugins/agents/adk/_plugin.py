@@ -7,6 +7,7 @@ from flyte.extend import TaskTemplate
 from google.adk.agents import BaseAgent, Context, InvocationContext, LlmAgent, ParallelAgent
 from google.adk.agents.readonly_context import ReadonlyContext
 from google.adk.code_executors import BuiltInCodeExecutor
+from google.adk.events import Event
 from google.adk.models import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
@@ -76,6 +77,10 @@ class Recording(BasePlugin):
         elif isinstance(agent, ParallelAgent):
             events = callback_context.session.events
             current_scope().agent_turns(callback_context).earlier_events = {event.id for event in events}
+            _parallel.follow_branches(agent, _sdk.invocation(callback_context), current_scope())
+
+    async def on_event_callback(self, *, invocation_context: InvocationContext, event: Event) -> None:
+        await _parallel.count_event(event, invocation_context, current_scope())
 
     def _recording_copy(self, agent: LlmAgent, context: Context) -> LlmAgent:
         copied, agent_turns = agent.model_copy(), current_scope().agent_turns(context)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import weakref
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -16,6 +16,7 @@ from flyteplugins.agents.core.adapter import Branch, Prompt, Run, Sdk
 
 from . import _sdk
 from ._effects import StateWrites
+from ._escalation import BranchProgress
 from ._session import RecordedSession
 
 
@@ -40,6 +41,7 @@ class Shared:
         contexts: The contexts of the calls and nodes that have started.
         model_errors: The exceptions that model calls have raised.
         background: Tasks that ADK does not know of, and so does not cancel.
+        parallels: The latest run of each `ParallelAgent`, by its invocation's id and the start of its branches.
     """
 
     session: RecordedSession | None = None
@@ -51,6 +53,7 @@ class Shared:
     contexts: weakref.WeakSet[Context] = field(default_factory=weakref.WeakSet)
     model_errors: list[Exception] = field(default_factory=list)
     background: set[asyncio.Task[object]] = field(default_factory=set)
+    parallels: dict[tuple[str, str], BranchProgress] = field(default_factory=dict)
 
     @property
     def records_custom_agents(self) -> bool:
@@ -94,7 +97,6 @@ class Scope:
     Attributes:
         root: The agent that is on the main branch.
         has_started_work: An agent or a node has started in this scope.
-        ended: Is set, by the name of its note, when a branch of a `ParallelAgent` ends.
     """
 
     run: Run
@@ -104,7 +106,6 @@ class Scope:
     has_started_work: bool = False
     writes: StateWrites = field(default_factory=StateWrites)
     rounds: Counter[str] = field(default_factory=Counter)
-    ended: defaultdict[str, asyncio.Event] = field(default_factory=lambda: defaultdict(asyncio.Event))
     _turns_by_agent: dict[tuple[str, ...], AgentTurns] = field(default_factory=dict)
 
     def within(self, prefix: tuple[str, ...]) -> "Scope":
