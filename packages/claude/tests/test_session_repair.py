@@ -176,3 +176,13 @@ async def test_store_gets_each_result_once_if_the_later_of_two_calls_ended_first
     assert reminders(entries) == reminders(whole)
     await sessions.ask("Two", resume=SOURCE)
     assert sorted(result.text.split()[0] for result in world.last.results[:2]) == ["first", "second"]
+
+
+async def test_retry_finds_the_history_on_disk_if_the_session_began_without_the_store(world):
+    on_disk, in_store = Sessions(world, stored=False), Sessions(world, stored=True)
+    await on_disk.ask("One", session_id=SOURCE)
+    await in_store.ask("Two", query, resume=SOURCE)
+    expected = items(await in_store.load(SOURCE))
+    await in_store.keep_messages(SOURCE, 2)
+    await in_store.ask("Two", query, resume=SOURCE)
+    assert (items(await in_store.load(SOURCE)), len(world.provider.answered)) == (expected, 4)

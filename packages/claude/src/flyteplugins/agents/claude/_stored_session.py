@@ -196,6 +196,8 @@ class StoredSession:
         now = stored if source == self.id else await self._load(source)
         # On a new machine, the replay of an earlier run may have made the session again, with new ids.
         base = _transcript.up_to(now, chosen["leaf"]) or _transcript.up_to_prompt_after(now, chosen.get("last"))
+        if not base and self._store:  # If the session began without the store, that has only what was added since.
+            base = _transcript.up_to(await self._load_file(source), chosen["leaf"])
         if not base:
             raise sdk.ProcessError(f"No conversation found with session ID: {source}, as it was when this run began.")
         self._history_ids = {entry["uuid"] for entry in base if "uuid" in entry}
@@ -221,6 +223,9 @@ class StoredSession:
             return []
         if self._store and (entries := await self._store.load(self._key(session_id))):
             return list(entries)
+        return await self._load_file(session_id)
+
+    async def _load_file(self, session_id: str) -> list[Json]:
         return await asyncio.to_thread(lambda: _transcript.read(self._file(session_id)))
 
     async def _latest(self) -> str | None:
