@@ -255,3 +255,18 @@ async def test_copy_that_a_retry_works_on_is_never_the_conversation_to_continue(
         file.write_bytes(content)
     world.script = echo
     assert await ask(query, "Two", shell(world, continue_conversation=True)) == CHOSEN
+
+
+@exhaustive
+async def test_hook_of_a_replayed_call_gets_the_id_of_the_session(world):
+    ids = []
+
+    async def observe(event, *_):
+        ids.append(event["session_id"])
+        return {}
+
+    world.script = two_commands
+    options = shell(world, session_id=CHOSEN, hooks={"PostToolUse": [sdk.HookMatcher(hooks=[observe])]})
+    for _ in range(2):
+        await ask(query, "One", options)
+    assert ids == [CHOSEN] * 4

@@ -231,7 +231,7 @@ class Hooks:
                 kind = event["hook_event_name"]
                 for key, answer in (await _answers(conversation, step, kind)).items():
                     if (hook := self._hooks[kind].get(key)) and answer.keys() == {"hook"}:
-                        await _observe(hook, event)
+                        await _observe(hook, event | {"session_id": self._session_id})
 
 
 async def _observe(hook: _Hook, event: Json) -> None:
