@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 from google.adk.agents import BaseAgent, Context, LoopAgent, ParallelAgent, SequentialAgent
+from google.adk.events import Event, EventActions
 from google.adk.tools import AgentTool, ToolContext
 from google.adk.workflow import Workflow, node
 from google.genai import types
@@ -230,3 +231,24 @@ async def test_session_gets_what_a_callback_says_of_the_finished_agent_not_the_a
     await talk.send(abort_signal=signal)
     await talk.send()
     assert [event.content.parts[0].text for event in (await talk.session()).events] == ["Go.", "Text.", "Result: Text."]
+
+
+@pytest.mark.parametrize("is_set_already", [False, True])
+async def test_aborted_run_keeps_the_message_and_the_state_that_bare_adk_keeps(world, chat, is_set_already):
+    async def after_an_abort(bare):
+        signal = asyncio.Event()
+
+        class Pay(BaseAgent):
+            async def _run_async_impl(self, ctx):
+                signal.set()
+                yield Event(author=self.name, actions=EventActions(state_delta={"paid": True}))
+
+        if is_set_already:
+            signal.set()
+        await (talk := chat(lambda: Pay(name="pay"), bare=bare)).send(abort_signal=signal)
+        state, events = await talk.stored()
+        return state, [event for event in events if "ABORTED" not in event]
+
+    state, events = await after_an_abort(bare=False)
+    assert (state, events) == await after_an_abort(bare=True)
+    assert len(events) == (1 if is_set_already else 2)

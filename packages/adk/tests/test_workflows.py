@@ -173,6 +173,58 @@ async def test_escalation_after_a_crash_keeps_what_another_branch_had_done(world
     assert ("left is done" in str(world.provider.exchanges[-1].body), world.ran) == (True, ["lookup"])
 
 
+@pytest.mark.parametrize("cause", ["a callback's event", "an inner escalation"])
+async def test_escalation_does_not_wait_for_events_that_will_not_come_again(world, caplog, cause):
+    has_worked, has_failed = asyncio.Event(), asyncio.Event()
+
+    async def fail_once_the_other_has_worked(**_):
+        if not has_failed.is_set():
+            await has_worked.wait()
+            has_failed.set()
+            raise ConnectionError
+
+    def note_first_attempt(callback_context):
+        if not has_failed.is_set():
+            callback_context.state["is_first"] = True
+
+    async def be_slow(**_):
+        await asyncio.sleep(0.05)
+
+    async def never_end(**_):
+        has_worked.set()
+        await asyncio.Event().wait()
+
+    def with_fewer_events():
+        hooks = {"before_agent_callback": note_first_attempt, "after_agent_callback": lambda **_: has_worked.set()}
+        return agent(world, "left", _ledger.lookup, **hooks)
+
+    def with_an_inner_escalation():
+        ended = asyncio.Event()
+
+        async def wait_at_first(**_):
+            if not has_failed.is_set():
+                await ended.wait()
+
+        hooks = {"before_model_callback": be_slow, "after_agent_callback": lambda **_: ended.set()}
+        pair = [agent(world, "left", _ledger.lookup, **hooks), agent(world, "judge", exit_loop)]
+        pair[1].before_agent_callback = wait_at_first
+        more = agent(world, "more", before_agent_callback=never_end)
+        return SequentialAgent(name="work", sub_agents=[ParallelAgent(name="inner", sub_agents=pair), more])
+
+    def keywords():
+        work = with_fewer_events() if cause == "a callback's event" else with_an_inner_escalation()
+        boss = agent(world, "boss", exit_loop, before_agent_callback=fail_once_the_other_has_worked)
+        both = ParallelAgent(name="both", sub_agents=[work, boss])
+        return {"agent": SequentialAgent(name="line", sub_agents=[both, agent(world, "sum")]), "run_id": "r"}
+
+    world.script = by_role(left="lookup", judge="exit_loop", boss="exit_loop")
+    with pytest.raises(ConnectionError):
+        await world.run_with(keywords())
+    await world.run_with(keywords())
+    assert ("left is done" in str(world.provider.exchanges[-1].body), world.ran) == (True, ["lookup"])
+    assert "escalates before" not in caplog.text
+
+
 async def test_retry_asks_again_only_the_parallel_agent_whose_answer_was_invalid(world):
     class Plan(pydantic.BaseModel):
         steps: int

@@ -105,11 +105,6 @@ def text(content: types.Content | None) -> str:
     return "".join(part.text or "" for part in (content and content.parts) or () if not part.thought)
 
 
-def is_models(response: LlmResponse) -> bool:
-    """Whether a model has given this response or event, as opposed to a callback or an agent's own code."""
-    return bool(response.usage_metadata or response.finish_reason)
-
-
 def dump(model: pydantic.BaseModel) -> Json:
     return model.model_dump(mode="json", exclude_none=True)
 

@@ -24,6 +24,7 @@ class BranchProgress:
     def __init__(self, run: Run, name: str, branches: list[str]) -> None:
         self._run, self._name = run, name
         self._given = dict.fromkeys(branches, 0)
+        self._not_awaited: set[str] = set()
         self._changed = asyncio.Condition()
 
     async def add(self, event: Event) -> None:
@@ -35,6 +36,12 @@ class BranchProgress:
                 async with self._changed:
                     self._changed.notify_all()
 
+    async def stop_waiting_for(self, branch: str) -> None:
+        """Say that a branch has ended or escalates. It may have given fewer events than in an earlier attempt."""
+        self._not_awaited.add(branch)
+        async with self._changed:
+            self._changed.notify_all()
+
     async def record_exit(self) -> None:
         """Record that the journal has the branches' events, so that a replay need not wait for them."""
         await self._mark("exited")
@@ -43,16 +50,20 @@ class BranchProgress:
         """Wait until each branch but `own` has come as far as in any earlier attempt."""
         if await self._is_marked("exited"):
             return
+        await self.stop_waiting_for(own)
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS), self._changed:
-                for branch in self._given.keys() - {own}:
-                    while await self._is_marked(f"{branch}/{self._given[branch] + 1}"):
+                for branch in self._given:
+                    while await self._is_behind(branch):
                         await self._changed.wait()
         except TimeoutError:
             message = (
                 "In run %r, %s escalates before the other branches have been replayed. Later agents see less work."
             )
             logger.warning(message, self._run.id, own)
+
+    async def _is_behind(self, branch: str) -> bool:
+        return branch not in self._not_awaited and await self._is_marked(f"{branch}/{self._given[branch] + 1}")
 
     async def _mark(self, name: str) -> None:
         async def read() -> Json:

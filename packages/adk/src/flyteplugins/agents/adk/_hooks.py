@@ -18,7 +18,7 @@ from flyteplugins.agents.core.adapter import Call, Decision, DecisionPoint, Json
 
 from . import _artifacts, _codec, _parallel, _refusals, _sdk
 from ._calls import is_recorded
-from ._scope import current_scope
+from ._scope import current_scope, is_cancelling
 
 _MOVED = "_flyte_callbacks"
 _IN_SNIPPET = "_flyte_in_snippet"
@@ -73,13 +73,22 @@ class Callbacks(PluginManager):
     async def run_after_agent_callback(self, *, agent: BaseAgent, callback_context: Context) -> Any:
         if current_scope().run.suspending:  # The agent has not ended, and a later attempt goes on with it.
             return _sdk.SkipAgentCallbacks()
-        if current_scope().is_interrupted:
+        if current_scope().shared.is_aborted():
+            # As at a cancellation, the callbacks run but make no event, and no parent goes on from half the work.
+            await self._run_agent_hook("after_agent", agent, callback_context)
+            raise asyncio.CancelledError
+        if is_cancelling():  # ADK calls back for a cancelled agent too.
             return await super().run_after_agent_callback(agent=agent, callback_context=callback_context)
-        return await self._around_agent("after_agent", agent, callback_context)
+        result = await self._around_agent("after_agent", agent, callback_context)
+        await _parallel.after_agent(_sdk.invocation(callback_context), current_scope())
+        return result
+
+    async def _run_agent_hook(self, hook: str, agent: BaseAgent, context: Context) -> tuple["_HookCall", object]:
+        call = _HookCall(self, hook, context, getattr(agent, f"canonical_{hook}_callbacks"), types.Content)
+        return call, await call.run({"agent": agent, "callback_context": context}, {"callback_context": context})
 
     async def _around_agent(self, hook: str, agent: BaseAgent, context: Context) -> object:
-        call = _HookCall(self, hook, context, getattr(agent, f"canonical_{hook}_callbacks"), types.Content)
-        result = await call.run({"agent": agent, "callback_context": context}, {"callback_context": context})
+        call, result = await self._run_agent_hook(hook, agent, context)
         # What was decided about the work of sub-agents no longer applies once one of their turns is redone.
         below = {sub.name for sub in _refusals.reachable_agents(agent)} if hook == "after_agent" else set()
         point = call.branch.decision(f"{hook}_callback", *current_scope().positions(below))

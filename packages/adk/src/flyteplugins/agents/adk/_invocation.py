@@ -15,7 +15,7 @@ from google.adk.runners import Runner
 from flyteplugins.agents.core import AgentError
 from flyteplugins.agents.core.adapter import Run
 
-from . import _artifacts, _codec, _compaction, _refusals, _sdk, _sign_in, _snapshot, _transcript, _waits
+from . import _artifacts, _compaction, _refusals, _sdk, _sign_in, _snapshot, _transcript, _waits
 from ._custom import with_recorded_custom_agents
 from ._handover import Give
 from ._hooks import Callbacks
@@ -118,10 +118,7 @@ class Invocation:
         """ADK closes an interrupted invocation with events of its own. The attempt that goes on must not find them."""
         if is_cancelling():
             return not (event.error_code or self._run.suspending)
-        if not self.was_aborted:
-            return True
-        # A callback or a custom agent may be describing work that was cut short. A resume makes its event again.
-        return not _sdk.is_abort_event(event) and (_codec.is_models(event) or bool(event.get_function_responses()))
+        return not (_sdk.is_abort_event(event) and self.was_aborted)
 
     async def _run_adk(self, arguments: dict[str, Any], give: Give | None) -> bool:
         """Return whether ADK came to its end."""

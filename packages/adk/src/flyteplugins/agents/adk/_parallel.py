@@ -11,7 +11,7 @@ from flyteplugins.agents.core.adapter import Json
 
 from . import _codec
 from ._escalation import BranchProgress
-from ._scope import Scope
+from ._scope import Scope, is_cancelling
 
 
 def follow_branches(agent: BaseAgent, invocation: InvocationContext, scope: Scope) -> None:
@@ -34,10 +34,20 @@ async def count_event(event: Event, invocation: InvocationContext, scope: Scope)
 
 async def before_escalation(invocation: InvocationContext, scope: Scope) -> None:
     """If this agent's escalation ends a `ParallelAgent`, let the other branches be replayed first."""
-    base, _, name = (branch := invocation.branch or "").rpartition(".")
-    progress = scope.shared.parallels.get((invocation.invocation_id, base))
-    if progress and invocation.agent and invocation.agent.name == name:
-        await progress.wait_for_others(branch)
+    if progress := _progress_of_parent(invocation, scope):
+        await progress.wait_for_others(invocation.branch or "")
+
+
+async def after_agent(invocation: InvocationContext, scope: Scope) -> None:
+    """If this agent is a branch of a `ParallelAgent`, let no escalation wait for it any longer."""
+    if progress := _progress_of_parent(invocation, scope):
+        await progress.stop_waiting_for(invocation.branch or "")
+
+
+def _progress_of_parent(invocation: InvocationContext, scope: Scope) -> BranchProgress | None:
+    base, _, name = (invocation.branch or "").rpartition(".")
+    is_branch = invocation.agent and invocation.agent.name == name
+    return scope.shared.parallels.get((invocation.invocation_id, base)) if is_branch else None
 
 
 async def order_events(agent: BaseAgent, invocation: InvocationContext, scope: Scope, earlier: set[str]) -> None:
@@ -45,7 +55,7 @@ async def order_events(agent: BaseAgent, invocation: InvocationContext, scope: S
 
     Under the user's runner they keep the order in which they first came. `run_agent` uses that of the sub-agents.
     """
-    if scope.is_interrupted:
+    if scope.shared.is_aborted() or is_cancelling():  # ADK calls back for an interrupted agent too.
         return
     base = _base(agent, invocation)
     branches = [f"{base}.{sub_agent.name}." for sub_agent in agent.sub_agents]
@@ -65,7 +75,10 @@ async def order_events(agent: BaseAgent, invocation: InvocationContext, scope: S
     if exits := [event for event in own if event.actions.escalate and event.author in names]:
         calls = [result.id or "" for result in exits[0].get_function_responses()]  # A redone turn has new ids.
         own = await _record_events(own, "/".join([*scope.prefix, base, str(scope.rounds[base]), *calls]), scope)
-        await scope.shared.parallels[invocation.invocation_id, base].record_exit()
+        if not any(
+            base.startswith(f"{outer}.") for _, outer in scope.shared.parallels
+        ):  # An outer one counts them too.
+            await scope.shared.parallels[invocation.invocation_id, base].record_exit()
         for event in own:
             invocation.session.state.update(event.actions.state_delta)
     events[:] = [*(event for event in events if event.id in earlier or rank(event) < 0), *own]

@@ -137,11 +137,6 @@ class Scope:
             turns.branch.position for turns in self._turns_by_agent.values() if turns.agent in agents and turns.count
         )
 
-    @property
-    def is_interrupted(self) -> bool:
-        """Whether an abort or a cancellation is ending the run. ADK still calls the after-agent callbacks then."""
-        return self.shared.is_aborted() or is_cancelling()
-
     def check_not_cut_short(self) -> None:
         """At an abort, ADK's agents and nodes return as if they had finished. The step that ran them has not."""
         if self.has_started_work and self.shared.is_aborted():

@@ -102,7 +102,7 @@ class RecordedSession(BaseSessionService):
 
         Only a model's content counts, since that is recorded, and is different only if the turn has been redone.
         """
-        calls, is_models = event.get_function_calls(), _codec.is_models(event)
+        calls, is_models = event.get_function_calls(), bool(event.usage_metadata or event.finish_reason)
         kind = {
             "source": [event.author, event.branch, event.node_info.path, event.isolation_scope],
             "has": [bool(event.content), event.output is not None, bool(event.actions.compaction), event.error_code],
