@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-from .._errors import RunConflictError
+from .._errors import RunConflictError, UnreadableRunError
 from .protocol import Store
 
 _RETRY_SECONDS = 0.1
@@ -16,8 +16,11 @@ async def exclusively(store: Store, name: str) -> AsyncIterator[None]:
     async with contextlib.AsyncExitStack() as stack:
         while True:
             with contextlib.suppress(RunConflictError):
-                await stack.enter_async_context(store.open(name, ""))
-                break
+                try:
+                    await stack.enter_async_context(store.open(name, ""))
+                    break
+                except UnreadableRunError:  # A lock's log holds nothing that is worth keeping.
+                    await store.remove([name])
             await asyncio.sleep(_RETRY_SECONDS)
         yield
     with contextlib.suppress(RunConflictError):

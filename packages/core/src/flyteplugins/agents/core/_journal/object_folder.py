@@ -16,9 +16,11 @@ from .._records import encoding
 from .._records.blobs import Blob, BlobReader
 from .._records.entries import FORMAT, Entry
 from .bucket import Bucket
+from .lease import is_alive
 
 RUNS = "runs"
 _BLOBS_AT_ONCE = 8
+_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Batch:
     """One numbered object.
 
     A head with "run" is a claim: its writer holds the run from there on. With "ended", its writer has let go, and may
-    have left a "summary". With "deleted", the run is being deleted, along with the index markers that it lists.
+    have left a "summary". With "deleted", its writer is deleting the run, along with the index markers that it lists.
     "dropped" names the blobs that its entries had before an erasure replaced them.
     """
 
@@ -92,7 +94,10 @@ class RunFolder:
     async def batches(self) -> list[Batch]:
         """Every object of the log. A run that is being deleted has only the one that says so."""
         wanted, found = await self._read_listed()
-        if len(found) < len(set(wanted) & set(self.names)):  # Somebody has deleted the run since it was listed.
+        missing_before: set[str] = set()
+        # Somebody may be deleting the run, so a gap counts as damage only if a second look finds the same one.
+        while (missing := set(wanted) - found.keys()) and missing != missing_before:
+            missing_before = missing
             await self.refresh()
             wanted, found = await self._read_listed()
         if wanted and wanted[-1] in found and b'\n{"deleted":' in found[wanted[-1]][:24]:
@@ -136,6 +141,18 @@ class RunFolder:
         """Create a numbered object. Return `False` if another writer has."""
         return await self.bucket.create(self._numbered(number), content) == content
 
+    async def create_after(self, head: Json, content: bytes) -> bool:
+        """Create the object after the last, whose head was `head`. Return `False` if the log has changed since.
+
+        A deletion frees the numbers, so a free number does not show that the objects before it are still there.
+        """
+        if not await self.create(number := self.length + 1, content):
+            return False
+        if self.length and await self.last_head() != head:
+            await self.bucket.delete("", [self._numbered(number)])
+            return False
+        return True
+
     async def replace(self, number: int, content: bytes) -> None:
         await self.bucket.replace(self._numbered(number), content)
 
@@ -145,13 +162,30 @@ class RunFolder:
     async def store_blobs(self, blobs: Iterable[Blob | None]) -> None:
         await asyncio.gather(*(self.bucket.create(f"{self.path}/blob-{b.digest}", b.content) for b in blobs if b))
 
-    async def finish_deletion(self, markers: Sequence[str]) -> None:
-        """Delete everything, and last of all the object that says so. Until then, anybody can finish the job."""
+    async def finish_deletion(self) -> None:
+        """If the run is being deleted, wait until it is gone, or remove it if the process that began has died.
+
+        If two processes removed its objects, the slower one could remove those of a new run with the same id.
+        """
+        while "deleted" in (head := await self.last_head()):
+            if await is_alive(self.bucket, self.path, head):
+                await asyncio.sleep(_POLL_SECONDS)
+            elif await self.last_head() == head:
+                await self.remove_objects(head["deleted"])
+            await self.refresh()
+
+    async def remove_objects(self, markers: Sequence[str]) -> None:
+        """Delete everything in order, and last of all the object that says that the run is deleted."""
         last = f"{self.length:09}"
         await self.bucket.delete("", markers)
         await self.bucket.delete(self.path, [name for name in self.names if name != last])
         await self.bucket.delete(self.path, [last])
-        self.names = []
+
+    async def has_lost_objects(self) -> bool:
+        """List the folder again, and return whether a deletion or an erasure has removed any of its objects."""
+        listed = set(self.names)
+        await self.refresh()
+        return not listed <= set(self.names)
 
     def damaged(self, position: int, how: str) -> UnreadableRunError:
         return UnreadableRunError(

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from .._codec import Json
-from .._errors import JournalError, RunConflictError
+from .._errors import JournalError, RunConflictError, UnreadableRunError
 from .._records.entries import FORMAT
 from .._records.state import RunState
 from .._text import logger
@@ -58,13 +58,19 @@ class ObjectLog(Log):
             await folder.refresh()
             batches = await folder.batches()
             if batches and "deleted" in batches[-1].head:
-                await folder.finish_deletion(batches.pop().head["deleted"])
-            entries = await folder.entries(batches)
+                await folder.finish_deletion()
+                continue
+            try:
+                entries = await folder.entries(batches)
+            except UnreadableRunError:
+                if await folder.has_lost_objects():
+                    continue
+                raise
             await self._check_free(batches, task, taken_for_dead)
             taken_for_dead = holding_claim(batches)
             self._number = folder.length + 1
             claim = seal({**self._lease.claim(), "run": state.id, "origin": state.origin, "format": FORMAT, **own})
-            self._holds_run = await folder.create(self._number, claim)
+            self._holds_run = await folder.create_after(batches[-1].head if batches else {}, claim)
         for entry in entries:
             state.add(entry)
         self._is_listed = bool(state.last_attempt and state.last_attempt.format > 1)

@@ -14,7 +14,7 @@ from .._records.encoding import NewerFormatError
 from .._records.state import RunState
 from . import object_index
 from .bucket import Bucket
-from .lease import is_alive
+from .lease import Lease, is_alive
 from .log import Listing, state_from
 from .object_folder import RunFolder, holding_claim, origin_of, seal
 from .pool import for_each
@@ -70,7 +70,7 @@ async def _carry_out(bucket: Bucket, name: str, plan: Sequence[_Group]) -> None:
 async def _delete_run(folder: RunFolder, updated: float | None) -> None:
     """Delete a run, unless an attempt has come to it since the plan was made."""
     if "deleted" in (head := await folder.last_head()):
-        await folder.finish_deletion(head["deleted"])
+        await folder.finish_deletion()
         return
     try:
         state = await _idle_state(folder)
@@ -82,9 +82,13 @@ async def _delete_run(folder: RunFolder, updated: float | None) -> None:
         markers = object_index.Markers(folder.bucket, state.id, state.origin).every(Listing.of(state))
     else:
         markers = await object_index.markers_of(folder)
-    if await folder.create(folder.length + 1, seal({"deleted": markers})):
-        await folder.refresh()
-        await folder.finish_deletion(markers)
+    lease = Lease(folder.bucket, folder.path)
+    try:
+        if await folder.create_after(head, seal({"deleted": markers, **lease.claim()})):
+            await folder.refresh()
+            await folder.remove_objects(markers)
+    finally:
+        await lease.release()
 
 
 async def _idle_state(folder: RunFolder) -> RunState | None:

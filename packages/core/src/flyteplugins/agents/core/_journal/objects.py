@@ -82,8 +82,7 @@ class ObjectJournal:
             try:
                 return await read(folder)
             except UnreadableRunError:
-                listed, folder = folder.names, await self._folder(run_id)
-                if set(listed) <= set(folder.names):
+                if not await folder.has_lost_objects():
                     raise
 
     async def _get(self, folder: RunFolder, *, summary: bool) -> FoundRun | None:
@@ -134,9 +133,9 @@ class ObjectJournal:
         added = {run.id for run in runs}
         for run in reversed(runs):
             folder, listing = await self._folder(run.id), Listing.of(run.state())
-            if (head := await folder.last_head()) and "deleted" in head:
-                await folder.finish_deletion(head["deleted"])
-            if any(batch.bodies for batch in await folder.batches()):
+            await folder.finish_deletion()
+            batches = await folder.batches()
+            if any(batch.bodies for batch in batches):
                 raise added_meanwhile(run.id)
             # With no origin, since it is no attempt on this store that left the run behind.
             markers = Markers(self._bucket, run.id, "")
@@ -146,7 +145,7 @@ class ObjectJournal:
             await folder.store_blobs(entry.blob for entry in encoded)
             head = {"writer": uuid.uuid4().hex, "run": run.id, "origin": run.origin, "format": FORMAT, "ended": True}
             batch = seal(head | {"summary": listing.summary}, (entry.body for entry in encoded))
-            if not await folder.create(folder.length + 1, batch):
+            if not await folder.create_after(batches[-1].head if batches else {}, batch):
                 raise added_meanwhile(run.id)
 
     async def remove(self, run_ids: Sequence[str]) -> None:
