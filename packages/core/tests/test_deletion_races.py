@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 
 import pytest
 
@@ -93,3 +94,18 @@ async def test_lock_whose_log_is_damaged_can_be_taken(store):
     async with exclusively(store, LOCK):
         assert await names(store) == ["000000001"]
     assert await names(store) == []
+
+
+async def test_log_can_be_started_while_its_empty_folder_is_being_removed(store, monkeypatch):
+    await store.remove([LOCK])
+    mkdir, refused = os.mkdir, []
+
+    def removed_just_after(path, *arguments):
+        if object_folder.folder_name(LOCK) in str(path) and not refused:
+            refused.append(path)
+            raise FileExistsError(path)
+        mkdir(path, *arguments)
+
+    monkeypatch.setattr(os, "mkdir", removed_just_after)
+    async with store.open(LOCK, ""):
+        assert (await names(store), len(refused)) == (["000000001"], 1)

@@ -105,7 +105,8 @@ class FolderObjects:
         for _ in range(_TRIES):
             try:
                 return self._try_create(file, content)
-            except FileNotFoundError:  # The folder was removed when its last object was.
+            # The folder was removed when its last object was. If that happens within `mkdir`, it says that it exists.
+            except (FileNotFoundError, FileExistsError):
                 self._durable_folders.clear()
         return self._try_create(file, content)
 
