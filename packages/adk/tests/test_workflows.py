@@ -130,22 +130,30 @@ async def test_branch_that_escalates_leaves_the_same_history_on_replay(world):
     assert (resumed.body, world.steps) == (interrupted.body, 5)
 
 
-@pytest.mark.parametrize("by", ["tool", "callback", "custom agent"])
-async def test_escalation_after_a_crash_keeps_what_another_branch_had_done(world, by):
-    has_worked, has_failed = asyncio.Event(), asyncio.Event()
+class Race:
+    """Callbacks with which one branch fails the first attempt, after another branch has done its work."""
 
-    async def fail_once_the_other_has_worked(**_):
-        if not has_failed.is_set():
-            await has_worked.wait()
-            has_failed.set()
+    def __init__(self):
+        self.has_worked, self.has_failed = asyncio.Event(), asyncio.Event()
+
+    async def fail_once_the_other_has_worked(self, **_):
+        if not self.has_failed.is_set():
+            await self.has_worked.wait()
+            self.has_failed.set()
             raise ConnectionError
 
-    async def never_end(**_):
-        has_worked.set()
+    async def never_end(self, **_):
+        self.has_worked.set()
         await asyncio.Event().wait()
 
-    async def be_slow(**_):
-        await asyncio.sleep(0.05)
+
+async def be_slow(**_):
+    await asyncio.sleep(0.05)
+
+
+@pytest.mark.parametrize("by", ["tool", "callback", "custom agent"])
+async def test_escalation_after_a_crash_keeps_what_another_branch_had_done(world, by):
+    race = Race()
 
     def escalate(callback_context):
         callback_context.actions.escalate = callback_context.state["judged"] = True
@@ -155,14 +163,15 @@ async def test_escalation_after_a_crash_keeps_what_another_branch_had_done(world
             yield Event(author=self.name, branch=ctx.branch, actions=EventActions(escalate=True))
 
     def keywords():
-        hooks = {"before_agent_callback": fail_once_the_other_has_worked}
+        hooks = {"before_agent_callback": race.fail_once_the_other_has_worked}
         judge = {
             "tool": agent(world, "judge", exit_loop, **hooks),
             "callback": agent(world, "judge", before_agent_callback=[*hooks.values(), escalate]),
             "custom agent": Judge(name="judge", **hooks),
         }[by]
         left = agent(world, "left", _ledger.lookup, before_model_callback=be_slow)
-        work = SequentialAgent(name="work", sub_agents=[left, agent(world, "more", before_agent_callback=never_end)])
+        more = agent(world, "more", before_agent_callback=race.never_end)
+        work = SequentialAgent(name="work", sub_agents=[left, more])
         both = ParallelAgent(name="both", sub_agents=[work, judge])
         return {"agent": SequentialAgent(name="line", sub_agents=[both, agent(world, "sum")]), "run_id": "r"}
 
@@ -175,45 +184,32 @@ async def test_escalation_after_a_crash_keeps_what_another_branch_had_done(world
 
 @pytest.mark.parametrize("cause", ["a callback's event", "an inner escalation"])
 async def test_escalation_does_not_wait_for_events_that_will_not_come_again(world, caplog, cause):
-    has_worked, has_failed = asyncio.Event(), asyncio.Event()
-
-    async def fail_once_the_other_has_worked(**_):
-        if not has_failed.is_set():
-            await has_worked.wait()
-            has_failed.set()
-            raise ConnectionError
+    race = Race()
 
     def note_first_attempt(callback_context):
-        if not has_failed.is_set():
+        if not race.has_failed.is_set():
             callback_context.state["is_first"] = True
 
-    async def be_slow(**_):
-        await asyncio.sleep(0.05)
-
-    async def never_end(**_):
-        has_worked.set()
-        await asyncio.Event().wait()
-
     def with_fewer_events():
-        hooks = {"before_agent_callback": note_first_attempt, "after_agent_callback": lambda **_: has_worked.set()}
+        hooks = {"before_agent_callback": note_first_attempt, "after_agent_callback": lambda **_: race.has_worked.set()}
         return agent(world, "left", _ledger.lookup, **hooks)
 
     def with_an_inner_escalation():
         ended = asyncio.Event()
 
         async def wait_at_first(**_):
-            if not has_failed.is_set():
+            if not race.has_failed.is_set():
                 await ended.wait()
 
         hooks = {"before_model_callback": be_slow, "after_agent_callback": lambda **_: ended.set()}
         pair = [agent(world, "left", _ledger.lookup, **hooks), agent(world, "judge", exit_loop)]
         pair[1].before_agent_callback = wait_at_first
-        more = agent(world, "more", before_agent_callback=never_end)
+        more = agent(world, "more", before_agent_callback=race.never_end)
         return SequentialAgent(name="work", sub_agents=[ParallelAgent(name="inner", sub_agents=pair), more])
 
     def keywords():
         work = with_fewer_events() if cause == "a callback's event" else with_an_inner_escalation()
-        boss = agent(world, "boss", exit_loop, before_agent_callback=fail_once_the_other_has_worked)
+        boss = agent(world, "boss", exit_loop, before_agent_callback=race.fail_once_the_other_has_worked)
         both = ParallelAgent(name="both", sub_agents=[work, boss])
         return {"agent": SequentialAgent(name="line", sub_agents=[both, agent(world, "sum")]), "run_id": "r"}
 

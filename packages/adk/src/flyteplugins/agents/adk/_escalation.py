@@ -6,11 +6,12 @@ model, so the escalation could come before they have given their events again, a
 
 import asyncio
 import logging
-from typing import NoReturn
 
 from google.adk.events import Event
 
 from flyteplugins.agents.core.adapter import Json, Run
+
+from ._notes import read_note
 
 logger = logging.getLogger("flyteplugins.agents")
 
@@ -57,10 +58,11 @@ class BranchProgress:
                     while await self._is_behind(branch):
                         await self._changed.wait()
         except TimeoutError:
-            message = (
-                "In run %r, %s escalates before the other branches have been replayed. Later agents see less work."
+            logger.warning(
+                "In run %r, %s escalates before the other branches have been replayed. Later agents see less work.",
+                self._run.id,
+                own,
             )
-            logger.warning(message, self._run.id, own)
 
     async def _is_behind(self, branch: str) -> bool:
         return branch not in self._not_awaited and await self._is_marked(f"{branch}/{self._given[branch] + 1}")
@@ -72,10 +74,7 @@ class BranchProgress:
         await self._run.once(f"{self._name}/{name}", read)
 
     async def _is_marked(self, name: str) -> bool:
-        async def missing() -> NoReturn:
-            raise LookupError
-
         try:
-            return bool(await self._run.once(f"{self._name}/{name}", missing))
+            return bool(await read_note(self._run, f"{self._name}/{name}"))
         except LookupError:
             return False

@@ -9,10 +9,10 @@ import contextlib
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator
-from typing import NoReturn
 
 from flyteplugins.agents.core.adapter import Json
 
+from ._notes import read_note
 from ._scope import Scope
 
 logger = logging.getLogger("flyteplugins.agents")
@@ -61,16 +61,13 @@ class EndOrder:
             self._count += 1
 
     async def _load(self) -> None:
-        async def missing() -> NoReturn:
-            raise LookupError
-
         async with self._writing:
             if self._count is not None:
                 return
             ends: list[Json] = []
             with contextlib.suppress(LookupError):
                 while True:
-                    ends.append(await self._scope.run.once(self._note(len(ends) + 1), missing))
+                    ends.append(await read_note(self._scope.run, self._note(len(ends) + 1)))
             self._to_replay = list(dict.fromkeys(end["node"] for end in ends if not end["failed"]))
             self._failed, self._count = {end["node"] for end in ends if end["failed"]}, len(ends)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from google.adk.events import Event
 from google.adk.sessions import State
@@ -10,6 +10,7 @@ from google.adk.sessions import State
 from flyteplugins.agents.core.adapter import Json, Outcome, Run
 
 from . import _codec
+from ._notes import read_note
 from ._snapshot import Start, storable_state
 
 
@@ -25,14 +26,10 @@ class OutsideChanges:
 
     async def after(self, event: Event) -> dict[str, Any]:
         """Return the changes that come after an event which an earlier attempt has stored."""
-
-        async def missing() -> NoReturn:
-            raise LookupError
-
         if self._last_stored is None:
             self._last_stored, self._changes = self._find({event.invocation_id, self._invocation_id})
         with contextlib.suppress(LookupError):
-            recorded = await self._run.once(f"state-after-{event.id}", missing)
+            recorded = await read_note(self._run, f"state-after-{event.id}")
             return {key: _codec.untagged(value) for key, value in recorded.items()}
         if event.id != self._last_stored or not self._changes:
             return {}

@@ -17,10 +17,8 @@ from ._scope import Scope, is_cancelling
 def follow_branches(agent: BaseAgent, invocation: InvocationContext, scope: Scope) -> None:
     """Start to count the events of a `ParallelAgent`."""
     base = _base(agent, invocation)
-    name, branches = (
-        "/".join(scope.unique_names(f"{base}.progress")),
-        [f"{base}.{sub.name}" for sub in agent.sub_agents],
-    )
+    name = "/".join(scope.unique_names(f"{base}.progress"))
+    branches = [f"{base}.{sub_agent.name}" for sub_agent in agent.sub_agents]
     scope.shared.parallels[invocation.invocation_id, base] = BranchProgress(scope.run, name, branches)
 
 
@@ -75,9 +73,8 @@ async def order_events(agent: BaseAgent, invocation: InvocationContext, scope: S
     if exits := [event for event in own if event.actions.escalate and event.author in names]:
         calls = [result.id or "" for result in exits[0].get_function_responses()]  # A redone turn has new ids.
         own = await _record_events(own, "/".join([*scope.prefix, base, str(scope.rounds[base]), *calls]), scope)
-        if not any(
-            base.startswith(f"{outer}.") for _, outer in scope.shared.parallels
-        ):  # An outer one counts them too.
+        # An outer `ParallelAgent` counts these events too, so a replay within one must still wait for them.
+        if not any(base.startswith(f"{outer}.") for _, outer in scope.shared.parallels):
             await scope.shared.parallels[invocation.invocation_id, base].record_exit()
         for event in own:
             invocation.session.state.update(event.actions.state_delta)
