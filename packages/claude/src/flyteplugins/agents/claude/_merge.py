@@ -1,5 +1,6 @@
 """Merge what a retry's CLI wrote in its transcript with what earlier attempts have put in the session."""
 
+import functools
 from collections.abc import Container
 from dataclasses import dataclass
 
@@ -79,9 +80,17 @@ class Merge:
             end = place + 1
         return end
 
+    @functools.cached_property
+    def _stored_names(self) -> list[str]:
+        return [""] * self._start + names(self._stored[self._start :])
+
+    @functools.cached_property
+    def _our_names(self) -> list[str]:
+        return names(self._written)
+
     def _with_missing(self, first: int) -> Update:
-        have = set(filter(None, names(self._stored[self._start :])))
-        rest = zip(self._written[first:], names(self._written)[first:], strict=True)
+        have = set(filter(None, self._stored_names))
+        rest = zip(self._written[first:], self._our_names[first:], strict=True)
         update = self._attached(len(self._stored), [entry for entry, name in rest if name not in have])
         return Update(update.kept, _after_last_result(self._stored, update.added))
 
@@ -89,7 +98,8 @@ class Merge:
         """Give an entry whose parent is left out the session's version of that parent, or else its last entry."""
         stored, last = self._stored[:kept], leaf(self._stored[:kept])
         known = {None, *(entry.get("uuid") for entry in (*stored, *added))}
-        stored_ids, our_ids = _ids_by_name(stored[self._start :]), _ids_by_name(self._written)
+        stored_ids = _ids_by_name(stored, self._stored_names[:kept])
+        our_ids = _ids_by_name(self._written, self._our_names)
         same = {our_ids[name]: stored_ids[name] for name in our_ids.keys() & stored_ids.keys()}
 
         def attach(entry: Json) -> Json:
@@ -99,8 +109,8 @@ class Merge:
         return Update(kept, list(map(attach, added)))
 
 
-def _ids_by_name(entries: list[Json]) -> dict[str, str]:
-    return {name: entry["uuid"] for entry, name in zip(entries, names(entries), strict=True) if name}
+def _ids_by_name(entries: list[Json], their_names: list[str]) -> dict[str, str]:
+    return {name: entry["uuid"] for entry, name in zip(entries, their_names, strict=True) if name}
 
 
 def _after_last_result(stored: list[Json], added: list[Json]) -> list[Json]:
