@@ -58,6 +58,10 @@ def is_in_app() -> bool:
     return "FLYTE_INTERNAL_EXECUTION_PROJECT" in os.environ and not ("_U_RUN_BASE" in os.environ or is_served_locally)
 
 
+if is_in_pod():
+    exit_cleanly()  # A plain task that an agent calls as a remote one never calls into core, and must not run twice.
+
+
 @PerProcess
 def _prepare_process_once() -> None:
     restart_background_loop()  # The task may have forked this process.
