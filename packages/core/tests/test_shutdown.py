@@ -36,18 +36,40 @@ async def upload():
 
 BusyMachine().run_until_complete(upload())
 """
+COLLECTION_DUE_AT_EXIT = """
+import atexit, gc, threading
+
+class Client:
+    def __init__(self):
+        self.local, self.cycle = threading.local(), self
+
+@atexit.register
+def leave_garbage(kept=[]):
+    gc.collect(0)
+    Client()
+    while gc.get_count()[0] < gc.get_threshold()[0] - 1:
+        kept.append(Client.__new__(Client))
+"""
+PLAIN_TASKS_MODULE = "from flyteplugins.agents.core import tool"
 
 
-def assert_exits_after_its_upload(folder, work, **variables):
-    (program := folder / "program.py").write_text(work + LAST_UPLOAD)
+def run(folder, source, **variables):
+    (program := folder / "program.py").write_text(source)
     environment = clean_environment(folder, "http://127.0.0.1:9") | variables
-    ended = subprocess.run([sys.executable, program], env=environment, cwd=folder, capture_output=True, text=True)
-    assert (ended.returncode, ended.stdout.splitlines()[-1:]) == (0, ["handed over"]), ended.stderr
+    command = [sys.executable, program]
+    return subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True, timeout=120)
 
 
 def test_task_exits_only_after_its_last_upload_has_left_python(tmp_path):
-    assert_exits_after_its_upload(tmp_path, LOCAL_TASK)
+    ended = run(tmp_path, LOCAL_TASK + LAST_UPLOAD)
+    assert (ended.returncode, ended.stdout.splitlines()[-1:]) == (0, ["handed over"]), ended.stderr
 
 
-def test_so_does_the_pod_of_a_plain_task_whose_module_only_imports_core(tmp_path):
-    assert_exits_after_its_upload(tmp_path, "from flyteplugins.agents.core import tool", _U_RUN_BASE=str(tmp_path))
+def test_pod_waits_for_its_last_upload_though_its_task_never_calls_core(tmp_path):
+    ended = run(tmp_path, PLAIN_TASKS_MODULE + LAST_UPLOAD, _U_RUN_BASE=str(tmp_path))
+    assert (ended.returncode, ended.stdout.splitlines()[-1:]) == (0, ["handed over"]), ended.stderr
+
+
+def test_pod_exits_when_a_garbage_collection_is_due_as_it_waits(tmp_path):
+    ended = run(tmp_path, PLAIN_TASKS_MODULE + COLLECTION_DUE_AT_EXIT, _U_RUN_BASE=str(tmp_path))
+    assert ended.returncode == 0, ended.stderr

@@ -7,6 +7,7 @@ lost pod, and runs the finished task again.
 
 import atexit
 import functools
+import gc
 import sys
 import time
 import traceback
@@ -23,8 +24,12 @@ def exit_cleanly() -> None:
 
 def _wait_for_handovers() -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
+    was_collecting = gc.isenabled()
+    gc.disable()  # On Python 3.11, a collection inside `sys._current_frames` can deadlock.
     while _is_handing_over() and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
+    if was_collecting:
+        gc.enable()
 
 
 def _is_handing_over() -> bool:
