@@ -1,11 +1,6 @@
 """A process that has used an object store exits cleanly. Flyte would run its finished task again if it aborted."""
 
-import subprocess
-import sys
-
 import pytest
-
-from flyteplugins.agents.core.testing import clean_environment
 
 pytestmark = pytest.mark.exhaustive
 
@@ -53,23 +48,14 @@ def leave_garbage(kept=[]):
 PLAIN_TASKS_MODULE = "from flyteplugins.agents.core import tool"
 
 
-def run(folder, source, **variables):
-    (program := folder / "program.py").write_text(source)
-    environment = clean_environment(folder, "http://127.0.0.1:9") | variables
-    command = [sys.executable, program]
-    return subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True, timeout=120)
+def test_task_exits_only_after_its_last_upload_has_left_python(python):
+    assert python(LOCAL_TASK + LAST_UPLOAD).splitlines()[-1:] == ["handed over"]
 
 
-def test_task_exits_only_after_its_last_upload_has_left_python(tmp_path):
-    ended = run(tmp_path, LOCAL_TASK + LAST_UPLOAD)
-    assert (ended.returncode, ended.stdout.splitlines()[-1:]) == (0, ["handed over"]), ended.stderr
+def test_pod_waits_for_its_last_upload_though_its_task_never_calls_core(python, tmp_path):
+    printed = python(PLAIN_TASKS_MODULE + LAST_UPLOAD, _U_RUN_BASE=str(tmp_path))
+    assert printed.splitlines()[-1:] == ["handed over"]
 
 
-def test_pod_waits_for_its_last_upload_though_its_task_never_calls_core(tmp_path):
-    ended = run(tmp_path, PLAIN_TASKS_MODULE + LAST_UPLOAD, _U_RUN_BASE=str(tmp_path))
-    assert (ended.returncode, ended.stdout.splitlines()[-1:]) == (0, ["handed over"]), ended.stderr
-
-
-def test_pod_exits_when_a_garbage_collection_is_due_as_it_waits(tmp_path):
-    ended = run(tmp_path, PLAIN_TASKS_MODULE + COLLECTION_DUE_AT_EXIT, _U_RUN_BASE=str(tmp_path))
-    assert ended.returncode == 0, ended.stderr
+def test_pod_exits_when_a_garbage_collection_is_due_as_it_waits(python, tmp_path):
+    assert python(PLAIN_TASKS_MODULE + COLLECTION_DUE_AT_EXIT, _U_RUN_BASE=str(tmp_path)) == ""
