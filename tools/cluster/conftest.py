@@ -94,4 +94,8 @@ async def cluster(tmp_path, s3, object_store, sdk):
         spec.loader.exec_module(shop)
         async with Backend(object_store, world.folder, dict(os.environ)).serving() as backend:
             yield Cluster(world, backend, shop)
+            for pod in backend.pods.started:  # pytest shows this only for a test that failed.
+                status = "is running" if pod.process.returncode is None else f"exited with {pod.process.returncode}"
+                last_lines = pod.log.read_text(errors="replace").splitlines()[-20:]
+                print(f"--- Pod {pod.log.parent.name} {status}", *last_lines, sep="\n")
         assert not world.journal.exists()
